@@ -1,0 +1,152 @@
+//! The keys of the probe file.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use toml::de::DeTable;
+
+use super::table::{Entry, entries};
+use super::{Config, CpuMode, DEFAULT_MODULE, Guest, Mechanism, Module, Probe, Ring, Source, Text, When};
+use crate::addr::PhysAddr;
+use crate::error::Result;
+use crate::{text, units};
+
+pub(super) fn parse(source: Arc<Source>) -> Result<Config> {
+    let root =
+        DeTable::parse(&source.text).map_err(|error| source.error(error.span().unwrap_or(0..0), error.message()))?;
+    let mut config =
+        Config { source: Some(source.clone()), modules: vec![Module::new(DEFAULT_MODULE)], ..Config::default() };
+    let mut probes = Vec::new();
+    for entry in entries(root.get_ref(), &source) {
+        match entry.key {
+            "guest" => config.guest = guest(&entry)?,
+            "trace" => module(&entry, &mut config.modules[0])?,
+            "module" => {
+                for named in entry.table()? {
+                    let index = if named.key == DEFAULT_MODULE { 0 } else { config.modules.len() };
+                    config.modules.extend((index > 0).then(|| Module::new(named.key)));
+                    module(&named, &mut config.modules[index])?;
+                }
+            }
+            "probe" => probes = entry.items().iter().map(probe).collect::<Result<_>>()?,
+            _ => return Err(entry.unknown_key("at the top of the file", &["guest", "trace", "module", "probe"])),
+        }
+    }
+    assign(probes, &mut config.modules)?;
+    Ok(config)
+}
+
+/// Puts each probe in the module that it names.
+fn assign(probes: Vec<(Probe, Option<Text>)>, modules: &mut Vec<Module>) -> Result<()> {
+    let declared = modules.len();
+    let mut indexes: rustc_hash::FxHashMap<_, _> = modules.iter().map(|module| module.name.clone()).zip(0..).collect();
+    let mut first_undeclared = None;
+    for (probe, name) in probes {
+        let name = name.unwrap_or_else(|| Text::new(DEFAULT_MODULE));
+        let index = *indexes.entry(name.text.clone()).or_insert_with(|| {
+            modules.push(Module::new(&name.text));
+            first_undeclared.get_or_insert(name);
+            modules.len() - 1
+        });
+        modules[index].probes.push(probe);
+    }
+    // A module needs no table. But a name without a table beside a table without probes is a slip.
+    let unused = Vec::from_iter(
+        modules[1..declared].iter().filter(|module| module.probes.is_empty()).map(|module| &module.name),
+    );
+    match first_undeclared {
+        Some(name) if !unused.is_empty() => {
+            Err(name.error(format_args!("unknown module `{}`{}", name.text, text::suggestion(&name.text, unused))))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn guest(table: &Entry<'_>) -> Result<Guest> {
+    const KEYS: &[&str] = &[
+        "image",
+        "cpus",
+        "memory",
+        "ring",
+        "cmdline",
+        "initrd",
+        "symbols",
+        "symbols_offset",
+        "flat",
+        "load_address",
+        "timeout",
+    ];
+    let mut guest = Guest::default();
+    for entry in table.table()? {
+        match entry.key {
+            "image" => guest.image = entry.path()?,
+            "cpus" => guest.cpus = entry.number()?,
+            "memory" => guest.memory = entry.parsed(units::parse_size)?,
+            "ring" => guest.ring = entry.choice(Ring::NAMES)?,
+            "cmdline" => guest.cmdline = entry.text()?.text,
+            "initrd" => guest.initrd = entry.items().iter().map(Entry::path).collect::<Result<_>>()?,
+            "symbols" => guest.symbols = Some(entry.path()?),
+            "symbols_offset" => guest.symbols_offset = entry.parsed(units::parse_offset)?,
+            "flat" => guest.flat = Some(entry.choice(CpuMode::NAMES)?),
+            "load_address" => guest.load_address = Some(PhysAddr(entry.number()?)),
+            "timeout" => {
+                guest.timeout = Some(entry.parsed(|text| units::parse_duration(text, Duration::from_secs(1)))?)
+            }
+            _ => return Err(entry.unknown_key("in [guest]", KEYS)),
+        }
+        guest.check_limits().map_err(|error| entry.error(error))?;
+    }
+    Ok(guest)
+}
+
+fn module(table: &Entry<'_>, module: &mut Module) -> Result<()> {
+    for entry in table.table()? {
+        let limit = || match entry.number()? {
+            0 => Err(entry.error(format_args!("`{}` must be at least 1; for no limit, leave it out", entry.key))),
+            limit => Ok(Some(limit)),
+        };
+        match entry.key {
+            "common" => module.common = entry.texts()?,
+            "vcpus" => module.vcpus = Some(entry.texts()?),
+            "max_hits" => module.max_hits = limit()?,
+            "max_records" => module.max_records = limit()?,
+            "enabled" => module.enabled = entry.flag()?,
+            _ => {
+                return Err(entry.unknown_key("in a module", &["common", "vcpus", "max_hits", "max_records", "enabled"]));
+            }
+        }
+    }
+    Ok(())
+}
+
+/// A probe, and the module that it names.
+fn probe(table: &Entry<'_>) -> Result<(Probe, Option<Text>)> {
+    #[rustfmt::skip]
+    const KEYS: &[&str] = &[
+        "name", "at", "when", "if", "capture", "capture_entry", "capture_return", "stack", "mechanism", "arm_at",
+        "count_only", "once", "module",
+    ];
+    let (mut probe, mut module) = (Probe::default(), None);
+    for entry in table.table()? {
+        match entry.key {
+            "name" => probe.name = Some(entry.text()?),
+            "at" => probe.at = entry.texts()?,
+            "when" => probe.when = entry.choice(When::NAMES)?,
+            "if" => probe.condition = Some(entry.text()?),
+            "capture" => probe.capture = entry.texts()?,
+            "capture_entry" => probe.capture_entry = entry.texts()?,
+            "capture_return" => probe.capture_return = entry.texts()?,
+            "stack" => probe.stack = entry.number()?,
+            "mechanism" => probe.mechanism = entry.choice(Mechanism::NAMES)?,
+            "arm_at" => probe.arm_at = Some(entry.text()?),
+            "count_only" => probe.count_only = entry.flag()?,
+            "once" => probe.once = entry.flag()?,
+            "module" => module = Some(entry.text()?),
+            _ => return Err(entry.unknown_key("in a probe", KEYS)),
+        }
+    }
+    if probe.at.is_empty() {
+        return Err(table.error("this probe has no site; add one, as in at = \"main\""));
+    }
+    Ok((probe, module))
+}

@@ -1,0 +1,50 @@
+//! What to run and what to probe: built by a program, or read from a probe file.
+
+mod file;
+mod guest;
+mod probe;
+mod source;
+mod table;
+
+use std::path::Path;
+use std::sync::Arc;
+
+pub use guest::{CpuMode, Guest, Ring};
+pub use probe::{Mechanism, Module, Probe, When};
+pub(crate) use source::{Source, Text};
+pub(crate) use table::choose;
+
+use crate::error::Result;
+
+/// The name of the module that `[trace]` describes, and that probes join unless they name another.
+pub(crate) const DEFAULT_MODULE: &str = "trace";
+
+/// A guest and its probes.
+#[derive(Debug, Clone, Default)]
+#[non_exhaustive]
+pub struct Config {
+    /// The guest and the machine that it runs on.
+    pub guest: Guest,
+    /// The probes, by module.
+    pub modules: Vec<Module>,
+    /// Samples to take per second and vCPU, if any.
+    pub sample_rate: Option<u32>,
+    pub(crate) source: Option<Arc<Source>>,
+}
+
+impl Config {
+    /// `guest`, with no probes yet.
+    pub fn new(guest: Guest) -> Self {
+        Self { guest, ..Self::default() }
+    }
+
+    /// Reads a probe file.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+        file::parse(Source::read(path.as_ref())?)
+    }
+
+    /// Parses the text of a probe file. Messages name `path`, and paths in the text are relative to it.
+    pub fn parse(text: &str, path: impl AsRef<Path>) -> Result<Self> {
+        file::parse(Source::new(path.as_ref(), text))
+    }
+}

@@ -1,0 +1,314 @@
+//! Resolving names and types, so that every mistake shows before the guest boots.
+
+use super::syntax::{self, Form, Node};
+use super::types::{Member, Shape, TypeId, Types};
+use super::{Binary, DEFAULT_STRING, Expr, Int, MAX_CAPTURE, Mistake, Space};
+use crate::text;
+use crate::value::{FaultKind, Value};
+
+/// What the names in an expression mean.
+pub(crate) trait Scope {
+    type Input: Clone;
+    /// Whether expressions can read the guest's memory.
+    const HAS_MEMORY: bool;
+
+    /// What `text` means. It may be a whole sub-expression, since a captured value is named by its text.
+    fn resolve(&self, text: &str) -> Option<Binding<Self::Input>>;
+    /// The message for a name that does not resolve.
+    fn unknown(&self, name: &str) -> String;
+    fn types(&self) -> Option<&dyn Types>;
+}
+
+/// An expression with what is known of its type.
+#[derive(Clone)]
+pub(crate) struct Binding<I> {
+    pub expr: Expr<I>,
+    pub ty: Option<TypeId>,
+    /// `expr` gives the value's address instead of its bits.
+    pub in_memory: bool,
+}
+
+impl<I> From<Expr<I>> for Binding<I> {
+    fn from(expr: Expr<I>) -> Self {
+        Self { expr, ty: None, in_memory: false }
+    }
+}
+
+/// An expression that is ready to evaluate.
+pub(crate) struct Compiled<I> {
+    pub expr: Expr<I>,
+    pub type_name: Option<String>,
+}
+
+pub(crate) fn compile<S: Scope>(text: &str, scope: &S) -> Result<Compiled<S::Input>, Mistake> {
+    let binding = Checker { text, scope }.check(&syntax::parse(text)?)?;
+    Ok(finish(binding, scope.types()))
+}
+
+/// The value that a capture shows: as [`value`], but a `char *` is its string.
+pub(crate) fn finish<I>(binding: Binding<I>, types: Option<&dyn Types>) -> Compiled<I> {
+    let Some((id, types)) = binding.ty.zip(types) else {
+        return Compiled { expr: binding.expr, type_name: None };
+    };
+    let ty = types.describe(id);
+    let is_char = |id| matches!(types.describe(id).shape, Shape::Char);
+    let length = |size: u64| Expr::number(size.min(MAX_CAPTURE as u64));
+    let expr = match ty.shape {
+        Shape::Pointer(Some(target)) if is_char(target) => {
+            Expr::String(Box::new([value(binding, Some(types)), length(DEFAULT_STRING as u64)]))
+        }
+        Shape::Array(element) if binding.in_memory && is_char(element) => {
+            Expr::String(Box::new([binding.expr, length(if ty.size == 0 { DEFAULT_STRING as u64 } else { ty.size })]))
+        }
+        Shape::Array(_) | Shape::Record(_) if binding.in_memory => {
+            Expr::Bytes(Space::Virtual, Box::new([binding.expr, length(ty.size)]))
+        }
+        _ => value(binding, Some(types)),
+    };
+    Compiled { expr, type_name: Some(types.name(id)) }
+}
+
+/// The value that arithmetic sees: an array or struct in memory is its address.
+fn value<I>(binding: Binding<I>, types: Option<&dyn Types>) -> Expr<I> {
+    let Some(ty) = binding.ty.zip(types).map(|(id, types)| types.describe(id)) else { return binding.expr };
+    let is_scalar = !matches!(ty.shape, Shape::Array(_) | Shape::Record(_) | Shape::Opaque);
+    if !is_scalar && binding.in_memory {
+        return binding.expr;
+    } else if !(1..=8).contains(&ty.size) {
+        return Expr::Constant(Value::Fault(FaultKind::Unavailable.into()));
+    }
+    let bits =
+        Box::new(if binding.in_memory { Expr::Load(ty.size as usize, binding.expr.into()) } else { binding.expr });
+    let width = ty.size as u32 * 8;
+    match ty.shape {
+        Shape::Int(int) => Expr::Cast(int, bits),
+        Shape::Char => Expr::Cast(Int { bits: 8, signed: true }, bits),
+        Shape::Float => Expr::Float(width, bits),
+        Shape::Enum(int, names) => Expr::Enum(names, Expr::Cast(int, bits).into()),
+        _ => Expr::Cast(Int { bits: width, signed: false }, bits),
+    }
+}
+
+/// `u8` to `i64`, `f32` and `f64`, as a function from bits to a value, with its size in bytes.
+fn conversion<I>(name: &str) -> Option<(usize, impl FnOnce(Expr<I>) -> Expr<I> + use<I>)> {
+    let (kind, bits) = name.split_at_checked(1)?;
+    let (kind, bits) = (kind.as_bytes()[0].to_ascii_lowercase(), bits.parse::<u32>().ok()?);
+    let convert = move |operand: Expr<I>| match kind {
+        b'f' => Expr::Float(bits, operand.into()),
+        _ => Expr::Cast(Int { bits, signed: kind == b'i' }, operand.into()),
+    };
+    matches!((kind, bits), (b'u' | b'i', 8 | 16 | 32 | 64) | (b'f', 32 | 64)).then_some((bits as usize / 8, convert))
+}
+
+const CONVERSIONS: [&str; 10] = ["u8", "u16", "u32", "u64", "i8", "i16", "i32", "i64", "f32", "f64"];
+
+struct Checker<'a, S> {
+    text: &'a str,
+    scope: &'a S,
+}
+
+type Checked<S> = Result<Binding<<S as Scope>::Input>, Mistake>;
+
+fn mistake(node: &Node, message: String) -> Mistake {
+    Mistake { message, span: node.span.clone() }
+}
+
+impl<S: Scope> Checker<'_, S> {
+    fn source(&self, node: &Node) -> &str {
+        &self.text[node.span.clone()]
+    }
+
+    fn value(&self, node: &Node) -> Result<Expr<S::Input>, Mistake> {
+        Ok(value(self.check(node)?, self.scope.types()))
+    }
+
+    fn number(&self, node: &Node) -> Result<Expr<S::Input>, Mistake> {
+        match self.value(node)? {
+            Expr::Constant(Value::Text(_)) | Expr::Bytes(..) | Expr::String(_) => Err(mistake(
+                node,
+                format!(
+                    "`{}` is not a number; strings and bytes can only be compared with `==` and `!=`",
+                    self.source(node)
+                ),
+            )),
+            expr => Ok(expr),
+        }
+    }
+
+    fn check(&self, node: &Node) -> Checked<S> {
+        let text = match &node.form {
+            Form::Literal(value) => return Ok(Expr::Constant(value.clone()).into()),
+            Form::Name(name) => name,
+            _ => self.source(node),
+        };
+        if let Some(binding) = self.scope.resolve(text) {
+            return Ok(binding);
+        }
+        let is_cast = matches!(&node.form, Form::Call(name) if conversion::<()>(name).is_some());
+        let reads_memory =
+            matches!(node.form, Form::Index | Form::Member(_) | Form::Dereference | Form::AddressOf | Form::Call(_));
+        match (&node.form, &node.children[..]) {
+            _ if reads_memory && !is_cast && !S::HAS_MEMORY => Err(mistake(node, self.scope.unknown(text))),
+            (Form::Unary(operator), [operand]) => Ok(Expr::Unary(*operator, self.number(operand)?.into()).into()),
+            (Form::Binary(operator), [left, right]) => self.binary(*operator, left, right),
+            (Form::Choice, [condition, then, otherwise]) => {
+                Ok(Expr::Choice(Box::new([self.number(condition)?, self.value(then)?, self.value(otherwise)?])).into())
+            }
+            (Form::Call(name), arguments) => Ok(self.call(node, name, arguments)?.into()),
+            (Form::Index, [base, index]) => self.index(base, self.number(index)?),
+            (Form::Dereference, [pointer]) => self.index(pointer, Expr::number(0)),
+            (Form::Member(name), [base]) => self.member(node, base, name),
+            (Form::AddressOf, [operand]) => match self.check(operand)? {
+                Binding { expr, in_memory: true, .. } | Binding { expr: expr @ Expr::Constant(_), .. } => {
+                    Ok(expr.into())
+                }
+                _ => {
+                    Err(mistake(operand, format!("`{}` is not in memory, so it has no address", self.source(operand))))
+                }
+            },
+            _ => Err(mistake(node, self.scope.unknown(text))),
+        }
+    }
+
+    fn binary(&self, operator: Binary, left: &Node, right: &Node) -> Checked<S> {
+        if !matches!(operator, Binary::Equal | Binary::NotEqual) {
+            return Ok(self.number(left)?.binary(operator, self.number(right)?).into());
+        }
+        // Beside a string, a `char *` is its text; beside anything else, its address.
+        let side = |node: &Node, other: &Node| match other.form {
+            Form::Literal(Value::Text(_)) => Ok(finish(self.check(node)?, self.scope.types()).expr),
+            _ => self.value(node),
+        };
+        let sides = [side(left, right)?, side(right, left)?];
+        let is_text = |expr: &&Expr<_>| {
+            matches!(
+                expr,
+                Expr::Constant(Value::Text(_)) | Expr::String(_) | Expr::Bytes(..) | Expr::Enum(..) | Expr::Choice(_)
+            )
+        };
+        let has_literal = [left, right].into_iter().find(|node| matches!(node.form, Form::Literal(Value::Text(_))));
+        match has_literal {
+            Some(literal) if S::HAS_MEMORY && sides.iter().filter(is_text).count() < 2 => {
+                Err(mistake(literal, "a number is never equal to a string; read the string with `str(addr)`".into()))
+            }
+            _ => Ok(Expr::Binary(operator, sides.into()).into()),
+        }
+    }
+
+    fn call(&self, node: &Node, name: &str, arguments: &[Node]) -> Result<Expr<S::Input>, Mistake> {
+        let range = |addr: &Node, length: &Node| match self.number(length)? {
+            Expr::Constant(size) if size.as_u64().is_none_or(|size| size > MAX_CAPTURE as u64) => {
+                Err(mistake(length, format!("one capture may take at most {MAX_CAPTURE} bytes")))
+            }
+            length => Ok(Box::new([self.number(addr)?, length])),
+        };
+        match (name.to_ascii_lowercase().as_str(), conversion(name), arguments) {
+            ("bytes", _, [addr, length]) => Ok(Expr::Bytes(Space::Virtual, range(addr, length)?)),
+            ("phys", _, [addr, length]) => Ok(Expr::Bytes(Space::Physical, range(addr, length)?)),
+            ("str", _, [addr, length]) => Ok(Expr::String(range(addr, length)?)),
+            ("str", _, [addr]) => Ok(Expr::String(Box::new([self.number(addr)?, Expr::number(DEFAULT_STRING as u64)]))),
+            (_, Some((_, convert)), [operand]) => Ok(convert(self.value(operand)?)),
+            ("bytes" | "phys" | "str", ..) => Err(mistake(node, format!("`{name}` takes an address and a length"))),
+            (_, Some(_), _) => Err(mistake(node, format!("`{name}` takes one value"))),
+            _ => {
+                let known = ["bytes", "phys", "str"].into_iter().chain(CONVERSIONS);
+                Err(mistake(node, format!("unknown function `{name}`{}", text::suggestion(name, known))))
+            }
+        }
+    }
+
+    fn index(&self, base: &Node, index: Expr<S::Input>) -> Checked<S> {
+        let name = self.source(base);
+        if let Some((size, convert)) = conversion(name) {
+            return Ok(convert(Expr::Load(size, index.into())).into());
+        }
+        let binding = self.check(base).map_err(|unknown| match base.form {
+            Form::Name(_) if name.ends_with(|c: char| c.is_ascii_digit()) => {
+                mistake(base, format!("unknown type `{name}`{}", text::suggestion(name, CONVERSIONS)))
+            }
+            _ => unknown,
+        })?;
+        let (element, types) =
+            match binding.ty.zip(self.scope.types()).map(|(id, types)| (types.describe(id).shape, types)) {
+                Some((Shape::Pointer(Some(element)), types)) => (element, types),
+                Some((Shape::Array(element), types)) if binding.in_memory => (element, types),
+                _ => {
+                    return Err(mistake(
+                        base,
+                        format!("`{name}` has no type to point to; say what to load, as in `u64[{name}]`"),
+                    ));
+                }
+            };
+        let offset = index.binary(Binary::Multiply, Expr::number(types.describe(element).size));
+        Ok(Binding {
+            expr: value(binding, Some(types)).binary(Binary::Add, offset),
+            ty: Some(element),
+            in_memory: true,
+        })
+    }
+
+    fn member(&self, node: &Node, base: &Node, name: &str) -> Checked<S> {
+        let mut record = self.check(base)?;
+        let Some((mut id, types)) = record.ty.zip(self.scope.types()) else {
+            let base = self.source(base);
+            return Err(mistake(
+                node,
+                format!(
+                    "`{base}` has no known type; use a parameter of a function built with -g, or a load like `u64[{base} + 8]`"
+                ),
+            ));
+        };
+        if let Shape::Pointer(Some(target)) = types.describe(id).shape {
+            (record, id) = (Binding { expr: value(record, Some(types)), ty: None, in_memory: true }, target);
+        }
+        let members = members(types, id);
+        let Some(member) = members.iter().find(|member| member.name == name) else {
+            let nearest = text::suggestion(name, members.iter().map(|member| &member.name));
+            return Err(mistake(node, format!("`{}` has no member `{name}`{nearest}", types.name(id))));
+        };
+        let shifted = |bits: Expr<S::Input>, by: u64| bits.binary(Binary::ShiftRight, Expr::number(by));
+        let bits = match (record.in_memory, member.bits) {
+            (true, None) => {
+                return Ok(Binding {
+                    expr: record.expr.plus(member.bit_offset / 8),
+                    ty: Some(member.ty),
+                    in_memory: true,
+                });
+            }
+            (true, Some(bits)) => {
+                let size = (member.bit_offset % 8 + u64::from(bits)).div_ceil(8).min(8);
+                shifted(
+                    Expr::Load(size as usize, record.expr.plus(member.bit_offset / 8).into()),
+                    member.bit_offset % 8,
+                )
+            }
+            (false, _) => shifted(record.expr, member.bit_offset),
+        };
+        let signed = matches!(types.describe(member.ty).shape, Shape::Int(Int { signed: true, .. }));
+        let expr = match member.bits {
+            Some(width) => Expr::Cast(Int { bits: width.clamp(1, 64), signed }, bits.into()),
+            None => bits,
+        };
+        Ok(Binding { expr, ty: Some(member.ty), in_memory: false })
+    }
+}
+
+/// The members of `id`, with those of its anonymous members and base classes.
+fn members(types: &dyn Types, id: TypeId) -> Vec<Member> {
+    // Damaged debug information could nest a type in itself.
+    const MAX_ANONYMOUS: usize = 1024;
+    let (mut named, mut pending) = (Vec::new(), vec![(id, 0u64)]);
+    for _ in 0..MAX_ANONYMOUS {
+        let Some((id, base)) = pending.pop() else { break };
+        let Shape::Record(members) = types.describe(id).shape else { continue };
+        for member in members {
+            let bit_offset = base.wrapping_add(member.bit_offset);
+            if member.name.is_empty() {
+                pending.push((member.ty, bit_offset));
+            } else {
+                named.push(Member { bit_offset, ..member });
+            }
+        }
+    }
+    named
+}

@@ -1,0 +1,81 @@
+//! Showing untrusted text, and helping with mistyped names.
+
+use std::borrow::Cow;
+use std::fmt::Write;
+
+/// `text` with every character that could steer a terminal written as an escape.
+pub(crate) fn printable(text: &str) -> Cow<'_, str> {
+    escape(text, |_| false)
+}
+
+/// As [`printable`], for text of several lines.
+pub(crate) fn printable_lines(text: &str) -> Cow<'_, str> {
+    escape(text, |c| c == '\n' || c == '\t')
+}
+
+/// Control characters, and those that reorder the text around them.
+pub(crate) fn steers_terminal(c: char) -> bool {
+    c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+fn escape(text: &str, keep: impl Fn(char) -> bool) -> Cow<'_, str> {
+    let unsafe_to_show = |c| steers_terminal(c) && !keep(c);
+    if !text.contains(unsafe_to_show) {
+        return text.into();
+    }
+    let mut escaped = String::new();
+    for c in text.chars() {
+        if unsafe_to_show(c) {
+            escaped.extend(c.escape_default());
+        } else {
+            escaped.push(c);
+        }
+    }
+    escaped.into()
+}
+
+/// Guest bytes as text. A byte that is not UTF-8 becomes `\xNN`, so that none is lost.
+pub(crate) fn from_guest(bytes: &[u8]) -> String {
+    let mut text = String::with_capacity(bytes.len());
+    for chunk in bytes.utf8_chunks() {
+        text.push_str(chunk.valid());
+        text.extend(chunk.invalid().escape_ascii().map(char::from));
+    }
+    text
+}
+
+pub(crate) fn hex(bytes: &[u8]) -> String {
+    bytes.iter().fold(String::new(), |mut text, byte| {
+        let _ = write!(text, "{byte:02x}");
+        text
+    })
+}
+
+/// "; did you mean `NAME`?" for the candidate nearest to `wrong`, or nothing if there are none.
+pub(crate) fn suggestion<S: AsRef<str>>(wrong: &str, candidates: impl IntoIterator<Item = S>) -> String {
+    // Edit distance is quadratic, and names come from untrusted files.
+    let head = |name: &str| name.chars().take(64).collect::<String>().to_lowercase();
+    let wrong = head(wrong);
+    let nearest = candidates.into_iter().min_by_key(|name| {
+        let name = head(name.as_ref());
+        let shared = name.bytes().zip(wrong.bytes()).take_while(|(a, b)| a == b).count();
+        (strsim::osa_distance(&wrong, &name), std::cmp::Reverse(shared))
+    });
+    nearest.map_or_else(String::new, |name| format!("; did you mean `{}`?", name.as_ref()))
+}
+
+/// "1 site", "2 sites".
+pub(crate) fn count(number: u64, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn escape_sequences_become_text() {
+        assert_eq!(printable("a\x1b[2J\u{9b}\n\u{202e}é"), "a\\u{1b}[2J\\u{9b}\\n\\u{202e}é");
+        assert_eq!(from_guest(b"caf\xc3\xa9\xff"), "café\\xff");
+    }
+}

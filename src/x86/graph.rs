@@ -1,0 +1,251 @@
+//! A function's basic blocks, recovered from its bytes.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+
+use iced_x86::{FlowControl, Instruction, Mnemonic, OpKind, Register};
+
+use super::{Bitness, decode, sweep};
+use crate::addr::VirtAddr;
+
+/// The program around a function.
+pub(crate) trait Code {
+    /// The bytes from `addr` to the end of their segment.
+    fn bytes(&self, addr: VirtAddr) -> &[u8];
+    /// Whether a call to `function` may come back.
+    fn may_return(&self, function: VirtAddr) -> bool;
+}
+
+/// How the last instruction of a block may leave the function.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Departure {
+    Return,
+    /// A jump to another function, or running on into it.
+    TailCall(VirtAddr),
+    /// An indirect jump through no table: only running it shows where it leads.
+    Unknown,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct Block {
+    /// Never empty.
+    pub instructions: Vec<Instruction>,
+    pub successors: Vec<VirtAddr>,
+    pub departure: Option<Departure>,
+}
+
+impl Block {
+    pub fn last(&self) -> &Instruction {
+        &self.instructions[self.instructions.len() - 1]
+    }
+}
+
+/// The code that belongs to a function.
+#[derive(Debug, Clone)]
+pub(crate) struct Extent {
+    pub entry: VirtAddr,
+    /// The body, and any `.cold` part.
+    pub ranges: Vec<Range<VirtAddr>>,
+    pub bitness: Bitness,
+}
+
+impl Extent {
+    pub fn contains(&self, addr: VirtAddr) -> bool {
+        self.ranges.iter().any(|range| range.contains(&addr))
+    }
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct Graph {
+    pub extent: Extent,
+    pub blocks: BTreeMap<VirtAddr, Block>,
+}
+
+/// Targets seen at run time, by the address of the jump that led to them.
+pub(crate) type SeenTargets = BTreeMap<VirtAddr, BTreeSet<VirtAddr>>;
+
+impl Graph {
+    /// Follows every path from the function's entry.
+    pub fn recover(extent: Extent, code: &impl Code, seen: &SeenTargets) -> Self {
+        let tables = jump_tables(&extent, code);
+        let mut leaders = BTreeSet::from([extent.entry]);
+        let mut reached = BTreeMap::new();
+        let mut pending = vec![extent.entry];
+        while let Some(addr) = pending.pop() {
+            if reached.contains_key(&addr) {
+                continue;
+            }
+            let instruction = decode(code.bytes(addr), addr.0, extent.bitness);
+            let mut flow = flow(&instruction, &extent, code, tables.get(&addr));
+            flow.successors.extend(seen.get(&addr).into_iter().flatten());
+            if ends_block(&instruction) {
+                leaders.extend(&flow.successors);
+            }
+            pending.extend(&flow.successors);
+            reached.insert(addr, flow);
+        }
+        let block_at = |leader: &VirtAddr| {
+            let mut block = reached[leader].clone();
+            while let (&[next], false) = (&block.successors[..], ends_block(block.last())) {
+                if leaders.contains(&next) {
+                    break;
+                }
+                let next = &reached[&next];
+                block.instructions.extend(&next.instructions);
+                (block.successors, block.departure) = (next.successors.clone(), next.departure);
+            }
+            (*leader, block)
+        };
+        Self { blocks: leaders.iter().map(block_at).collect(), extent }
+    }
+
+    /// Whether any path leaves the function.
+    pub fn has_exit(&self) -> bool {
+        self.blocks.values().any(|block| block.departure.is_some())
+    }
+}
+
+/// A call does not end its block: the graph is of this function alone.
+fn ends_block(instruction: &Instruction) -> bool {
+    matches!(
+        instruction.flow_control(),
+        FlowControl::UnconditionalBranch | FlowControl::ConditionalBranch | FlowControl::IndirectBranch
+    )
+}
+
+/// One instruction as a block of its own.
+fn flow(instruction: &Instruction, extent: &Extent, code: &impl Code, table: Option<&Vec<VirtAddr>>) -> Block {
+    let (next, target) = (VirtAddr(instruction.next_ip()), VirtAddr(instruction.near_branch_target()));
+    let is_near = matches!(instruction.op0_kind(), OpKind::NearBranch16 | OpKind::NearBranch32 | OpKind::NearBranch64);
+    let (targets, departure) = match instruction.flow_control() {
+        FlowControl::Return => (vec![], Some(Departure::Return)),
+        FlowControl::Exception => (vec![], None),
+        FlowControl::ConditionalBranch => (vec![next, target], None),
+        FlowControl::UnconditionalBranch if is_near => (vec![target], None),
+        FlowControl::UnconditionalBranch | FlowControl::IndirectBranch => match table {
+            Some(targets) => (targets.clone(), None),
+            None => (vec![], Some(Departure::Unknown)),
+        },
+        FlowControl::Call if is_near && !extent.contains(target) && !code.may_return(target) => (vec![], None),
+        // Compilers put nothing after a call that they know never returns.
+        FlowControl::Call | FlowControl::IndirectCall | FlowControl::Interrupt if !extent.contains(next) => {
+            (vec![], None)
+        }
+        _ => (vec![next], None),
+    };
+    let (mut successors, outside): (Vec<_>, Vec<_>) = targets.into_iter().partition(|addr| extent.contains(*addr));
+    successors.dedup();
+    let departure = departure.or(outside.last().copied().map(Departure::TailCall));
+    Block { instructions: vec![*instruction], successors, departure }
+}
+
+/// The targets of each indirect jump that goes through a table.
+///
+/// Compilers hoist a table's address far from its jump and often drop the bounds check, so tables are found by their
+/// contents: any address that the function mentions, at which entries lead to the function's own instructions.
+fn jump_tables(extent: &Extent, code: &impl Code) -> BTreeMap<VirtAddr, Vec<VirtAddr>> {
+    let in_range = |range: &Range<VirtAddr>| {
+        let bytes = code.bytes(range.start);
+        sweep(&bytes[..bytes.len().min((range.end - range.start) as usize)], range.start, extent.bitness)
+    };
+    let listing: Vec<Instruction> = extent.ranges.iter().flat_map(in_range).collect();
+    if !listing.iter().any(Instruction::is_jmp_near_indirect) {
+        return BTreeMap::new();
+    }
+    // The entry is left out: a table that holds it is one of function pointers.
+    let boundaries: BTreeSet<VirtAddr> =
+        listing.iter().map(|found| VirtAddr(found.ip())).filter(|addr| *addr != extent.entry).collect();
+    let mentioned: BTreeSet<VirtAddr> = listing.iter().filter_map(mentioned_address).collect();
+    let read_table = |start: VirtAddr| {
+        let bytes = code.bytes(start);
+        let room =
+            mentioned.range(start..).nth(1).map_or(bytes.len(), |next| bytes.len().min((*next - start) as usize));
+        let entries = |size: usize, base: VirtAddr| -> BTreeSet<VirtAddr> {
+            let number = |entry: &[u8]| entry.iter().rev().fold(0, |number, byte| number << 8 | u64::from(*byte));
+            let target =
+                |entry| if base == start { base + number(entry) as i32 as u64 } else { VirtAddr(number(entry)) };
+            bytes[..room].chunks_exact(size).map(target).take_while(|target| boundaries.contains(target)).collect()
+        };
+        let targets =
+            [entries(extent.bitness.word(), VirtAddr(0)), entries(4, start)].into_iter().max_by_key(BTreeSet::len)?;
+        (!targets.is_empty()).then(|| (start, Vec::from_iter(targets)))
+    };
+    let tables: BTreeMap<_, _> =
+        mentioned.iter().filter(|addr| !extent.contains(**addr)).filter_map(|addr| read_table(*addr)).collect();
+    let jumps = listing.iter().enumerate().filter(|(_, found)| found.is_jmp_near_indirect());
+    jumps
+        .filter_map(|(index, jump)| Some((VirtAddr(jump.ip()), table_of(&listing[..=index], &tables)?.clone())))
+        .collect()
+}
+
+fn mentioned_address(instruction: &Instruction) -> Option<VirtAddr> {
+    let has_memory = instruction.op_kinds().any(|kind| kind == OpKind::Memory);
+    let is_absolute = instruction.memory_displ_size() >= 4;
+    (has_memory && is_absolute).then(|| VirtAddr(instruction.memory_displacement64()))
+}
+
+/// The table behind the jump that ends `code`: one that its own block mentions, or last loaded into the register it indexes.
+fn table_of<'t>(code: &[Instruction], tables: &'t BTreeMap<VirtAddr, Vec<VirtAddr>>) -> Option<&'t Vec<VirtAddr>> {
+    let table = |instruction: &Instruction| tables.get(&mentioned_address(instruction)?);
+    let (jump, earlier) = code.split_last()?;
+    let straight = earlier.iter().rev().take(8).take_while(|found| found.flow_control() == FlowControl::Next);
+    let mut block = std::iter::once(jump).chain(straight);
+    block.clone().find_map(table).or_else(|| {
+        let base = block
+            .find(|found| found.memory_index() != Register::None && found.memory_index_scale() >= 4)?
+            .memory_base();
+        let loads_base = |found: &&Instruction| found.mnemonic() == Mnemonic::Lea && found.op0_register() == base;
+        earlier.iter().rev().filter(loads_base).find_map(table)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    struct At0x100(&'static [u8]);
+
+    impl Code for At0x100 {
+        fn bytes(&self, addr: VirtAddr) -> &[u8] {
+            self.0.get((addr - VirtAddr(0x100)) as usize..).unwrap_or_default()
+        }
+
+        fn may_return(&self, function: VirtAddr) -> bool {
+            function != VirtAddr(0x200)
+        }
+    }
+
+    #[test]
+    fn follows_a_table_and_stops_at_a_call_that_never_returns() {
+        #[rustfmt::skip]
+        let code = At0x100(&[
+            0x48, 0x8d, 0x15, 0x19, 0, 0, 0,    // 100: lea rdx, [0x120]
+            0x48, 0x63, 0x04, 0xba,             // 107: movsxd rax, [rdx+rdi*4]
+            0x48, 0x01, 0xd0,                   // 10b: add rax, rdx
+            0xff, 0xe0,                         // 10e: jmp rax
+            0xc3,                               // 110: ret
+            0xe8, 0xea, 0, 0, 0,                // 111: call 0x200
+            0x90,                               // 116: nop, never reached
+            0xe9, 0xe4, 1, 0, 0,                // 117: jmp 0x300
+            0, 0, 0, 0,
+            0xf0, 0xff, 0xff, 0xff, 0xf1, 0xff, 0xff, 0xff, 0xf7, 0xff, 0xff, 0xff, 0, 0, 0, 0,
+        ]);
+        let extent =
+            Extent { entry: VirtAddr(0x100), ranges: vec![VirtAddr(0x100)..VirtAddr(0x11c)], bitness: Bitness::Bits64 };
+        let graph = Graph::recover(extent, &code, &SeenTargets::new());
+        let shape: Vec<_> = graph
+            .blocks
+            .iter()
+            .map(|(start, block)| (start.0, block.instructions.len(), block.successors.len(), block.departure))
+            .collect();
+        assert_eq!(
+            shape,
+            [
+                (0x100, 4, 3, None),
+                (0x110, 1, 0, Some(Departure::Return)),
+                (0x111, 1, 0, None),
+                (0x117, 1, 0, Some(Departure::TailCall(VirtAddr(0x300)))),
+            ]
+        );
+    }
+}

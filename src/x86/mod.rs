@@ -1,0 +1,16 @@
+//! The x86 architecture as pure functions: no KVM and no files.
+
+mod cpu;
+mod decode;
+mod emulate;
+pub(crate) mod graph;
+pub(crate) mod paging;
+mod register;
+pub(crate) mod step;
+pub(crate) mod tables;
+
+pub(crate) use cpu::{Bitness, Cpu, Segment, Table, cr0, cr4, efer, flags};
+pub(crate) use decode::{MAX_INSTRUCTION, decode, disassemble, fetch, sweep};
+pub(crate) use emulate::{Emulated, emulate, is_emulated};
+pub(crate) use paging::Memory;
+pub(crate) use register::Register;

@@ -1,0 +1,138 @@
+//! Tables laid out by hand from the Intel SDM, volume 3, chapter 4.
+
+use std::cell::RefCell;
+
+use super::entry::*;
+use super::*;
+
+pub(crate) struct Ram(pub RefCell<Vec<u8>>);
+
+impl Memory for Ram {
+    fn read(&self, addr: PhysAddr, bytes: &mut [u8]) -> bool {
+        let ram = self.0.borrow();
+        ram.get(addr.0 as usize..)
+            .and_then(|rest| rest.get(..bytes.len()))
+            .map(|found| bytes.copy_from_slice(found))
+            .is_some()
+    }
+
+    fn write(&self, addr: PhysAddr, bytes: &[u8]) -> bool {
+        self.0.borrow_mut()[addr.0 as usize..][..bytes.len()].copy_from_slice(bytes);
+        true
+    }
+}
+
+const OPEN: u64 = PRESENT | WRITABLE | USER | ACCESSED;
+
+fn ram(entry_size: usize, entries: &[(u64, u64)]) -> Ram {
+    let ram = Ram(RefCell::new(vec![0; 0x10000]));
+    for (addr, bits) in entries {
+        ram.write(PhysAddr(*addr), &bits.to_le_bytes()[..entry_size]);
+    }
+    ram
+}
+
+fn cpu(cr4: u64, efer: u64) -> Cpu {
+    Cpu { cr0: cr0::PE | cr0::PG | cr0::WP, cr3: 0x1000, cr4, efer, ..Cpu::default() }
+}
+
+fn phys(cpu: &Cpu, ram: &Ram, addr: u64) -> Result<u64, FaultKind> {
+    walk(cpu, ram, VirtAddr(addr)).map(|mapping| mapping.phys.0).map_err(|fault| fault.kind)
+}
+
+#[test]
+fn four_levels_with_every_page_size() {
+    let ram = ram(
+        8,
+        &[
+            (0x1000, 0x2000 | OPEN),
+            (0x1ff8, 0x2000 | OPEN),
+            (0x2000, 0x3000 | OPEN),
+            (0x2008, 0x1_8000_1000 | LARGE | OPEN),
+            (0x3000, 0x4000 | OPEN),
+            (0x3008, 0x60_0000 | LARGE | OPEN),
+            (0x4028, 0x9000 | OPEN),
+        ],
+    );
+    let cpu = cpu(cr4::PAE, efer::LMA);
+    assert_eq!(phys(&cpu, &ram, 0x5123), Ok(0x9123));
+    assert_eq!(phys(&cpu, &ram, 0x3f_f123), Ok(0x7f_f123));
+    assert_eq!(phys(&cpu, &ram, 0x7654_2210), Ok(0x1_b654_2210));
+    assert_eq!(phys(&cpu, &ram, 0xffff_ff80_0000_5000), Ok(0x9000));
+    assert_eq!(phys(&cpu, &ram, 0x6000), Err(FaultKind::NotMapped));
+    assert_eq!(phys(&cpu, &ram, 1 << 47), Err(FaultKind::NonCanonical));
+}
+
+#[test]
+fn five_levels() {
+    let ram = ram(
+        8,
+        &[
+            (0x1018, 0x2000 | OPEN),
+            (0x2800, 0x3000 | OPEN),
+            (0x3000, 0x4000 | OPEN),
+            (0x4000, 0x5000 | OPEN),
+            (0x5008, 0x9000 | OPEN),
+        ],
+    );
+    let cpu = cpu(cr4::PAE | cr4::LA57, efer::LMA);
+    assert_eq!(phys(&cpu, &ram, 0x0003_8000_0000_1234), Ok(0x9234));
+    assert_eq!(phys(&cpu, &ram, 1 << 56), Err(FaultKind::NonCanonical));
+}
+
+#[test]
+fn pae() {
+    let ram = ram(
+        8,
+        &[
+            (0x1038, 0x2000 | PRESENT),
+            (0x2000, 0x3000 | OPEN),
+            (0x2008, 0x2_0020_0000 | LARGE | OPEN),
+            (0x3010, 0x9000 | OPEN),
+        ],
+    );
+    let cpu = Cpu { cr3: 0x1020, ..cpu(cr4::PAE, 0) };
+    assert_eq!(phys(&cpu, &ram, 0xc000_2abc), Ok(0x9abc));
+    assert_eq!(phys(&cpu, &ram, 0xc021_2345), Ok(0x2_0021_2345));
+    assert_eq!(phys(&cpu, &ram, 0x1_c000_2abc), Err(FaultKind::NotMapped));
+}
+
+#[test]
+fn two_levels_with_and_without_large_pages() {
+    let ram = ram(4, &[(0x1c00, 0x2000 | OPEN), (0x2ffc, 0x9000 | OPEN), (0x1004, 0x80_2000 | LARGE | OPEN)]);
+    assert_eq!(phys(&cpu(0, 0), &ram, 0xc03f_f004), Ok(0x9004));
+    assert_eq!(phys(&cpu(cr4::PSE, 0), &ram, 0x7f_fffe), Ok(0x1_00bf_fffe));
+    assert_eq!(phys(&cpu(0, 0), &ram, 0x7f_fffe), Err(FaultKind::NotMapped));
+}
+
+#[test]
+fn a_read_follows_each_page_and_names_the_first_bad_address() {
+    let ram = ram(
+        4,
+        &[
+            (0x1000, 0x2000 | OPEN),
+            (0x2000, 0x9000 | OPEN),
+            (0x2004, 0x7000 | OPEN),
+            (0x9ffc, 0x4433_2211),
+            (0x7000, 0x8877_6655),
+        ],
+    );
+    assert_eq!(read_int(&cpu(0, 0), &ram, VirtAddr(0xffe), 4), Some(0x6655_4433));
+    assert_eq!(read(&cpu(0, 0), &ram, VirtAddr(0x1ffe), &mut [0; 4]), Err(FaultKind::NotMapped.at(0x2000)));
+}
+
+#[test]
+fn an_access_that_would_fault_or_mark_an_entry_is_not_quiet() {
+    let quiet = |leaf: u64, cr4: u64, ring: u16, write: bool| {
+        let ram = ram(4, &[(0x1000, 0x2000 | OPEN), (0x2000, 0x9000 | PRESENT | leaf)]);
+        let mut cpu = cpu(cr4, 0);
+        cpu.segments[2].attributes = ring << 5;
+        walk(&cpu, &ram, VirtAddr(0)).unwrap().allows_quietly(&cpu, write)
+    };
+    assert!(quiet(OPEN | DIRTY, 0, 3, true));
+    assert!(!quiet(OPEN, 0, 3, true), "clean");
+    assert!(!quiet(USER, 0, 3, false), "not accessed");
+    assert!(!quiet(ACCESSED | DIRTY, 0, 0, true), "read-only");
+    assert!(!quiet(ACCESSED, 0, 3, false), "supervisor");
+    assert!(!quiet(OPEN, cr4::SMAP, 0, false), "SMAP");
+}

@@ -1,0 +1,96 @@
+//! Descriptor tables: where a vector leads, and what its delivery left on the stack.
+
+use iced_x86::Register;
+
+use super::{Bitness, Cpu, Memory, Segment, flags, paging};
+use crate::addr::VirtAddr;
+
+pub(crate) const DEBUG: u8 = 1;
+pub(crate) const NMI: u8 = 2;
+pub(crate) const BREAKPOINT: u8 = 3;
+pub(crate) const OVERFLOW: u8 = 4;
+pub(crate) const GENERAL_PROTECTION: u8 = 13;
+pub(crate) const PAGE_FAULT: u8 = 14;
+
+/// The exceptions that an instruction can raise.
+pub(crate) const EXCEPTIONS: [(u8, &str); 16] = [
+    (0, "divide error (#DE)"),
+    (DEBUG, "debug exception (#DB)"),
+    (BREAKPOINT, "breakpoint (#BP)"),
+    (5, "bound range exceeded (#BR)"),
+    (6, "invalid opcode (#UD)"),
+    (7, "device not available (#NM)"),
+    (8, "double fault (#DF)"),
+    (10, "invalid TSS (#TS)"),
+    (11, "segment not present (#NP)"),
+    (12, "stack fault (#SS)"),
+    (GENERAL_PROTECTION, "general protection fault (#GP)"),
+    (PAGE_FAULT, "page fault (#PF)"),
+    (16, "x87 error (#MF)"),
+    (17, "alignment check (#AC)"),
+    (19, "SIMD error (#XM)"),
+    (21, "control protection (#CP)"),
+];
+
+/// What loading `selector` into a segment register would give.
+pub(crate) fn segment(cpu: &Cpu, memory: &impl Memory, selector: u16) -> Option<Segment> {
+    if !cpu.is_protected() {
+        return Some(Segment { selector, base: u64::from(selector) << 4, ..cpu.segment(Register::CS) });
+    } else if selector < 4 {
+        return Some(Segment { selector, ..Segment::default() });
+    }
+    let table = if selector & 4 == 0 { cpu.gdt } else { cpu.ldt };
+    const ACCESSED: u64 = 1 << 40;
+    let descriptor = paging::read_int(cpu, memory, table.base + u64::from(selector & !7), 8)?;
+    Some(Segment::from_descriptor(selector, descriptor | ACCESSED))
+}
+
+/// The linear address of `selector:offset`.
+pub(crate) fn far_address(cpu: &Cpu, memory: &impl Memory, selector: u16, offset: u64) -> Option<VirtAddr> {
+    let mut there = cpu.clone();
+    there.set_segment(Register::CS, segment(cpu, memory, selector)?);
+    Some(there.code_address(offset))
+}
+
+/// The first instruction of the handler for `vector`, if it has one.
+pub(crate) fn handler(cpu: &Cpu, memory: &impl Memory, vector: u8) -> Option<VirtAddr> {
+    let size = if cpu.is_long_mode() {
+        16
+    } else if cpu.is_protected() {
+        8
+    } else {
+        4
+    };
+    let start = u32::from(vector) * size;
+    let mut bytes = [0; 16];
+    paging::read(cpu, memory, cpu.idt.base + start.into(), &mut bytes[..size as usize]).ok()?;
+    let gate = u128::from_le_bytes(bytes);
+    // A present interrupt or trap gate, of any width.
+    let is_usable = if cpu.is_protected() { gate >> 40 & 0x96 == 0x86 } else { gate != 0 };
+    if !is_usable || start + size - 1 > cpu.idt.limit {
+        return None;
+    }
+    let offset = (gate & 0xffff | gate >> 32 & 0xffff_ffff_ffff_0000) as u64;
+    far_address(cpu, memory, (gate >> 16) as u16, offset)
+}
+
+/// The registers that were interrupted, given those at the first instruction of a handler.
+pub(crate) fn interrupted(cpu: &Cpu, memory: &impl Memory, has_error_code: bool) -> Option<Cpu> {
+    let width = if cpu.is_protected() { cpu.bitness() } else { Bitness::Bits16 };
+    let first = usize::from(has_error_code);
+    let slot = |index: usize| {
+        paging::read_int(cpu, memory, cpu.stack_top() + ((first + index) * width.word()) as u64, width.word())
+    };
+    let mut before = cpu.clone();
+    let code = segment(cpu, memory, slot(1)? as u16)?;
+    before.rip = slot(0)?;
+    before.rflags = slot(2)? & !flags::RF;
+    before.set_segment(Register::CS, code);
+    if cpu.is_long_mode() || cpu.is_protected() && code.selector & 3 > cpu.ring().into() {
+        before.set(Register::RSP, slot(3)?);
+        before.set_segment(Register::SS, segment(cpu, memory, slot(4)? as u16)?);
+    } else {
+        before.set(Register::RSP, cpu.get(Register::RSP).wrapping_add(((first + 3) * width.word()) as u64));
+    }
+    Some(before)
+}
