@@ -8,6 +8,8 @@ mod error;
 mod expr;
 mod files;
 mod hit;
+mod image;
+mod symbols;
 mod sync;
 mod text;
 mod units;

@@ -112,7 +112,9 @@ fn module(table: &Entry<'_>, module: &mut Module) -> Result<()> {
             "max_records" => module.max_records = limit()?,
             "enabled" => module.enabled = entry.flag()?,
             _ => {
-                return Err(entry.unknown_key("in a module", &["common", "vcpus", "max_hits", "max_records", "enabled"]));
+                return Err(
+                    entry.unknown_key("in a module", &["common", "vcpus", "max_hits", "max_records", "enabled"])
+                );
             }
         }
     }

@@ -1,0 +1,132 @@
+//! Where code is, and where its instructions start.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use iced_x86::Instruction;
+
+use super::{Kind, Program, Symbol};
+use crate::addr::{PhysAddr, VirtAddr};
+use crate::image::Protocol;
+use crate::x86::{self, Bitness};
+
+/// Which bytes of a stretch of code start an instruction.
+pub(super) struct Boundaries {
+    start: VirtAddr,
+    is_start: Vec<bool>,
+}
+
+impl Boundaries {
+    pub fn contains(&self, addr: VirtAddr) -> bool {
+        self.is_start.get((addr - self.start) as usize) == Some(&true)
+    }
+
+    /// The nearest boundaries below and above `addr`.
+    pub fn around(&self, addr: VirtAddr) -> [VirtAddr; 2] {
+        let (below, above) = self.is_start.split_at(self.is_start.len().min((addr - self.start) as usize));
+        let next = above.iter().position(|is_start| *is_start).unwrap_or(above.len());
+        [below.iter().rposition(|is_start| *is_start).unwrap_or(0), below.len() + next].map(|at| self.start + at as u64)
+    }
+}
+
+impl Program {
+    pub(super) fn text_around(&self, addr: VirtAddr) -> Option<&Range<VirtAddr>> {
+        self.text.get(self.text.partition_point(|range| range.end <= addr)).filter(|range| range.contains(&addr))
+    }
+
+    pub(super) fn is_text(&self, addr: VirtAddr) -> bool {
+        self.text_around(addr).is_some()
+    }
+
+    /// As many bytes of `range` as are known.
+    pub(super) fn bytes_in(&self, range: &Range<VirtAddr>) -> &[u8] {
+        let bytes = self.code(range.start);
+        &bytes[..bytes.len().min((range.end - range.start) as usize)]
+    }
+
+    pub(super) fn listing(
+        &self,
+        range: &Range<VirtAddr>,
+        bitness: Bitness,
+    ) -> impl Iterator<Item = Instruction> + use<'_> {
+        x86::sweep(self.bytes_in(range), range.start, bitness)
+    }
+
+    /// The entry point, as it was linked.
+    pub(super) fn entry(&self) -> VirtAddr {
+        let entry = self.image.entry;
+        let mut segments = self.image.segments.iter().filter(|_| self.image.protocol != Protocol::Elf64);
+        let linked = segments.find_map(|segment| Some(segment.virt + segment.physical_offset_of(PhysAddr(entry))?));
+        linked.unwrap_or(VirtAddr(entry))
+    }
+
+    /// The bitnesses that code in this guest may have, the likeliest first.
+    fn bitnesses(&self) -> Vec<Bitness> {
+        let is_legacy = self.image.protocol.bitness() != Bitness::Bits64;
+        let others = [Bitness::Bits32, Bitness::Bits64, Bitness::Bits16].into_iter();
+        std::iter::once(self.bitness).chain(others.filter(|other| is_legacy && *other != self.bitness)).collect()
+    }
+
+    /// The bitness of the code in `range`: the first under which it is nothing but whole, valid instructions.
+    pub(super) fn bitness_of(&self, range: &Range<VirtAddr>) -> Bitness {
+        let candidates = self.bitnesses();
+        if candidates.len() == 1 {
+            return self.bitness;
+        } else if range.start == self.entry() {
+            return self.image.protocol.bitness();
+        }
+        let decodes = |bitness: &Bitness| self.listing(range, *bitness).all(|found| !found.is_invalid());
+        candidates.into_iter().find(decodes).unwrap_or(self.bitness)
+    }
+
+    pub(super) fn sized_function(&self, addr: VirtAddr) -> Option<&Symbol> {
+        self.containing(addr).filter(|symbol| symbol.is_sized && symbol.kind != Kind::Data)
+    }
+
+    /// The stretch around `addr` between the nearest places that are known to start an instruction.
+    pub(super) fn stretch(&self, addr: VirtAddr) -> Option<Range<VirtAddr>> {
+        if let Some(function) = self.sized_function(addr) {
+            return Some(function.range());
+        }
+        let Range { mut start, mut end } = self.text_around(addr)?.clone();
+        let edges = self.table.preceding(addr).into_iter().flat_map(|symbol| [symbol.addr, symbol.range().end]);
+        for edge in edges.chain(self.table.from(addr + 1).first().map(|next| next.addr)).chain([self.entry()]) {
+            if edge <= addr { start = start.max(edge) } else { end = end.min(edge) }
+        }
+        Some(start..end)
+    }
+
+    /// The instruction boundaries around `addr`, if its code is known.
+    pub(super) fn boundaries(&self, addr: VirtAddr) -> Option<Arc<Boundaries>> {
+        let range = self.stretch(addr).filter(|range| (addr - range.start) < self.bytes_in(range).len() as u64)?;
+        Some(self.boundaries.get(range.start, || {
+            let mut is_start = vec![false; self.bytes_in(&range).len()];
+            if self.sized_function(addr).is_some() {
+                self.mark(&range, self.bitness_of(&range), &mut is_start);
+            } else {
+                for bitness in self.bitnesses() {
+                    self.mark(&range, bitness, &mut is_start);
+                }
+            }
+            Arc::new(Boundaries { start: range.start, is_start })
+        }))
+    }
+
+    /// Decodes `range` from its start, and from each branch target, since data may lie between instructions.
+    fn mark(&self, range: &Range<VirtAddr>, bitness: Bitness, is_start: &mut [bool]) {
+        let mut is_seen = vec![false; is_start.len()];
+        let mut pending = vec![range.start];
+        while let Some(start) = pending.pop() {
+            let mut offset = (start - range.start) as usize;
+            for instruction in self.listing(&(start..range.end), bitness) {
+                if is_seen.get(offset) != Some(&false) {
+                    break;
+                }
+                (is_seen[offset], is_start[offset]) = (true, true);
+                offset += instruction.len();
+                let target = VirtAddr(instruction.near_branch_target());
+                pending.extend(range.contains(&target).then_some(target).filter(|target| target.0 != 0));
+            }
+        }
+    }
+}

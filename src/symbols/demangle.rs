@@ -1,0 +1,45 @@
+//! C++ and Rust names as their source code spells them.
+
+use std::fmt::{self, Write};
+
+use cpp_demangle::DemangleOptions;
+
+/// A short mangled name can stand for an exponentially long one.
+const MAX_NAME: usize = 4096;
+
+#[derive(Default)]
+struct Bounded(String);
+
+impl Write for Bounded {
+    fn write_str(&mut self, text: &str) -> fmt::Result {
+        self.0.push_str(text);
+        if self.0.len() > MAX_NAME { Err(fmt::Error) } else { Ok(()) }
+    }
+}
+
+fn cpp(raw: &str, options: DemangleOptions) -> Option<String> {
+    let mut name = Bounded::default();
+    let symbol = cpp_demangle::Symbol::new(Some(raw).filter(|raw| raw.starts_with("_Z"))?).ok()?;
+    symbol.structured_demangle(&mut name, &options).ok().map(|()| name.0)
+}
+
+/// Without parameters or hash, but with a suffix such as `.cold`. `None` if `raw` is not mangled.
+pub(super) fn short(raw: &str) -> Option<String> {
+    if !raw.starts_with("_Z") && !raw.starts_with("_R") || raw.len() > MAX_NAME {
+        return None;
+    } else if let Ok(rust) = rustc_demangle::try_demangle(raw) {
+        let mut name = Bounded::default();
+        return write!(name, "{rust:#}").ok().map(|()| name.0);
+    }
+    let (mangled, suffix) = raw.split_at(raw.find('.').unwrap_or(raw.len()));
+    Some(cpp(mangled, DemangleOptions::new().no_params().no_return_type())? + suffix)
+}
+
+/// Whether `raw` is the C++ function `signature`, spaces aside, with or without its return type.
+pub(super) fn has_signature(raw: &str, signature: &str) -> bool {
+    let spellings = [DemangleOptions::new(), DemangleOptions::new().no_return_type()];
+    spellings
+        .into_iter()
+        .filter_map(|options| cpp(raw, options))
+        .any(|full| full.replace(' ', "") == signature.replace(' ', ""))
+}

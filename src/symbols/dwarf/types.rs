@@ -1,0 +1,259 @@
+//! Types. A [`TypeId`] holds a file, an entry's offset, and how many dimensions of an array are already indexed.
+
+use gimli::{AttributeValue, DwTag, constants as dw};
+
+use super::{Die, MAX_CHAIN};
+use crate::expr::Int;
+use crate::expr::types::{Member, Shape, Type, TypeId, Types};
+use crate::symbols::Program;
+
+const FILE_SHIFT: u32 = 56;
+const DIMENSION_SHIFT: u32 = 40;
+
+/// What C++ lets a call do with a class.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(in crate::symbols) enum Passing {
+    Copied,
+    Unknown,
+    ByReference,
+}
+
+pub(super) fn is_record(tag: DwTag) -> bool {
+    matches!(tag, dw::DW_TAG_structure_type | dw::DW_TAG_class_type | dw::DW_TAG_union_type)
+}
+
+fn is_reference(tag: DwTag) -> bool {
+    matches!(tag, dw::DW_TAG_reference_type | dw::DW_TAG_rvalue_reference_type)
+}
+
+fn is_pointer(tag: DwTag) -> bool {
+    tag == dw::DW_TAG_pointer_type || is_reference(tag)
+}
+
+fn qualifier(tag: DwTag) -> Option<&'static str> {
+    match tag {
+        dw::DW_TAG_const_type => Some("const"),
+        dw::DW_TAG_volatile_type => Some("volatile"),
+        dw::DW_TAG_restrict_type => Some("restrict"),
+        dw::DW_TAG_atomic_type => Some("_Atomic"),
+        _ => None,
+    }
+}
+
+impl Program {
+    /// The guest's types, if it has DWARF.
+    pub fn types(&self) -> Option<&dyn Types> {
+        self.files.iter().any(|file| file.dwarf().is_some()).then_some(self)
+    }
+
+    fn type_entry(&self, id: TypeId) -> Option<(Die<'_>, usize)> {
+        let die = self.files.get(id.0 >> FILE_SHIFT)?.dwarf()?.die(id.0 % (1 << DIMENSION_SHIFT))?;
+        Some((die, (id.0 % (1 << FILE_SHIFT)) >> DIMENSION_SHIFT))
+    }
+
+    /// What the type itself says, apart from its members' types.
+    pub(in crate::symbols) fn passing(&self, id: TypeId) -> Passing {
+        self.type_entry(id).and_then(|(die, _)| die.resolved()).map_or(Passing::Unknown, |die| die.passing())
+    }
+
+    /// Whether the type, or a member of it, asks for more than its natural alignment.
+    pub(in crate::symbols) fn is_overaligned(&self, id: TypeId) -> bool {
+        let is_aligned = |die: &Die| die.number(dw::DW_AT_alignment) > Some(8);
+        self.type_entry(id)
+            .is_some_and(|(die, _)| die.aliases().any(|die| is_aligned(&die) || die.children().iter().any(is_aligned)))
+    }
+}
+
+impl Types for Program {
+    fn describe(&self, id: TypeId) -> Type {
+        let described = self.type_entry(id).and_then(|(die, indexed)| {
+            let die = die.resolved()?;
+            let size = die.size(indexed, MAX_CHAIN).unwrap_or(0);
+            Some(Type { size, shape: die.shape(id.0 >> FILE_SHIFT, indexed, size).unwrap_or(Shape::Opaque) })
+        });
+        described.unwrap_or(Type { size: 0, shape: Shape::Opaque })
+    }
+
+    fn name(&self, id: TypeId) -> String {
+        self.type_entry(id).map_or_else(|| "?".into(), |(die, indexed)| die.spelling(indexed, MAX_CHAIN))
+    }
+}
+
+impl<'d> Die<'d> {
+    pub(super) fn type_id(&self, file: usize) -> TypeId {
+        TypeId(file << FILE_SHIFT | self.offset())
+    }
+
+    fn target(&self) -> Option<Self> {
+        self.follow(dw::DW_AT_type)
+    }
+
+    fn is_alias(&self) -> bool {
+        self.tag() == dw::DW_TAG_typedef || qualifier(self.tag()).is_some()
+    }
+
+    fn aliases(self) -> impl Iterator<Item = Self> + use<'d> {
+        std::iter::successors(Some(self), |die| die.is_alias().then(|| die.target())?).take(MAX_CHAIN)
+    }
+
+    /// The type behind typedefs, qualifiers and declarations; `None` for void.
+    pub(super) fn resolved(self) -> Option<Self> {
+        let die = self.aliases().find(|die| !die.is_alias())?;
+        let definition = || die.dwarf.die(die.dwarf.index().definitions.get(&die.name()?)?.as_ref()?.0);
+        die.flag(dw::DW_AT_declaration).then(definition).flatten().or(Some(die))
+    }
+
+    /// An array's lengths, outermost first.
+    fn dimensions(&self) -> Vec<Option<u64>> {
+        let length = |range: &Self| {
+            range.number(dw::DW_AT_count).or_else(|| Some(range.number(dw::DW_AT_upper_bound)?.wrapping_add(1)))
+        };
+        self.children()
+            .iter()
+            .filter(|child| child.tag() == dw::DW_TAG_subrange_type)
+            .map(length)
+            .take(MAX_CHAIN)
+            .collect()
+    }
+
+    fn size(&self, indexed: usize, depth: usize) -> Option<u64> {
+        let of_target = || self.target()?.resolved()?.size(0, depth.checked_sub(1)?);
+        match self.tag() {
+            dw::DW_TAG_array_type => self
+                .dimensions()
+                .into_iter()
+                .skip(indexed)
+                .try_fold(of_target()?, |size, length| size.checked_mul(length?)),
+            tag if is_pointer(tag) => Some(self.unit.header.address_size().into()),
+            _ => self.number(dw::DW_AT_byte_size).or_else(of_target),
+        }
+    }
+
+    fn is_signed(&self) -> bool {
+        matches!(self.encoding(), Some(dw::DW_ATE_signed | dw::DW_ATE_signed_char))
+    }
+
+    fn encoding(&self) -> Option<gimli::DwAte> {
+        self.number(dw::DW_AT_encoding).map(|number| gimli::DwAte(number as u8))
+    }
+
+    fn shape(&self, file: usize, indexed: usize, size: u64) -> Option<Shape> {
+        let int = |signed| (1..=8).contains(&size).then(|| Int { bits: size as u32 * 8, signed });
+        Some(match self.tag() {
+            dw::DW_TAG_base_type => match self.encoding()? {
+                dw::DW_ATE_float if matches!(size, 4 | 8) => Shape::Float,
+                dw::DW_ATE_signed_char | dw::DW_ATE_unsigned_char if self.name()? == "char" => Shape::Char,
+                dw::DW_ATE_float | dw::DW_ATE_complex_float | dw::DW_ATE_decimal_float => return None,
+                _ => Shape::Int(int(self.is_signed())?),
+            },
+            dw::DW_TAG_enumeration_type => {
+                let signed =
+                    self.is_signed() || self.target().and_then(Self::resolved).is_some_and(|base| base.is_signed());
+                let int = int(signed)?;
+                let unused = if signed { 64 - int.bits } else { 0 };
+                let enumerator = |child: &Self| {
+                    Some(((child.number(dw::DW_AT_const_value)? as i64) << unused >> unused, child.name()?))
+                };
+                Shape::Enum(int, self.children().iter().filter_map(enumerator).collect())
+            }
+            dw::DW_TAG_array_type if self.flag(dw::DW_AT_GNU_vector) => return None,
+            dw::DW_TAG_array_type if indexed + 1 < self.dimensions().len() => {
+                Shape::Array(TypeId(self.type_id(file).0 | (indexed + 1) << DIMENSION_SHIFT))
+            }
+            dw::DW_TAG_array_type => Shape::Array(self.target()?.type_id(file)),
+            tag if is_pointer(tag) => Shape::Pointer(self.target().map(|target| target.type_id(file))),
+            tag if is_record(tag) && !self.flag(dw::DW_AT_declaration) => {
+                Shape::Record(self.children().iter().filter_map(|child| child.member(file)).collect())
+            }
+            _ => return None,
+        })
+    }
+
+    fn member(&self, file: usize) -> Option<Member> {
+        if !matches!(self.tag(), dw::DW_TAG_member | dw::DW_TAG_inheritance) || self.flag(dw::DW_AT_declaration) {
+            return None;
+        }
+        let ty = self.target()?;
+        let bits = self.number(dw::DW_AT_bit_size);
+        let start = match self.entry.attr_value(dw::DW_AT_data_member_location) {
+            // A virtual base class has no fixed place.
+            Some(AttributeValue::Exprloc(_)) => return None,
+            Some(_) => self.number(dw::DW_AT_data_member_location)?.checked_mul(8)?,
+            None => self.number(dw::DW_AT_data_bit_offset).unwrap_or(0),
+        };
+        // Before version 5, a bit field is placed from the top of its storage unit.
+        let within = self.number(dw::DW_AT_bit_offset).zip(bits).zip(self.number(dw::DW_AT_byte_size));
+        let within =
+            within.map_or(0, |((from_top, bits), size)| size.wrapping_mul(8).wrapping_sub(from_top).wrapping_sub(bits));
+        let (name, bits) = (self.name().unwrap_or_default(), bits.map(|bits| bits.min(64) as u32));
+        Some(Member { name, ty: ty.type_id(file), bit_offset: start.wrapping_add(within), bits })
+    }
+
+    fn passing(&self) -> Passing {
+        let own_name = self.name().unwrap_or_default();
+        let of_child = |child: &Self| {
+            let name = child.name().unwrap_or_default();
+            let is_written = child.tag() == dw::DW_TAG_subprogram
+                && !child.flag(dw::DW_AT_artificial)
+                && child.number(dw::DW_AT_defaulted) != Some(dw::DW_DEFAULTED_in_class.0.into());
+            let takes_reference = || {
+                child
+                    .children()
+                    .iter()
+                    .filter_map(|parameter| parameter.target()?.resolved())
+                    .any(|ty| is_reference(ty.tag()))
+            };
+            if child.number(dw::DW_AT_virtuality) > Some(0)
+                || name.starts_with("_vptr")
+                || is_written && name.starts_with('~')
+            {
+                Passing::ByReference
+            } else if is_written && own_name.split('<').next() == Some(&name) && takes_reference() {
+                Passing::Unknown
+            } else {
+                Passing::Copied
+            }
+        };
+        match self.number(dw::DW_AT_calling_convention).map(|number| gimli::DwCc(number as u8)) {
+            Some(dw::DW_CC_pass_by_reference) => Passing::ByReference,
+            Some(dw::DW_CC_pass_by_value) => Passing::Copied,
+            _ => self.children().iter().map(of_child).max().unwrap_or(Passing::Copied),
+        }
+    }
+
+    fn spelling(&self, indexed: usize, depth: usize) -> String {
+        let target = || match (self.target(), depth) {
+            (None, _) => "void".into(),
+            (Some(_), 0) => "?".into(),
+            (Some(target), _) => target.spelling(0, depth - 1),
+        };
+        let after = |mark: &str| {
+            let target = target();
+            format!("{target}{}{mark}", if target.ends_with('*') { "" } else { " " })
+        };
+        let keyword = match self.tag() {
+            dw::DW_TAG_structure_type => Some("struct"),
+            dw::DW_TAG_class_type => Some("class"),
+            dw::DW_TAG_union_type => Some("union"),
+            dw::DW_TAG_enumeration_type => Some("enum"),
+            _ => None,
+        };
+        match (self.name(), keyword, qualifier(self.tag())) {
+            (Some(name), Some(keyword), _) if self.is_c() => format!("{keyword} {name}"),
+            (Some(name), ..) => name,
+            (_, Some(keyword), _) => format!("{keyword} {{...}}"),
+            (.., Some(word)) if self.target().is_some_and(|target| is_pointer(target.tag())) => after(word),
+            (.., Some(word)) => format!("{word} {}", target()),
+            _ => match self.tag() {
+                dw::DW_TAG_pointer_type => after("*"),
+                dw::DW_TAG_reference_type => after("&"),
+                dw::DW_TAG_rvalue_reference_type => after("&&"),
+                dw::DW_TAG_subroutine_type => after("(...)"),
+                dw::DW_TAG_array_type => self.dimensions().iter().skip(indexed).fold(target(), |text, length| {
+                    format!("{text}[{}]", length.map(|length| length.to_string()).unwrap_or_default())
+                }),
+                _ => "?".into(),
+            },
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! An ELF file's sections and symbol table.
+
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+
+use object::{Architecture, Object, ObjectSection, ObjectSymbol, SectionFlags, SymbolKind, SymbolSection, elf};
+
+use super::dwarf::{CallFrames, Dwarf, Reader};
+use super::table::{Kind, Symbol};
+use crate::addr::VirtAddr;
+use crate::image::MAX_FILE;
+use crate::x86::Bitness;
+
+/// How many times its size a section may grow when unpacked, or a file when its names are copied out.
+const MAX_GROWTH: u64 = 256;
+
+/// An ELF file whose debug information is parsed when it is first asked for.
+pub(super) struct ElfFile {
+    bytes: Vec<u8>,
+    /// Turns the file's addresses into the guest's.
+    pub shift: u64,
+    pub bitness: Bitness,
+    /// The sections with code.
+    pub text: Vec<Range<VirtAddr>>,
+    dwarf: OnceLock<Option<Dwarf>>,
+    frames: OnceLock<CallFrames>,
+}
+
+impl ElfFile {
+    pub fn parse(bytes: Vec<u8>, shift: u64) -> Option<(Self, Vec<Symbol>)> {
+        let file = object::File::parse(&*bytes).ok()?;
+        let text = file.sections().filter(|section| is_code(&file, section)).map(|section| {
+            let start = VirtAddr(section.address()) + shift;
+            start..start + section.size()
+        });
+        let text = text.collect();
+        let bitness = if file.architecture() == Architecture::I386 { Bitness::Bits32 } else { Bitness::Bits64 };
+        let symbols = symbols(&file, shift, bytes.len() as u64 * MAX_GROWTH / 64);
+        Some((Self { bytes, shift, bitness, text, dwarf: OnceLock::new(), frames: OnceLock::new() }, symbols))
+    }
+
+    /// The address in the file's own terms, if the file has code there.
+    pub fn unshifted(&self, addr: VirtAddr) -> Option<u64> {
+        self.text.iter().any(|range| range.contains(&addr)).then(|| addr.0.wrapping_sub(self.shift))
+    }
+
+    /// The address and contents of a section; empty if it is missing or damaged.
+    pub fn section(&self, name: &str) -> (u64, Reader) {
+        let read = || {
+            let file = object::File::parse(&*self.bytes).ok()?;
+            let section = file.section_by_name(name)?;
+            let packed = section.compressed_data().ok()?;
+            let is_plausible = packed.uncompressed_size <= MAX_FILE.min(packed.data.len() as u64 * MAX_GROWTH);
+            Some((section.address(), Arc::from(is_plausible.then(|| packed.decompress().ok())??)))
+        };
+        let (addr, bytes) = read().unwrap_or_default();
+        (addr, Reader::new(bytes, gimli::LittleEndian))
+    }
+
+    pub fn dwarf(&self) -> Option<&Dwarf> {
+        self.dwarf.get_or_init(|| Dwarf::parse(self)).as_ref()
+    }
+
+    pub fn call_frames(&self, bitness: Bitness) -> &CallFrames {
+        self.frames.get_or_init(|| CallFrames::parse(self, bitness))
+    }
+}
+
+fn has_flag(section: &object::Section, flag: u32) -> bool {
+    matches!(section.flags(), SectionFlags::Elf { sh_flags } if sh_flags & u64::from(flag) != 0)
+}
+
+/// Boot code in assembly often has a section of its own that nobody marked as executable.
+fn is_code(file: &object::File, section: &object::Section) -> bool {
+    let holds_entry = file.entry().wrapping_sub(section.address()) < section.size();
+    has_flag(section, elf::SHF_EXECINSTR) || holds_entry && has_flag(section, elf::SHF_ALLOC)
+}
+
+/// The symbols, until their names add up to `budget` bytes: many may share one long name.
+fn symbols(file: &object::File, shift: u64, mut budget: u64) -> Vec<Symbol> {
+    let (mut symbols, mut object) = (Vec::new(), 0);
+    for symbol in if file.symbol_table().is_some() { file.symbols() } else { file.dynamic_symbols() } {
+        object += u32::from(symbol.kind() == SymbolKind::File);
+        let name = symbol.name_bytes().unwrap_or_default();
+        let Some(rest) = budget.checked_sub(name.len() as u64) else { break };
+        budget = rest;
+        if name.is_empty() || matches!(symbol.kind(), SymbolKind::File | SymbolKind::Section | SymbolKind::Tls) {
+            continue;
+        }
+        let found = match symbol.section() {
+            SymbolSection::Absolute => Symbol::new(name, VirtAddr(symbol.address()), 0, 0, Kind::Data),
+            SymbolSection::Section(index) => {
+                let Ok(section) = file.section_by_index(index) else { continue };
+                let room = section.size().saturating_sub(symbol.address().wrapping_sub(section.address()));
+                let kind = match symbol.kind() {
+                    SymbolKind::Text => Kind::Function,
+                    SymbolKind::Data => Kind::Data,
+                    _ if room != 0 && is_code(file, &section) => Kind::Label,
+                    _ => Kind::Data,
+                };
+                Symbol::new(name, VirtAddr(symbol.address()) + shift, symbol.size(), room, kind)
+            }
+            _ => continue,
+        };
+        symbols.push(Symbol { is_global: symbol.is_global(), object, ..found });
+    }
+    symbols
+}

@@ -1,0 +1,103 @@
+//! Flow graphs of a program's functions.
+
+use std::cell::RefCell;
+use std::ops::Range;
+
+use super::{Kind, Program, Symbol};
+use crate::addr::VirtAddr;
+use crate::x86::Bitness;
+use crate::x86::graph::{Code, Departure, Extent, Graph, SeenTargets};
+
+/// How many calls deep to look for a function that never returns.
+const MAX_DEPTH: usize = 6;
+/// How far code with no stated size is taken to reach.
+const MAX_UNSIZED: u64 = 64 << 10;
+
+impl Program {
+    /// The blocks that can be reached from `entry`, if its code is known.
+    pub fn graph(&self, entry: VirtAddr, seen: &SeenTargets) -> Option<Graph> {
+        Some(Graph::recover(self.extent(entry)?, &Callees { program: self, open: RefCell::new(vec![entry]) }, seen))
+    }
+
+    pub(super) fn extent(&self, entry: VirtAddr) -> Option<Extent> {
+        if self.code(entry).is_empty() {
+            return None;
+        }
+        let exact = self.table.at(entry).find(|symbol| symbol.is_sized && symbol.kind == Kind::Function);
+        let Some(function) = exact.or_else(|| self.sized_function(entry)) else {
+            let bitness = self.stretch(self.linked(entry)).map_or(self.bitness, |range| self.bitness_of(&range));
+            return Some(Extent { entry, ranges: vec![self.unsized_body(entry, bitness)], bitness });
+        };
+        let bitness = self.bitness_of(&function.range());
+        let aliases = self.table.at(function.addr);
+        let cold =
+            aliases.flat_map(|alias| self.table.cold_parts(alias).filter(|part| self.owns(alias, part, bitness)));
+        Some(Extent { entry, ranges: std::iter::once(function).chain(cold).map(Symbol::range).collect(), bitness })
+    }
+
+    /// Static functions in different files may share a name, and so do their cold parts.
+    fn owns(&self, function: &Symbol, part: &Symbol, bitness: Bitness) -> bool {
+        let branches = |from: &Symbol, to: &Symbol| {
+            self.listing(&from.range(), bitness).any(|found| to.range().contains(&VirtAddr(found.near_branch_target())))
+        };
+        self.named(function.raw_name()).len() == 1
+            || !function.is_global && function.object != 0 && function.object == part.object
+            || branches(function, part)
+    }
+
+    /// Up to the next symbol that is more than a local label, or the next place that the code itself calls.
+    fn unsized_body(&self, entry: VirtAddr, bitness: Bitness) -> Range<VirtAddr> {
+        let in_text = self.text_around(entry).map_or(u64::MAX, |text| text.end - entry);
+        let end = entry + in_text.min(self.code(entry).len() as u64).min(MAX_UNSIZED);
+        let mut later = self.table.from(entry + 1).iter().take_while(|symbol| symbol.addr < end);
+        let end = later.find(|symbol| symbol.kind != Kind::Label || symbol.is_global).map_or(end, |next| next.addr);
+        // `call` to the next instruction only asks where the code is.
+        let calls = self
+            .listing(&(entry..end), bitness)
+            .filter(|found| found.is_call_near() && found.near_branch_target() != found.next_ip());
+        entry
+            ..calls.map(|call| VirtAddr(call.near_branch_target())).filter(|callee| *callee > entry).fold(end, Ord::min)
+    }
+}
+
+/// The program, as seen while a chain of callers is being analysed.
+struct Callees<'p> {
+    program: &'p Program,
+    open: RefCell<Vec<VirtAddr>>,
+}
+
+impl Code for Callees<'_> {
+    fn bytes(&self, addr: VirtAddr) -> &[u8] {
+        self.program.code(addr)
+    }
+
+    fn may_return(&self, function: VirtAddr) -> bool {
+        if self.open.borrow().len() > MAX_DEPTH || self.open.borrow().contains(&function) {
+            return self.program.returns.known(&function).unwrap_or(true);
+        }
+        self.program.returns.get(function, || {
+            self.open.borrow_mut().push(function);
+            let returns = self.has_way_out(function);
+            self.open.borrow_mut().pop();
+            returns
+        })
+    }
+}
+
+impl Callees<'_> {
+    fn has_way_out(&self, function: VirtAddr) -> bool {
+        let Some(extent) = self.program.extent(function) else { return true };
+        let is_sized = self.program.sized_function(function).is_some();
+        let graph = Graph::recover(extent, self, &SeenTargets::new());
+        graph.blocks.values().any(|block| match block.departure {
+            Some(Departure::TailCall(target)) => self.may_return(target),
+            Some(_) => true,
+            // A path that was lost proves nothing.
+            None => {
+                let last = block.last();
+                last.is_invalid()
+                    || !is_sized && !graph.extent.contains(VirtAddr(last.next_ip())) && last.is_call_near()
+            }
+        })
+    }
+}

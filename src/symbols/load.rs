@@ -1,0 +1,135 @@
+//! Putting a [`Program`] together from the image and the symbol file.
+
+use std::ops::Range;
+
+use super::elf::ElfFile;
+use super::table::{Kind, Symbol, Table};
+use super::{Program, nm};
+use crate::addr::VirtAddr;
+use crate::config::Guest;
+use crate::error::{Context, Result, bail};
+use crate::files;
+use crate::image::{self, Elf, Image, Segment};
+use crate::x86::Bitness;
+
+/// What the files say, before it is indexed.
+#[derive(Default)]
+struct Findings {
+    symbols: Vec<Symbol>,
+    described: Vec<Segment>,
+    files: Vec<ElfFile>,
+}
+
+impl Program {
+    /// Reads the guest's image and symbol file.
+    pub fn load(guest: &Guest) -> Result<Self> {
+        let bytes = Image::read(guest)?;
+        let image = Image::parse(guest, &bytes)?;
+        let own = if guest.flat.is_none() { ElfFile::parse(bytes, image.shift) } else { None };
+        let mut findings = Findings::default();
+        if let Some(path) = &guest.symbols {
+            // Unless told otherwise, the symbols move with a position-independent image.
+            let offset = Some(guest.symbols_offset).filter(|offset| *offset != 0);
+            findings = read_symbols(files::read(path, image::MAX_FILE)?, offset, &image).context(path.display())?;
+        }
+        let Findings { mut symbols, described, mut files } = findings;
+        symbols.iter_mut().for_each(|symbol| symbol.is_from_symbol_file = true);
+        if let Some((file, own_symbols)) = own {
+            symbols.extend(own_symbols);
+            files.push(file);
+        }
+        let mut program = Self {
+            text: text_ranges(&image, &files, &symbols),
+            bitness: image.protocol.bitness(),
+            table: Table::new(symbols),
+            image,
+            described,
+            files,
+            boundaries: Default::default(),
+            returns: Default::default(),
+            rules: Default::default(),
+            sources: Default::default(),
+        };
+        program.bitness = program.main_bitness();
+        Ok(program)
+    }
+
+    /// The header may not tell: 64-bit kernels are often wrapped in ELF32, and 16-bit code has no ELF class.
+    fn main_bitness(&self) -> Bitness {
+        let sample: Vec<u8> = self.text.iter().flat_map(|range| self.bytes_in(range)).take(1 << 16).copied().collect();
+        let count = |prefix| {
+            sample.windows(2).filter(|pair| pair[0] == prefix && matches!(pair[1], 0x83 | 0x89 | 0x8b | 0x8d)).count()
+        };
+        let is_common = |prefix| count(prefix) >= 4 && count(prefix) * 100 > sample.len();
+        let (wide_operand, other_operand_size) = (0x48, 0x66);
+        let has_functions = self.symbols().iter().any(|symbol| symbol.kind == Kind::Function && symbol.is_sized);
+        match (self.bitness, self.files.first()) {
+            (Bitness::Bits64, _) => Bitness::Bits64,
+            _ if is_common(wide_operand) => Bitness::Bits64,
+            (Bitness::Bits16, _) if !has_functions || is_common(other_operand_size) => Bitness::Bits16,
+            (_, Some(file)) => file.bitness,
+            (start, None) => start,
+        }
+    }
+}
+
+fn read_symbols(bytes: Vec<u8>, offset: Option<u64>, image: &Image) -> Result<Findings> {
+    if !Elf::is_elf(&bytes) {
+        let symbols = nm::parse(&bytes, offset.unwrap_or(image.shift), &image.segments)?;
+        return Ok(Findings { symbols, ..Findings::default() });
+    }
+    let mut elf = Elf::parse(&bytes)?;
+    elf.move_by(offset.unwrap_or(if elf.is_position_independent { image.shift } else { 0 }))?;
+    let Some((file, symbols)) = ElfFile::parse(bytes, elf.shift).filter(|(_, symbols)| !symbols.is_empty()) else {
+        bail!("it has no symbols; give the file from before it was stripped");
+    };
+    if !matches(&elf, &file, image) {
+        bail!("these symbols do not match {}; give the ones from the same build", image.path.display());
+    }
+    Ok(Findings { symbols, described: elf.segments, files: vec![file] })
+}
+
+/// Whether the symbol file agrees with the image wherever both have code.
+fn matches(elf: &Elf, file: &ElfFile, image: &Image) -> bool {
+    let shared = image.segments.iter().filter(|segment| segment.executable).flat_map(|segment| {
+        let end = segment.virt + segment.bytes.len() as u64;
+        file.text.iter().map(move |text| text.start.max(segment.virt)..text.end.min(end))
+    });
+    shared.filter(|range| !range.is_empty()).all(|range| match (&elf.build_id, &image.build_id) {
+        (Some(ours), Some(theirs)) => ours == theirs,
+        _ => {
+            let bytes = |segments| image::bytes_at(segments, range.start).unwrap_or_default().iter();
+            bytes(&elf.segments)
+                .zip(bytes(&image.segments))
+                .take((range.end - range.start) as usize)
+                .all(|(a, b)| a == b)
+        }
+    })
+}
+
+/// Sections tell code from data more finely than segments, so those count only where no file has sections.
+fn text_ranges(image: &Image, files: &[ElfFile], symbols: &[Symbol]) -> Vec<Range<VirtAddr>> {
+    let mut ranges: Vec<_> = files.iter().flat_map(|file| file.text.clone()).collect();
+    let segments = image.segments.iter().filter(|segment| segment.executable);
+    let is_undivided =
+        |whole: &Range<VirtAddr>| !ranges.iter().any(|text| text.start < whole.end && whole.start < text.end);
+    let undivided: Vec<_> =
+        segments.map(|segment| segment.virt..segment.virt + segment.bytes.len() as u64).filter(is_undivided).collect();
+    ranges.extend(undivided);
+    let functions = symbols.iter().filter(|symbol| symbol.kind == Kind::Function && symbol.is_sized);
+    // Code that the image does not hold is known by its symbols alone.
+    let arrives_later =
+        |symbol: &&Symbol| symbol.kind != Kind::Data && image::bytes_at(&image.segments, symbol.addr).is_none();
+    let later = symbols.iter().filter(|symbol| symbol.is_from_symbol_file).filter(arrives_later);
+    ranges.extend(functions.chain(later).map(Symbol::range));
+    ranges.retain(|range| !range.is_empty());
+    ranges.sort_by_key(|range| range.start);
+    ranges.dedup_by(|next, kept| {
+        let overlaps = next.start < kept.end;
+        if overlaps {
+            kept.end = kept.end.max(next.end);
+        }
+        overlaps
+    });
+    ranges
+}

@@ -1,0 +1,137 @@
+//! What is known about the guest's code: symbols, lines, types, flow graphs and stacks.
+
+mod abi;
+mod code;
+mod demangle;
+mod dwarf;
+mod elf;
+mod flow;
+mod load;
+mod nm;
+mod prologue;
+mod signature;
+mod sites;
+mod source;
+mod system;
+mod table;
+mod unwind;
+
+use std::collections::HashMap;
+use std::hash::Hash;
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+
+pub(crate) use signature::{Home, Parameter, Signature};
+pub(crate) use sites::Want;
+pub(crate) use source::Location;
+pub(crate) use system::TableUse;
+pub(crate) use table::{Kind, Symbol};
+
+use crate::addr::{PhysAddr, VirtAddr};
+use crate::image::{self, Image, Segment};
+use crate::sync::lock;
+use crate::x86::Bitness;
+
+/// A guest's image, with all that its own symbols and a symbol file say about it.
+pub(crate) struct Program {
+    pub image: Image,
+    /// The segments of the symbol file, if it is ELF.
+    described: Vec<Segment>,
+    /// Where there are instructions, sorted and disjoint.
+    text: Vec<Range<VirtAddr>>,
+    bitness: Bitness,
+    table: table::Table,
+    /// The symbol file first, then the image, as far as they are ELF.
+    files: Vec<elf::ElfFile>,
+    boundaries: Memo<VirtAddr, Arc<code::Boundaries>>,
+    returns: Memo<VirtAddr, bool>,
+    rules: Memo<(VirtAddr, bool, u8), Option<unwind::Rule>>,
+    sources: source::Sources,
+}
+
+impl Program {
+    /// Of the code that the symbols describe.
+    pub fn bitness(&self) -> Bitness {
+        self.bitness
+    }
+
+    /// Where the image's segments put `addr`. An address that is only in a physical range maps to itself.
+    pub fn physical(&self, addr: VirtAddr) -> Option<PhysAddr> {
+        let addr = self.linked(addr);
+        self.image.segments.iter().find_map(|segment| Some(segment.phys + segment.offset_of(addr)?))
+    }
+
+    /// The address that `addr` was linked for, since code may run at its physical address until paging is on.
+    fn linked(&self, addr: VirtAddr) -> VirtAddr {
+        let mut segments = self.image.segments.iter();
+        if segments.clone().any(|segment| segment.offset_of(addr).is_some()) || self.is_text(addr) {
+            return addr;
+        }
+        segments.find_map(|segment| Some(segment.virt + segment.physical_offset_of(PhysAddr(addr.0))?)).unwrap_or(addr)
+    }
+
+    /// The bytes from `addr` to the end of their segment; empty if they are unknown.
+    pub fn code(&self, addr: VirtAddr) -> &[u8] {
+        let addr = self.linked(addr);
+        image::bytes_at(&self.image.segments, addr)
+            .or_else(|| image::bytes_at(&self.described, addr))
+            .unwrap_or_default()
+    }
+
+    /// Whether the image file itself holds the byte at `addr`.
+    pub fn is_in_image(&self, addr: VirtAddr) -> bool {
+        image::bytes_at(&self.image.segments, self.linked(addr)).is_some()
+    }
+
+    /// Every symbol that stands for code or data, by address.
+    pub fn symbols(&self) -> &[Symbol] {
+        self.table.placed()
+    }
+
+    /// The symbols called `name`, plainly, mangled or by C++ signature; absolute ones too.
+    pub fn named(&self, name: &str) -> Vec<&Symbol> {
+        self.table.named(name)
+    }
+
+    pub fn containing(&self, addr: VirtAddr) -> Option<&Symbol> {
+        self.table.containing(addr)
+    }
+
+    /// `f` or `f+0x12`.
+    pub fn label(&self, addr: VirtAddr) -> Option<String> {
+        self.containing(addr).map(|symbol| match addr - symbol.addr {
+            0 => symbol.name.clone(),
+            offset => format!("{}+{offset:#x}", symbol.name),
+        })
+    }
+}
+
+/// Answers that are costly to work out.
+struct Memo<K, V>(Mutex<HashMap<K, V, rustc_hash::FxBuildHasher>>);
+
+impl<K, V> Default for Memo<K, V> {
+    fn default() -> Self {
+        Self(Mutex::default())
+    }
+}
+
+impl<K: Hash + Eq, V: Clone> Memo<K, V> {
+    /// The guest chooses some of the keys.
+    const LIMIT: usize = 1 << 18;
+
+    fn known(&self, key: &K) -> Option<V> {
+        lock(&self.0).get(key).cloned()
+    }
+
+    fn get(&self, key: K, compute: impl FnOnce() -> V) -> V {
+        self.known(&key).unwrap_or_else(|| {
+            let value = compute();
+            let mut known = lock(&self.0);
+            if known.len() >= Self::LIMIT {
+                known.clear();
+            }
+            known.insert(key, value.clone());
+            value
+        })
+    }
+}

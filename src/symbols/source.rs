@@ -1,0 +1,107 @@
+//! Between addresses and lines of source code.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use super::dwarf::Frame;
+use super::{Memo, Program};
+use crate::addr::VirtAddr;
+use crate::error::{Result, bail};
+use crate::{files, text};
+
+const MAX_SOURCE: u64 = 16 << 20;
+const MAX_ALL_SOURCES: u64 = 64 << 20;
+const MAX_LINE: usize = 1024;
+
+/// A position in the source code.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub(crate) struct Location {
+    /// In the outermost, real function.
+    pub file: Option<String>,
+    pub line: Option<u32>,
+    /// The functions inlined there, innermost first, each with its own file and line.
+    pub inlined: Vec<(String, Option<String>, Option<u32>)>,
+}
+
+/// The source files read so far.
+#[derive(Default)]
+pub(super) struct Sources {
+    lines: Memo<String, Arc<[String]>>,
+    bytes: AtomicU64,
+}
+
+impl Sources {
+    fn read(&self, path: &Path) -> Option<Arc<[String]>> {
+        // Devices and pipes could block, and the kernel's own files claim to be empty.
+        let size = path.metadata().ok().filter(|file| file.is_file())?.len();
+        // Only a tally: nothing else is ordered by it.
+        let fits = (1..=MAX_SOURCE).contains(&size) && self.bytes.fetch_add(size, Ordering::Relaxed) < MAX_ALL_SOURCES;
+        let bytes = fits.then(|| files::read(path, MAX_SOURCE).ok())??;
+        let text = String::from_utf8_lossy(&bytes);
+        Some(text.trim_start_matches('\u{feff}').lines().map(|line| line.chars().take(MAX_LINE).collect()).collect())
+    }
+}
+
+impl Program {
+    /// The functions at `addr`, innermost first.
+    fn frames(&self, addr: VirtAddr) -> Vec<Frame> {
+        let mut answers = self.files.iter().filter_map(|file| Some((file.unshifted(addr)?, file.dwarf()?)));
+        answers
+            .find_map(|(addr, dwarf)| Some(dwarf.frames(addr)).filter(|frames| !frames.is_empty()))
+            .unwrap_or_default()
+    }
+
+    pub fn locate(&self, addr: VirtAddr) -> Location {
+        let mut frames = self.frames(addr);
+        let Some(Frame { file, line, .. }) = frames.pop() else { return Location::default() };
+        Location {
+            file,
+            line,
+            inlined: frames.into_iter().map(|frame| (frame.function, frame.file, frame.line)).collect(),
+        }
+    }
+
+    /// The text of a line, if the host has the file.
+    pub fn source_line(&self, file: &str, line: u32) -> Option<String> {
+        let lines = self.sources.lines.get(file.into(), || self.sources.read(Path::new(file)).unwrap_or_default());
+        lines.get(line.checked_sub(1)? as usize).cloned()
+    }
+
+    /// Where `line` starts in each function, and in each inlined copy of one.
+    pub(super) fn line_sites(&self, path: &str, line: u64) -> Result<Vec<VirtAddr>> {
+        let mut rows = Vec::new();
+        for file in &self.files {
+            let is_kept = |addr| file.unshifted(VirtAddr(addr) + file.shift).is_some();
+            let found = file.dwarf().into_iter().flat_map(|dwarf| dwarf.statements(path, is_kept));
+            rows.extend(found.map(|(line, addr)| (line, VirtAddr(addr) + file.shift)));
+        }
+        let Some(nearest) = rows.iter().map(|row| row.0).min_by_key(|found| (found.abs_diff(line), *found < line))
+        else {
+            let paths: Vec<_> =
+                self.files.iter().filter_map(|file| file.dwarf()).flat_map(|dwarf| dwarf.paths()).collect();
+            if paths.is_empty() {
+                bail!("the image has no line numbers; build it with -g, or write a symbol");
+            }
+            let names = paths.iter().filter_map(|path| path.rsplit('/').next()).map(text::printable);
+            bail!("no code comes from a file `{path}`{}", text::suggestion(path, names));
+        };
+        if nearest != line {
+            bail!("line {line} of {path} has no code; the nearest that has some is `{path}:{nearest}`");
+        }
+        let mut sites: Vec<_> = rows.into_iter().filter(|row| row.0 == line).map(|row| row.1).collect();
+        sites.sort_by_key(|addr| (self.containing(*addr).and_then(|symbol| symbol.cold_part_of()).is_some(), *addr));
+        let mut first = BTreeMap::new();
+        for addr in sites {
+            // The first instruction of a line may belong to a function that the line calls.
+            let frames = self.frames(addr);
+            let own = frames.iter().find(|frame| frame.line.map(u64::from) == Some(line)).or(frames.first());
+            let symbol =
+                self.containing(addr).map(|symbol| (symbol.cold_part_of().unwrap_or(symbol.raw_name()), symbol.object));
+            let key = own.and_then(|frame| frame.instance).ok_or(symbol);
+            first.entry(key).or_insert(addr);
+        }
+        Ok(first.into_values().collect())
+    }
+}

@@ -1,0 +1,157 @@
+//! Symbols, by address and by name.
+
+use std::ops::Range;
+use std::sync::OnceLock;
+
+use rustc_hash::FxHashMap;
+
+use super::demangle;
+use crate::addr::VirtAddr;
+
+/// What a symbol stands for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Kind {
+    Function,
+    /// An untyped place in code.
+    Label,
+    Data,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct Symbol {
+    /// Demangled: C++ without parameters, Rust without the hash.
+    pub name: String,
+    pub addr: VirtAddr,
+    /// As stated, else up to the next symbol or the end of the section.
+    pub size: u64,
+    pub kind: Kind,
+    /// As the linker knows it, if that differs from `name`.
+    pub(super) mangled: Option<String>,
+    /// Whether `size` was stated.
+    pub(super) is_sized: bool,
+    pub(super) is_global: bool,
+    pub(super) is_from_symbol_file: bool,
+    /// Tells the local symbols of one object file from those of another.
+    pub(super) object: u32,
+}
+
+impl Symbol {
+    /// A local symbol of `size` bytes, or where that is 0, of at most `room`. With neither it is just a number.
+    pub(super) fn new(raw: &[u8], addr: VirtAddr, size: u64, room: u64, kind: Kind) -> Self {
+        let raw = String::from_utf8_lossy(raw).into_owned();
+        let (name, mangled) = match demangle::short(&raw) {
+            Some(name) => (name, Some(raw)),
+            None => (raw, None),
+        };
+        let (is_sized, size) = (size != 0, if size == 0 { room } else { size }.min(u64::MAX - addr.0));
+        Self { name, addr, size, kind, mangled, is_sized, is_global: false, is_from_symbol_file: false, object: 0 }
+    }
+
+    pub fn range(&self) -> Range<VirtAddr> {
+        self.addr..self.addr + self.size
+    }
+
+    pub(super) fn raw_name(&self) -> &str {
+        self.mangled.as_ref().unwrap_or(&self.name)
+    }
+
+    /// The raw name of the function that this is the rarely run part of.
+    pub(super) fn cold_part_of(&self) -> Option<&str> {
+        let (function, number) = self.raw_name().rsplit_once(".cold")?;
+        number.bytes().all(|byte| byte == b'.' || byte.is_ascii_digit()).then_some(function)
+    }
+}
+
+pub(super) struct Table {
+    /// Those with a place, by address and the best name first; then the plain numbers.
+    symbols: Vec<Symbol>,
+    placed: usize,
+    /// The symbols that addresses are named after, in order.
+    owners: Vec<usize>,
+    by_name: OnceLock<FxHashMap<String, Vec<usize>>>,
+    /// By the raw name of their function.
+    cold: FxHashMap<String, Vec<usize>>,
+}
+
+impl Table {
+    pub fn new(mut symbols: Vec<Symbol>) -> Self {
+        // The image and the symbol file may both have a symbol.
+        symbols.sort_by(|a, b| (a.addr, a.raw_name(), !a.is_sized).cmp(&(b.addr, b.raw_name(), !b.is_sized)));
+        symbols.dedup_by(|a, b| (a.addr, a.raw_name()) == (b.addr, b.raw_name()));
+        symbols.sort_by_key(|symbol| {
+            let underscores = symbol.name.bytes().take_while(|byte| *byte == b'_').count();
+            (symbol.size == 0, symbol.addr, !symbol.is_sized, symbol.kind, !symbol.is_global, underscores)
+        });
+        let placed = symbols.partition_point(|symbol| symbol.size != 0);
+        for index in 0..placed {
+            let addr = symbols[index].addr;
+            let next = symbols[..placed].partition_point(|symbol| symbol.addr <= addr);
+            if !symbols[index].is_sized && next < placed {
+                symbols[index].size = symbols[index].size.min(symbols[next].addr - addr);
+            }
+        }
+        let (mut owners, mut cold) = (Vec::<usize>::new(), FxHashMap::<_, Vec<_>>::default());
+        for (index, symbol) in symbols[..placed].iter().enumerate() {
+            let is_covered = owners.last().map(|last| &symbols[*last]).is_some_and(|last| {
+                last.range().contains(&symbol.addr)
+                    && (last.addr == symbol.addr || !symbol.is_sized || symbol.range().end <= last.range().end)
+            });
+            if !is_covered {
+                owners.push(index);
+            }
+            if let Some(function) = symbol.cold_part_of() {
+                cold.entry(function.into()).or_default().push(index);
+            }
+        }
+        Self { symbols, placed, owners, by_name: OnceLock::new(), cold }
+    }
+
+    pub fn placed(&self) -> &[Symbol] {
+        &self.symbols[..self.placed]
+    }
+
+    /// The symbols from the first one at or after `addr`.
+    pub fn from(&self, addr: VirtAddr) -> &[Symbol] {
+        &self.placed()[self.placed().partition_point(|symbol| symbol.addr < addr)..]
+    }
+
+    /// The symbols that start at `addr`.
+    pub fn at(&self, addr: VirtAddr) -> impl Iterator<Item = &Symbol> {
+        self.from(addr).iter().take_while(move |symbol| symbol.addr == addr)
+    }
+
+    /// The nearest symbol at or before `addr`, even if it ends before it.
+    pub fn preceding(&self, addr: VirtAddr) -> Option<&Symbol> {
+        let after = self.owners.partition_point(|index| self.symbols[*index].addr <= addr);
+        Some(&self.symbols[self.owners[after.checked_sub(1)?]])
+    }
+
+    pub fn containing(&self, addr: VirtAddr) -> Option<&Symbol> {
+        self.preceding(addr).filter(|symbol| symbol.range().contains(&addr))
+    }
+
+    pub fn named(&self, name: &str) -> Vec<&Symbol> {
+        let by_name = self.by_name.get_or_init(|| {
+            let mut by_name = FxHashMap::<_, Vec<_>>::default();
+            for (index, symbol) in self.symbols.iter().enumerate() {
+                for name in std::iter::once(&symbol.name).chain(&symbol.mangled) {
+                    by_name.entry(name.clone()).or_default().push(index);
+                }
+            }
+            by_name
+        });
+        match by_name.get(name) {
+            Some(indices) => indices.iter().map(|index| &self.symbols[*index]).collect(),
+            None if name.contains('(') => {
+                let candidates = self.symbols.iter().filter(|symbol| name.contains(&symbol.name));
+                candidates.filter(|symbol| demangle::has_signature(symbol.raw_name(), name)).collect()
+            }
+            None => Vec::new(),
+        }
+    }
+
+    /// The `.cold` parts that by their name belong to `function`.
+    pub fn cold_parts(&self, function: &Symbol) -> impl Iterator<Item = &Symbol> {
+        self.cold.get(function.raw_name()).into_iter().flatten().map(|index| &self.symbols[*index])
+    }
+}
