@@ -1,0 +1,88 @@
+//! Runs guests through the command line, as a user would, and reads back what was recorded.
+
+mod guest;
+mod host;
+mod images;
+mod process;
+mod run;
+
+use std::panic::{self, AssertUnwindSafe};
+
+pub use guest::Guest;
+pub use host::{host, scaled};
+pub use images::{built, instructions, symbol};
+use libtest_mimic::Completion;
+pub use libtest_mimic::Trial;
+pub use process::{Output, Process, guestflow, wait_until};
+pub use run::{Record, Run, number};
+
+/// Lists functions as tests. `name[a, b]` makes one test for each argument.
+macro_rules! tests {
+    ($($test:ident $([$($argument:expr),+])?),* $(,)?) => {{
+        let mut all = Vec::new();
+        $(tests!(@add all, $test $($(, $argument)+)?);)*
+        all
+    }};
+    (@add $all:ident, $test:ident) => {
+        $all.extend([$crate::harness::test(tests!(@name $test), $test)])
+    };
+    (@add $all:ident, $test:ident $(, $argument:expr)+) => {
+        $all.extend([$($argument),+].map(|argument| {
+            $crate::harness::test(format!("{}::{argument}", tests!(@name $test)), move || $test(argument))
+        }))
+    };
+    (@name $test:ident) => {
+        concat!(module_path!(), "::", stringify!($test)).trim_start_matches("kvm::")
+    };
+}
+
+/// Where a scenario runs.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Ring {
+    Ring0 = 0,
+    Ring3 = 3,
+}
+
+impl std::fmt::Display for Ring {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "ring{}", *self as u8)
+    }
+}
+
+struct Skipped(String);
+
+/// Ends the test as ignored, with `reason` shown, unless the host `can` run it.
+pub fn skip_unless(can: bool, reason: &str) {
+    if !can {
+        panic::resume_unwind(Box::new(Skipped(reason.into())));
+    }
+}
+
+/// A test that fails by panicking, and is skipped on a host without KVM.
+pub fn test(name: impl Into<String>, body: impl FnOnce() + Send + 'static) -> Trial {
+    Trial::ignorable_test(name, || {
+        let outcome = panic::catch_unwind(AssertUnwindSafe(|| {
+            skip_unless(std::env::var_os("GUESTFLOW_NO_KVM").is_none_or(|set| set != "1"), "GUESTFLOW_NO_KVM is set");
+            skip_unless(host().kvm, "/dev/kvm is not usable; scripts/test runs this in a rig");
+            body();
+        }));
+        match outcome.map_err(|payload| payload.downcast::<Skipped>()) {
+            Ok(()) => Ok(Completion::Completed),
+            Err(Ok(skipped)) => Ok(Completion::ignored_with(skipped.0)),
+            Err(Err(failure)) => panic::resume_unwind(failure),
+        }
+    })
+}
+
+/// Asserts that `text` has each of `parts` in it.
+#[track_caller]
+pub fn assert_contains(text: &str, parts: &[&str]) {
+    for part in parts {
+        assert!(text.contains(part), "`{part}` is missing from:\n{text}");
+    }
+}
+
+/// `bytes` as they stand in a JSON record.
+pub fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}

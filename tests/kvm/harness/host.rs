@@ -1,0 +1,30 @@
+//! What this host can do, and how much of it the tests ask for.
+
+use std::sync::LazyLock;
+
+use serde::Deserialize;
+
+use super::{Process, guestflow};
+
+/// The findings of `guestflow doctor`.
+#[derive(Deserialize, Default)]
+#[serde(default)]
+pub struct Host {
+    pub kvm: bool,
+    pub hardware_breakpoints: bool,
+    pub emulates_ring0: bool,
+}
+
+pub fn host() -> &'static Host {
+    static HOST: LazyLock<Host> = LazyLock::new(|| {
+        let doctor = Process::start(guestflow().args(["doctor", "--json"])).finish();
+        serde_json::from_str(&doctor.stdout).unwrap_or_else(|error| panic!("doctor --json: {error}\n{doctor}"))
+    });
+    &HOST
+}
+
+/// `count` at the percentage that GUESTFLOW_SCALE gives, as `SCALED` is in the guests.
+pub fn scaled(count: u64) -> u64 {
+    let percent = std::env::var("GUESTFLOW_SCALE").map_or(100, |text| text.parse().expect("GUESTFLOW_SCALE"));
+    (count * percent).div_ceil(100)
+}
