@@ -3,12 +3,16 @@
 #![cfg_attr(not(feature = "kvm"), allow(dead_code, unused_imports))]
 
 mod addr;
+#[doc(hidden)]
+pub mod cli;
 mod config;
 mod error;
 mod expr;
 mod files;
 mod hit;
 mod image;
+mod recording;
+mod report;
 mod symbols;
 mod sync;
 mod text;
@@ -20,4 +24,8 @@ pub use addr::{PhysAddr, VirtAddr};
 pub use config::{Config, CpuMode, Guest, Mechanism, Module, Probe, Ring, When};
 pub use error::{Error, Result};
 pub use hit::{CallbackResult, Hit};
+pub use recording::{
+    Account, Argument, Crash, End, EndReason, ImageInfo, Phase, Record, Recording, SiteHits, StackFrame,
+};
+pub use report::{Filter, Records};
 pub use value::{Fault, FaultKind, Value};

@@ -1,0 +1,30 @@
+//! `guestflow info`.
+
+use std::path::PathBuf;
+
+use crate::error::Result;
+use crate::report::info;
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    /// The recording
+    #[arg(value_name = "REC")]
+    recording: PathBuf,
+    /// Print one JSON object, with the hits of every site
+    #[arg(long)]
+    json: bool,
+}
+
+impl Args {
+    pub fn run(self) -> Result<u8> {
+        let recording = super::open(&self.recording)?;
+        super::to_stdout(|out| {
+            if self.json {
+                return info::json(&recording, out);
+            }
+            info::header(&recording, out)?;
+            super::print::crash_report(&recording, out)?;
+            info::summary(&recording, usize::MAX, super::print::width(), out)
+        })
+    }
+}

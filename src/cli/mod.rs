@@ -1,0 +1,102 @@
+//! The command line. Each command parses its arguments, calls the library and prints.
+
+use std::io::{self, BufWriter, Write};
+use std::path::Path;
+use std::process::ExitCode;
+
+use clap::{ArgAction, Parser, Subcommand};
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::EnvFilter;
+
+use crate::error::Result;
+use crate::recording::Recording;
+use crate::text;
+
+mod info;
+pub(crate) mod print;
+
+/// The exit status when guestflow itself fails.
+const FAILURE: u8 = 125;
+
+/// Boots an x86-64 guest under KVM and records what it does at the places you name
+#[derive(Parser)]
+#[command(name = "guestflow", version)]
+struct Cli {
+    /// Say more about what guestflow does; repeat for more still (RUST_LOG also works)
+    #[arg(short, long, global = true, action = ArgAction::Count, display_order = 900)]
+    verbose: u8,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Show how a recording was made, how the guest ended, and each probe's account
+    Info(info::Args),
+}
+
+impl Command {
+    fn run(self) -> Result<u8> {
+        match self {
+            Self::Info(args) => args.run(),
+        }
+    }
+}
+
+/// Runs the command that the process's arguments name.
+pub fn main() -> ExitCode {
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(usage) if usage.use_stderr() => {
+            let message = usage.to_string();
+            match message.strip_prefix("error: ") {
+                Some(mistake) => say(mistake.trim_end()),
+                None => _ = usage.print(),
+            }
+            return FAILURE.into();
+        }
+        Err(help) => {
+            let _ = help.print();
+            return ExitCode::SUCCESS;
+        }
+    };
+    start_logging(cli.verbose);
+    match cli.command.run() {
+        Ok(code) => code.into(),
+        Err(error) if error.is_broken_pipe() => ExitCode::SUCCESS,
+        Err(error) => {
+            say(&error.to_string());
+            FAILURE.into()
+        }
+    }
+}
+
+fn start_logging(verbosity: u8) {
+    let levels = [LevelFilter::WARN, LevelFilter::INFO, LevelFilter::DEBUG, LevelFilter::TRACE];
+    let level = levels[usize::from(verbosity).min(levels.len() - 1)];
+    let filter = EnvFilter::builder().with_default_directive(level.into()).from_env_lossy();
+    let filter = if verbosity > 0 { filter.add_directive(level.into()) } else { filter };
+    tracing_subscriber::fmt().with_env_filter(filter).with_writer(io::stderr).log_internal_errors(false).init();
+}
+
+/// Writes guestflow's own words to standard error, which may be closed.
+fn say(message: &str) {
+    let _ = writeln!(io::stderr(), "guestflow: {}", text::printable_lines(message));
+}
+
+/// Opens a recording and passes its warnings on.
+fn open(path: &Path) -> Result<Recording> {
+    let recording = Recording::open(path)?;
+    for warning in recording.warnings() {
+        say(&format!("warning: {}: {warning}", path.display()));
+    }
+    Ok(recording)
+}
+
+/// Runs `write` on buffered standard output, and gives the exit status of success.
+fn to_stdout<T>(write: impl FnOnce(&mut dyn Write) -> Result<T>) -> Result<u8> {
+    let mut out = BufWriter::with_capacity(1 << 16, io::stdout().lock());
+    write(&mut out)?;
+    out.flush()?;
+    Ok(0)
+}

@@ -1,0 +1,5 @@
+//! The `guestflow` command.
+
+fn main() -> std::process::ExitCode {
+    guestflow::cli::main()
+}

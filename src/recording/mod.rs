@@ -1,0 +1,36 @@
+//! The recording: its file format, the recorder that writes it, and the reader. docs/recording-format.md has the bytes.
+//!
+//! A file is a run of [`frame`]s. Some hold [`catalog`] items, which describe the run; the others hold a [`segment`] of
+//! rows, which refer to those items by id.
+
+mod account;
+mod catalog;
+mod codec;
+mod copy;
+mod cursor;
+mod eviction;
+mod frame;
+mod lanes;
+mod model;
+mod reader;
+mod record;
+mod recorder;
+mod registry;
+mod row;
+mod segment;
+mod sink;
+mod writer;
+
+pub use account::{Account, SiteHits};
+pub(crate) use catalog::{Catalog, Site};
+pub(crate) use cursor::{Cursor, Selection};
+pub use model::{Crash, End, EndReason, ImageInfo, Phase};
+pub(crate) use model::{
+    FieldId, FunctionGraph, GraphBlock, GraphInstruction, Header, Inlined, ModuleId, Place, PlaceId, ProbeId,
+    ProbeInfo, SiteId, StackId,
+};
+pub use reader::Recording;
+pub use record::{Argument, Record, StackFrame};
+pub(crate) use recorder::Recorder;
+pub(crate) use row::{Detail, Entry, Row, Unrecorded};
+pub(crate) use segment::Summary;

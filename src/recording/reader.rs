@@ -1,0 +1,260 @@
+//! Opening a recording, whole or damaged.
+
+use std::fmt;
+use std::fs::{self, File};
+use std::ops::Range;
+use std::path::Path;
+
+use rustc_hash::FxHashMap;
+
+use super::account::{self, Account};
+use super::catalog::{Catalog, Item};
+use super::codec::{self, Undecodable};
+use super::eviction;
+use super::frame::{self, Body, Frame};
+use super::model::{End, Header, ImageInfo, ModuleId};
+use super::segment::Summary;
+use crate::error::{Context, Error, Result, bail};
+
+const MAX_DAMAGE_WARNINGS: usize = 20;
+
+/// A recording, open for reading. Records stay in the file until they are asked for.
+pub struct Recording {
+    pub(crate) file: File,
+    pub(crate) name: String,
+    pub(crate) header: Header,
+    pub(crate) catalog: Catalog,
+    /// The intact frames of each kind.
+    pub(super) item_frames: Vec<Frame>,
+    pub(super) segments: Vec<Frame>,
+    /// Some items are lost, so rows may refer to what is not there.
+    pub(super) has_holes: bool,
+    /// Each module's rows up to this seq are evicted.
+    pub(super) floors: FxHashMap<ModuleId, u64>,
+    /// How many evicted rows are still in the file.
+    pub(super) evicted_rows: u64,
+    pub(crate) last_seq: u64,
+    /// Bit `min(vcpu, 63)` for each vCPU that has a row.
+    pub(crate) vcpus: u64,
+    accounts: Vec<Account>,
+    closed: bool,
+    warnings: Vec<String>,
+}
+
+/// Unreadable bytes, and the last seq before them.
+struct Damage {
+    bytes: Range<u64>,
+    after_seq: u64,
+}
+
+impl Recording {
+    /// Opens and checks the file. A damaged or unfinished one opens with [`warnings`](Self::warnings).
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let (path, name) = (path.as_ref(), path.as_ref().display().to_string());
+        let attempt = format!("cannot read {name}");
+        if !fs::metadata(path).context(&attempt)?.is_file() {
+            bail!("{attempt}: it is not a regular file");
+        }
+        let file = File::open(path).context(&attempt)?;
+        let length = file.metadata().context(&attempt)?.len();
+        Self::read(file, length, name, false)
+    }
+
+    /// Reads the first `length` bytes. A recording that `is_live` is expected to lack its end.
+    pub(super) fn read(file: File, length: u64, name: String, is_live: bool) -> Result<Self> {
+        let mut recording = Self {
+            file,
+            name,
+            header: Header::default(),
+            catalog: Catalog::default(),
+            item_frames: Vec::new(),
+            segments: Vec::new(),
+            has_holes: false,
+            floors: FxHashMap::default(),
+            evicted_rows: 0,
+            last_seq: 0,
+            vcpus: 0,
+            accounts: Vec::new(),
+            closed: false,
+            warnings: Vec::new(),
+        };
+        recording.scan(length).context(format_args!("cannot read {}", recording.name))?;
+        if recording.has_holes {
+            recording
+                .warnings
+                .push("some descriptions of probes and places are lost, with the records that need them".into());
+        }
+        if !recording.closed && !is_live {
+            let last = recording.last_seq;
+            recording.warnings.push(format!(
+                "the recording is incomplete: it is cut off or still being written, and any records after seq {last} are lost"
+            ));
+        }
+        let census = eviction::census(&recording)?;
+        recording.accounts = account::settle(&recording.catalog, &census.probes);
+        recording.evicted_rows = census.probes.values().map(|rows| rows.evicted).sum();
+        recording.floors = census.floors;
+        Ok(recording)
+    }
+
+    fn scan(&mut self, length: u64) -> Result<()> {
+        frame::check_preamble(&self.file, length)?;
+        // Real catalogs compress far less than this; one that is built to fill memory compresses more.
+        let mut budget = (32 << 20) + length.saturating_mul(64);
+        let (mut searched, mut intact, mut next_items) = (frame::PREAMBLE_SIZE, frame::PREAMBLE_SIZE, 0u64);
+        let mut damage = Vec::new();
+        while let Some(frame) = Frame::find(&self.file, searched, length)?.filter(|frame| frame.end() <= length) {
+            searched = frame.end();
+            let (Some(summary), Some(body)) = (frame.summary(&self.file)?, frame.body(&self.file)?) else { continue };
+            if frame.offset > intact {
+                damage.push(Damage { bytes: intact..frame.offset, after_seq: self.last_seq });
+            }
+            intact = frame.end();
+            let malformed = |_| Error::new(format!("the frame at byte {} is malformed", frame.offset));
+            match frame.kind {
+                frame::ITEMS => {
+                    let number: u64 = codec::decode(&summary).map_err(malformed)?;
+                    if number >= next_items {
+                        let remaining = budget.checked_sub(frame.raw_size.into());
+                        budget =
+                            remaining.ok_or_else(|| Error::new("its catalog is out of all proportion to its size"))?;
+                        self.has_holes |= number > next_items;
+                        next_items = number.saturating_add(1);
+                        self.take_items(frame, &body).map_err(malformed)?;
+                    }
+                }
+                frame::ROWS => {
+                    let summary: Summary = codec::decode(&summary).map_err(malformed)?;
+                    if summary.seq.0 <= self.last_seq || summary.seq.0 > summary.seq.1 {
+                        return Err(malformed(Undecodable::Malformed));
+                    }
+                    self.report(&mut damage, Some(summary.seq.0 - 1));
+                    self.last_seq = summary.seq.1;
+                    self.vcpus |= summary.vcpus;
+                    self.segments.push(frame);
+                }
+                frame::CLOSE => {
+                    let last_seq = codec::decode(&summary).map_err(malformed)?;
+                    self.report(&mut damage, Some(last_seq));
+                    self.last_seq = self.last_seq.max(last_seq);
+                    self.closed = true;
+                }
+                _ => {}
+            }
+        }
+        if intact < length {
+            damage.push(Damage { bytes: intact..length, after_seq: self.last_seq });
+        }
+        self.report(&mut damage, self.closed.then_some(self.last_seq));
+        // A last frame of items may be lost without a later one to show the gap.
+        self.has_holes |= self.closed && self.catalog.end.is_none();
+        self.header = self.catalog.header.take().ok_or_else(|| Error::new("its header is damaged or cut off"))?;
+        Ok(())
+    }
+
+    fn take_items(&mut self, frame: Frame, body: &Body) -> Result<(), Undecodable> {
+        for item in items(&body.expand().ok_or(Undecodable::Malformed)?) {
+            self.has_holes |= item.and_then(|item| self.catalog.apply(item)).is_none();
+        }
+        self.item_frames.push(frame);
+        Ok(())
+    }
+
+    /// Warns of `damage`, now that the last seq that it could have held is known, or never will be.
+    fn report(&mut self, damage: &mut Vec<Damage>, through_seq: Option<u64>) {
+        for Damage { bytes, after_seq } in damage.drain(..) {
+            let loss = match through_seq {
+                Some(last) if last > after_seq => format!("any records with seq {}..{last} are lost", after_seq + 1),
+                Some(_) => "they held no records".into(),
+                None => format!("any records after seq {after_seq} are lost"),
+            };
+            if self.warnings.len() < MAX_DAMAGE_WARNINGS {
+                self.warnings.push(format!("bytes {}..{} are damaged or cut off; {loss}", bytes.start, bytes.end - 1));
+            } else if self.warnings.len() == MAX_DAMAGE_WARNINGS {
+                self.warnings.push("there is more damage; each probe's account shows what it lost".into());
+            }
+        }
+    }
+
+    /// The error for a frame that was intact when the file was opened.
+    pub(super) fn unreadable(&self, frame: &Frame) -> Error {
+        Error::new(format!("cannot read {}: the frame at byte {} is malformed or has changed", self.name, frame.offset))
+    }
+
+    pub(super) fn summary(&self, frame: &Frame) -> Result<Summary> {
+        let bytes = frame.summary(&self.file).context(format_args!("cannot read {}", self.name))?;
+        bytes.and_then(|bytes| codec::decode(&bytes).ok()).ok_or_else(|| self.unreadable(frame))
+    }
+
+    pub(super) fn body(&self, frame: &Frame) -> Result<Vec<u8>> {
+        let body = frame.body(&self.file).context(format_args!("cannot read {}", self.name))?;
+        body.and_then(|body| body.expand()).ok_or_else(|| self.unreadable(frame))
+    }
+
+    /// Whether the file is finished and undamaged.
+    pub fn is_complete(&self) -> bool {
+        self.closed && self.warnings.is_empty()
+    }
+
+    /// What is wrong with the file, and what is lost by it.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
+    }
+
+    /// What guestflow had to say while it recorded.
+    pub fn notes(&self) -> &[String] {
+        &self.catalog.notes
+    }
+
+    /// How the guest ended, if the recording gets that far.
+    pub fn end(&self) -> Option<&End> {
+        self.catalog.end.as_ref()
+    }
+
+    /// What became of each probe's hits, in the order in which the probes were added.
+    pub fn accounts(&self) -> &[Account] {
+        &self.accounts
+    }
+
+    /// The account of the first probe with this name.
+    pub fn account(&self, probe: &str) -> Option<&Account> {
+        self.accounts.iter().find(|account| account.name == probe)
+    }
+
+    /// How many records there are.
+    pub fn record_count(&self) -> u64 {
+        self.accounts.iter().map(|account| account.recorded).sum()
+    }
+
+    /// The guest's images, with the generated code that it named.
+    pub fn images(&self) -> &[ImageInfo] {
+        &self.catalog.images
+    }
+
+    /// The command that made the recording.
+    pub fn command_line(&self) -> &[String] {
+        &self.header.command_line
+    }
+
+    /// Facts about the host, as keys and values.
+    pub fn properties(&self) -> &[(String, String)] {
+        &self.header.properties
+    }
+}
+
+impl fmt::Debug for Recording {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Recording").field("name", &self.name).field("end", &self.end()).finish_non_exhaustive()
+    }
+}
+
+/// The items in a frame's body, stepping over unknown kinds. `None` stands for one that cannot be read.
+pub(super) fn items(mut body: &[u8]) -> impl Iterator<Item = Option<Item>> {
+    let sized = std::iter::from_fn(move || {
+        (!body.is_empty()).then(|| codec::take_sized(&mut body).unwrap_or_else(|| &std::mem::take(&mut body)[..0]))
+    });
+    sized.filter_map(|bytes| match codec::decode(bytes) {
+        Err(Undecodable::UnknownVariant("Item")) => None,
+        decoded => Some(decoded.ok()),
+    })
+}

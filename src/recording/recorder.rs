@@ -1,0 +1,266 @@
+//! Recording a run: what the vCPU threads call, and the thread that takes their rows to the disk.
+
+use std::panic::{self, AssertUnwindSafe};
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::thread::{self, JoinHandle, Thread};
+use std::time::{Duration, Instant};
+use std::{io, mem};
+
+use super::catalog::{Field, Item, Module, Site};
+use super::lanes::{Batch, Lanes};
+use super::model::*;
+use super::reader::Recording;
+use super::record::Record;
+use super::registry::Registry;
+use super::row::{Detail, Row, Unrecorded};
+use super::sink::Sink;
+use crate::addr::VirtAddr;
+use crate::error::{Context, Error, Result};
+use crate::sync::lock;
+
+/// How long a row may wait before it is in the file.
+const FLUSH_INTERVAL: Duration = Duration::from_millis(200);
+/// A mebibyte of captures, with room for their bookkeeping.
+const MAX_ROW_WEIGHT: usize = 3 << 19;
+const SYMBOLS_PER_ITEM: usize = 1024;
+
+type Subscriber = Box<dyn FnMut(&[Record]) + Send>;
+
+pub(crate) struct Recorder {
+    pub(super) shared: Arc<Shared>,
+    thread: Thread,
+    handle: Mutex<Option<JoinHandle<()>>>,
+}
+
+/// Locks are taken in the order sink, lanes, registry.
+pub(super) struct Shared {
+    pub sink: Mutex<Sink>,
+    lanes: Lanes,
+    registry: Mutex<Registry>,
+    subscribers: Mutex<Vec<Subscriber>>,
+    failure: OnceLock<Error>,
+    on_failure: Box<dyn Fn() + Send + Sync>,
+    stopping: AtomicBool,
+}
+
+impl Recorder {
+    /// Records to `path`, or to a file without a name. `on_failure` is called once if a write fails.
+    pub fn create(path: Option<&Path>, header: Header, on_failure: Box<dyn Fn() + Send + Sync>) -> Result<Self> {
+        let shared = Arc::new(Shared {
+            lanes: Lanes::new(header.cpus),
+            sink: Sink::create(path, header)?.into(),
+            registry: Mutex::default(),
+            subscribers: Mutex::default(),
+            failure: OnceLock::new(),
+            on_failure,
+            stopping: false.into(),
+        });
+        let for_thread = Arc::clone(&shared);
+        let handle = thread::Builder::new().name("recorder".into()).spawn(move || for_thread.write_until_stopped());
+        let handle = handle.context("cannot start the recorder's thread")?;
+        Ok(Self { shared, thread: handle.thread().clone(), handle: Some(handle).into() })
+    }
+
+    /// Makes now the time zero.
+    pub fn start_clock(&self) {
+        self.shared.lanes.start.get_or_init(Instant::now);
+    }
+
+    pub fn add_module(&self, name: &str, max_records: Option<u64>) -> ModuleId {
+        lock(&self.shared.registry).module(Module { name: name.into(), max_records })
+    }
+
+    pub fn add_probe(&self, probe: ProbeInfo) -> ProbeId {
+        lock(&self.shared.registry).probe(probe)
+    }
+
+    pub fn field(&self, name: &str, type_name: Option<&str>) -> FieldId {
+        lock(&self.shared.registry).field(Field { name: name.into(), type_name: type_name.map(Into::into) })
+    }
+
+    pub fn place(&self, place: Place) -> PlaceId {
+        lock(&self.shared.registry).place(place)
+    }
+
+    pub fn add_site(&self, probe: ProbeId, addr: VirtAddr, place: Option<PlaceId>, phase: Phase) -> SiteId {
+        lock(&self.shared.registry).site(Site { probe, addr, place, phase })
+    }
+
+    pub fn site_armed(&self, site: SiteId) {
+        lock(&self.shared.registry).armed(site);
+    }
+
+    /// `None` once the recording holds too many different stacks.
+    pub fn stack(&self, frames: &[(VirtAddr, Option<PlaceId>)]) -> Option<StackId> {
+        lock(&self.shared.registry).stack(frames)
+    }
+
+    /// Takes names, addresses and sizes.
+    pub fn add_symbols(&self, symbols: Vec<(String, VirtAddr, u64)>) {
+        symbols.chunks(SYMBOLS_PER_ITEM).for_each(|chunk| self.add(Item::Symbols(chunk.into())));
+    }
+
+    pub fn add_image(&self, image: ImageInfo) {
+        self.add(Item::Image(image));
+    }
+
+    /// Replaces any earlier graph with the same entry.
+    pub fn add_graph(&self, graph: FunctionGraph) {
+        self.add(Item::Graph(graph));
+    }
+
+    pub fn never_returned(&self, id: u64) {
+        self.add(Item::NeverReturned(id));
+    }
+
+    fn add(&self, item: Item) {
+        lock(&self.shared.registry).pending.push(item);
+    }
+
+    /// Keeps a warning for whoever reads the recording. Equal notes are kept once.
+    pub fn note(&self, note: String) {
+        lock(&self.shared.registry).note(note);
+    }
+
+    /// Stamps `row` and returns its time; `since` gives it a duration. Blocks while the disk is behind.
+    pub fn record(&self, mut row: Row, since: Option<u64>) -> u64 {
+        if row.weight() > MAX_ROW_WEIGHT {
+            row.values.clear();
+            row.details.retain(|detail| !matches!(detail, Detail::Range(_) | Detail::Error(_)));
+            row.details.push(Detail::Error("the values of one record may take at most 1 MiB".into()));
+        }
+        // A subscriber that leaves a marker must not wait for its own thread.
+        self.shared.lanes.push(row, since, || self.thread.unpark(), || thread::current().id() != self.thread.id())
+    }
+
+    /// Accounts for a hit that has no row.
+    pub fn tally(&self, vcpu: u32, site: SiteId, why: Unrecorded) {
+        self.shared.lanes.tally(vcpu, site, why);
+    }
+
+    /// Evicts all of the module's records so far.
+    pub fn clear(&self, module: ModuleId) {
+        // `finish` reports a failure.
+        let _ = self.shared.with_sink(|sink| {
+            self.shared.write(sink, self.shared.lanes.drain(), true)?;
+            if self.shared.stopping.load(Ordering::Acquire) { Ok(()) } else { sink.clear(module) }
+        });
+    }
+
+    /// Hands every record from now on to `subscriber`, on the recorder's thread.
+    pub fn subscribe(&self, subscriber: Subscriber) {
+        lock(&self.shared.subscribers).push(subscriber);
+        lock(&self.shared.sink).outbox.get_or_insert_default();
+    }
+
+    /// Everything recorded so far.
+    pub fn snapshot(&self) -> Result<Recording> {
+        let (file, length, name) = self.shared.with_sink(|sink| {
+            self.shared.write(sink, self.shared.lanes.drain(), true)?;
+            Ok((sink.writer.out.try_clone()?, sink.writer.length, sink.name()))
+        })?;
+        Recording::read(file, length, name, true)
+    }
+
+    /// Completes the file. Later calls only read it again.
+    pub fn finish(&self, end: End) -> Result<Recording> {
+        if self.stop() {
+            let closed = self.shared.with_sink(|sink| {
+                self.shared.write(sink, self.shared.lanes.close(), true)?;
+                sink.close(end)
+            });
+            self.shared.deliver();
+            closed?;
+        }
+        self.snapshot()
+    }
+
+    /// Ends the recorder's thread, and says whether it was running.
+    fn stop(&self) -> bool {
+        let Some(handle) = lock(&self.handle).take() else { return false };
+        // Release and Acquire: the thread sees the flag once it wakes.
+        self.shared.stopping.store(true, Ordering::Release);
+        self.thread.unpark();
+        if thread::current().id() != self.thread.id() {
+            let _ = handle.join();
+        }
+        true
+    }
+}
+
+/// Leaves an incomplete file with every row in it.
+impl Drop for Recorder {
+    fn drop(&mut self) {
+        if self.stop() {
+            let _ = self.shared.with_sink(|sink| self.shared.write(sink, self.shared.lanes.close(), true));
+        }
+    }
+}
+
+impl Shared {
+    fn write_until_stopped(&self) {
+        let mut due = Instant::now() + FLUSH_INTERVAL;
+        while !self.stopping.load(Ordering::Acquire) {
+            thread::park_timeout(due.saturating_duration_since(Instant::now()));
+            let is_due = Instant::now() >= due;
+            if is_due {
+                due = Instant::now() + FLUSH_INTERVAL;
+            }
+            let written = self.with_sink(|sink| {
+                if sink.writer.length < sink.compact_at || !sink.evicts() {
+                    return self.write(sink, self.lanes.drain(), is_due);
+                }
+                // With the lanes held, no row grows old in memory while the copy is made.
+                let (batch, _held) = self.lanes.hold();
+                self.write(sink, batch, true)?;
+                sink.compact();
+                Ok(())
+            });
+            if written.is_err() {
+                lock(&self.registry).pending.clear();
+            }
+            self.deliver();
+        }
+    }
+
+    /// The items are taken after the rows were, so they include all that the rows refer to.
+    fn write(&self, sink: &mut Sink, batch: Batch, flush: bool) -> io::Result<()> {
+        let items = mem::take(&mut lock(&self.registry).pending);
+        sink.write(items, batch, flush)
+    }
+
+    /// Runs `work` unless a write has failed before. The first failure ends the recording.
+    fn with_sink<T>(&self, work: impl FnOnce(&mut Sink) -> io::Result<T>) -> Result<T> {
+        let mut sink = lock(&self.sink);
+        if let Some(failure) = self.failure.get() {
+            return Err(failure.clone());
+        }
+        work(&mut sink).map_err(|cause| {
+            let failure = Error::new(format!(
+                "cannot write {}: {cause}; the records so far are readable; make room, or limit the recording with `max_records`",
+                sink.name()
+            ));
+            self.failure.get_or_init(|| failure.clone());
+            self.lanes.close();
+            drop(sink);
+            (self.on_failure)();
+            failure
+        })
+    }
+
+    /// Calls the subscribers with no lock held, so that they may use the recorder.
+    fn deliver(&self) {
+        let records = lock(&self.sink).outbox.as_mut().map(mem::take).unwrap_or_default();
+        if records.is_empty() {
+            return;
+        }
+        let mut subscribers = mem::take(&mut *lock(&self.subscribers));
+        subscribers.retain_mut(|subscriber| {
+            let outcome = panic::catch_unwind(AssertUnwindSafe(|| subscriber(&records)));
+            outcome.inspect_err(|_| lock(&self.registry).note("a subscriber panicked and was removed".into())).is_ok()
+        });
+        lock(&self.subscribers).splice(..0, subscribers);
+    }
+}

@@ -1,0 +1,89 @@
+//! A record as it is stored: ids in place of names.
+
+use super::model::{FieldId, PlaceId, SiteId, StackId};
+use crate::addr::VirtAddr;
+use crate::value::Value;
+
+/// What one hit captured. Its probe and phase are those of its site.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Row {
+    pub vcpu: u32,
+    pub site: SiteId,
+    pub addr: VirtAddr,
+    pub place: Option<PlaceId>,
+    pub values: Vec<(FieldId, Value)>,
+    pub details: Vec<Detail>,
+}
+
+/// What only some rows have.
+#[derive(Debug, Clone)]
+pub(crate) enum Detail {
+    /// Shared by the two rows of a pair.
+    Id(u64),
+    /// The id of the enclosing traced call.
+    Parent(u64),
+    Depth(u32),
+    Caller(VirtAddr, Option<PlaceId>),
+    Duration(u64),
+    /// The tracer's own nanoseconds within `Duration`.
+    Overhead(u64),
+    Stack(StackId),
+    Range(String),
+    Correlation(u64),
+    Error(String),
+}
+
+/// Why a hit has no row.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Unrecorded {
+    Filtered,
+    ConditionFaulted,
+    Counted,
+}
+
+/// A row in its place among all the others.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Entry {
+    pub seq: u64,
+    pub time_ns: u64,
+    pub row: Row,
+}
+
+macro_rules! detail_accessors {
+    ($($name:ident -> $result:ty: $pattern:pat => $value:expr;)*) => {$(
+        pub fn $name(&self) -> Option<$result> {
+            self.details.iter().find_map(|detail| if let $pattern = detail { Some($value) } else { None })
+        }
+    )*};
+}
+
+impl Row {
+    pub fn new(vcpu: u32, site: SiteId, addr: VirtAddr, place: Option<PlaceId>) -> Self {
+        Self { vcpu, site, addr, place, values: Vec::new(), details: Vec::new() }
+    }
+
+    detail_accessors! {
+        id -> u64: Detail::Id(id) => *id;
+        parent -> u64: Detail::Parent(id) => *id;
+        depth -> u32: Detail::Depth(depth) => *depth;
+        caller -> (VirtAddr, Option<PlaceId>): Detail::Caller(addr, place) => (*addr, *place);
+        duration_ns -> u64: Detail::Duration(ns) => *ns;
+        overhead_ns -> u64: Detail::Overhead(ns) => *ns;
+        stack -> StackId: Detail::Stack(stack) => *stack;
+        range -> &str: Detail::Range(name) => name.as_str();
+        correlation -> u64: Detail::Correlation(id) => *id;
+        error -> &str: Detail::Error(message) => message.as_str();
+    }
+
+    /// About how many bytes the row takes in memory.
+    pub(super) fn weight(&self) -> usize {
+        let values = self.values.iter().map(|(_, value)| match value {
+            Value::Bytes(bytes) => bytes.len(),
+            Value::Text(text) | Value::Enum(_, text) => text.len(),
+            _ => 0,
+        });
+        let texts = self.range().map_or(0, str::len) + self.error().map_or(0, str::len);
+        let fixed = size_of::<Entry>() + size_of_val(&self.values[..]) + size_of_val(&self.details[..]);
+        fixed + values.sum::<usize>() + texts
+    }
+}

@@ -1,0 +1,78 @@
+//! Aligned columns of untrusted text.
+
+use std::io::Write;
+
+use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
+
+use crate::error::Result;
+use crate::text;
+
+pub(super) const GAP: &str = "  ";
+/// No name is cut shorter than this.
+const NARROWEST: usize = 12;
+/// A longer cell pushes its own line out instead of widening every line.
+pub(super) const WIDEST: usize = 100;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Align {
+    /// Text, which is cut short where there is no room.
+    Left,
+    /// Numbers, which never are.
+    Right,
+}
+
+/// `text` in at most `width` columns, ending in `…` if it was longer.
+pub(super) fn shorten(text: &str, width: usize) -> String {
+    if text.width() <= width {
+        return text.into();
+    }
+    format!("{}…", split_at_width(text, width.saturating_sub(1)).0)
+}
+
+/// The start of `text` that fits in `width` columns, and the rest.
+pub(super) fn split_at_width(text: &str, width: usize) -> (&str, &str) {
+    let mut used = 0;
+    let overflow = text.char_indices().find(|(_, c)| {
+        used += c.width().unwrap_or(0);
+        used > width
+    });
+    text.split_at(overflow.map_or(text.len(), |(position, _)| position))
+}
+
+pub(super) fn pad(text: &str, width: usize, align: Align) -> String {
+    let padding = " ".repeat(width.saturating_sub(text.width()));
+    if align == Align::Left { format!("{text}{padding}") } else { format!("{padding}{text}") }
+}
+
+/// Narrows the widest text columns until all of them fit in `room`, as far as that can be done.
+pub(super) fn fit(widths: &mut [usize], aligns: &[Align], room: usize) {
+    while widths.iter().map(|width| width + GAP.len()).sum::<usize>() > room.saturating_add(GAP.len()) {
+        let texts =
+            widths.iter_mut().zip(aligns).filter(|(width, align)| **align == Align::Left && **width > NARROWEST);
+        let Some(widest) = texts.map(|(width, _)| width).max() else { break };
+        *widest -= 1;
+    }
+}
+
+/// Writes `rows` under their headings. A column with nothing in it is left out.
+pub(super) fn write<const N: usize>(
+    columns: [(&str, Align); N],
+    rows: impl IntoIterator<Item = [String; N]>,
+    width: Option<usize>,
+    out: &mut dyn Write,
+) -> Result<()> {
+    let lines = [columns.map(|(heading, _)| heading.to_owned())].into_iter().chain(rows);
+    let lines: Vec<_> = lines.map(|line| line.map(|cell| text::printable(&cell).into_owned())).collect();
+    let used: Vec<_> = (0..N).filter(|column| lines[1..].iter().any(|line| !line[*column].is_empty())).collect();
+    let aligns: Vec<_> = used.iter().map(|column| columns[*column].1).collect();
+    let widest = |column: &usize| lines.iter().map(|line| line[*column].width().min(WIDEST)).max().unwrap_or(0);
+    let mut widths: Vec<_> = used.iter().map(widest).collect();
+    fit(&mut widths, &aligns, width.unwrap_or(usize::MAX));
+    for line in &lines {
+        let cells = used.iter().zip(&widths).zip(&aligns).map(|((column, room), align)| {
+            pad(&shorten(&line[*column], width.map_or(usize::MAX, |_| *room)), *room, *align)
+        });
+        writeln!(out, "{}", cells.collect::<Vec<_>>().join(GAP).trim_end())?;
+    }
+    Ok(())
+}

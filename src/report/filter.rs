@@ -1,0 +1,141 @@
+//! Choosing records.
+
+use std::ops::{Bound, RangeBounds, RangeInclusive};
+
+use super::matcher::Matcher;
+use crate::error::Result;
+use crate::recording::{Cursor, Phase, Record, Recording};
+
+/// Which records are wanted: those that pass every test, or all of them if there is none.
+///
+/// ```
+/// use guestflow::{Filter, Phase};
+///
+/// let filter = Filter::new().probe("heap_*").phase(Phase::Before).vcpu(0..=1).condition("rdi > 4096");
+/// ```
+#[derive(Debug, Clone, Default)]
+#[must_use]
+pub struct Filter {
+    pub(super) tests: Vec<Test>,
+    pub(super) any: bool,
+    pub(super) invert: bool,
+}
+
+#[derive(Debug, Clone)]
+pub(super) enum Test {
+    Seq(RangeInclusive<u64>),
+    Time(RangeInclusive<u64>),
+    Addr(RangeInclusive<u64>),
+    Vcpu(RangeInclusive<u64>),
+    At(String),
+    Probe(String),
+    Phase(Phase),
+    Condition(String),
+}
+
+fn inclusive<T: Copy + Into<u64>>(range: impl RangeBounds<T>) -> RangeInclusive<u64> {
+    let bound = |bound: Bound<&T>, open, inward: fn(u64) -> Option<u64>| match bound {
+        Bound::Included(number) => Some((*number).into()),
+        Bound::Excluded(number) => inward((*number).into()),
+        Bound::Unbounded => Some(open),
+    };
+    let first = bound(range.start_bound(), 0, |number| number.checked_add(1));
+    let last = bound(range.end_bound(), u64::MAX, |number| number.checked_sub(1));
+    let (first, last) = first.zip(last).unwrap_or((1, 0));
+    first..=last
+}
+
+impl Filter {
+    /// The filter that every record passes.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    fn with(mut self, test: Test) -> Self {
+        self.tests.push(test);
+        self
+    }
+
+    /// Tests the record's number.
+    pub fn seq(self, range: impl RangeBounds<u64>) -> Self {
+        self.with(Test::Seq(inclusive(range)))
+    }
+
+    /// Tests the nanoseconds since the guest started.
+    pub fn time_ns(self, range: impl RangeBounds<u64>) -> Self {
+        self.with(Test::Time(inclusive(range)))
+    }
+
+    /// Tests the address.
+    pub fn addr(self, range: impl RangeBounds<u64>) -> Self {
+        self.with(Test::Addr(inclusive(range)))
+    }
+
+    /// Tests the address against `0x1000`, `f`, `f+0x12`, or a range `A..B` of those. A symbol covers its whole size.
+    pub fn at(self, place: impl Into<String>) -> Self {
+        self.with(Test::At(place.into()))
+    }
+
+    /// Tests the vCPU.
+    pub fn vcpu(self, range: impl RangeBounds<u32>) -> Self {
+        self.with(Test::Vcpu(inclusive(range)))
+    }
+
+    /// Tests the probe's name against a pattern with `*` and `?`.
+    pub fn probe(self, glob: impl Into<String>) -> Self {
+        self.with(Test::Probe(glob.into()))
+    }
+
+    /// Tests the phase.
+    pub fn phase(self, phase: Phase) -> Self {
+        self.with(Test::Phase(phase))
+    }
+
+    /// Tests an expression over the record's fields and values. Comparing a value that it lacks gives false.
+    pub fn condition(self, expression: impl Into<String>) -> Self {
+        self.with(Test::Condition(expression.into()))
+    }
+
+    /// Makes one passed test enough.
+    pub fn any(self) -> Self {
+        Self { any: true, ..self }
+    }
+
+    /// Negates the combined result.
+    pub fn invert(self) -> Self {
+        Self { invert: !self.invert, ..self }
+    }
+}
+
+/// The records that pass a [`Filter`], in order of seq. It ends after an error.
+pub struct Records<'a> {
+    cursor: Option<Cursor<'a>>,
+    matcher: Matcher<'a>,
+}
+
+impl Iterator for Records<'_> {
+    type Item = Result<Record>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        self.cursor.as_mut()?.next_record(&self.matcher).inspect_err(|_| self.cursor = None).transpose()
+    }
+}
+
+impl Recording {
+    /// The records that pass `filter`. It is an error if the filter names what the recording does not have.
+    pub fn records(&self, filter: &Filter) -> Result<Records<'_>> {
+        Ok(Records { cursor: Some(Cursor::new(self)), matcher: Matcher::new(self, filter)? })
+    }
+
+    /// How many records pass `filter`.
+    pub fn count(&self, filter: &Filter) -> Result<u64> {
+        if filter.tests.is_empty() && !filter.invert {
+            return Ok(self.record_count());
+        }
+        let (mut cursor, matcher, mut count) = (Cursor::new(self), Matcher::new(self, filter)?, 0);
+        while cursor.next(&matcher)?.is_some() {
+            count += 1;
+        }
+        Ok(count)
+    }
+}

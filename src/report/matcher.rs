@@ -1,0 +1,168 @@
+//! A filter with its names resolved against one recording.
+
+use std::ops::RangeInclusive;
+
+use rustc_hash::FxHashSet;
+use wildmatch::WildMatch;
+
+use super::filter::{self, Filter};
+use super::query::Query;
+use crate::error::{Result, bail};
+use crate::recording::{Catalog, Entry, Phase, ProbeId, Recording, Selection, Site, Summary};
+use crate::{text, units};
+
+pub(super) struct Matcher<'a> {
+    tests: Vec<Test<'a>>,
+    any: bool,
+    invert: bool,
+}
+
+type Span = RangeInclusive<u64>;
+
+enum Test<'a> {
+    Seq(Span),
+    Time(Span),
+    /// Several, since static functions may share a name.
+    Addr(Vec<Span>),
+    Vcpu(Span),
+    Probe(FxHashSet<ProbeId>),
+    Phase(Phase),
+    Condition(Query<'a>),
+}
+
+impl<'a> Matcher<'a> {
+    pub fn new(recording: &'a Recording, filter: &Filter) -> Result<Self> {
+        let catalog = &recording.catalog;
+        let tests = filter.tests.iter().cloned().map(|test| {
+            Ok(match test {
+                filter::Test::Seq(span) => Test::Seq(span),
+                filter::Test::Time(span) => Test::Time(span),
+                filter::Test::Addr(span) => Test::Addr(vec![span]),
+                filter::Test::Vcpu(span) => Test::Vcpu(span),
+                filter::Test::At(place) => Test::Addr(addresses(catalog, &place)?),
+                filter::Test::Probe(glob) => Test::Probe(probes(recording, &glob)?),
+                filter::Test::Phase(phase) => Test::Phase(phase),
+                filter::Test::Condition(text) => Test::Condition(Query::new(catalog, &text)?),
+            })
+        });
+        let any = filter.any && !filter.tests.is_empty();
+        Ok(Self { tests: tests.collect::<Result<_>>()?, any, invert: filter.invert })
+    }
+
+    /// Combines what is known of each test; `None` is "it depends".
+    fn decide(&self, outcome: impl Fn(&Test) -> Option<bool>) -> Option<bool> {
+        let mut combined = Some(!self.any);
+        for test in &self.tests {
+            match outcome(test) {
+                Some(passed) if passed == self.any => return Some(passed != self.invert),
+                Some(_) => {}
+                None => combined = None,
+            }
+        }
+        combined.map(|passed| passed != self.invert)
+    }
+
+    /// Whether hits that have no record pass. `None` if that depends on more than their site.
+    pub fn includes_site(&self, site: &Site) -> Option<bool> {
+        self.decide(|test| match test {
+            Test::Addr(spans) => Some(spans.iter().any(|span| span.contains(&site.addr.0))),
+            Test::Probe(probes) => Some(probes.contains(&site.probe)),
+            Test::Phase(phase) => Some(*phase == site.phase),
+            _ => None,
+        })
+    }
+}
+
+/// The outcome that all of `outcomes` share, if they do.
+fn unanimous(mut outcomes: impl Iterator<Item = bool>) -> Option<bool> {
+    let first = outcomes.next()?;
+    outcomes.all(|outcome| outcome == first).then_some(first)
+}
+
+/// Whether `span` holds all or none of the numbers from `least` to `greatest`.
+fn covers(span: &Span, (least, greatest): (u64, u64)) -> Option<bool> {
+    if greatest < *span.start() || least > *span.end() {
+        return Some(false);
+    }
+    (span.contains(&least) && span.contains(&greatest)).then_some(true)
+}
+
+impl Selection for Matcher<'_> {
+    fn may_be_in(&self, summary: &Summary) -> bool {
+        let bits = |mask: u64| (0..64u64).filter(move |bit| mask >> bit & 1 == 1);
+        let verdict = self.decide(|test| match test {
+            Test::Seq(span) => covers(span, summary.seq),
+            Test::Time(span) => covers(span, summary.time_ns),
+            Test::Addr(spans) => {
+                spans.iter().map(|span| covers(span, summary.addr)).find(|it| *it != Some(false)).unwrap_or(Some(false))
+            }
+            Test::Vcpu(_) if summary.vcpus >> 63 == 1 => None,
+            Test::Vcpu(span) => unanimous(bits(summary.vcpus).map(|vcpu| span.contains(&vcpu))),
+            Test::Probe(probes) => unanimous(summary.probes.iter().map(|(probe, _)| probes.contains(probe))),
+            Test::Phase(phase) => unanimous(bits(summary.phases).map(|bit| bit == *phase as u64)),
+            Test::Condition(_) => None,
+        });
+        verdict != Some(false)
+    }
+
+    fn includes(&self, entry: &Entry, site: &Site) -> bool {
+        let verdict = self.decide(|test| {
+            Some(match test {
+                Test::Seq(span) => span.contains(&entry.seq),
+                Test::Time(span) => span.contains(&entry.time_ns),
+                Test::Addr(spans) => spans.iter().any(|span| span.contains(&entry.row.addr.0)),
+                Test::Vcpu(span) => span.contains(&entry.row.vcpu.into()),
+                Test::Probe(probes) => probes.contains(&site.probe),
+                Test::Phase(phase) => *phase == site.phase,
+                Test::Condition(query) => query.holds(entry, site),
+            })
+        });
+        verdict == Some(true)
+    }
+}
+
+fn probes(recording: &Recording, glob: &str) -> Result<FxHashSet<ProbeId>> {
+    let (accounts, pattern) = (recording.accounts(), WildMatch::new(glob));
+    let matching = accounts.iter().filter(|account| pattern.matches(&account.name));
+    let probes: FxHashSet<_> = matching.map(|account| account.probe).collect();
+    if probes.is_empty() {
+        bail!("no probe matches `{glob}`{}", text::suggestion(glob, accounts.iter().map(|account| &account.name)));
+    }
+    Ok(probes)
+}
+
+/// Whether `name` names the symbol, which may have C++ parameters after it.
+pub(super) fn is_named(symbol: &str, name: &str) -> bool {
+    symbol.strip_prefix(name).is_some_and(|rest| rest.is_empty() || rest.starts_with('('))
+}
+
+fn addresses(catalog: &Catalog, text: &str) -> Result<Vec<Span>> {
+    let whole = extents(catalog, text);
+    let Some((first, last)) = text.split_once("..").filter(|_| whole.is_err()) else { return whole };
+    let end = |text: &str| if text.trim().is_empty() { Ok(vec![0..=u64::MAX]) } else { extents(catalog, text) };
+    let first = end(first)?.iter().map(|span| *span.start()).min().unwrap_or(0);
+    let last = end(last)?.iter().map(|span| *span.end()).max().unwrap_or(u64::MAX);
+    if first > last {
+        bail!("the range `{text}` is empty, since {first:#x} is above {last:#x}; put the lower end first");
+    }
+    Ok(vec![first..=last])
+}
+
+/// The addresses of a number, a symbol, or a symbol with an offset.
+fn extents(catalog: &Catalog, text: &str) -> Result<Vec<Span>> {
+    if let Some(addr) = units::parse_number(text) {
+        return Ok(vec![addr..=addr]);
+    }
+    let with_offset = text.rsplit_once('+').and_then(|(name, offset)| Some((name, Some(units::parse_number(offset)?))));
+    let (name, offset) = with_offset.unwrap_or((text, None));
+    let (name, symbols) = (name.trim(), catalog.symbols.iter());
+    let spans = symbols.clone().filter(|(symbol, ..)| is_named(symbol, name)).map(|(_, addr, size)| match offset {
+        Some(offset) => (*addr + offset).0..=(*addr + offset).0,
+        None => addr.0..=addr.0.saturating_add(size.saturating_sub(1)),
+    });
+    let spans: Vec<_> = spans.collect();
+    if spans.is_empty() {
+        bail!("`{name}` is neither an address nor a symbol{}", text::suggestion(name, symbols.map(|(name, ..)| name)));
+    }
+    Ok(spans)
+}

@@ -1,0 +1,168 @@
+//! Expressions over records, for `--where` and `--by`.
+
+use super::matcher::is_named;
+use crate::error::{Error, Result};
+use crate::expr::types::Types;
+use crate::expr::{self, Binding, Env, Expr, Scope, Space};
+use crate::recording::{Catalog, Entry, FieldId, Place, Site};
+use crate::text;
+use crate::value::{Fault, FaultKind, Value};
+use crate::x86::Register;
+
+pub(super) struct Query<'a> {
+    catalog: &'a Catalog,
+    expr: Expr<Input>,
+}
+
+type Getter = fn(&Subject) -> Option<Value>;
+
+#[derive(Clone)]
+enum Input {
+    Field(Getter),
+    /// The first of these that the record has, else the record's field of that name.
+    Captured(Vec<FieldId>, Option<Getter>),
+}
+
+/// The record that an expression looks at.
+struct Subject<'a> {
+    catalog: &'a Catalog,
+    entry: &'a Entry,
+    site: &'a Site,
+}
+
+impl Subject<'_> {
+    fn place(&self) -> Option<&Place> {
+        self.catalog.place(self.entry.row.place).map(|place| &**place)
+    }
+}
+
+const FIELDS: &[(&str, Getter)] = &[
+    ("seq", |it| Some(it.entry.seq.into())),
+    ("time_ns", |it| Some(it.entry.time_ns.into())),
+    ("vcpu", |it| Some(Value::Unsigned(it.entry.row.vcpu.into()))),
+    ("module", |it| Some(it.catalog.probe_of(it.site).module.as_str().into())),
+    ("probe", |it| Some(it.catalog.probe_of(it.site).name.as_str().into())),
+    ("phase", |it| Some(it.site.phase.name().into())),
+    ("addr", |it| Some(it.entry.row.addr.0.into())),
+    ("symbol", |it| Some(it.place()?.symbol.as_str().into())),
+    ("function", |it| Some(it.place()?.function.as_str().into())),
+    ("file", |it| Some(it.place()?.position().0?.into())),
+    ("line", |it| Some(Value::Unsigned(it.place()?.position().1?.into()))),
+    ("id", |it| Some(it.entry.row.id()?.into())),
+    ("parent", |it| Some(it.entry.row.parent()?.into())),
+    ("depth", |it| Some(Value::Unsigned(it.entry.row.depth()?.into()))),
+    ("caller", |it| Some(it.catalog.place(it.entry.row.caller()?.1)?.function.as_str().into())),
+    ("duration_ns", |it| Some(it.entry.row.duration_ns()?.into())),
+    ("overhead_ns", |it| Some(it.entry.row.overhead_ns()?.into())),
+    ("never_returned", |it| Some(Value::Unsigned(it.catalog.never_returned(&it.entry.row, it.site).into()))),
+    ("range", |it| Some(it.entry.row.range()?.into())),
+    ("correlation", |it| Some(it.entry.row.correlation()?.into())),
+    ("error", |it| Some(it.entry.row.error()?.into())),
+];
+
+/// The fields that every record has. A captured value of the same name needs [`VALUES_PREFIX`].
+const CONSTANT_FIELDS: usize = 7;
+const VALUES_PREFIX: &str = "values.";
+
+impl<'a> Query<'a> {
+    pub fn new(catalog: &'a Catalog, text: &str) -> Result<Self> {
+        let names = Names::new(catalog);
+        // A capture's name need not be an expression.
+        if let Some(binding) = names.resolve(text).filter(|binding| matches!(binding.expr, Expr::Input(_))) {
+            return Ok(Self { catalog, expr: binding.expr });
+        }
+        match expr::compile(text, &names) {
+            Ok(compiled) => Ok(Self { catalog, expr: compiled.expr }),
+            Err(mistake) => Err(Error::new(format!("in `{text}`: {}", mistake.message))),
+        }
+    }
+
+    pub fn holds(&self, entry: &Entry, site: &Site) -> bool {
+        self.expr.holds(&Subject { catalog: self.catalog, entry, site }) == Ok(true)
+    }
+
+    pub fn evaluate(&self, entry: &Entry, site: &Site) -> Result<Value, Fault> {
+        self.expr.evaluate(&Subject { catalog: self.catalog, entry, site })
+    }
+}
+
+impl Env<Input> for Subject<'_> {
+    const LENIENT: bool = true;
+
+    fn input(&self, input: &Input) -> Result<Value, Fault> {
+        let value = match input {
+            Input::Field(get) => get(self),
+            Input::Captured(fields, otherwise) => {
+                match self.entry.row.values.iter().find(|(id, _)| fields.contains(id)) {
+                    Some((_, Value::Fault(fault))) => return Err(*fault),
+                    Some((_, value)) => return Ok(value.clone()),
+                    None => otherwise.and_then(|get| get(self)),
+                }
+            }
+        };
+        value.ok_or(FaultKind::Unavailable.into())
+    }
+
+    fn read(&self, _: Space, _: u64, _: &mut [u8]) -> Result<(), Fault> {
+        Err(FaultKind::Unavailable.into())
+    }
+}
+
+struct Names<'a> {
+    catalog: &'a Catalog,
+    captured: Vec<(String, FieldId)>,
+}
+
+/// `text` without spaces, and with its registers in lower case.
+fn normalize(text: &str) -> String {
+    let is_word = |c: char| c.is_alphanumeric() || c == '_';
+    let pieces = text.split_inclusive(|c| !is_word(c)).map(|piece| {
+        let lower = piece.to_ascii_lowercase();
+        if Register::named(lower.trim_end_matches(|c| !is_word(c))).is_some() { lower } else { piece.into() }
+    });
+    pieces.collect::<String>().replace(char::is_whitespace, "")
+}
+
+impl<'a> Names<'a> {
+    fn new(catalog: &'a Catalog) -> Self {
+        Self { catalog, captured: catalog.fields.iter().map(|(id, field)| (normalize(&field.name), *id)).collect() }
+    }
+
+    fn captured(&self, name: &str) -> Option<Vec<FieldId>> {
+        let name = normalize(name);
+        let fields: Vec<_> = self.captured.iter().filter(|(known, _)| *known == name).map(|(_, id)| *id).collect();
+        (!fields.is_empty()).then_some(fields)
+    }
+}
+
+impl Scope for Names<'_> {
+    type Input = Input;
+    const HAS_MEMORY: bool = false;
+
+    fn resolve(&self, text: &str) -> Option<Binding<Input>> {
+        let field = FIELDS.iter().position(|(name, _)| *name == text);
+        let getter = field.map(|index| FIELDS[index].1);
+        let captured = self.captured(text).filter(|_| field.is_none_or(|index| index >= CONSTANT_FIELDS));
+        let input = match captured.or_else(|| self.captured(text.strip_prefix(VALUES_PREFIX)?)) {
+            Some(fields) => Some(Input::Captured(fields, getter)),
+            None => getter.map(Input::Field),
+        };
+        let symbol = || self.catalog.symbols.iter().find(|(name, ..)| is_named(name, text));
+        Some(input.map(Expr::Input).or_else(|| Some(Expr::number(symbol()?.1.0)))?.into())
+    }
+
+    fn unknown(&self, name: &str) -> String {
+        let mut captured: Vec<_> = self.catalog.fields.values().map(|field| field.name.as_str()).collect();
+        captured.sort_unstable();
+        let symbols = self.catalog.symbols.iter().map(|(name, ..)| name.as_str());
+        let known = captured.into_iter().chain(FIELDS.iter().map(|(name, _)| *name)).chain(symbols);
+        format!(
+            "`{name}` is not a captured value, a field or a symbol of this recording{}",
+            text::suggestion(name, known)
+        )
+    }
+
+    fn types(&self) -> Option<&dyn Types> {
+        None
+    }
+}

@@ -1,0 +1,135 @@
+//! Records as a table for people to read.
+
+use std::io::Write;
+
+use unicode_width::UnicodeWidthStr;
+
+use super::columns::{self, Align, GAP};
+use crate::error::Result;
+use crate::recording::{Record, StackFrame};
+use crate::{text, units};
+
+const HEADINGS: [&str; 6] = ["SEQ", "TIME", "VCPU", "PROBE", "PHASE", "WHERE"];
+const ALIGNS: [Align; 6] = [Align::Right, Align::Right, Align::Right, Align::Left, Align::Left, Align::Left];
+/// The columns are measured on this many records at a time, or on this many bytes of them, and never get narrower.
+const PAGE_RECORDS: usize = 1000;
+const PAGE_BYTES: usize = 4 << 20;
+/// The columns that are kept free for values.
+const VALUES_ROOM: usize = 18;
+/// The indent of what does not fit beside its record.
+const OVERFLOW_INDENT: usize = 8;
+
+struct Line {
+    cells: [String; 6],
+    values: Vec<String>,
+    stack: Vec<String>,
+}
+
+/// Writes `records` within `width` columns. Values wrap and are never cut; long names are.
+pub(crate) fn write(
+    records: impl Iterator<Item = Result<Record>>,
+    width: Option<usize>,
+    out: &mut dyn Write,
+) -> Result<()> {
+    let mut records = records.peekable();
+    let mut page = vec![Line { cells: HEADINGS.map(Into::into), values: vec!["VALUES".into()], stack: Vec::new() }];
+    let (mut needed, mut bytes) = ([0; 6], 0);
+    loop {
+        if let Some(record) = records.next() {
+            let line = Line::new(&record?);
+            bytes += line.cells.iter().chain(&line.values).chain(&line.stack).map(String::len).sum::<usize>();
+            page.push(line);
+        }
+        let is_last = records.peek().is_none();
+        if is_last || page.len() > PAGE_RECORDS || bytes > PAGE_BYTES {
+            for (column, needed) in needed.iter_mut().enumerate() {
+                *needed =
+                    page.iter().map(|line| line.cells[column].width().min(columns::WIDEST)).fold(*needed, usize::max);
+            }
+            let mut widths = needed;
+            if let Some(width) = width {
+                columns::fit(&mut widths, &ALIGNS, width.saturating_sub(VALUES_ROOM.max(width / 4) + GAP.len()));
+            }
+            page.drain(..).try_for_each(|line| line.write(widths, width, out))?;
+            bytes = 0;
+        }
+        if is_last {
+            return Ok(());
+        }
+    }
+}
+
+/// `name=value` for each captured value, safe for a terminal.
+pub(super) fn values(record: &Record) -> impl Iterator<Item = String> {
+    record.arguments().map(|argument| format!("{}={}", text::printable(argument.name), argument.value.quoted()))
+}
+
+/// The symbol, or the address where there is none.
+pub(super) fn position(record: &Record) -> String {
+    record.symbol().map_or_else(|| record.addr().to_string(), |symbol| text::printable(symbol).into())
+}
+
+fn describe(frame: StackFrame) -> String {
+    let name = frame.symbol.map_or_else(|| frame.addr.to_string(), Into::into);
+    let source = frame.file.zip(frame.line).map(|(file, line)| format!(" {file}:{line}")).unwrap_or_default();
+    text::printable(&format!("at {name}{source}{}", if frame.inlined { " (inlined)" } else { "" })).into()
+}
+
+impl Line {
+    fn new(record: &Record) -> Self {
+        let micros = record.time_ns() / 1000;
+        let remarks = [
+            record.duration_ns().map(|ns| format!("({})", units::duration(ns))),
+            record.never_returned().then(|| "(never returned)".into()),
+            record.range().map(|name| format!("(range {name:?})")),
+            record.correlation().map(|id| format!("(correlation {id:#x})")),
+            record.error().map(|message| format!("(error {message:?})")),
+        ];
+        Self {
+            cells: [
+                record.seq().to_string(),
+                format!("{}.{:06}", micros / 1_000_000, micros % 1_000_000),
+                record.vcpu().to_string(),
+                text::printable(record.probe()).into(),
+                record.phase().to_string(),
+                position(record),
+            ],
+            values: values(record).chain(remarks.into_iter().flatten()).collect(),
+            stack: record.stack().map(describe).collect(),
+        }
+    }
+
+    fn write(&self, widths: [usize; 6], width: Option<usize>, out: &mut dyn Write) -> Result<()> {
+        let cells = self.cells.iter().zip(widths).zip(ALIGNS).map(|((cell, room), align)| {
+            columns::pad(&columns::shorten(cell, width.map_or(usize::MAX, |_| room)), room, align) + GAP
+        });
+        let mut line: String = cells.collect();
+        let (width, start) = (width.unwrap_or(usize::MAX).max(2 * OVERFLOW_INDENT), line.width());
+        let fits_beside = self.values.iter().all(|value| start + value.width() <= width);
+        let indent = if fits_beside { start } else { OVERFLOW_INDENT };
+        let mut used = start;
+        for value in &self.values {
+            let mut rest = value.as_str();
+            if used + value.width() > width {
+                // Only a value that no line can hold is split.
+                loop {
+                    writeln!(out, "{}", line.trim_end())?;
+                    let (piece, more) = columns::split_at_width(rest, width - indent);
+                    (line, used) = (" ".repeat(indent), indent);
+                    if more.is_empty() {
+                        break;
+                    }
+                    line += piece;
+                    rest = more;
+                }
+            }
+            line.extend([rest, " "]);
+            used += rest.width() + 1;
+        }
+        writeln!(out, "{}", line.trim_end())?;
+        for frame in &self.stack {
+            writeln!(out, "{:OVERFLOW_INDENT$}{}", "", columns::shorten(frame, width - OVERFLOW_INDENT))?;
+        }
+        Ok(())
+    }
+}
