@@ -3,17 +3,16 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use toml::de::DeTable;
+use toml::de::{DeTable, DeValue};
 
 use super::table::{Entry, entries};
 use super::{Config, CpuMode, DEFAULT_MODULE, Guest, Mechanism, Module, Probe, Ring, Source, Text, When};
 use crate::addr::PhysAddr;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::{text, units};
 
 pub(super) fn parse(source: Arc<Source>) -> Result<Config> {
-    let root =
-        DeTable::parse(&source.text).map_err(|error| source.error(error.span().unwrap_or(0..0), error.message()))?;
+    let root = DeTable::parse(&source.text).map_err(|error| syntax_error(&source, &error))?;
     let mut config =
         Config { source: Some(source.clone()), modules: vec![Module::new(DEFAULT_MODULE)], ..Config::default() };
     let mut probes = Vec::new();
@@ -34,6 +33,22 @@ pub(super) fn parse(source: Arc<Source>) -> Result<Config> {
     }
     assign(probes, &mut config.modules)?;
     Ok(config)
+}
+
+/// TOML's own complaint, unless it is about a number that is fine everywhere else.
+fn syntax_error(source: &Source, error: &toml::de::Error) -> Error {
+    let span = error.span().unwrap_or(0..0);
+    let (before, after) = source.text.split_at_checked(span.start).unwrap_or_default();
+    let is_part = |c: char| c.is_ascii_alphanumeric() || c == '_';
+    let start = before.trim_end_matches(is_part).len();
+    let end = before.len() + after.len() - after.trim_start_matches(is_part).len();
+    let word = &source.text[start..end];
+    match units::parse_number(word).filter(|_| DeValue::parse(word).is_err()) {
+        Some(number) => {
+            source.error(start..end, &format!("TOML does not take `{word}`; write {number:#x} or {number}"))
+        }
+        None => source.error(span, error.message()),
+    }
 }
 
 /// Puts each probe in the module that it names.

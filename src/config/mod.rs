@@ -5,6 +5,8 @@ mod guest;
 mod probe;
 mod source;
 mod table;
+#[cfg(test)]
+mod tests;
 
 use std::path::Path;
 use std::sync::Arc;

@@ -3,6 +3,8 @@
 mod elf;
 mod multiboot;
 mod relocate;
+#[cfg(test)]
+pub(crate) mod tests;
 
 use std::path::PathBuf;
 

@@ -104,8 +104,7 @@ impl Program {
                         start.filter(|_| !is_reference).map_or(Home::Unavailable, Home::Stack)
                     }
                 };
-            let is_widened = function.is_old_style && matches!(ty.shape, Shape::Float) && ty.size == 4;
-            Some(if is_widened { Home::Unavailable } else { home })
+            Some(home)
         });
         (homes.collect(), result)
     }

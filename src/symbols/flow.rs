@@ -3,6 +3,8 @@
 use std::cell::RefCell;
 use std::ops::Range;
 
+use iced_x86::Instruction;
+
 use super::{Kind, Program, Symbol};
 use crate::addr::VirtAddr;
 use crate::x86::Bitness;
@@ -89,7 +91,14 @@ impl Callees<'_> {
         let Some(extent) = self.program.extent(function) else { return true };
         let is_sized = self.program.sized_function(function).is_some();
         let graph = Graph::recover(extent, self, &SeenTargets::new());
+        // A retpoline calls a label just ahead, which replaces the return address.
+        let is_trick = |found: &Instruction| {
+            let callee = VirtAddr(found.near_branch_target());
+            let is_function = || self.program.table.at(callee).any(|symbol| symbol.kind == Kind::Function);
+            found.is_call_near() && (1..32).contains(&(callee - VirtAddr(found.next_ip()))) && !is_function()
+        };
         graph.blocks.values().any(|block| match block.departure {
+            _ if block.instructions.iter().any(is_trick) => true,
             Some(Departure::TailCall(target)) => self.may_return(target),
             Some(_) => true,
             // A path that was lost proves nothing.

@@ -14,6 +14,8 @@ mod sites;
 mod source;
 mod system;
 mod table;
+#[cfg(test)]
+pub(crate) mod tests;
 mod unwind;
 
 use std::collections::HashMap;

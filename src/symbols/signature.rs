@@ -6,7 +6,7 @@ use super::Program;
 use super::abi::{FLOAT_ARGUMENTS, INTEGER_ARGUMENTS};
 use super::dwarf::{Declared, Function, Place};
 use crate::addr::VirtAddr;
-use crate::expr::types::{Shape, TypeId, Types};
+use crate::expr::types::{Shape, Type, TypeId, Types};
 use crate::x86::{self, Bitness, Register};
 
 #[derive(Debug, Clone)]
@@ -58,12 +58,11 @@ impl Program {
         let is_contradicted =
             evidence.any(|((declared, stated), expected)| self.contradicts(declared, *stated, *expected));
         let is_trusted = is_conventional && !is_contradicted && !self.may_be_rearranged(&function, entry);
-        let parameters =
-            function.parameters.into_iter().zip(stated).zip(expected).map(|((declared, stated), expected)| Parameter {
-                name: declared.name,
-                ty: declared.ty,
-                home: stated.unwrap_or(if is_trusted { expected } else { Home::Unavailable }),
-            });
+        let is_widened = |ty: Type| function.is_old_style && matches!(ty.shape, Shape::Float) && ty.size == 4;
+        let parameters = function.parameters.iter().zip(stated).zip(expected).map(|((declared, stated), expected)| {
+            let home = stated.or(is_trusted.then_some(expected)).filter(|_| !is_widened(self.describe(declared.ty)));
+            Parameter { name: declared.name.clone(), ty: declared.ty, home: home.unwrap_or(Home::Unavailable) }
+        });
         // Every convention returns a scalar in the same place.
         let is_scalar = |ty| !matches!(self.describe(ty).shape, Shape::Record(_));
         let is_sure = |ty| is_conventional && (!is_contradicted || is_scalar(ty));

@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use iced_x86::{FlowControl, Instruction, Mnemonic, OpKind, Register};
+use iced_x86::{FlowControl, Instruction, OpKind};
 
-use super::{Bitness, decode, sweep};
+use super::{Bitness, decode, jump_tables};
 use crate::addr::VirtAddr;
 
 /// The program around a function.
@@ -67,7 +67,7 @@ pub(crate) type SeenTargets = BTreeMap<VirtAddr, BTreeSet<VirtAddr>>;
 impl Graph {
     /// Follows every path from the function's entry.
     pub fn recover(extent: Extent, code: &impl Code, seen: &SeenTargets) -> Self {
-        let tables = jump_tables(&extent, code);
+        let tables = jump_tables::find(&extent, code);
         let mut leaders = BTreeSet::from([extent.entry]);
         let mut reached = BTreeMap::new();
         let mut pending = vec![extent.entry];
@@ -137,66 +137,6 @@ fn flow(instruction: &Instruction, extent: &Extent, code: &impl Code, table: Opt
     successors.dedup();
     let departure = departure.or(outside.last().copied().map(Departure::TailCall));
     Block { instructions: vec![*instruction], successors, departure }
-}
-
-/// The targets of each indirect jump that goes through a table.
-///
-/// Compilers hoist a table's address far from its jump and often drop the bounds check, so tables are found by their
-/// contents: any address that the function mentions, at which entries lead to the function's own instructions.
-fn jump_tables(extent: &Extent, code: &impl Code) -> BTreeMap<VirtAddr, Vec<VirtAddr>> {
-    let in_range = |range: &Range<VirtAddr>| {
-        let bytes = code.bytes(range.start);
-        sweep(&bytes[..bytes.len().min((range.end - range.start) as usize)], range.start, extent.bitness)
-    };
-    let listing: Vec<Instruction> = extent.ranges.iter().flat_map(in_range).collect();
-    if !listing.iter().any(Instruction::is_jmp_near_indirect) {
-        return BTreeMap::new();
-    }
-    // The entry is left out: a table that holds it is one of function pointers.
-    let boundaries: BTreeSet<VirtAddr> =
-        listing.iter().map(|found| VirtAddr(found.ip())).filter(|addr| *addr != extent.entry).collect();
-    let mentioned: BTreeSet<VirtAddr> = listing.iter().filter_map(mentioned_address).collect();
-    let read_table = |start: VirtAddr| {
-        let bytes = code.bytes(start);
-        let room =
-            mentioned.range(start..).nth(1).map_or(bytes.len(), |next| bytes.len().min((*next - start) as usize));
-        let entries = |size: usize, base: VirtAddr| -> BTreeSet<VirtAddr> {
-            let number = |entry: &[u8]| entry.iter().rev().fold(0, |number, byte| number << 8 | u64::from(*byte));
-            let target =
-                |entry| if base == start { base + number(entry) as i32 as u64 } else { VirtAddr(number(entry)) };
-            bytes[..room].chunks_exact(size).map(target).take_while(|target| boundaries.contains(target)).collect()
-        };
-        let targets =
-            [entries(extent.bitness.word(), VirtAddr(0)), entries(4, start)].into_iter().max_by_key(BTreeSet::len)?;
-        (!targets.is_empty()).then(|| (start, Vec::from_iter(targets)))
-    };
-    let tables: BTreeMap<_, _> =
-        mentioned.iter().filter(|addr| !extent.contains(**addr)).filter_map(|addr| read_table(*addr)).collect();
-    let jumps = listing.iter().enumerate().filter(|(_, found)| found.is_jmp_near_indirect());
-    jumps
-        .filter_map(|(index, jump)| Some((VirtAddr(jump.ip()), table_of(&listing[..=index], &tables)?.clone())))
-        .collect()
-}
-
-fn mentioned_address(instruction: &Instruction) -> Option<VirtAddr> {
-    let has_memory = instruction.op_kinds().any(|kind| kind == OpKind::Memory);
-    let is_absolute = instruction.memory_displ_size() >= 4;
-    (has_memory && is_absolute).then(|| VirtAddr(instruction.memory_displacement64()))
-}
-
-/// The table behind the jump that ends `code`: one that its own block mentions, or last loaded into the register it indexes.
-fn table_of<'t>(code: &[Instruction], tables: &'t BTreeMap<VirtAddr, Vec<VirtAddr>>) -> Option<&'t Vec<VirtAddr>> {
-    let table = |instruction: &Instruction| tables.get(&mentioned_address(instruction)?);
-    let (jump, earlier) = code.split_last()?;
-    let straight = earlier.iter().rev().take(8).take_while(|found| found.flow_control() == FlowControl::Next);
-    let mut block = std::iter::once(jump).chain(straight);
-    block.clone().find_map(table).or_else(|| {
-        let base = block
-            .find(|found| found.memory_index() != Register::None && found.memory_index_scale() >= 4)?
-            .memory_base();
-        let loads_base = |found: &&Instruction| found.mnemonic() == Mnemonic::Lea && found.op0_register() == base;
-        earlier.iter().rev().filter(loads_base).find_map(table)
-    })
 }
 
 #[cfg(test)]

@@ -4,6 +4,7 @@ mod cpu;
 mod decode;
 mod emulate;
 pub(crate) mod graph;
+mod jump_tables;
 pub(crate) mod paging;
 mod register;
 pub(crate) mod step;

@@ -4,7 +4,9 @@ use std::collections::BTreeSet;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Mutex;
 
-use super::{Dwarf, Reader, Unit, string};
+use gimli::constants as dw;
+
+use super::{Die, Dwarf, Reader, Unit, string};
 use crate::symbols::demangle;
 use crate::sync::lock;
 
@@ -53,6 +55,7 @@ impl Dwarf {
             let wanted: BTreeSet<u64> =
                 files(unit).filter(|(_, path)| path.ends_with(&suffix)).map(|(index, _)| index).collect();
             let Some(program) = unit.line_program.as_ref().filter(|_| !wanted.is_empty()) else { continue };
+            let first_of_unit = found.len();
             let mut rows = program.clone().rows();
             let (mut start, mut sequence) = (None, Vec::new());
             while let Ok(Some((_, row))) = rows.next_row() {
@@ -64,8 +67,28 @@ impl Dwarf {
                     sequence.extend(row.line().map(|line| (line.get(), row.address())));
                 }
             }
+            // A line that only calls an inlined function may have no row of its own.
+            let listed: BTreeSet<u64> = found[first_of_unit..].iter().map(|(line, _)| *line).collect();
+            found.extend(
+                self.inlined_calls(unit, &wanted)
+                    .into_iter()
+                    .filter(|(line, addr)| !listed.contains(line) && is_kept(*addr)),
+            );
         }
         found
+    }
+
+    /// The line and address of each inlined call that is written in one of `files`.
+    fn inlined_calls(&self, unit: Unit<'_>, files: &BTreeSet<u64>) -> Vec<(u64, u64)> {
+        let (mut entries, mut calls) = (unit.entries(), Vec::new());
+        while let Ok(Some(entry)) = entries.next_dfs() {
+            if entry.tag() == dw::DW_TAG_inlined_subroutine {
+                let call = Die { dwarf: self, unit, entry: entry.clone() };
+                let is_wanted = call.number(dw::DW_AT_call_file).is_some_and(|file| files.contains(&file));
+                calls.extend(call.number(dw::DW_AT_call_line).zip(call.entry_address()).filter(|_| is_wanted));
+            }
+        }
+        calls
     }
 }
 

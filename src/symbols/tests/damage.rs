@@ -1,0 +1,105 @@
+//! Damaged images and symbol files are refused or read, but never panic or hang.
+
+use std::cell::RefCell;
+use std::ops::Range;
+
+use fastrand::Rng;
+use object::{Object, ObjectSection};
+
+use super::Workshop;
+use crate::config::{Guest, Text};
+use crate::expr::types::Shape;
+use crate::symbols::{Program, Want};
+use crate::x86::paging::tests::Ram;
+use crate::x86::{Cpu, Segment, efer};
+
+const ROUNDS: u64 = 400;
+
+/// The parts of `file` to aim at: most of an ELF file is padding.
+fn targets(file: &[u8]) -> Vec<Range<usize>> {
+    let mut parts = vec![0..file.len().min(400), file.len().saturating_sub(1200)..file.len()];
+    if let Ok(elf) = object::File::parse(file) {
+        let ranges = elf.sections().filter_map(|section| section.file_range()).filter(|(_, size)| *size > 0);
+        parts.extend(ranges.map(|(start, size)| start as usize..(start + size) as usize));
+    }
+    parts
+}
+
+fn damage(file: &[u8], rng: &mut Rng) -> Vec<u8> {
+    let (mut damaged, part) = (file.to_vec(), rng.choice(targets(file)).unwrap());
+    for _ in 0..rng.u32(1..8) {
+        let edges = [0, 1, u64::MAX, u64::MAX - 15, 1 << 63, 1 << 31, rng.u64(..)];
+        let (at, edge) = (rng.usize(part.clone()), rng.choice(edges).unwrap());
+        match rng.u8(..3) {
+            0 => damaged[at] ^= 1 << rng.u8(..8),
+            1 => damaged[at] = rng.u8(..),
+            _ => damaged[at & !7..].iter_mut().zip(edge.to_le_bytes()).for_each(|(byte, new)| *byte = new),
+        }
+    }
+    damaged.truncate(if rng.u8(..16) == 0 { rng.usize(..file.len()) } else { file.len() });
+    damaged
+}
+
+fn ask_everything(program: &Program, ram: &Ram) {
+    for at in ["*", "*+*", "_start+4", "0x401003", "calls.c:17", "flow.c:16", "nothing"] {
+        let _ = program.sites(&Text::new(at), Want::default());
+    }
+    program.table_instructions();
+    for addr in program.symbols().iter().map(|symbol| symbol.addr).chain([program.entry()]) {
+        let _ = (
+            program.graph(addr, &Default::default()),
+            program.locate(addr + 4),
+            program.label(addr + 4),
+            program.physical(addr),
+        );
+        let segments = [Segment::from_descriptor(8, 0x00af_9b00_0000_ffff); 6];
+        program.unwind(&Cpu { rip: (addr + 4).0, efer: efer::LMA, segments, ..Cpu::default() }, ram, 8);
+        for parameter in program.signature(addr).into_iter().flat_map(|signature| signature.parameters) {
+            let types = program.types().unwrap();
+            if let Shape::Pointer(Some(target)) = types.describe(parameter.ty).shape {
+                let _ = (types.describe(target), types.name(parameter.ty));
+            }
+        }
+    }
+}
+
+/// Damages the file `name` again and again, and loads `guest` each time.
+fn survive(shop: &Workshop, name: &str, guest: &Guest) {
+    let (intact, ram) = (shop.read(name), Ram(RefCell::new(vec![0; 4096])));
+    let mut loaded = 0;
+    for seed in 0..ROUNDS {
+        shop.write(name, damage(&intact, &mut Rng::with_seed(seed)));
+        let attempt =
+            std::panic::AssertUnwindSafe(|| Program::load(guest).map(|program| ask_everything(&program, &ram)));
+        loaded += u64::from(std::panic::catch_unwind(attempt).unwrap_or_else(|_| panic!("with seed {seed}")).is_ok());
+    }
+    assert!(0 < loaded && loaded < ROUNDS, "{loaded} of {ROUNDS} loaded");
+}
+
+#[test]
+fn damaged_images() {
+    let shop = Workshop::new();
+    let multiboot = format!("-static -m32 -O2 flow.c {}", crate::image::tests::multiboot(&shop));
+    let packed = "-static-pie -Wl,-z,pack-relative-relocs -O2 -gz flow.c";
+    for build in [
+        "-static -O2 calls.c",
+        "-static -fno-exceptions classes.cc",
+        "-static-pie -gdwarf-4 -Wl,--defsym=secret=0 types.c",
+        packed,
+        &multiboot,
+    ] {
+        shop.run(&format!("gcc -g -nostdlib -fdebug-prefix-map=$PWD=. {build} -o guest"));
+        survive(&shop, "guest", &shop.guest());
+    }
+    shop.write("guest", crate::image::tests::with_address_fields());
+    survive(&shop, "guest", &shop.guest());
+}
+
+#[test]
+fn damaged_symbol_files() {
+    let shop = Workshop::new();
+    shop.link("-g -fdebug-prefix-map=$PWD=. -O2 flow.c && nm -S guest > map && cp guest full && strip guest");
+    for name in ["map", "full"] {
+        survive(&shop, name, &Guest { symbols: Some(shop.path(name)), ..shop.guest() });
+    }
+}
