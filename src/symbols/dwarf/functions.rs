@@ -70,7 +70,7 @@ impl Dwarf {
             parameters,
             result: result.map(|ty| ty.type_id(file)),
             is_rust: root.language() == Some(dw::DW_LANG_Rust),
-            is_conventional: convention.is_none_or(|number| number == dw::DW_CC_normal.0.into())
+            is_conventional: convention.is_none_or(|number| number == u64::from(dw::DW_CC_normal.0))
                 && !["-mregparm", "-mabi=ms"].iter().any(|flag| producer.contains(flag)),
             is_old_style: root.is_c() && !die.origins().any(|origin| origin.flag(dw::DW_AT_prototyped)),
         })
