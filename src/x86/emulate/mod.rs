@@ -57,24 +57,16 @@ fn classify(instruction: &Instruction, bitness: Bitness) -> Option<Operation> {
         OpKind::Register => instruction.op_register(index).is_gpr(),
         _ => true,
     });
-    let is_near_branch = instruction.op0_kind() == OpKind::NearBranch64;
-    // Vendors disagree on what an operand-size prefix does to a branch, and only that makes one this long.
-    let is_short_form = instruction.len()
-        <= if instruction.is_jcc_near() {
-            6
-        } else if instruction.is_jcc_short() || instruction.is_jmp_short() {
-            2
-        } else {
-            5
-        };
     let is_relative_jump = instruction.is_jmp_short_or_near() || instruction.is_jcc_short_or_near();
     let has_condition = instruction.condition_code() != iced_x86::ConditionCode::None;
     let is_straight = instruction.flow_control() == FlowControl::Next;
     let moves_a_quadword = instruction.stack_pointer_increment().abs() == 8;
-    if instruction.has_lock_prefix() || !has_plain_operands || is_near_branch && !is_short_form {
+    if instruction.has_lock_prefix() || !has_plain_operands || may_be_narrow_branch(instruction, bitness) {
         return None;
     }
     Some(match instruction.mnemonic() {
+        // With a REX prefix, some CPUs take it for `xchg r8, rax`.
+        M::Pause if instruction.len() > 2 => return None,
         M::Nop | M::Pause | M::Endbr64 | M::Endbr32 => Operation::Nothing,
         M::Hlt => Operation::Halt,
         M::Cli => Operation::DisableInterrupts,
@@ -120,6 +112,28 @@ fn classify(instruction: &Instruction, bitness: Bitness) -> Option<Operation> {
             _ => return None,
         },
     })
+}
+
+/// Vendors disagree on what an operand-size prefix does to a 64-bit branch. iced-x86 drops it, but the length shows it.
+fn may_be_narrow_branch(instruction: &Instruction, bitness: Bitness) -> bool {
+    let plain = match instruction.code() {
+        _ if bitness != Bitness::Bits64 => return false,
+        _ if instruction.is_jcc_short() || instruction.is_jmp_short() => 2,
+        _ if instruction.is_jcc_near() => 6,
+        Code::Jmp_rel32_64 | Code::Call_rel32_64 => 5,
+        Code::Retnq => 1,
+        Code::Retnq_imm16 => 3,
+        Code::Jmp_rm64 | Code::Call_rm64 => {
+            let (base, index) = (instruction.memory_base(), instruction.memory_index());
+            let has_rex = [instruction.op0_register(), base, index].iter().any(|register| register.number() >= 8);
+            let has_sib = instruction.op0_kind() == OpKind::Memory
+                && (index != Register::None || matches!(base, Register::None | Register::RSP | Register::R12));
+            2 + usize::from(has_rex) + usize::from(has_sib) + instruction.memory_displ_size().min(4) as usize
+        }
+        _ => return false,
+    };
+    let harmless = [instruction.has_segment_prefix(), instruction.has_rep_prefix(), instruction.has_repne_prefix()];
+    instruction.len() > plain + harmless.into_iter().filter(|is_there| *is_there).count()
 }
 
 /// Whether [`emulate`] knows this form of instruction.

@@ -14,7 +14,7 @@ use crate::addr::PhysAddr;
 use crate::x86::paging::{entry, tests::Ram};
 use crate::x86::{Segment, cr0, decode, disassemble, efer};
 
-const CASES: usize = 150_000;
+const CASES: usize = 300_000;
 
 /// The only RAM there is.
 struct Data(u64, RefCell<[u8; DATA_SIZE]>);
@@ -53,19 +53,20 @@ fn operand(rng: &mut Rng) -> u64 {
     rng.choice(edges).unwrap()
 }
 
-/// Any prefixes, any opcode of the first two maps, and any operands.
-fn random_bytes(rng: &mut Rng) -> Vec<u8> {
-    const PREFIXES: [u8; 12] = [0x66, 0x66, 0x66, 0x66, 0x67, 0x67, 0xf2, 0xf3, 0xf0, 0x2e, 0x3e, 0x64];
+/// Any prefixes and operands, around any opcode of the first two maps or the start of one of `forms`.
+fn random_bytes(rng: &mut Rng, forms: &[Vec<u8>]) -> Vec<u8> {
+    const PREFIXES: [u8; 9] = [0x66, 0x67, 0x67, 0xf2, 0xf3, 0xf0, 0x2e, 0x3e, 0x64];
     let mut bytes = Vec::from_iter((0..rng.choice([0, 0, 0, 1, 1, 2]).unwrap()).map(|_| rng.choice(PREFIXES).unwrap()));
     bytes.extend(rng.bool().then(|| rng.u8(0x40..0x50)));
-    match rng.u32(..200) {
-        0 => bytes.extend([0xf3, 0x0f, 0x1e, rng.u8(0xfa..=0xfb)]),
-        // Groups, which hide eight operations behind one opcode.
-        1..30 => bytes.push(rng.choice([0x80, 0x81, 0x83, 0x8f, 0xc6, 0xc7, 0xf6, 0xf7, 0xfe, 0xff, 0xff]).unwrap()),
-        30..90 => bytes.extend([0x0f, rng.u8(..)]),
-        _ => bytes.push(rng.u8(..)),
+    match rng.u32(..4) {
+        0 => bytes.extend([0x0f, rng.u8(..), rng.u8(..)]),
+        1 => bytes.extend([rng.u8(..), rng.u8(..)]),
+        _ => {
+            bytes.extend(rng.choice(forms).unwrap());
+            // Another operand, under the same bits of ModRM that may select the operation.
+            *bytes.last_mut().unwrap() ^= if rng.bool() { rng.u8(..) & 0xc7 } else { 0 };
+        }
     }
-    bytes.extend(rng.bool().then(|| rng.u8(..)));
     bytes.extend((0..2).flat_map(|_| operand(rng).to_le_bytes()));
     bytes
 }
@@ -75,8 +76,8 @@ fn has_memory_operand(instruction: &Instruction) -> bool {
 }
 
 /// An instruction and a machine, steered so that it mostly stays within `native`'s code and data.
-fn random_case(rng: &mut Rng, native: &Native) -> Option<(Vec<u8>, Cpu, Data)> {
-    let (mut bytes, rip) = (random_bytes(rng), native.code + CODE_SIZE as u64 / 2);
+fn random_case(rng: &mut Rng, forms: &[Vec<u8>], native: &Native) -> Option<(Vec<u8>, Cpu, Data)> {
+    let (mut bytes, rip) = (random_bytes(rng, forms), native.code + CODE_SIZE as u64 / 2);
     let mut decoder = Decoder::with_ip(64, &bytes, rip, DecoderOptions::NONE);
     let instruction = decoder.decode();
     let constants = decoder.get_constant_offsets(&instruction);
@@ -134,8 +135,11 @@ fn form(instruction: &Instruction) -> (Code, bool) {
 #[test]
 fn agrees_with_this_cpu() {
     let (mut rng, native) = (Rng::with_seed(1), Native::new());
+    let (forms, starts): (Vec<_>, Vec<_>) = accepted_forms().into_iter().unzip();
     let mut compared = BTreeMap::new();
-    for (bytes, before, data) in std::iter::repeat_with(|| random_case(&mut rng, &native)).flatten().take(CASES) {
+    for (bytes, before, data) in
+        std::iter::repeat_with(|| random_case(&mut rng, &starts, &native)).flatten().take(CASES)
+    {
         let instruction = decode(&bytes, before.rip, Bitness::Bits64);
         let case = || {
             format!("{} ({bytes:02x?}) on {:x?}, flags {:#x}", disassemble(&instruction), before.general, before.rflags)
@@ -168,20 +172,23 @@ fn agrees_with_this_cpu() {
     }
     let never = BTreeSet::from_iter(compared.iter().filter(|(_, count)| **count == 0).map(|(form, _)| form.0));
     assert_eq!(never, [Code::Hlt, Code::Cli, Code::Sti].into());
-    let missed = Vec::from_iter(accepted_forms().into_iter().filter(|form| !compared.contains_key(form)));
+    let missed = Vec::from_iter(forms.into_iter().filter(|form| !compared.contains_key(form)));
     assert_eq!(missed, []);
 }
 
-/// Every form that [`classify`] accepts, found by trying each opcode with each kind of ModRM byte.
-fn accepted_forms() -> BTreeSet<(Code, bool)> {
-    let mut forms = BTreeSet::new();
+/// Every form that [`classify`] accepts and its first bytes, found by trying each opcode with each kind of ModRM byte.
+fn accepted_forms() -> BTreeMap<(Code, bool), Vec<u8>> {
+    let mut forms = BTreeMap::new();
     for prefix in [&[][..], &[0x66], &[0x48], &[0x41], &[0xf3]] {
         for (escape, opcode) in
             [&[][..], &[0x0f]].into_iter().flat_map(|escape| (0..=255).map(move |opcode| (escape, opcode)))
         {
             for modrm in (0..0x40).step_by(8).chain(0xc0..=0xff) {
-                let instruction = decode(&[prefix, escape, &[opcode, modrm], &[0; 12]].concat(), 0, Bitness::Bits64);
-                forms.extend(is_emulated(&instruction, Bitness::Bits64).then(|| form(&instruction)));
+                let start = [prefix, escape, &[opcode, modrm]].concat();
+                let instruction = decode(&[&start[..], &[0; 12]].concat(), 0, Bitness::Bits64);
+                if is_emulated(&instruction, Bitness::Bits64) {
+                    forms.entry(form(&instruction)).or_insert(start);
+                }
             }
         }
     }
