@@ -27,5 +27,5 @@ pub use hit::{CallbackResult, Hit};
 pub use recording::{
     Account, Argument, Crash, End, EndReason, ImageInfo, Phase, Record, Recording, SiteHits, StackFrame,
 };
-pub use report::{Filter, Records};
+pub use report::{CallStats, CallTree, Filter, FlowGraph, Format, Histogram, Records, Stats};
 pub use value::{Fault, FaultKind, Value};

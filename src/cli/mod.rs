@@ -12,8 +12,14 @@ use crate::error::Result;
 use crate::recording::Recording;
 use crate::text;
 
+mod calls;
+mod export;
+mod filters;
+mod graph;
 mod info;
 pub(crate) mod print;
+mod report;
+mod stats;
 
 /// The exit status when guestflow itself fails.
 const FAILURE: u8 = 125;
@@ -33,12 +39,27 @@ struct Cli {
 enum Command {
     /// Show how a recording was made, how the guest ended, and each probe's account
     Info(info::Args),
+    /// List records
+    Report(report::Args),
+    /// Write records to a file, for other programs or as a smaller recording
+    Export(export::Args),
+    /// Show each vCPU's calls as a tree, with arguments, results and durations
+    Calls(calls::Args),
+    /// Show counts and durations, or a histogram of a value
+    Stats(stats::Args),
+    /// Draw a function's flow graph, with its code and counts
+    Graph(graph::Args),
 }
 
 impl Command {
     fn run(self) -> Result<u8> {
         match self {
             Self::Info(args) => args.run(),
+            Self::Report(args) => args.run(),
+            Self::Export(args) => args.run(),
+            Self::Calls(args) => args.run(),
+            Self::Stats(args) => args.run(),
+            Self::Graph(args) => args.run(),
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::fs::{self, File};
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rustc_hash::FxHashMap;
 
@@ -20,7 +20,9 @@ const MAX_DAMAGE_WARNINGS: usize = 20;
 
 /// A recording, open for reading. Records stay in the file until they are asked for.
 pub struct Recording {
-    pub(crate) file: File,
+    file: File,
+    /// `None` for a file without a name.
+    pub(crate) path: Option<PathBuf>,
     pub(crate) name: String,
     pub(crate) header: Header,
     pub(crate) catalog: Catalog,
@@ -50,21 +52,22 @@ struct Damage {
 impl Recording {
     /// Opens and checks the file. A damaged or unfinished one opens with [`warnings`](Self::warnings).
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        let (path, name) = (path.as_ref(), path.as_ref().display().to_string());
-        let attempt = format!("cannot read {name}");
+        let path = path.as_ref();
+        let attempt = format!("cannot read {}", path.display());
         if !fs::metadata(path).context(&attempt)?.is_file() {
             bail!("{attempt}: it is not a regular file");
         }
         let file = File::open(path).context(&attempt)?;
         let length = file.metadata().context(&attempt)?.len();
-        Self::read(file, length, name, false)
+        Self::read(file, length, Some(path.into()), false)
     }
 
     /// Reads the first `length` bytes. A recording that `is_live` is expected to lack its end.
-    pub(super) fn read(file: File, length: u64, name: String, is_live: bool) -> Result<Self> {
+    pub(super) fn read(file: File, length: u64, path: Option<PathBuf>, is_live: bool) -> Result<Self> {
         let mut recording = Self {
             file,
-            name,
+            name: name(path.as_deref()),
+            path,
             header: Header::default(),
             catalog: Catalog::default(),
             item_frames: Vec::new(),
@@ -246,6 +249,11 @@ impl fmt::Debug for Recording {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Recording").field("name", &self.name).field("end", &self.end()).finish_non_exhaustive()
     }
+}
+
+/// What messages call the recording at `path`.
+pub(super) fn name(path: Option<&Path>) -> String {
+    path.map_or_else(|| "the temporary recording".into(), |path| path.display().to_string())
 }
 
 /// The items in a frame's body, stepping over unknown kinds. `None` stands for one that cannot be read.

@@ -157,11 +157,11 @@ impl Recorder {
 
     /// Everything recorded so far.
     pub fn snapshot(&self) -> Result<Recording> {
-        let (file, length, name) = self.shared.with_sink(|sink| {
+        let (file, length, path) = self.shared.with_sink(|sink| {
             self.shared.write(sink, self.shared.lanes.drain(), true)?;
-            Ok((sink.writer.out.try_clone()?, sink.writer.length, sink.name()))
+            Ok((sink.writer.out.try_clone()?, sink.writer.length, sink.path.clone()))
         })?;
-        Recording::read(file, length, name, true)
+        Recording::read(file, length, path, true)
     }
 
     /// Completes the file. Later calls only read it again.

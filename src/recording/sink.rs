@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 use super::catalog::{Catalog, Item, Totals};
 use super::lanes::Batch;
 use super::model::{End, Header, ModuleId, SiteId};
-use super::reader::Recording;
+use super::reader::{Recording, name};
 use super::record::Record;
 use super::writer::Writer;
 use crate::error::{Context, Result, bail};
@@ -20,7 +20,7 @@ const COMPACTION_FLOOR: u64 = 32 << 20;
 
 pub(super) struct Sink {
     /// `None` for a file without a name.
-    path: Option<PathBuf>,
+    pub path: Option<PathBuf>,
     pub writer: Writer<File>,
     catalog: Catalog,
     /// Hits that the file's totals do not show yet.
@@ -106,7 +106,7 @@ impl Sink {
 
     /// What has been written so far.
     pub fn read(&self) -> Result<Recording> {
-        Recording::read(self.writer.out.try_clone()?, self.writer.length, self.name(), true)
+        Recording::read(self.writer.out.try_clone()?, self.writer.length, self.path.clone(), true)
     }
 
     /// Replaces the file by a copy without the evicted rows, if they are a tenth of all or more.
@@ -144,10 +144,6 @@ impl Sink {
         // Some file systems report a full disk only now.
         if self.path.is_some() { self.writer.out.sync_data() } else { Ok(()) }
     }
-}
-
-fn name(path: Option<&Path>) -> String {
-    path.map_or_else(|| "the temporary recording".into(), |path| path.display().to_string())
 }
 
 /// Starts a new file with `begin`, and only then gives it the name `path`.

@@ -1,0 +1,36 @@
+//! `guestflow calls`.
+
+use std::path::PathBuf;
+
+use super::filters::Filters;
+use crate::error::Result;
+use crate::report::CallTree;
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    /// The recording
+    #[arg(value_name = "REC")]
+    recording: PathBuf,
+    /// Show only this many levels
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    depth: Option<u32>,
+    /// Show only the calls of these functions, and what they call
+    #[arg(long, value_name = "GLOB")]
+    function: Option<String>,
+    #[command(flatten)]
+    filters: Filters,
+}
+
+impl Args {
+    pub fn run(self) -> Result<u8> {
+        let recording = super::open(&self.recording)?;
+        let tree = self.depth.into_iter().fold(CallTree::new(self.filters.into()), CallTree::depth);
+        let tree = self.function.into_iter().fold(tree, CallTree::function);
+        super::to_stdout(|out| {
+            if tree.write(&recording, out)? == 0 {
+                super::say("there are no calls to show; a probe with `when = \"call\"` records them");
+            }
+            Ok(())
+        })
+    }
+}

@@ -1,0 +1,77 @@
+//! The filter options of every command that reads records.
+
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use crate::error::{Error, Result, bail};
+use crate::recording::Phase;
+use crate::report::Filter;
+use crate::units;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Filters")]
+pub(super) struct Filters {
+    /// Record numbers: N, or an inclusive range A..B from which an end may be left out
+    #[arg(long, value_name = "RANGE", value_parser = numbers)]
+    seq: Vec<RangeInclusive<u64>>,
+    /// Time since the guest started, such as 1.5ms..2s; a bare number is in nanoseconds
+    #[arg(long, value_name = "RANGE", value_parser = times)]
+    time: Vec<RangeInclusive<u64>>,
+    /// Addresses: a number, a symbol with its whole size, symbol+offset, or a range of those
+    #[arg(long, value_name = "RANGE")]
+    addr: Vec<String>,
+    /// vCPU numbers
+    #[arg(long, value_name = "RANGE", value_parser = numbers)]
+    vcpu: Vec<RangeInclusive<u64>>,
+    /// Probe names, with * and ?
+    #[arg(long, value_name = "GLOB")]
+    probe: Vec<String>,
+    /// before, after, enter, return, block, marker or sample
+    #[arg(long)]
+    phase: Vec<Phase>,
+    /// An expression over fields, captured values and symbols, such as 'rdi > 4096 && vcpu == 1'
+    #[arg(long = "where", value_name = "EXPR", allow_hyphen_values = true)]
+    condition: Vec<String>,
+    /// One matching filter is enough
+    #[arg(long)]
+    any: bool,
+    /// Negate the combined result
+    #[arg(long)]
+    invert: bool,
+}
+
+impl From<Filters> for Filter {
+    fn from(options: Filters) -> Self {
+        let narrow = |vcpu: &u64| u32::try_from(*vcpu).unwrap_or(u32::MAX);
+        let mut filter = options.seq.into_iter().fold(Self::new(), Self::seq);
+        filter = options.time.into_iter().fold(filter, Self::time_ns);
+        filter = options.addr.into_iter().fold(filter, Self::at);
+        filter = options.vcpu.iter().map(|range| narrow(range.start())..=narrow(range.end())).fold(filter, Self::vcpu);
+        filter = options.probe.into_iter().fold(filter, Self::probe);
+        filter = options.phase.into_iter().fold(filter, Self::phase);
+        filter = options.condition.into_iter().fold(filter, Self::condition);
+        filter = if options.any { filter.any() } else { filter };
+        if options.invert { filter.invert() } else { filter }
+    }
+}
+
+fn range(text: &str, parse: impl Fn(&str) -> Result<u64>) -> Result<RangeInclusive<u64>> {
+    let Some((first, last)) = text.split_once("..") else { return parse(text).map(|only| only..=only) };
+    let end = |text: &str, open| if text.trim().is_empty() { Ok(open) } else { parse(text) };
+    let range = end(first, 0)?..=end(last, u64::MAX)?;
+    if range.is_empty() {
+        bail!("the range is empty; put the lower end first");
+    }
+    Ok(range)
+}
+
+fn numbers(text: &str) -> Result<RangeInclusive<u64>> {
+    range(text, |end| {
+        units::parse_number(end)
+            .ok_or_else(|| Error::new(format!("`{end}` is not a number; write 7, 7..9, 7.. or ..9")))
+    })
+}
+
+fn times(text: &str) -> Result<RangeInclusive<u64>> {
+    range(text, |end| Ok(units::parse_duration(end, Duration::from_nanos(1))?.as_nanos() as u64))
+}

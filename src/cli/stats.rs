@@ -1,0 +1,40 @@
+//! `guestflow stats`.
+
+use std::path::PathBuf;
+
+use super::filters::Filters;
+use super::print;
+use crate::error::Result;
+
+const TABLE_ROWS: usize = 30;
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    /// The recording
+    #[arg(value_name = "REC")]
+    recording: PathBuf,
+    /// Show a histogram of this expression, written as for --where
+    #[arg(long, value_name = "EXPR", allow_hyphen_values = true)]
+    by: Option<String>,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    /// The most rows of each table [default: 30, and all with --json]
+    #[arg(long, value_name = "N")]
+    limit: Option<usize>,
+    #[command(flatten)]
+    filters: Filters,
+}
+
+impl Args {
+    pub fn run(self) -> Result<u8> {
+        let (recording, filter) = (super::open(&self.recording)?, self.filters.into());
+        let histogram = self.by.as_ref().map(|by| recording.histogram(&filter, by)).transpose()?.unwrap_or_default();
+        let limit = self.limit.unwrap_or(if self.json { usize::MAX } else { TABLE_ROWS });
+        super::to_stdout(|out| match &self.by {
+            _ if self.json => recording.stats(&filter)?.write_json(&histogram, limit, out),
+            Some(by) => histogram.write_table(by, limit, print::width(), out),
+            None => recording.stats(&filter)?.write_tables(limit, print::width(), out),
+        })
+    }
+}

@@ -1,0 +1,173 @@
+//! Calls as an indented tree for each vCPU.
+
+use std::collections::BTreeMap;
+use std::io::Write;
+
+use wildmatch::WildMatch;
+
+use super::matcher::{Matcher, is_named};
+use super::{Filter, table};
+use crate::error::{Result, bail};
+use crate::recording::{Cursor, Entry, Phase, Record, Recording, Selection, Site, Summary};
+use crate::{text, units};
+
+/// Past this many open calls the oldest is forgotten, since a guest can leave any number open.
+pub(super) const MAX_OPEN: usize = 1 << 18;
+/// Deeper levels show their number instead of more indentation.
+const MAX_INDENT: u32 = 32;
+
+/// Which part of the call tree to write. A call is in it if its enter or its return passes the filter.
+#[derive(Debug, Clone, Default)]
+#[must_use]
+pub struct CallTree {
+    filter: Filter,
+    depth: Option<u32>,
+    function: Option<String>,
+}
+
+impl CallTree {
+    /// The calls that pass `filter`.
+    pub fn new(filter: Filter) -> Self {
+        Self { filter, ..Self::default() }
+    }
+
+    /// Keeps only this many levels.
+    pub fn depth(self, levels: u32) -> Self {
+        Self { depth: Some(levels), ..self }
+    }
+
+    /// Keeps only the calls of the functions that match `glob`, and what they call.
+    pub fn function(self, glob: impl Into<String>) -> Self {
+        Self { function: Some(glob.into()), ..self }
+    }
+
+    /// Writes the tree as text, and returns how many calls it shows.
+    pub fn write(&self, recording: &Recording, out: &mut dyn Write) -> Result<u64> {
+        let (catalog, matcher) = (&recording.catalog, Matcher::new(recording, &self.filter)?);
+        let roots = self.function.as_deref().map(|glob| (glob, WildMatch::new(glob)));
+        let is_root =
+            |name: &str| roots.as_ref().is_none_or(|(glob, pattern)| is_named(name, glob) || pattern.matches(name));
+        let entered = catalog.sites.values().filter(|site| site.phase == Phase::Enter);
+        let functions =
+            entered.map(|site| catalog.place(site.place).map_or(site.addr.to_string(), |place| place.function.clone()));
+        if let Some(glob) = self.function.as_ref().filter(|_| !functions.clone().any(|name| is_root(&name))) {
+            bail!("no traced function matches `{glob}`{}", text::suggestion(glob, functions));
+        }
+
+        let mut calls = 0;
+        for vcpu in (0..64).filter(|vcpu| recording.vcpus >> vcpu & 1 == 1) {
+            let mut tree = Tree { out, vcpu: Some(vcpu), open: BTreeMap::new(), pending: None, calls: 0 };
+            let mut cursor = Cursor::new(recording);
+            while let Some((entry, site)) = cursor.next(&CallsOn(vcpu))? {
+                let record = Record::new(entry, site, catalog);
+                let outer = record.parent().and_then(|parent| tree.open.get(&parent)).copied().unwrap_or_default();
+                let is_inside = outer.is_inside || is_root(&name(&record));
+                let level = outer.level + u32::from(outer.is_shown);
+                let is_shown =
+                    is_inside && self.depth.is_none_or(|depth| level < depth) && matcher.includes(entry, site);
+                let call = Call { level, is_inside, is_shown };
+                if site.phase == Phase::Enter { tree.enter(record, call)? } else { tree.leave(&record, call)? }
+            }
+            tree.write_pending()?;
+            calls += tree.calls;
+        }
+        Ok(calls)
+    }
+}
+
+/// The enters and returns of one vCPU.
+struct CallsOn(u32);
+
+impl Selection for CallsOn {
+    fn may_be_in(&self, summary: &Summary) -> bool {
+        summary.vcpus >> self.0 & 1 == 1 && summary.phases & (1 << Phase::Enter as u32 | 1 << Phase::Return as u32) != 0
+    }
+
+    fn includes(&self, entry: &Entry, site: &Site) -> bool {
+        entry.row.vcpu == self.0 && matches!(site.phase, Phase::Enter | Phase::Return)
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+struct Call {
+    /// How many of the calls around it are shown.
+    level: u32,
+    /// Whether it is one of the chosen functions, or within one.
+    is_inside: bool,
+    is_shown: bool,
+}
+
+struct Tree<'a> {
+    out: &'a mut dyn Write,
+    /// Taken when the heading is written.
+    vcpu: Option<u32>,
+    open: BTreeMap<u64, Call>,
+    /// The last enter, held back in case its return can share the line.
+    pending: Option<(Record, u32)>,
+    calls: u64,
+}
+
+impl Tree<'_> {
+    fn enter(&mut self, record: Record, call: Call) -> Result<()> {
+        self.open.extend(record.id().map(|id| (id, call)));
+        if self.open.len() > MAX_OPEN {
+            self.open.pop_first();
+        }
+        if call.is_shown {
+            self.write_pending()?;
+            self.pending = Some((record, call.level));
+            self.calls += 1;
+        }
+        Ok(())
+    }
+
+    /// `alone` is how the return would be shown without its enter.
+    fn leave(&mut self, record: &Record, alone: Call) -> Result<()> {
+        let entered = record.id().and_then(|id| self.open.remove(&id));
+        if let Some((enter, level)) = self.pending.take_if(|(enter, _)| entered.is_some() && enter.id() == record.id())
+        {
+            return self.line(record.duration_ns(), level, &(invocation(&enter) + &result(record)));
+        }
+        let (level, start) = match entered {
+            Some(Call { is_shown: true, level, .. }) => (level, format!("}} {}", name(record))),
+            Some(Call { is_inside: false, .. }) => return Ok(()),
+            _ if alone.is_shown => {
+                self.calls += 1;
+                (alone.level, format!("{}(…)", name(record)))
+            }
+            _ => return Ok(()),
+        };
+        self.write_pending()?;
+        self.line(record.duration_ns(), level, &(start + &result(record)))
+    }
+
+    fn write_pending(&mut self) -> Result<()> {
+        let Some((enter, level)) = self.pending.take() else { return Ok(()) };
+        let ending = if enter.never_returned() { "  (never returned)" } else { " {" };
+        self.line(None, level, &(invocation(&enter) + ending))
+    }
+
+    fn line(&mut self, duration_ns: Option<u64>, level: u32, text: &str) -> Result<()> {
+        if let Some(vcpu) = self.vcpu.take() {
+            writeln!(self.out, "vCPU {vcpu}")?;
+        }
+        let (duration, indent) =
+            (duration_ns.map(units::duration).unwrap_or_default(), 2 * level.min(MAX_INDENT) as usize);
+        let number = if level > MAX_INDENT { format!("[{level}] ") } else { String::new() };
+        Ok(writeln!(self.out, "{duration:>9}  {:indent$}{number}{}", "", text::printable(text))?)
+    }
+}
+
+fn name(record: &Record) -> String {
+    record.function().map_or_else(|| record.addr().to_string(), Into::into)
+}
+
+fn invocation(enter: &Record) -> String {
+    format!("{}({})", name(enter), table::values(enter).collect::<Vec<_>>().join(", "))
+}
+
+fn result(record: &Record) -> String {
+    let value = record.value("retval").map(|value| format!(" = {}", value.quoted()));
+    let others: Vec<_> = table::values(record).filter(|value| !value.starts_with("retval=")).collect();
+    value.unwrap_or_default() + &if others.is_empty() { String::new() } else { format!("  [{}]", others.join(", ")) }
+}

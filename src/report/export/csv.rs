@@ -1,0 +1,92 @@
+//! One row per record: the fixed columns, then one for each name that the recording's probes capture.
+
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+
+use rustc_hash::FxHashMap;
+
+use crate::error::{Error, Result};
+use crate::recording::{Record, Recording, StackFrame};
+use crate::text;
+use crate::value::Value;
+
+type Cell = fn(&Record) -> Option<String>;
+
+const COLUMNS: &[(&str, Cell)] = &[
+    ("seq", |record| Some(record.seq().to_string())),
+    ("time_ns", |record| Some(record.time_ns().to_string())),
+    ("vcpu", |record| Some(record.vcpu().to_string())),
+    ("module", |record| Some(inert(record.module()))),
+    ("probe", |record| Some(inert(record.probe()))),
+    ("phase", |record| Some(record.phase().name().into())),
+    ("addr", |record| Some(record.addr().to_string())),
+    ("symbol", |record| record.symbol().map(inert)),
+    ("id", |record| Some(record.id()?.to_string())),
+    ("parent", |record| Some(record.parent()?.to_string())),
+    ("depth", |record| Some(record.depth()?.to_string())),
+    ("caller", |record| Some(inert(&frame(record.caller()?)))),
+    ("duration_ns", |record| Some(record.duration_ns()?.to_string())),
+    ("overhead_ns", |record| Some(record.overhead_ns()?.to_string())),
+    ("never_returned", |record| record.never_returned().then(|| "true".into())),
+    ("stack", |record| Some(inert(&record.stack().map(frame).collect::<Vec<_>>().join(";")))),
+    ("range", |record| record.range().map(inert)),
+    ("correlation", |record| Some(format!("{:#x}", record.correlation()?))),
+    ("error", |record| record.error().map(inert)),
+    ("file", |record| record.file().map(inert)),
+    ("line", |record| Some(record.line()?.to_string())),
+];
+
+fn frame(frame: StackFrame) -> String {
+    frame.symbol.map_or_else(|| frame.addr.to_string(), Into::into)
+}
+
+/// Text that neither steers a terminal nor runs as a formula in a spreadsheet.
+fn inert(text: &str) -> String {
+    let text = text::printable_lines(text);
+    let is_formula = text.starts_with('\t') || text.trim_start().starts_with(['=', '+', '-', '@']);
+    if is_formula { format!("'{text}") } else { text.into() }
+}
+
+/// Keeps a broken pipe recognisable.
+fn cause(error: csv::Error) -> Error {
+    match error.kind() {
+        csv::ErrorKind::Io(cause) => io::Error::new(cause.kind(), error).into(),
+        _ => io::Error::from(error).into(),
+    }
+}
+
+/// Returns how many records it wrote.
+pub(crate) fn write(
+    recording: &Recording,
+    records: impl Iterator<Item = Result<Record>>,
+    out: &mut dyn Write,
+) -> Result<u64> {
+    let mut cells: Vec<String> = COLUMNS.iter().map(|(name, _)| (*name).into()).collect();
+    let mut captured = FxHashMap::default();
+    for field in recording.catalog.fields.iter().collect::<BTreeMap<_, _>>().into_values() {
+        captured.entry(field.name.as_str()).or_insert_with(|| {
+            let is_taken = COLUMNS.iter().any(|(name, _)| *name == field.name);
+            cells.push(if is_taken { format!("values.{}", field.name) } else { inert(&field.name) });
+            cells.len() - 1
+        });
+    }
+    let (mut writer, mut count) = (csv::Writer::from_writer(out), 0);
+    writer.write_record(&cells).map_err(cause)?;
+    for record in records {
+        let record = record?;
+        cells.fill(String::new());
+        for (cell, (_, get)) in cells.iter_mut().zip(COLUMNS) {
+            *cell = get(&record).unwrap_or_default();
+        }
+        for argument in record.arguments() {
+            cells[captured[argument.name]] = match argument.value {
+                Value::Text(text) | Value::Enum(_, text) => inert(text),
+                number => number.to_string(),
+            };
+        }
+        writer.write_record(&cells).map_err(cause)?;
+        count += 1;
+    }
+    writer.flush()?;
+    Ok(count)
+}

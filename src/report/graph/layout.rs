@@ -1,0 +1,215 @@
+//! Layered layout: boxes go into rows so that edges point down, and each row is ordered and spaced to keep them short.
+//!
+//! An edge that crosses rows has a thin node in each. Edges to one target share those, which keeps the many jumps to a
+//! loop's head or a function's exit to one line.
+
+use rustc_hash::FxHashMap;
+
+/// Boxes and thin nodes together.
+const MAX_NODES: usize = 100_000;
+const ORDERING_SWEEPS: usize = 24;
+const SPACING_SWEEPS: usize = 60;
+const BOX_MARGIN: f64 = 14.0;
+const LINE_MARGIN: f64 = 6.0;
+
+#[derive(Default)]
+pub(super) struct Node {
+    pub row: usize,
+    /// Of the centre.
+    pub x: f64,
+    /// Zero for a thin node.
+    pub width: f64,
+    above: Vec<usize>,
+    below: Vec<usize>,
+}
+
+/// An edge, or the part of one, between neighbouring rows.
+#[derive(Clone, Copy)]
+pub(super) struct Link {
+    pub from: usize,
+    pub to: usize,
+    /// The edge that it belongs to, as source and target. It is the first, if several share the link.
+    pub edge: (usize, usize),
+}
+
+pub(super) struct Layout {
+    /// The boxes under their given indices, then the thin nodes.
+    pub nodes: Vec<Node>,
+    pub links: Vec<Link>,
+    pub rows: Vec<Vec<usize>>,
+}
+
+/// `None` if the graph is too large. Edges from a box to itself are left out.
+pub(super) fn arrange(widths: &[f64], successors: &[&[usize]]) -> Option<Layout> {
+    let order = reverse_postorder(successors);
+    let rows = assign_rows(successors, &order);
+    let nodes = widths.iter().zip(&rows).map(|(&width, &row)| Node { row, width, ..Node::default() }).collect();
+    let mut layout =
+        Layout { nodes, links: Vec::new(), rows: vec![Vec::new(); rows.iter().max().map_or(0, |last| last + 1)] };
+    let mut thin = FxHashMap::default();
+    for &source in &order {
+        layout.rows[rows[source]].push(source);
+        for &target in successors[source].iter().filter(|target| **target != source) {
+            layout.route((source, target), &mut thin);
+            if layout.nodes.len().max(layout.links.len() / 2) > MAX_NODES {
+                return None;
+            }
+        }
+    }
+    layout.order_rows();
+    layout.space_rows();
+    Some(layout)
+}
+
+/// An order in which only the edges that close a loop lead back.
+fn reverse_postorder(successors: &[&[usize]]) -> Vec<usize> {
+    let (mut seen, mut order) = (vec![false; successors.len()], Vec::new());
+    for root in 0..successors.len() {
+        if std::mem::replace(&mut seen[root], true) {
+            continue;
+        }
+        let mut path = vec![(root, successors[root].iter())];
+        while let Some((node, rest)) = path.last_mut() {
+            match rest.find(|next| !seen[**next]) {
+                Some(&next) => {
+                    seen[next] = true;
+                    path.push((next, successors[next].iter()));
+                }
+                None => {
+                    order.push(*node);
+                    path.pop();
+                }
+            }
+        }
+    }
+    order.reverse();
+    order
+}
+
+/// Each node goes one row below the lowest of those that lead forward to it.
+fn assign_rows(successors: &[&[usize]], order: &[usize]) -> Vec<usize> {
+    let (mut rows, mut placed) = (vec![0; order.len()], vec![false; order.len()]);
+    for &node in order {
+        placed[node] = true;
+        for &next in successors[node].iter().filter(|next| !placed[**next]) {
+            rows[next] = rows[next].max(rows[node] + 1);
+        }
+    }
+    rows
+}
+
+impl Layout {
+    /// Links the source to the target, or to the first thin node that already leads there.
+    fn route(&mut self, edge @ (mut from, target): (usize, usize), thin: &mut FxHashMap<(usize, usize), usize>) {
+        let (goal, downward) = (self.nodes[target].row, self.nodes[from].row < self.nodes[target].row);
+        loop {
+            let row = if downward { self.nodes[from].row + 1 } else { self.nodes[from].row - 1 };
+            let known = if row == goal { Some(target) } else { thin.get(&(target, row)).copied() };
+            let to = known.unwrap_or(self.nodes.len());
+            if known.is_none() {
+                self.nodes.push(Node { row, ..Node::default() });
+                self.rows[row].push(to);
+                thin.insert((target, row), to);
+            }
+            let (upper, lower) = if downward { (from, to) } else { (to, from) };
+            self.nodes[upper].below.push(lower);
+            self.nodes[lower].above.push(upper);
+            self.links.push(Link { from, to, edge });
+            if known.is_some() {
+                return;
+            }
+            from = to;
+        }
+    }
+
+    /// Sorts each row by where its neighbours are, down and up in turn, and keeps the order with the fewest crossings.
+    fn order_rows(&mut self) {
+        let mut place = vec![0; self.nodes.len()];
+        let number =
+            |row: &[usize], place: &mut [usize]| row.iter().enumerate().for_each(|(index, node)| place[*node] = index);
+        self.rows.iter().for_each(|row| number(row, &mut place));
+        let mut best = (usize::MAX, Vec::new());
+        for sweep in 0..ORDERING_SWEEPS {
+            let (downward, count) = (sweep % 2 == 0, self.rows.len());
+            for index in 0..count {
+                let row = &mut self.rows[if downward { index } else { count - 1 - index }];
+                // A node without neighbours on that side stays beside the one before it.
+                let mut key = 0;
+                let keyed = row.iter().map(|&node| {
+                    let neighbours = if downward { &self.nodes[node].above } else { &self.nodes[node].below };
+                    let sum: usize = neighbours.iter().map(|other| place[*other] << 10).sum();
+                    key = sum.checked_div(neighbours.len()).unwrap_or(key);
+                    (key, node)
+                });
+                let mut keyed: Vec<_> = keyed.collect();
+                keyed.sort_by_key(|(key, _)| *key);
+                *row = keyed.into_iter().map(|(_, node)| node).collect();
+                number(row, &mut place);
+            }
+            let crossings = self.rows.iter().map(|row| self.crossings_below(row, &place)).sum();
+            if crossings < best.0 {
+                best = (crossings, self.rows.clone());
+            }
+        }
+        self.rows = best.1;
+    }
+
+    fn crossings_below(&self, row: &[usize], place: &[usize]) -> usize {
+        let (mut earlier, mut crossings) = (Vec::new(), 0);
+        for node in row {
+            let ends = self.nodes[*node].below.iter().map(|other| place[*other]);
+            crossings +=
+                ends.clone().map(|end| earlier.len() - earlier.partition_point(|other| *other <= end)).sum::<usize>();
+            ends.for_each(|end| earlier.insert(earlier.partition_point(|other| *other <= end), end));
+        }
+        crossings
+    }
+
+    fn space_rows(&mut self) {
+        for sweep in 0..SPACING_SWEEPS {
+            // At first every link pulls like a spring. Later the nearly straight ones pull hardest, and so become straight.
+            let slack = 2000.0 * 0.88f64.powi(sweep as i32);
+            for index in 0..self.rows.len() {
+                self.space_row(if sweep % 2 == 0 { index } else { self.rows.len() - 1 - index }, slack);
+            }
+        }
+        let left = self.nodes.iter().map(|node| node.x - node.width / 2.0).fold(f64::INFINITY, f64::min);
+        self.nodes.iter_mut().for_each(|node| node.x -= left);
+    }
+
+    /// Moves each node as near to its neighbours as the row's order allows: nodes that would overlap move as one.
+    fn space_row(&mut self, row: usize, slack: f64) {
+        struct Group {
+            members: usize,
+            weight: f64,
+            /// The weighted sum of the shifts that its members want.
+            pull: f64,
+        }
+        let (mut groups, mut edge) = (Vec::<Group>::new(), 0.0);
+        for &index in &self.rows[row] {
+            let node = &self.nodes[index];
+            let half = node.width / 2.0 + if node.width > 0.0 { BOX_MARGIN } else { LINE_MARGIN };
+            let packed = edge + half;
+            let mut group = Group { members: 1, weight: 1e-9, pull: 1e-9 * (node.x - packed) };
+            for other in node.above.iter().chain(&node.below).map(|other| &self.nodes[*other]) {
+                let stiffness = if node.width + other.width == 0.0 { 3.0 } else { 1.0 };
+                let weight = stiffness / (slack + (other.x - node.x).abs());
+                group.weight += weight;
+                group.pull += weight * (other.x - packed);
+            }
+            while let Some(left) = groups.pop_if(|left| left.pull / left.weight > group.pull / group.weight) {
+                group = Group {
+                    members: left.members + group.members,
+                    weight: left.weight + group.weight,
+                    pull: left.pull + group.pull,
+                };
+            }
+            groups.push(group);
+            (self.nodes[index].x, edge) = (packed, packed + half);
+        }
+        let shifts = groups.iter().flat_map(|group| std::iter::repeat_n(group.pull / group.weight, group.members));
+        for (index, shift) in self.rows[row].iter().zip(shifts) {
+            self.nodes[*index].x += shift;
+        }
+    }
+}

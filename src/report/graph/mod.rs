@@ -1,0 +1,176 @@
+//! A function's flow graph, with its code and how often each block ran.
+
+mod dot;
+mod layout;
+mod svg;
+
+use std::io::Write;
+
+use rustc_hash::FxHashMap;
+
+use super::matcher::{Matcher, is_named};
+use super::{Filter, columns, hits};
+use crate::addr::VirtAddr;
+use crate::error::{Result, bail};
+use crate::recording::{Catalog, Cursor, FunctionGraph, GraphBlock, Phase, Recording, SiteId};
+use crate::{text, units};
+
+/// A longer line of code or source is cut.
+const MAX_COLUMNS: usize = 60;
+
+/// A function's blocks, ready to be drawn.
+#[derive(Debug, Clone)]
+pub struct FlowGraph {
+    name: String,
+    /// The entry is first.
+    blocks: Vec<Block>,
+    hottest: u64,
+}
+
+#[derive(Debug, Clone)]
+struct Block {
+    start: VirtAddr,
+    title: String,
+    /// `None` if no probe watched it.
+    count: Option<u64>,
+    lines: Vec<Line>,
+    /// Indices of blocks.
+    successors: Vec<usize>,
+    /// The successor that is reached without a jump, where the block ends in a condition.
+    falls_to: Option<usize>,
+    exits: bool,
+}
+
+#[derive(Debug, Clone)]
+struct Line {
+    text: String,
+    is_source: bool,
+}
+
+impl Recording {
+    /// The graph of `function`, a name or an address, with the counts of the hits that pass `filter`.
+    pub fn flow_graph(&self, function: &str, filter: &Filter) -> Result<FlowGraph> {
+        let (graph, matcher) = (find(&self.catalog, function)?, Matcher::new(self, filter)?);
+        let (mut hits, mut cursor) = (hits::counted(&self.catalog, &matcher), Cursor::new(self));
+        while let Some((entry, _)) = cursor.next(&matcher)? {
+            *hits.entry(entry.row.site).or_default() += 1;
+        }
+        Ok(FlowGraph::new(graph, &arrivals(&self.catalog, &hits)))
+    }
+}
+
+fn find<'a>(catalog: &'a Catalog, function: &str) -> Result<&'a FunctionGraph> {
+    let is_it = |graph: &&FunctionGraph| {
+        is_named(&graph.name, function) || units::parse_number(function) == Some(graph.entry.0)
+    };
+    match catalog.graphs.values().filter(is_it).collect::<Vec<_>>()[..] {
+        [graph] => Ok(graph),
+        [] => bail!(
+            "the recording has no flow graph of `{function}` (a probe with `when = \"blocks\"` stores one){}",
+            text::suggestion(function, catalog.graphs.values().map(|graph| &graph.name))
+        ),
+        [first, second, ..] => {
+            bail!(
+                "several functions are named `{function}`; give an address, such as {} or {}",
+                first.entry,
+                second.entry
+            )
+        }
+    }
+}
+
+/// How often execution reached each watched address, by the probe that saw the most.
+fn arrivals(catalog: &Catalog, hits: &FxHashMap<SiteId, u64>) -> FxHashMap<VirtAddr, u64> {
+    let mut arrivals = FxHashMap::default();
+    for (id, site) in
+        catalog.sites.iter().filter(|(_, site)| matches!(site.phase, Phase::Before | Phase::Enter | Phase::Block))
+    {
+        let count = arrivals.entry(site.addr).or_default();
+        *count = hits.get(id).copied().unwrap_or(0).max(*count);
+    }
+    arrivals
+}
+
+fn label(text: &str) -> String {
+    let text = text.replace('\t', " ").replace(['\u{fffe}', '\u{ffff}'], "\u{fffd}");
+    columns::shorten(&text::printable(&text), MAX_COLUMNS)
+}
+
+impl FlowGraph {
+    fn new(graph: &FunctionGraph, arrivals: &FxHashMap<VirtAddr, u64>) -> Self {
+        let mut sorted: Vec<_> = graph.blocks.iter().collect();
+        sorted.sort_by_key(|block| block.start - graph.entry);
+        let index: FxHashMap<_, _> = sorted.iter().enumerate().map(|(index, block)| (block.start, index)).collect();
+        let blocks = sorted.iter().enumerate().map(|(own, block)| {
+            let mut successors: Vec<_> = block.successors.iter().filter_map(|addr| index.get(addr).copied()).collect();
+            successors.sort_unstable();
+            successors.dedup();
+            let count = [block.start]
+                .into_iter()
+                .chain(block.instructions.iter().map(|it| it.addr))
+                .find_map(|addr| arrivals.get(&addr));
+            Block {
+                start: block.start,
+                title: match block.start - graph.entry {
+                    0 => format!("{} {}", label(&graph.name), block.start),
+                    _ => block.start.to_string(),
+                },
+                count: count.copied(),
+                lines: lines(block),
+                falls_to: Some(own + 1).filter(|next| successors.len() == 2 && successors.contains(next)),
+                successors,
+                exits: block.exits,
+            }
+        });
+        let blocks: Vec<_> = blocks.collect();
+        Self {
+            name: label(&graph.name),
+            hottest: blocks.iter().filter_map(|block| block.count).max().unwrap_or(0),
+            blocks,
+        }
+    }
+
+    /// Each block's address, and how often it ran if a probe watched it.
+    pub fn counts(&self) -> impl Iterator<Item = (VirtAddr, Option<u64>)> {
+        self.blocks.iter().map(|block| (block.start, block.count))
+    }
+
+    /// Writes the graph for Graphviz.
+    pub fn write_dot(&self, out: &mut dyn Write) -> Result<()> {
+        dot::write(self, out)
+    }
+
+    /// Lays the graph out and writes it as SVG. A very large one is refused.
+    pub fn write_svg(&self, out: &mut dyn Write) -> Result<()> {
+        svg::write(self, out)
+    }
+
+    /// From pale yellow to red by the logarithm of the count; white for a block that never ran.
+    fn fill(&self, block: &Block) -> String {
+        let Some(count @ 1..) = block.count else { return "#ffffff".into() };
+        let heat = (count as f64).ln() / (self.hottest.max(2) as f64).ln();
+        let mix = |cold: f64, hot: f64| (cold + (hot - cold) * heat) as u8;
+        format!("#ff{:02x}{:02x}", mix(246.0, 150.0), mix(200.0, 115.0))
+    }
+}
+
+impl Block {
+    fn tally(&self) -> String {
+        self.count.map(|count| text::count(count, "hit")).unwrap_or_default()
+    }
+}
+
+/// The instructions, with each source line above the first of those that it gave rise to.
+fn lines(block: &GraphBlock) -> Vec<Line> {
+    let (mut lines, mut previous) = (Vec::new(), None);
+    for instruction in &block.instructions {
+        let position = instruction.file.as_deref().zip(instruction.line);
+        if let Some((file, line)) = position.filter(|_| position != previous) {
+            let (file, source) = (file.rsplit('/').next().unwrap_or(file), instruction.source.as_deref().unwrap_or(""));
+            lines.push(Line { text: label(format!("{file}:{line} {}", source.trim()).trim_end()), is_source: true });
+            previous = position;
+        }
+        lines.push(Line { text: label(&instruction.text), is_source: false });
+    }
+    lines
+}

@@ -1,0 +1,203 @@
+//! A flow graph as a picture.
+
+use std::io::Write;
+
+use unicode_width::UnicodeWidthStr;
+
+use super::layout::{self, Layout, Link};
+use super::{Block, FlowGraph};
+use crate::error::{Result, bail};
+
+const MAX_BLOCKS: usize = 5000;
+/// Monospace glyphs are 0.6 of the 12-pixel font wide, or a little more.
+const GLYPH_WIDTH: f64 = 7.3;
+const LINE_HEIGHT: f64 = 15.0;
+const PADDING: f64 = 7.0;
+const MARGIN: f64 = 36.0;
+const LEGEND_HEIGHT: f64 = 50.0;
+const LEGEND: [&str; 2] = [
+    "redder: more hits   white: never ran   heavy border: exit",
+    "dashed: branch not taken   blue: back to a loop's start",
+];
+
+const STYLE: &str = "text{font:12px 'DejaVu Sans Mono',Menlo,Consolas,monospace;fill:#1a1a1a;white-space:pre}\
+    .title{font-weight:bold}.source{fill:#14589c;font-style:italic}.idle text,.legend{fill:#777}\
+    g rect{stroke:#444}.idle rect{stroke:#aaa}.exit rect{stroke-width:3}\
+    .edge{fill:none;stroke:#333;stroke-width:1.4}.back{stroke:#1f6fd0}.falls{stroke-dasharray:5 3}.unused{opacity:.3}";
+
+fn escape(text: &str) -> String {
+    text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;")
+}
+
+fn width(block: &Block) -> f64 {
+    let columns = block
+        .lines
+        .iter()
+        .map(|line| line.text.width())
+        .fold(block.title.width() + 2 + block.tally().len(), usize::max);
+    columns as f64 * GLYPH_WIDTH + 2.0 * PADDING
+}
+
+fn height(block: &Block) -> f64 {
+    (block.lines.len() + 1) as f64 * LINE_HEIGHT + 2.0 * PADDING
+}
+
+struct Picture<'a> {
+    graph: &'a FlowGraph,
+    layout: Layout,
+    /// The top and bottom of each row.
+    bands: Vec<(f64, f64)>,
+    /// Where each link meets its upper and its lower node.
+    ports: Vec<[f64; 2]>,
+}
+
+pub(super) fn write(graph: &FlowGraph, out: &mut dyn Write) -> Result<()> {
+    let widths: Vec<_> = graph.blocks.iter().map(width).collect();
+    let successors: Vec<_> = graph.blocks.iter().map(|block| &block.successors[..]).collect();
+    let Some(layout) = (widths.len() <= MAX_BLOCKS).then(|| layout::arrange(&widths, &successors)).flatten() else {
+        bail!("the {} blocks of `{}` are too many or too tangled to draw; use --format dot", widths.len(), graph.name);
+    };
+    let mut picture = Picture { graph, layout, bands: Vec::new(), ports: Vec::new() };
+    picture.spread_ports();
+    picture.stack_rows();
+    picture.write(out)
+}
+
+impl Picture<'_> {
+    /// The upper and the lower node.
+    fn ends(&self, link: &Link) -> [usize; 2] {
+        if self.layout.nodes[link.from].row < self.layout.nodes[link.to].row {
+            [link.from, link.to]
+        } else {
+            [link.to, link.from]
+        }
+    }
+
+    /// Spreads the links along the top and bottom of each box, in the order of their other ends.
+    fn spread_ports(&mut self) {
+        let (nodes, links) = (&self.layout.nodes, &self.layout.links);
+        let mut ports = vec![[0.0; 2]; links.len()];
+        for side in 0..2 {
+            let mut ends: Vec<_> = links
+                .iter()
+                .enumerate()
+                .map(|(index, link)| (self.ends(link)[side], nodes[self.ends(link)[1 - side]].x, index))
+                .collect();
+            ends.sort_by(|a, b| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1)));
+            for shared in ends.chunk_by(|a, b| a.0 == b.0) {
+                for (position, (node, _, link)) in shared.iter().enumerate() {
+                    let fraction = (position + 1) as f64 / (shared.len() + 1) as f64 - 0.5;
+                    ports[*link][side] = nodes[*node].x + nodes[*node].width * fraction;
+                }
+            }
+        }
+        self.ports = ports;
+    }
+
+    /// Leaves more room below a row whose links travel far sideways.
+    fn stack_rows(&mut self) {
+        let mut gaps = vec![34.0f64; self.layout.rows.len()];
+        for (link, [upper, lower]) in self.layout.links.iter().zip(&self.ports) {
+            let gap = &mut gaps[self.layout.nodes[self.ends(link)[0]].row];
+            *gap = gap.max((34.0 + (upper - lower).abs() / 14.0).min(260.0));
+        }
+        let mut top = LEGEND_HEIGHT;
+        for (row, gap) in self.layout.rows.iter().zip(gaps) {
+            let bottom =
+                top + row.iter().filter_map(|node| self.graph.blocks.get(*node)).map(height).fold(0.0, f64::max);
+            self.bands.push((top, bottom));
+            top = bottom + gap;
+        }
+    }
+
+    fn write(&self, out: &mut dyn Write) -> Result<()> {
+        let legend = LEGEND.iter().map(|line| line.len() as f64 * GLYPH_WIDTH);
+        let right = self.layout.nodes.iter().map(|node| node.x + node.width / 2.0).chain(legend).fold(0.0, f64::max);
+        let [width, height] =
+            [right, self.bands.last().map_or(0.0, |band| band.1)].map(|extent| (extent + 2.0 * MARGIN).ceil());
+        writeln!(
+            out,
+            r#"<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="-{MARGIN} -{MARGIN} {width} {height}">"#
+        )?;
+        writeln!(out, "<title>{}</title>\n<style>{STYLE}</style>", escape(&self.graph.name))?;
+        for (id, colour) in [("down", "#333"), ("up", "#1f6fd0")] {
+            let shape =
+                r#"markerWidth="9" markerHeight="8" refX="8" refY="4" orient="auto" markerUnits="userSpaceOnUse""#;
+            writeln!(out, r#"<marker id="{id}" {shape}><path d="M0 0L9 4L0 8z" fill="{colour}"/></marker>"#)?;
+        }
+        writeln!(out, r#"<rect x="-{MARGIN}" y="-{MARGIN}" width="{width}" height="{height}" fill="white"/>"#)?;
+        for (index, line) in LEGEND.iter().enumerate() {
+            writeln!(out, r#"<text class="legend" y="{}">{line}</text>"#, index as f64 * LINE_HEIGHT)?;
+        }
+        for ((link, ports), is_used) in self.layout.links.iter().zip(&self.ports).zip(self.used_links()) {
+            self.write_link(link, *ports, is_used, out)?;
+        }
+        (0..self.graph.blocks.len()).try_for_each(|index| self.write_block(index, out))?;
+        Ok(writeln!(out, "</svg>")?)
+    }
+
+    /// Whether each link may have been taken: some block that ran leads through it to another that did.
+    fn used_links(&self) -> Vec<bool> {
+        let (blocks, links) = (&self.graph.blocks, &self.layout.links);
+        let mut reached: Vec<_> =
+            (0..self.layout.nodes.len()).map(|node| blocks.get(node).is_some_and(|it| it.count != Some(0))).collect();
+        // The links that are farthest from their target come first.
+        let mut feeding: Vec<_> = links.iter().filter(|link| link.to >= blocks.len()).collect();
+        feeding.sort_by_key(|link| self.layout.nodes[link.to].row.abs_diff(self.layout.nodes[link.edge.1].row));
+        for link in feeding.into_iter().rev() {
+            reached[link.to] |= reached[link.from];
+        }
+        links.iter().map(|link| reached[link.from] && blocks[link.edge.1].count != Some(0)).collect()
+    }
+
+    fn write_link(&self, link: &Link, [x1, x2]: [f64; 2], is_used: bool, out: &mut dyn Write) -> Result<()> {
+        let ([upper, lower], blocks) = (self.ends(link), &self.graph.blocks);
+        let ((top, y1), (y2, _)) = (self.bands[self.layout.nodes[upper].row], self.bands[self.layout.nodes[lower].row]);
+        // A link starts at the bottom of a box, or runs through the row of a thin node, and bends only between rows.
+        let (start, middle) = (top + blocks.get(upper).map_or(0.0, height), (y1 + y2) / 2.0);
+        let is_back = link.from == lower;
+        let path = if is_back {
+            format!("M{x2:.0} {y2:.0}C{x2:.0} {middle:.0} {x1:.0} {middle:.0} {x1:.0} {:.0}V{start:.0}", y1 + 8.0)
+        } else {
+            format!(
+                "M{x1:.0} {start:.0}V{y1:.0}C{x1:.0} {middle:.0} {x2:.0} {middle:.0} {x2:.0} {:.0}V{y2:.0}",
+                y2 - 8.0
+            )
+        };
+        let falls = blocks.get(link.from).is_some_and(|block| block.falls_to == Some(link.edge.1));
+        let classes = [(true, "edge"), (is_back, " back"), (falls, " falls"), (!is_used, " unused")];
+        let class: String = classes.into_iter().filter_map(|(applies, class)| applies.then_some(class)).collect();
+        let arrow = match (link.to < blocks.len(), is_back) {
+            (false, _) => "",
+            (true, false) => r#" marker-end="url(#down)""#,
+            (true, true) => r#" marker-end="url(#up)""#,
+        };
+        Ok(writeln!(out, r#"<path class="{class}" d="{path}"{arrow}/>"#)?)
+    }
+
+    fn write_block(&self, index: usize, out: &mut dyn Write) -> Result<()> {
+        let (block, node) = (&self.graph.blocks[index], &self.layout.nodes[index]);
+        let (left, top, width, height) = (node.x - node.width / 2.0, self.bands[node.row].0, node.width, height(block));
+        let class = [(block.count == Some(0), " idle"), (block.exits, " exit")]
+            .map(|(applies, class)| if applies { class } else { "" });
+        writeln!(out, r#"<g class="block{}" transform="translate({left:.0} {top:.0})">"#, class.concat())?;
+        if block.successors.contains(&index) {
+            let path = format!("M{width:.0} {:.0}h14V8h-14", height - 8.0);
+            writeln!(out, r#"<path class="edge back" d="{path}" marker-end="url(#up)"/>"#)?;
+        }
+        writeln!(out, r#"<rect width="{width:.0}" height="{height}" rx="4" fill="{}"/>"#, self.graph.fill(block))?;
+        let (baseline, right) = (PADDING + LINE_HEIGHT - 4.0, width - PADDING);
+        writeln!(out, r#"<text class="title" x="{PADDING}" y="{baseline}">{}</text>"#, escape(&block.title))?;
+        writeln!(
+            out,
+            r#"<text class="title" x="{right:.0}" y="{baseline}" text-anchor="end">{}</text>"#,
+            block.tally()
+        )?;
+        for (number, line) in block.lines.iter().enumerate() {
+            let (y, class) =
+                (baseline + (number + 1) as f64 * LINE_HEIGHT, if line.is_source { r#" class="source""# } else { "" });
+            writeln!(out, r#"<text{class} x="{PADDING}" y="{y}">{}</text>"#, escape(&line.text))?;
+        }
+        Ok(writeln!(out, "</g>")?)
+    }
+}

@@ -1,0 +1,70 @@
+//! How often an expression took each value.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use rustc_hash::FxHashMap;
+
+use crate::error::Result;
+use crate::recording::{Cursor, Recording};
+use crate::report::Filter;
+use crate::report::matcher::Matcher;
+use crate::report::query::Query;
+use crate::value::{FaultKind, Value};
+
+/// About how many bytes the different values may take.
+const BUDGET: usize = 32 << 20;
+const ENTRY_COST: usize = 128;
+
+/// How often an expression took each value. Records for which it has none are left out.
+#[derive(Debug, Clone, Default)]
+#[non_exhaustive]
+pub struct Histogram {
+    /// Each value with its count, the most frequent first.
+    pub counts: Vec<(Value, u64)>,
+    /// The records whose value was first seen after some 250,000 others.
+    pub other: u64,
+    /// The counts of integers by their signed number of bits: 3 is 4..7, and -3 is -7..-4.
+    pub(super) magnitudes: BTreeMap<i32, u64>,
+}
+
+/// The value of an integer.
+pub(super) fn integer(value: &Value) -> Option<i128> {
+    match *value {
+        Value::Unsigned(number) => Some(number.into()),
+        Value::Signed(number) => Some(number.into()),
+        _ => None,
+    }
+}
+
+impl Recording {
+    /// Counts the values of `expression`, which is written as for [`Filter::condition`].
+    pub fn histogram(&self, filter: &Filter, expression: &str) -> Result<Histogram> {
+        let (matcher, query) = (Matcher::new(self, filter)?, Query::new(&self.catalog, expression)?);
+        let (mut histogram, mut counts, mut used) =
+            (Histogram::default(), FxHashMap::<String, (Value, u64)>::default(), 0);
+        let mut cursor = Cursor::new(self);
+        while let Some((entry, site)) = cursor.next(&matcher)? {
+            let value = match query.evaluate(entry, site) {
+                Err(fault) if fault.kind == FaultKind::Unavailable => continue,
+                value => value.unwrap_or_else(Value::Fault),
+            };
+            if let Some(number) = integer(&value) {
+                let bits = u128::BITS - number.unsigned_abs().leading_zeros();
+                *histogram.magnitudes.entry(bits as i32 * number.signum() as i32).or_default() += 1;
+            }
+            let text = value.to_string();
+            match counts.get_mut(&text) {
+                Some((_, count)) => *count += 1,
+                None if used < BUDGET => {
+                    used += ENTRY_COST + text.len();
+                    counts.insert(text, (value, 1));
+                }
+                None => histogram.other += 1,
+            }
+        }
+        histogram.counts = counts.into_values().collect();
+        histogram.counts.sort_by_cached_key(|(value, count)| (Reverse(*count), integer(value), value.to_string()));
+        Ok(histogram)
+    }
+}

@@ -1,0 +1,173 @@
+//! Counts and durations, gathered in one pass.
+
+mod durations;
+mod histogram;
+mod output;
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use rustc_hash::FxHashMap;
+
+pub use self::durations::CallStats;
+use self::durations::Durations;
+pub use self::histogram::Histogram;
+use super::calls::MAX_OPEN;
+use super::matcher::Matcher;
+use super::{Filter, hits};
+use crate::addr::VirtAddr;
+use crate::error::Result;
+use crate::recording::{Catalog, Cursor, Phase, PlaceId, Recording, Row, Selection, Site, SiteHits, SiteId};
+
+/// Where the calls, hits and samples of a recording went. Each list has its largest entry first.
+#[derive(Debug, Clone, Default)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Each function's calls, by total time.
+    pub functions: Vec<(String, CallStats)>,
+    /// The calls of each caller and callee, by total time.
+    pub edges: Vec<(String, String, CallStats)>,
+    /// The probe and hits of each site, other than calls and samples.
+    pub sites: Vec<(String, SiteHits)>,
+    /// How many samples found each function running.
+    pub samples: Vec<(String, u64)>,
+}
+
+/// A function, by its name or else its address.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Function<'a> {
+    Named(&'a str),
+    At(VirtAddr),
+}
+
+impl Function<'_> {
+    fn name(self) -> String {
+        match self {
+            Self::Named(name) => name.into(),
+            Self::At(addr) => addr.to_string(),
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Call<'a> {
+    function: Function<'a>,
+    caller: Option<Function<'a>>,
+    returns_to: Option<VirtAddr>,
+    /// The nearest call around this one that will return, and whose self time leaves this one out.
+    payer: Option<u64>,
+    never_returns: bool,
+    children_ns: u64,
+    is_counted: bool,
+}
+
+struct Tally<'a> {
+    catalog: &'a Catalog,
+    open: BTreeMap<u64, Call<'a>>,
+    functions: FxHashMap<Function<'a>, Durations>,
+    edges: FxHashMap<(Function<'a>, Function<'a>), Durations>,
+    sites: FxHashMap<SiteId, u64>,
+    samples: FxHashMap<&'a str, u64>,
+}
+
+impl Recording {
+    /// The statistics of what passes `filter`. A call counts, whole, if its enter or its return passes.
+    pub fn stats(&self, filter: &Filter) -> Result<Stats> {
+        let (catalog, matcher) = (&self.catalog, Matcher::new(self, filter)?);
+        let (open, functions, edges, samples) = Default::default();
+        let mut tally = Tally { catalog, open, functions, edges, samples, sites: hits::counted(catalog, &matcher) };
+        // Calls that do not pass still take their time out of their callers' self time.
+        let mut cursor = Cursor::new(self);
+        while let Some((entry, site)) = cursor.next(&())? {
+            let (row, passes) = (&entry.row, matcher.includes(entry, site));
+            match (site.phase, row.id()) {
+                (Phase::Enter, Some(id)) => tally.enter(id, row, site, passes),
+                (Phase::Return, Some(id)) => tally.leave(id, row, site, passes),
+                _ if !passes => {}
+                (Phase::Sample, _) => {
+                    *tally.samples.entry(tally.named(row.place).unwrap_or("(no symbol)")).or_default() += 1
+                }
+                _ => *tally.sites.entry(row.site).or_default() += 1,
+            }
+        }
+        Ok(tally.finish())
+    }
+}
+
+impl<'a> Tally<'a> {
+    fn named(&self, place: Option<PlaceId>) -> Option<&'a str> {
+        Some(&self.catalog.place(place)?.function)
+    }
+
+    fn describe(&self, row: &Row, site: &Site) -> Call<'a> {
+        let parent = row.parent().and_then(|id| self.open.get(&id));
+        let (returns_to, caller_place) = row.caller().unzip();
+        // A tail call inherits its return address, which lies in the caller's caller.
+        let tail_caller = parent.filter(|parent| parent.returns_to == returns_to);
+        let caller = self.named(caller_place.flatten()).map(Function::Named);
+        Call {
+            function: self.named(row.place).map_or(Function::At(row.addr), Function::Named),
+            caller: tail_caller.map(|call| call.function).or(caller).or(parent.map(|call| call.function)),
+            returns_to,
+            payer: parent.filter(|parent| parent.never_returns).map_or(row.parent(), |parent| parent.payer),
+            never_returns: self.catalog.never_returned(row, site),
+            children_ns: 0,
+            is_counted: false,
+        }
+    }
+
+    fn update(&mut self, call: &Call<'a>, change: impl Fn(&mut Durations)) {
+        change(self.functions.entry(call.function).or_default());
+        if let Some(caller) = call.caller {
+            change(self.edges.entry((caller, call.function)).or_default());
+        }
+    }
+
+    fn enter(&mut self, id: u64, row: &Row, site: &Site, passes: bool) {
+        let call = Call { is_counted: passes, ..self.describe(row, site) };
+        if passes {
+            self.update(&call, Durations::count);
+        }
+        self.open.insert(id, call);
+        if self.open.len() > MAX_OPEN {
+            self.open.pop_first();
+        }
+    }
+
+    fn leave(&mut self, id: u64, row: &Row, site: &Site, passes: bool) {
+        let call = self.open.remove(&id).unwrap_or_else(|| self.describe(row, site));
+        if passes && !call.is_counted {
+            self.update(&call, Durations::count);
+        }
+        let Some(ns) = row.duration_ns() else { return };
+        if let Some(payer) = call.payer.and_then(|id| self.open.get_mut(&id)) {
+            payer.children_ns = payer.children_ns.saturating_add(ns);
+        }
+        if passes || call.is_counted {
+            self.update(&call, |it| it.add(ns, ns.saturating_sub(call.children_ns), row.overhead_ns().unwrap_or(0)));
+        }
+    }
+
+    fn finish(self) -> Stats {
+        let catalog = self.catalog;
+        let sites = self.sites.into_iter().map(|(id, hits)| {
+            let site = &catalog.sites[&id];
+            let symbol = catalog.place(site.place).map(|place| place.symbol.clone());
+            (
+                catalog.probe_of(site).name.clone(),
+                SiteHits { addr: site.addr, symbol, phase: site.phase, hits, armed: true },
+            )
+        });
+        let mut stats = Stats {
+            functions: self.functions.into_iter().map(|(function, it)| (function.name(), it.finish())).collect(),
+            edges: self.edges.into_iter().map(|((from, to), it)| (from.name(), to.name(), it.finish())).collect(),
+            sites: sites.collect(),
+            samples: self.samples.into_iter().map(|(name, count)| (name.into(), count)).collect(),
+        };
+        stats.functions.sort_by_cached_key(|(name, calls)| (Reverse(calls.total_ns), name.clone()));
+        stats.edges.sort_by_cached_key(|(from, to, calls)| (Reverse(calls.total_ns), from.clone(), to.clone()));
+        stats.sites.sort_by_cached_key(|(probe, site)| (Reverse(site.hits), site.addr, site.phase, probe.clone()));
+        stats.samples.sort_by_cached_key(|(name, count)| (Reverse(*count), name.clone()));
+        stats
+    }
+}
