@@ -1,0 +1,48 @@
+# shellcheck shell=bash
+# What the scripts share. Source it; do not run it.
+
+say() {
+  echo "${0##*/}: $*" >&2
+}
+
+die() {
+  say "$@"
+  exit 125
+}
+
+kvm_is_usable() {
+  [[ ${GUESTFLOW_NO_KVM:-} != 1 && -c /dev/kvm ]] && (: <>/dev/kvm) 2>/dev/null
+}
+
+require_cargo() {
+  [[ $(uname -sm) == "Linux x86_64" ]] || die "guests run on x86-64 Linux only, and this is $(uname -sm)"
+  command -v cargo >/dev/null || die "cargo is missing; install Rust 1.88 or later, for example with rustup"
+}
+
+# Installs those of the given Debian or Ubuntu packages that are missing.
+install_packages() {
+  local package missing=() as_root=()
+  if ! command -v apt-get >/dev/null; then
+    say "this system has no apt, so make sure that it has the equivalents of: $*"
+    return
+  fi
+  for package; do
+    [[ $(dpkg-query -W -f '${db:Status-Status}\n' "$package" 2>/dev/null) =~ (^|[[:space:]])installed ]] ||
+      missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+
+  if ((EUID != 0)); then
+    command -v sudo >/dev/null || die "packages are missing; as root, run: apt-get install ${missing[*]}"
+    as_root=(sudo)
+  fi
+  say "installing with apt: ${missing[*]}"
+  "${as_root[@]}" apt-get update -qq >&2 || say "apt could not refresh all of its lists; trying with those it has"
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends "${missing[@]}" \
+    >/dev/null || die "apt could not install: ${missing[*]}"
+}
+
+# Runs cargo with the given arguments, and prints the path of each program that it built.
+built_programs() {
+  cargo "$@" --message-format=json-render-diagnostics | sed -n 's/.*"executable":"\([^"]*\)".*/\1/p'
+}
