@@ -19,13 +19,13 @@ KERNEL = $(PLAIN) runtime/kernel.c runtime/kernel_entry.S
 BOOT = $(PLAIN) runtime/boot_entry.S
 
 guests_in = $(patsubst $(1)/%.c,$(OUT)/%.elf,$(wildcard $(1)/*.c))
-FLAT = $(addprefix $(OUT)/,$(if $(wildcard flat/*.S),flat_16 flat_32 flat_64 switches_modes))
+FLAT = $(addprefix $(OUT)/,flat_16 flat_32 flat_64 switches_modes)
 ELF = $(call guests_in,plain) $(call guests_in,kernel) $(call guests_in,boot) $(FLAT:=.elf) \
-	$(if $(wildcard boot/*.c),$(OUT)/multiboot_info_64.elf)
+	$(OUT)/multiboot_info_64.elf $(addprefix $(OUT)/zlib,$(addsuffix .elf,-O0 -O2 -Os -short))
 
 .PHONY: all
 .DELETE_ON_ERROR:
-all: $(ELF) $(ELF:.elf=.nm) $(ELF:.elf=.dis) $(FLAT:=.bin)
+all: $(ELF) $(ELF:.elf=.nm) $(ELF:.elf=.dis) $(FLAT:=.bin) $(addprefix $(OUT)/,zlib.toml text-1.z text-9.z)
 
 $(OUT):
 	mkdir -p $@
@@ -35,6 +35,55 @@ $(OUT)/%.elf: plain/%.c $(PLAIN) $(COMMON)
 
 $(OUT)/%.elf: kernel/%.c $(KERNEL) $(COMMON)
 	$(LINK)
+
+# Guests in boot/ are 32-bit Multiboot kernels, but for these.
+$(call guests_in,boot): VARIANT = -m32
+$(OUT)/pvh_info.elf: VARIANT = -DPVH
+$(OUT)/five_levels.elf: VARIANT = -DFIVE_LEVELS
+$(OUT)/high_half.elf: VARIANT = -mcmodel=kernel -DBASE=0xffffffff80000000 -Wl,--defsym=virtual_base=0xffffffff80000000
+
+$(OUT)/%.elf: boot/%.c $(BOOT) $(COMMON)
+	$(LINK)
+
+$(OUT)/%_64.elf: boot/%.c $(BOOT) $(COMMON)
+	$(LINK)
+
+$(OUT)/flat_16.elf $(OUT)/switches_modes.elf: ORIGIN = 0x7c00
+$(OUT)/flat_32.elf $(OUT)/flat_64.elf: ORIGIN = 0x100000
+
+$(OUT)/flat_%.elf: flat/flat.S $(COMMON)
+	$(CC) $(FLAGS) -DBITS=$* -Wl,-e,entry,-Ttext=$(ORIGIN) -o $@ $<
+
+$(OUT)/%.elf: flat/%.S $(COMMON)
+	$(CC) $(FLAGS) -Wl,-e,entry,-Ttext=$(ORIGIN) -o $@ $<
+
+$(OUT)/%.bin: $(OUT)/%.elf
+	objcopy -O binary -j .text $< $@
+
+# The zlib example, by its own recipe. The short one is for probing every instruction.
+ZLIB = ../images/zlib
+TEXT = /usr/share/common-licenses/GPL-3
+
+$(OUT)/zlib-O%.elf: $(ZLIB)/guest.c $(ZLIB)/Makefile $(OUT)/text.txt
+	$(MAKE) -C $(ZLIB) IMAGE=$@ TEXT=$(OUT)/text.txt OPTIMISE=-O$*
+
+$(OUT)/zlib-short.elf: $(ZLIB)/guest.c $(ZLIB)/Makefile $(OUT)/short.txt
+	$(MAKE) -C $(ZLIB) IMAGE=$@ TEXT=$(OUT)/short.txt
+
+$(OUT)/zlib.toml: $(ZLIB)/probes.toml | $(OUT)
+	cp $< $@
+
+$(OUT)/text.txt: $(TEXT) | $(OUT)
+	cp $< $@
+
+$(OUT)/short.txt: $(TEXT) | $(OUT)
+	head -c $$((10 * $(SCALE) + 40)) $< >$@
+
+$(OUT)/deflate: host/deflate.c | $(OUT)
+	$(CC) -O2 -o $@ $< -l:libz.a
+
+$(OUT)/text-%.z: $(OUT)/deflate $(OUT)/text.txt
+	$< $* <$(OUT)/text.txt >$@
 
 $(OUT)/%.nm: $(OUT)/%.elf
 	nm -n $< >$@

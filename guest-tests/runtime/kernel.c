@@ -77,7 +77,10 @@ void dispatch(struct frame *frame)
 
 void run_in_chosen_ring(void (*function)(void))
 {
-    if (read_byte() == '3')
+    static u8 ring;
+    if (!ring)
+        ring = read_byte();
+    if (ring == '3')
         run_in_ring3(function);
     else
         function();

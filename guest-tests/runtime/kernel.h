@@ -37,7 +37,7 @@ extern void (*handlers[VECTORS])(struct frame *);
 
 /* Runs `function` in ring 3, with no access to ports and with the caller's interrupt flag. */
 void run_in_ring3(void (*function)(void));
-/* Runs `function` in the ring that the next byte of serial input names. */
+/* Runs `function` in the ring that the first byte of serial input names. */
 void run_in_chosen_ring(void (*function)(void));
 /* Makes `syscall` call `handler` with rdi, and return its result in rax. */
 void handle_system_calls(u64 (*handler)(u64));

@@ -14,7 +14,7 @@ pub use images::{built, instructions, symbol};
 use libtest_mimic::Completion;
 pub use libtest_mimic::Trial;
 pub use process::{Output, Process, guestflow, wait_until};
-pub use run::{Record, Run, number};
+pub use run::{Run, number};
 
 /// Lists functions as tests. `name[a, b]` makes one test for each argument.
 macro_rules! tests {

@@ -3,10 +3,39 @@
 #[macro_use]
 mod harness;
 
+mod bad_input;
+mod boot;
+mod captures;
+mod changing_code;
 mod endings;
+mod exceptions;
+mod hostile;
+mod instructions;
+mod interruptions;
+mod modules;
+mod paging;
+mod saturation;
+mod sites;
 mod vcpus;
+mod zlib;
 
 fn main() {
-    let tests = [endings::tests(), vcpus::tests()];
+    let tests = [
+        bad_input::tests(),
+        boot::tests(),
+        captures::tests(),
+        changing_code::tests(),
+        endings::tests(),
+        exceptions::tests(),
+        hostile::tests(),
+        instructions::tests(),
+        interruptions::tests(),
+        modules::tests(),
+        paging::tests(),
+        saturation::tests(),
+        sites::tests(),
+        vcpus::tests(),
+        zlib::tests(),
+    ];
     libtest_mimic::run(&libtest_mimic::Arguments::from_args(), tests.into_iter().flatten().collect()).exit();
 }

@@ -14,10 +14,7 @@ const PATIENCE: Duration = Duration::from_secs(400);
 
 /// The program under test, with a pipe for its input.
 pub fn guestflow() -> Command {
-    let mut command = Command::new(
-        std::env::var_os("GUESTFLOW_BIN")
-            .unwrap_or(option_env!("CARGO_BIN_EXE_guestflow").unwrap_or("guestflow").into()),
-    );
+    let mut command = Command::new(std::env::var_os("GUESTFLOW_BIN").unwrap_or(env!("CARGO_BIN_EXE_guestflow").into()));
     command.stdin(Stdio::piped()).env_remove("RUST_LOG");
     command
 }

@@ -1,0 +1,94 @@
+//! Mistakes are explained before the guest boots, and harm nothing.
+
+use std::fs;
+
+use tempfile::TempDir;
+
+use crate::harness::{Process, Trial, assert_contains, built, guestflow, symbol};
+
+pub fn tests() -> Vec<Trial> {
+    tests![
+        unknown_names_get_the_nearest_valid_one,
+        impossible_sites_are_refused,
+        limits_are_stated,
+        bad_images_get_one_line,
+        check_lists_sites_without_booting,
+    ]
+}
+
+const GUEST: &str = "known_values";
+
+fn image() -> Vec<u8> {
+    fs::read(built(GUEST)).unwrap()
+}
+
+/// What `run` says as it refuses.
+#[track_caller]
+fn refusal(image: &[u8], probes: &str) -> String {
+    let folder = TempDir::new().unwrap();
+    for (name, bytes) in [("guest.elf", image), ("probes.toml", probes.as_bytes()), ("old.gflow", b"precious")] {
+        fs::write(folder.path().join(name), bytes).unwrap();
+    }
+    let args = ["run", "guest.elf", "-c", "probes.toml", "-o", "old.gflow", "--timeout", "10s"];
+    let output = Process::start(guestflow().current_dir(&folder).args(args)).finish();
+    assert_eq!((output.code, output.stdout.as_str()), (125, ""), "{probes:.200}\n{output}");
+    assert_eq!(fs::read(folder.path().join("old.gflow")).unwrap(), b"precious");
+    assert_eq!(fs::read_dir(&folder).unwrap().count(), 3, "a file was left behind");
+    output.stderr
+}
+
+/// Asserts that a probe with these lines is refused, and that its last line gets the blame.
+#[track_caller]
+fn assert_refused(lines: &str, parts: &[&str]) {
+    let message = refusal(&image(), &format!("[[probe]]\n{lines}\n"));
+    assert_contains(&message, &[&format!("probes.toml:{}:", 1 + lines.lines().count())]);
+    assert_contains(&message, parts);
+}
+
+fn unknown_names_get_the_nearest_valid_one() {
+    assert_refused("at = 'bump'\ncaptrue = ['rax']", &["`captrue`", "`capture`"]);
+    assert_refused("at = 'bump'\nwhen = 'befor'", &["`befor`", "`before`"]);
+    assert_refused("at = 'bump'\ncapture = ['rflgas']", &["`rflgas`", "`rflags`"]);
+    assert_refused("at = 'bump'\nif = 'u8[greting] > 1'", &["`greting`", "`greeting`"]);
+    assert_refused("at = 'visit_rwo'", &["`visit_rwo`", "`visit_row`"]);
+    assert_refused("at = 'bump'\narm_at = 'entyr'", &["`entyr`", "`entry`"]);
+    assert_refused("at = 'bump", &[]);
+}
+
+fn impossible_sites_are_refused() {
+    assert_refused("at = 'bump+1'", &["inside"]);
+    assert_refused(&format!("at = {:#x}", symbol(GUEST, "bump") + 2), &["inside"]);
+    assert_refused("at = 'table'", &["data"]);
+    assert_refused("at = 0x7654321000", &["outside"]);
+    assert_refused("at = 'nothing_*'", &["nothing_*"]);
+    assert_refused("at = 'known_values.c:9999'", &["9999"]);
+}
+
+fn limits_are_stated() {
+    assert_refused("at = 'bump'\ncapture = ['bytes(rdi, 1000000)']", &["65536"]);
+    assert_refused(&format!("at = 'bump'\nif = '{}1{}'", "(".repeat(1000), ")".repeat(1000)), &["deep"]);
+    assert_contains(&refusal(&image(), "[guest]\ncpus = 65"), &["probes.toml:2:", "64"]);
+}
+
+fn bad_images_get_one_line() {
+    let mut for_arm = image();
+    for_arm[18] = 183;
+    let cases: [(&[u8], &str); 4] =
+        [(&image()[..5000], "truncated"), (b"#!/bin/sh\n", "--flat"), (&for_arm, "x86"), (b"", "empty")];
+    for (bytes, cause) in cases {
+        let message = refusal(bytes, "");
+        assert_contains(&message, &["guest.elf", cause]);
+        assert_eq!(message.lines().count(), 1, "{message}");
+    }
+}
+
+fn check_lists_sites_without_booting() {
+    let folder = TempDir::new().unwrap();
+    fs::write(folder.path().join("probes.toml"), "[[probe]]\nat = 'bump'").unwrap();
+    let mut check = guestflow();
+    check.current_dir(&folder).arg("check").arg(built(GUEST)).args(["-c", "probes.toml"]);
+    let output = Process::start(&mut check).finish();
+    assert_eq!(output.code, 0, "{output}");
+    assert_contains(&output.stdout, &[&format!("{:#x}", symbol(GUEST, "bump")), "lea rax", "trap"]);
+    assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
+}
