@@ -13,13 +13,23 @@ use crate::recording::Recording;
 use crate::text;
 
 mod calls;
+mod check;
+#[cfg(feature = "kvm")]
+mod demo;
+#[cfg(feature = "kvm")]
+mod doctor;
 mod export;
 mod filters;
 mod graph;
 mod info;
 pub(crate) mod print;
 mod report;
+#[cfg(feature = "kvm")]
+mod run;
+mod setup;
 mod stats;
+#[cfg(feature = "kvm")]
+mod terminal;
 
 /// The exit status when guestflow itself fails.
 const FAILURE: u8 = 125;
@@ -37,6 +47,17 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Trace a built-in guest and show a short report
+    #[cfg(feature = "kvm")]
+    Demo(demo::Args),
+    /// Test what this host's KVM can do
+    #[cfg(feature = "kvm")]
+    Doctor(doctor::Args),
+    /// Boot a guest and record its probes
+    #[cfg(feature = "kvm")]
+    Run(run::Args),
+    /// List each probe's sites without booting
+    Check(check::Args),
     /// Show how a recording was made, how the guest ended, and each probe's account
     Info(info::Args),
     /// List records
@@ -54,6 +75,13 @@ enum Command {
 impl Command {
     fn run(self) -> Result<u8> {
         match self {
+            #[cfg(feature = "kvm")]
+            Self::Demo(args) => args.run(),
+            #[cfg(feature = "kvm")]
+            Self::Doctor(args) => args.run(),
+            #[cfg(feature = "kvm")]
+            Self::Run(args) => args.run(),
+            Self::Check(args) => args.run(),
             Self::Info(args) => args.run(),
             Self::Report(args) => args.run(),
             Self::Export(args) => args.run(),

@@ -29,6 +29,10 @@ impl When {
         ("blocks", Self::Blocks),
     ];
 
+    pub(crate) fn name(self) -> &'static str {
+        Self::NAMES.iter().find(|(_, when)| *when == self).map_or("", |(name, _)| name)
+    }
+
     /// Whether the probe's sites are whole functions.
     pub(crate) fn covers_functions(self) -> bool {
         matches!(self, Self::Call | Self::Blocks)

@@ -3,16 +3,37 @@
 use std::collections::BTreeMap;
 use std::io::Write;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::catalog::{Absent, Item};
 use super::cursor::{Cursor, Selection};
 use super::model::ProbeId;
 use super::reader::{self, Recording};
 use super::writer::Writer;
+use super::{Entry, Site, Summary};
 use crate::error::Result;
 
+/// The rows of some probes.
+impl Selection for FxHashSet<ProbeId> {
+    fn may_be_in(&self, _: &Summary) -> bool {
+        true
+    }
+
+    fn includes(&self, _: &Entry, site: &Site) -> bool {
+        self.contains(&site.probe)
+    }
+}
+
 impl Recording {
+    /// A temporary copy with the records of `module` alone.
+    pub(crate) fn of_module(&self, module: &str) -> Result<Self> {
+        let accounts = self.accounts().iter().filter(|account| account.module == module);
+        let mut file = tempfile::tempfile()?;
+        self.copy(&mut file, &FxHashSet::from_iter(accounts.map(|account| account.probe)))?;
+        let length = file.metadata()?.len();
+        Self::read(file, length, None, true)
+    }
+
     /// Writes a recording of the selected rows, and returns how many they are. The others count as filtered.
     pub(crate) fn copy(&self, out: &mut dyn Write, selection: &impl Selection) -> Result<u64> {
         let (mut writer, rows) = self.copy_unclosed(out, selection)?;

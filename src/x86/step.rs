@@ -107,8 +107,7 @@ pub(crate) fn movable_copy(instruction: &Instruction, bytes: &[u8]) -> Option<Ve
         .cpuid_features()
         .iter()
         .any(|feature| matches!(feature, CpuidFeature::FPU | CpuidFeature::FPU287 | CpuidFeature::FPU387));
-    let is_port_access = matches!(instruction.mnemonic(), Mnemonic::In | Mnemonic::Out);
-    let changes_the_machine = instruction.is_privileged() && !is_port_access || instruction.code() == Code::Popfq;
+    let changes_the_machine = instruction.is_privileged() || instruction.code() == Code::Popfq;
     if instruction.flow_control() != FlowControl::Next || is_x87 || changes_the_machine || casts_shadow(instruction) {
         return None;
     } else if !instruction.is_ip_rel_memory_operand() {

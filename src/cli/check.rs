@@ -1,0 +1,73 @@
+//! `guestflow check`.
+
+use std::io::Write;
+
+use super::setup::Setup;
+use crate::config::Mechanism;
+use crate::error::Result;
+use crate::probe::plan::{self, Point, ProbePlan, Role};
+use crate::symbols::Program;
+use crate::text::{self, printable};
+use crate::x86::{self, graph::Departure};
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    #[command(flatten)]
+    setup: Setup,
+}
+
+impl Args {
+    pub fn run(self) -> Result<u8> {
+        let config = self.setup.into_config()?;
+        let program = Program::load(&config.guest)?;
+        let plans = plan::plan(&config, &program)?;
+        super::to_stdout(|out| {
+            for module in &plans {
+                for probe in &module.probes {
+                    list(&module.spec.name, probe, &program, out)?;
+                }
+            }
+            let probes = plans.iter().map(|module| module.probes.len() as u64).sum();
+            Ok(writeln!(out, "{}, no mistakes", text::count(probes, "probe"))?)
+        })
+    }
+}
+
+fn list(module: &str, probe: &ProbePlan, program: &Program, out: &mut dyn Write) -> Result<()> {
+    let spec = probe.spec();
+    let waits = spec.arm_at.as_ref().map(|at| format!(", armed at {}", at.text)).unwrap_or_default();
+    let chosen = if spec.mechanism == Mechanism::Auto { "chosen by auto" } else { "as asked" };
+    let heading =
+        format!("{}: module {module}, {}, {} {chosen}{waits}", probe.name, spec.when.name(), probe.mechanism());
+    writeln!(out, "{}", printable(&heading))?;
+    let rows = Vec::from_iter(probe.points.iter().map(|point| row(probe, point, program)));
+    let widths =
+        [0, 1, 2, 3].map(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0).min(40));
+    for row in &rows {
+        let padded = row.iter().zip(widths).map(|(cell, width)| format!("  {cell:<width$}"));
+        writeln!(out, "{}  {}", printable(&String::from_iter(padded)), row[4])?;
+    }
+    Ok(())
+}
+
+/// Address, symbol, role, instruction, and the mechanism with its cost.
+fn row(probe: &ProbePlan, point: &Point, program: &Program) -> [String; 5] {
+    let role = match point.role {
+        Role::Entry(_) => "entry",
+        Role::Block => "block",
+        Role::Exit(Some(Departure::Return), _) => "return",
+        Role::Exit(Some(Departure::TailCall(_)), _) => "tail call",
+        Role::Exit(Some(Departure::Unknown), _) => "indirect jump",
+        Role::Exit(None, _) => "loop to entry",
+        Role::Instruction | Role::Trigger => probe.spec().when.name(),
+    };
+    let code = program.code(point.addr);
+    let instruction = x86::decode(code, point.addr.0, program.bitness());
+    let (text, cost) = match x86::is_emulated(&instruction, program.bitness()) {
+        _ if code.is_empty() => ("(not in the image)".into(), "decoded when it runs"),
+        true => (x86::disassemble(&instruction), "emulated, 1 exit"),
+        false => (x86::disassemble(&instruction), "stepped, 2 exits"),
+    };
+    let label = program.label(point.addr).unwrap_or_default();
+    [point.addr.to_string(), label, role.into(), text, format!("{}: {cost}", probe.mechanism())]
+}

@@ -1,0 +1,44 @@
+//! `guestflow demo`.
+
+use std::io::Write;
+use std::path::Path;
+
+use super::{print, run};
+use crate::config::Config;
+use crate::error::Result;
+use crate::report::Filter;
+
+const GUEST: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/demo.elf"));
+const PROBES: &str = include_str!("../../images/demo/probes.toml");
+const OUTPUT: &str = "demo.gflow";
+const CONDITION: &str = "size >= 1024";
+
+#[derive(clap::Args)]
+pub(super) struct Args {}
+
+impl Args {
+    pub fn run(self) -> Result<u8> {
+        let folder = tempfile::tempdir()?;
+        let config = Config::parse(PROBES, folder.path().join("probes.toml"))?;
+        std::fs::write(&config.guest.image, GUEST)?;
+        super::say("tracing a small allocator on 2 vCPUs, with this probe file:");
+        let indented = PROBES.lines().map(|line| format!("    {line}").trim_end().to_owned() + "\n");
+        let _ = writeln!(std::io::stderr(), "\n{}", String::from_iter(indented));
+        let recording = run::record(&config, Path::new(OUTPUT), false)?;
+        let status = run::close(&recording);
+        super::to_stdout(|out| {
+            writeln!(out, "\n$ guestflow report {OUTPUT} --where '{CONDITION}' --limit 6")?;
+            print::table(&recording, &Filter::new().condition(CONDITION), 6, out)?;
+            Ok(writeln!(
+                out,
+                "\nThe recording is in {OUTPUT}. Try next:\n  \
+                 guestflow calls {OUTPUT} --vcpu 0\n  \
+                 guestflow stats {OUTPUT} --by size\n  \
+                 guestflow graph {OUTPUT} --function checksum -o checksum.svg\n  \
+                 guestflow export {OUTPUT} --probe alloc -o alloc.csv\n  \
+                 guestflow run YOUR-GUEST.elf -p FUNCTION --when call"
+            )?)
+        })?;
+        Ok(status)
+    }
+}

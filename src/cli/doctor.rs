@@ -1,0 +1,78 @@
+//! `guestflow doctor`.
+
+use std::io::Write;
+
+use serde_json::json;
+
+use super::FAILURE;
+use crate::config::Ring;
+use crate::error::Result;
+use crate::units;
+use crate::vm::host::{self, Behaviour, Route};
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    /// Print the findings as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl Args {
+    pub fn run(self) -> Result<u8> {
+        let found = host::behaviour(Ring::Kernel).and_then(|kernel| Ok([kernel, host::behaviour(Ring::User)?]));
+        super::to_stdout(|out| if self.json { print_json(&found, out) } else { print_text(&found, out) })?;
+        Ok(if found.is_ok() { 0 } else { FAILURE })
+    }
+}
+
+fn emulates_ring_0(kernel: &Behaviour) -> bool {
+    kernel.route == Route::EmulationFailure
+}
+
+fn print_json(found: &Result<[Behaviour; 2]>, out: &mut dyn Write) -> Result<()> {
+    let findings = match found {
+        Ok([kernel, user]) => json!({
+            "kvm": true,
+            "route_ring0": kernel.route.to_string(),
+            "route_ring3": user.route.to_string(),
+            "hardware_breakpoints": kernel.has_hardware_breakpoints,
+            "hardware_breakpoints_ring3": user.has_hardware_breakpoints,
+            "emulates_ring0": emulates_ring_0(kernel),
+        }),
+        Err(error) => json!({ "kvm": false, "problem": error.to_string() }),
+    };
+    Ok(writeln!(out, "{findings}")?)
+}
+
+fn print_text(found: &Result<[Behaviour; 2]>, out: &mut dyn Write) -> Result<()> {
+    for (key, value) in host::describe() {
+        writeln!(out, "{key:<8}{value}")?;
+    }
+    let rings = match found {
+        Ok(rings) => rings,
+        Err(error) => {
+            return Ok(writeln!(
+                out,
+                "\nThis host cannot run guests: {error}.\nIt can still read, filter and export recordings."
+            )?);
+        }
+    };
+    for (ring, behaviour) in [0, 3].into_iter().zip(rings) {
+        let cost = units::duration(behaviour.exit_cost.as_nanos() as u64);
+        let breakpoints = if behaviour.has_hardware_breakpoints { "work" } else { "do not fire" };
+        writeln!(out, "ring {ring}  traps by {}, {cost} an exit; hardware breakpoints {breakpoints}", behaviour.route)?;
+    }
+    writeln!(out, "\nThis host can run and trace guests.")?;
+    if emulates_ring_0(&rings[0]) {
+        writeln!(
+            out,
+            "It emulates ring 0, slowly and without SSE or AVX arithmetic. Build ring-0 guests\n\
+             with -mgeneral-regs-only, put heavy work in --ring 3, or run inside\n\
+             scripts/rigs/on-kvm-amd, which has stock KVM."
+        )?;
+    }
+    if rings.iter().any(|behaviour| !behaviour.has_hardware_breakpoints) {
+        writeln!(out, "Where hardware breakpoints do not fire, leave `mechanism` at its default.")?;
+    }
+    Ok(())
+}

@@ -1,0 +1,108 @@
+//! The arguments that say what to boot and probe, which `run` and `check` share.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use crate::addr::PhysAddr;
+use crate::config::{self, Config, CpuMode, DEFAULT_MODULE, Mechanism, Module, Probe, Ring, When};
+use crate::error::Result;
+use crate::units;
+
+#[derive(clap::Args)]
+pub(super) struct Setup {
+    /// The image to boot, if the probe file names none
+    guest: Option<PathBuf>,
+    /// The probe file; flags override it
+    #[arg(short, long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Add a probe at a symbol, symbol+offset, address, file:line or glob
+    #[arg(short, long, value_name = "AT")]
+    probe: Vec<String>,
+    /// When the probes of -p fire: before, after, both, call (with args and retval) or blocks
+    #[arg(long, requires = "probe", value_parser = |name: &str| config::choose("`when`", name, When::NAMES))]
+    when: Option<When>,
+    /// Add a capture to the probes of -p
+    #[arg(long, requires = "probe", value_name = "EXPR")]
+    capture: Vec<String>,
+    /// How every probe gets control: auto, trap or hardware
+    #[arg(long, value_parser = |name: &str| config::choose("mechanism", name, Mechanism::NAMES))]
+    mechanism: Option<Mechanism>,
+    /// Take rip and the stack of each vCPU this many times a second
+    #[arg(long, value_name = "RATE")]
+    sample: Option<u32>,
+    #[command(flatten, next_help_heading = "Guest")]
+    machine: Machine,
+}
+
+#[derive(clap::Args)]
+struct Machine {
+    /// How many vCPUs, from 1 to 64 (default 1)
+    #[arg(long, value_name = "N")]
+    cpus: Option<u32>,
+    /// How much RAM (default 256M)
+    #[arg(long, value_name = "SIZE", value_parser = units::parse_size)]
+    memory: Option<u64>,
+    /// Where a plain ELF64 image starts (default 0)
+    #[arg(long, value_name = "0|3", value_parser = |name: &str| config::choose("ring", name, Ring::NAMES))]
+    ring: Option<Ring>,
+    /// The command line of a Multiboot or PVH guest
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    cmdline: Option<String>,
+    /// A module for a Multiboot or PVH guest, with any arguments after a space; may be repeated
+    #[arg(long, value_name = "FILE")]
+    initrd: Vec<PathBuf>,
+    /// More symbols: an ELF file, or the text of nm or System.map
+    #[arg(long, value_name = "FILE")]
+    symbols: Option<PathBuf>,
+    /// Add this to each address of --symbols
+    #[arg(long, value_name = "OFFSET", allow_hyphen_values = true, value_parser = units::parse_offset)]
+    symbols_offset: Option<u64>,
+    /// Boot the image as a flat binary in real, protected or long mode
+    #[arg(long, value_name = "MODE", value_parser = |name: &str| config::choose("mode", name, CpuMode::NAMES))]
+    flat: Option<CpuMode>,
+    /// Where a flat binary is loaded and entered (default 0x7c00 in real mode, else 0x100000)
+    #[arg(long, value_name = "ADDR", value_parser = units::parse_offset)]
+    load_address: Option<u64>,
+    /// End the run after this long, such as 10s
+    #[arg(long, value_name = "TIME", value_parser = |text: &str| units::parse_duration(text, Duration::from_secs(1)))]
+    timeout: Option<Duration>,
+}
+
+impl Setup {
+    pub fn into_config(self) -> Result<Config> {
+        let mut config = match &self.config {
+            Some(path) => Config::load(path)?,
+            None => Config { modules: vec![Module::new(DEFAULT_MODULE)], ..Config::default() },
+        };
+        let (guest, flags) = (&mut config.guest, self.machine);
+        override_with(&mut guest.image, self.guest);
+        override_with(&mut guest.cpus, flags.cpus);
+        override_with(&mut guest.memory, flags.memory);
+        override_with(&mut guest.ring, flags.ring);
+        override_with(&mut guest.cmdline, flags.cmdline);
+        override_with(&mut guest.initrd, Some(flags.initrd).filter(|modules| !modules.is_empty()));
+        override_with(&mut guest.symbols, flags.symbols.map(Some));
+        override_with(&mut guest.symbols_offset, flags.symbols_offset);
+        override_with(&mut guest.flat, flags.flat.map(Some));
+        override_with(&mut guest.load_address, flags.load_address.map(|addr| Some(PhysAddr(addr))));
+        override_with(&mut guest.timeout, flags.timeout.map(Some));
+        config.sample_rate = self.sample;
+        for at in self.probe {
+            let mut probe = Probe::at(at).when(self.when.unwrap_or_default());
+            if probe.when == When::Call {
+                probe = probe.capture(["args"]).capture_return(["retval"]);
+            }
+            config.modules[0].probes.push(probe.capture(&self.capture));
+        }
+        for probe in config.modules.iter_mut().flat_map(|module| &mut module.probes) {
+            override_with(&mut probe.mechanism, self.mechanism);
+        }
+        Ok(config)
+    }
+}
+
+fn override_with<T>(setting: &mut T, flag: Option<T>) {
+    if let Some(value) = flag {
+        *setting = value;
+    }
+}

@@ -1,0 +1,96 @@
+//! The terminal as the guest's serial console.
+
+use std::io::{self, IsTerminal, Write};
+
+use rustix::termios::{self, LocalModes, OptionalActions, Termios};
+
+use crate::text;
+
+/// A background job that reads its terminal would be stopped.
+pub(super) fn may_read_input() -> bool {
+    termios::tcgetpgrp(io::stdin()).ok().is_none_or(|foreground| foreground == rustix::process::getpgrp())
+}
+
+/// While it lives, keys go to the guest at once and unechoed. Ctrl-C still ends the run.
+pub(super) struct RawInput(Termios);
+
+impl RawInput {
+    pub fn begin() -> Option<Self> {
+        let saved = termios::tcgetattr(io::stdin()).ok()?;
+        let mut raw = saved.clone();
+        raw.local_modes -= LocalModes::ICANON | LocalModes::ECHO;
+        termios::tcsetattr(io::stdin(), OptionalActions::Now, &raw).ok().map(|()| Self(saved))
+    }
+}
+
+impl Drop for RawInput {
+    fn drop(&mut self) {
+        let _ = termios::tcsetattr(io::stdin(), OptionalActions::Now, &self.0);
+    }
+}
+
+/// Standard output. A pipe or file gets the guest's bytes as they are; a terminal gets text, colours and line editing,
+/// and sees every other control sequence spelled out, so that a guest cannot leave it in a strange state.
+pub(super) struct GuestOutput {
+    is_terminal: bool,
+    /// The start of an escape sequence or of a UTF-8 character.
+    unfinished: Vec<u8>,
+}
+
+impl GuestOutput {
+    pub fn new() -> Self {
+        Self { is_terminal: io::stdout().is_terminal(), unfinished: Vec::new() }
+    }
+
+    /// Appends to `shown` what a terminal may see, now that `byte` has come.
+    fn screen(&mut self, byte: u8, shown: &mut Vec<u8>) {
+        const LONGEST: usize = 32;
+        self.unfinished.push(byte);
+        let is_parameters =
+            |bytes: &[u8]| bytes.len() < LONGEST && bytes.iter().all(|byte| byte.is_ascii_digit() || *byte == b';');
+        match (&self.unfinished[..], str::from_utf8(&self.unfinished)) {
+            ([0x1b], _) => return,
+            ([0x1b, b'[', parameters @ ..], _) if is_parameters(parameters) => return,
+            (_, Err(error)) if error.error_len().is_none() => return,
+            ([0x1b, b'[', .., b'm' | b'K' | b'C' | b'D'] | [b'\r' | 0x08], _) => shown.extend(&self.unfinished),
+            (other, _) => shown.extend(text::printable_lines(&text::from_guest(other)).bytes()),
+        }
+        self.unfinished.clear();
+    }
+}
+
+impl Write for GuestOutput {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if !self.is_terminal {
+            return io::stdout().write(bytes);
+        }
+        let mut shown = Vec::new();
+        bytes.iter().for_each(|byte| self.screen(*byte, &mut shown));
+        io::stdout().write_all(&shown).map(|()| bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        io::stdout().flush()
+    }
+}
+
+/// Switches off any colour that the guest has left on.
+pub(super) fn reset_colours() {
+    if io::stdout().is_terminal() {
+        let _ = io::stdout().write_all(b"\x1b[m").and_then(|()| io::stdout().flush());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_terminal_gets_colours_but_no_other_control() {
+        let (mut output, mut shown) = (GuestOutput::new(), Vec::new());
+        for byte in "\x1b[1;31mé\r\n\x1b]0;title\x07\x1b[?1049h\u{9b}".bytes().chain([0xff]) {
+            output.screen(byte, &mut shown);
+        }
+        assert_eq!(str::from_utf8(&shown), Ok("\x1b[1;31mé\r\n\\u{1b}]0;title\\u{7}\\u{1b}[?1049h\\u{9b}\\xff"));
+    }
+}

@@ -1,0 +1,275 @@
+//! Adding modules, and putting their hooks in place or taking them away.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::Engine;
+use super::hook::{Hook, LiveModule, LiveProbe};
+use crate::addr::{PhysAddr, VirtAddr};
+use crate::config::{Mechanism, When};
+use crate::error::{Result, bail};
+use crate::probe::plan::{self, Captures, ModulePlan, Point, ProbePlan, Role};
+use crate::probe::trap::{Location, Tenant};
+use crate::recording::{Phase, ProbeInfo};
+use crate::sync::lock;
+use crate::vm::Hold;
+use crate::x86::graph::Extent;
+use crate::x86::{Cpu, paging};
+
+/// It changes only under a hold, and its lock is taken after that.
+pub(super) struct Arming {
+    modules: Vec<ModuleState>,
+    /// Patched along with the first trap probe.
+    idt_loads: Vec<VirtAddr>,
+    has_hardware_breakpoints: bool,
+}
+
+struct ModuleState {
+    module: Arc<LiveModule>,
+    is_enabled: bool,
+    /// Hooks whose location is known. They are in the site table while the module is enabled and they are not spent.
+    located: Vec<(Location, Arc<Hook>)>,
+    /// Hooks that wait for their probe's `arm_at`.
+    waiting: Vec<Arc<Hook>>,
+}
+
+impl Arming {
+    pub fn new(idt_loads: Vec<VirtAddr>, has_hardware_breakpoints: bool) -> Self {
+        Self { modules: Vec::new(), idt_loads, has_hardware_breakpoints }
+    }
+}
+
+impl ModuleState {
+    fn unspent(&self) -> Vec<(Location, Arc<Hook>)> {
+        self.located.iter().filter(|(_, hook)| !hook.spent.load(Relaxed)).cloned().collect()
+    }
+}
+
+fn tenants(hooks: &[(Location, Arc<Hook>)]) -> impl Iterator<Item = (Location, Tenant)> {
+    hooks.iter().map(|(location, hook)| (*location, Tenant::Hook(hook.clone())))
+}
+
+impl Engine {
+    pub fn module(&self, name: &str) -> Option<Arc<LiveModule>> {
+        lock(&self.arming).modules.iter().map(|state| &state.module).find(|module| module.name == name).cloned()
+    }
+
+    /// Every hook of every module.
+    pub(super) fn hooks(&self) -> Vec<Arc<Hook>> {
+        let arming = lock(&self.arming);
+        arming
+            .modules
+            .iter()
+            .flat_map(|state| state.located.iter().map(|(_, hook)| hook).chain(&state.waiting))
+            .cloned()
+            .collect()
+    }
+
+    /// Adds a module, disabled.
+    pub fn add_module(&self, plan: ModulePlan) -> Arc<LiveModule> {
+        let mut arming = lock(&self.arming);
+        let module = Arc::new(LiveModule {
+            id: self.recorder.add_module(&plan.spec.name, plan.spec.max_records),
+            name: plan.spec.name,
+            index: arming.modules.len(),
+            vcpus: plan.vcpus,
+            max_hits: plan.spec.max_hits,
+            allowance: 0.into(),
+        });
+        let mut state =
+            ModuleState { module: module.clone(), is_enabled: false, located: Vec::new(), waiting: Vec::new() };
+        for probe in plan.probes {
+            let (triggers, hooks) = self.add_probe(&module, probe);
+            let (now, later) = if triggers.is_empty() { (hooks, Vec::new()) } else { (triggers, hooks) };
+            state.located.extend(now.into_iter().filter_map(|hook| Some((self.locate(&hook, None)?, hook))));
+            state.waiting.extend(later);
+        }
+        arming.modules.push(state);
+        module
+    }
+
+    /// The probe's triggers, and its own hooks.
+    fn add_probe(&self, module: &Arc<LiveModule>, mut plan: ProbePlan) -> (Vec<Arc<Hook>>, Vec<Arc<Hook>>) {
+        let spec = plan.spec().clone();
+        let info = ProbeInfo {
+            module: module.id,
+            name: plan.name.clone(),
+            when: spec.when.name().into(),
+            mechanism: plan.mechanism().into(),
+        };
+        self.record_graphs(&mut plan.planner.graphs);
+        let probe = Arc::new(LiveProbe {
+            id: self.recorder.add_probe(info),
+            name: plan.name,
+            module: module.clone(),
+            spec,
+            pairs_calls: plan.planner.pairs_calls(),
+            planner: plan.planner.into(),
+            recorder: self.recorder.clone(),
+        });
+        let triggers = plan
+            .triggers
+            .into_iter()
+            .map(|addr| self.hook(&probe, Point { addr, role: Role::Trigger, captures: Arc::default() }));
+        (triggers.collect(), plan.points.into_iter().map(|point| self.hook(&probe, point)).collect())
+    }
+
+    fn hook(&self, probe: &Arc<LiveProbe>, point: Point) -> Arc<Hook> {
+        let name_fields = |captures: &Captures| {
+            for capture in &captures.values {
+                capture.field.get_or_init(|| self.recorder.field(&capture.name, capture.compiled.type_name.as_deref()));
+            }
+        };
+        name_fields(&point.captures);
+        let phases = match (&point.role, probe.spec.when) {
+            (Role::Instruction, When::Before) => [Some(Phase::Before), None],
+            (Role::Instruction, When::After) => [None, Some(Phase::After)],
+            (Role::Instruction, _) => [Some(Phase::Before), Some(Phase::After)],
+            (Role::Entry(later), when) => {
+                name_fields(later);
+                let returns = probe.pairs_calls.then_some(Phase::Return);
+                [Some(Phase::Enter), if when == When::Call { returns } else { Some(Phase::Block) }]
+            }
+            (Role::Block, _) => [Some(Phase::Block), None],
+            (Role::Exit(Some(_), _), When::Blocks) if probe.pairs_calls => [None, Some(Phase::Return)],
+            (Role::Exit(..) | Role::Trigger, _) => [None, None],
+        };
+        let place = phases.iter().any(Option::is_some).then(|| self.place(point.addr, false)).flatten();
+        let [first, second] = phases.map(|phase| Some(self.recorder.add_site(probe.id, point.addr, place, phase?)));
+        let awaits_its_code = probe.spec.arm_at.is_none() && !self.program.is_in_image(point.addr);
+        Arc::new(Hook { probe: probe.clone(), point, place, first, second, awaits_its_code, spent: false.into() })
+    }
+
+    /// Through the page tables of `cpu` if there is one, else through the image.
+    fn locate(&self, hook: &Hook, cpu: Option<&Cpu>) -> Option<Location> {
+        let addr = hook.point.addr;
+        if hook.probe.spec.mechanism == Mechanism::Hardware && !matches!(hook.point.role, Role::Trigger) {
+            return Some(Location::DebugRegister(addr));
+        }
+        let is_ram = |phys: &PhysAddr| self.vm.ram.contains(*phys) && !self.vm.layout.area().contains(phys);
+        let phys = match cpu {
+            Some(cpu) => paging::translate(cpu, &self.view(), addr).filter(is_ram).or(self.program.physical(addr)),
+            None => self.program.physical(addr).or(Some(PhysAddr(addr.0))),
+        };
+        phys.filter(is_ram).map(Location::Memory)
+    }
+
+    /// Puts all of `hooks` in the site table, or none.
+    fn place_hooks(&self, hold: &Hold<'_>, arming: &mut Arming, hooks: &[(Location, Arc<Hook>)]) -> Result<()> {
+        let register = |(location, _): &(Location, _)| {
+            if let Location::DebugRegister(addr) = location { Some(*addr) } else { None }
+        };
+        let wanted = Vec::from_iter(hooks.iter().filter_map(register));
+        let needed = BTreeSet::from_iter(self.sites.breakpoints().into_iter().chain(wanted.iter().copied())).len();
+        if needed > plan::DEBUG_REGISTERS {
+            bail!("{}", plan::too_many_breakpoints(needed));
+        } else if !wanted.is_empty() && !arming.has_hardware_breakpoints {
+            bail!("{}", plan::NO_HARDWARE_BREAKPOINTS);
+        }
+        let idt_loads = if wanted.len() < hooks.len() { std::mem::take(&mut arming.idt_loads) } else { Vec::new() };
+        let idt_loads = idt_loads
+            .into_iter()
+            .filter_map(|addr| Some((Location::Memory(self.program.physical(addr)?), Tenant::IdtLoad)));
+        if let Err(error) = self.sites.add(hold, &self.vm.ram, tenants(hooks).chain(idt_loads)) {
+            return self.sites.remove(hold, &self.vm.ram, tenants(hooks)).and(Err(error));
+        }
+        hooks
+            .iter()
+            .filter(|(location, hook)| !hook.awaits_its_code || matches!(location, Location::DebugRegister(_)))
+            .for_each(|(_, hook)| hook.mark_armed());
+        Ok(())
+    }
+
+    pub fn is_enabled(&self, module: &LiveModule) -> bool {
+        lock(&self.arming).modules[module.index].is_enabled
+    }
+
+    pub fn enable(&self, module: &LiveModule) -> Result<()> {
+        let hold = self.vm.crew.hold();
+        let arming = &mut *lock(&self.arming);
+        let state = &arming.modules[module.index];
+        if !state.is_enabled {
+            let hooks = state.unspent();
+            self.place_hooks(&hold, arming, &hooks)?;
+            module.allowance.store(module.max_hits.unwrap_or(0), Relaxed);
+            arming.modules[module.index].is_enabled = true;
+        }
+        Ok(())
+    }
+
+    /// Disables `module` if, with every vCPU held, it still `should` be.
+    pub fn disable(&self, module: &LiveModule, should: impl FnOnce() -> bool) -> Result<()> {
+        let hold = self.vm.crew.hold();
+        let state = &mut lock(&self.arming).modules[module.index];
+        if !should() || !std::mem::take(&mut state.is_enabled) {
+            return Ok(());
+        }
+        self.calls.abandon(&self.recorder, |hook| hook.probe.module.index == module.index);
+        self.sites.remove(&hold, &self.vm.ram, tenants(&state.located))
+    }
+
+    /// Adds `hooks`, located through the page tables of `cpu`, to a module that is already there.
+    fn extend(
+        &self,
+        hold: &Hold<'_>,
+        arming: &mut Arming,
+        module: &LiveModule,
+        hooks: Vec<Arc<Hook>>,
+        cpu: &Cpu,
+    ) -> Result<()> {
+        let located = Vec::from_iter(hooks.into_iter().filter_map(|hook| Some((self.locate(&hook, Some(cpu))?, hook))));
+        if arming.modules[module.index].is_enabled {
+            self.place_hooks(hold, arming, &located)?;
+        }
+        arming.modules[module.index].located.extend(located);
+        Ok(())
+    }
+
+    /// Arms the probes whose `arm_at` is among `hooks`. False if there is none.
+    pub fn pull_triggers(&self, hooks: &[Arc<Hook>], cpu: &Cpu) -> Result<bool> {
+        let is_trigger = |hook: &Hook| matches!(hook.point.role, Role::Trigger);
+        let mut pulled = false;
+        for trigger in hooks.iter().filter(|hook| is_trigger(hook)) {
+            pulled = true;
+            let hold = self.vm.crew.hold();
+            let (arming, probe) = (&mut *lock(&self.arming), &trigger.probe);
+            let state = &mut arming.modules[probe.module.index];
+            let is_ours = |hook: &Hook| hook.probe.id == probe.id;
+            let triggers = Vec::from_iter(state.located.extract_if(.., |(_, hook)| is_ours(hook) && is_trigger(hook)));
+            let waiting = Vec::from_iter(state.waiting.extract_if(.., |hook| is_ours(hook)));
+            self.sites.remove(&hold, &self.vm.ram, tenants(&triggers))?;
+            self.extend(&hold, arming, &probe.module, waiting, cpu)?;
+        }
+        Ok(pulled)
+    }
+
+    /// Takes away `once` hooks that have fired at the instruction at `phys`.
+    pub(super) fn retire(&self, hooks: impl Iterator<Item = (PhysAddr, Arc<Hook>)>) -> Result<()> {
+        let both = |(phys, hook): (PhysAddr, Arc<Hook>)| {
+            [Location::Memory(phys), Location::DebugRegister(hook.point.addr)]
+                .map(|location| (location, Tenant::Hook(hook.clone())))
+        };
+        self.sites.remove(&self.vm.crew.hold(), &self.vm.ram, hooks.flat_map(both))
+    }
+
+    /// Follows `jump`, whose targets the flow graph did not know, to where `cpu` now stands.
+    pub(super) fn discover(&self, jump: &Hook, from: &Extent, target: VirtAddr, cpu: &Cpu) -> Result<()> {
+        let probe = &jump.probe;
+        if lock(&probe.planner).has_seen(jump.point.addr, target) || self.program.code(target).is_empty() {
+            return Ok(());
+        }
+        let hold = self.vm.crew.hold();
+        let mut planner = lock(&probe.planner);
+        let points = planner.discover(&self.program, from, jump.point.addr, target)?;
+        self.record_graphs(&mut planner.graphs);
+        let hooks = points.into_iter().map(|point| self.hook(probe, point)).collect();
+        if self.extend(&hold, &mut lock(&self.arming), &probe.module, hooks, cpu).is_err() {
+            self.warn_once(
+                "the exits of a tail-called function could not be probed, so returns are missing",
+                jump.point.addr,
+            );
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,185 @@
+//! Pairing entries with returns.
+//!
+//! A call is known by its *slot*: the physical address of its return address. That stays the same across stack switches,
+//! address spaces and vCPUs, and a `ret` that pops the slot is the call's return. A call whose slot is used afresh, as
+//! after a `longjmp`, never returned.
+
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
+
+use rustc_hash::FxHashMap;
+
+use super::Hook;
+use super::subscriber::UserData;
+use crate::addr::{PAGE_SIZE, PhysAddr, VirtAddr};
+use crate::recording::{ProbeId, Recorder};
+use crate::sync::lock;
+
+/// Stacks lie on different pages, so vCPUs seldom meet at a shard.
+const SHARDS: usize = 61;
+const MAX_PER_SHARD: usize = 16_384;
+const MAX_DEPTH: usize = 1 << 20;
+
+pub(super) type SlotKey = (ProbeId, PhysAddr);
+
+/// A call that has been entered.
+pub(super) struct Call {
+    pub entry: Arc<Hook>,
+    pub caller: VirtAddr,
+    /// The general registers at the entry.
+    pub registers: [u64; 16],
+    /// `None` if the entry was filtered out.
+    pub recorded: Option<Recorded>,
+}
+
+pub(super) struct Recorded {
+    pub nesting: Nesting,
+    pub time_ns: u64,
+    pub at: Instant,
+    pub vcpu: u32,
+    /// The vCPU's tracing overhead so far.
+    pub overhead: Duration,
+    pub user_data: UserData,
+}
+
+/// How execution is about to reach an entry without a call instruction.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Jump {
+    TailCall,
+    /// The function's first instruction heads a loop.
+    Loop,
+}
+
+#[derive(Default)]
+struct Slot {
+    /// The first was called; each later one was tail-called by the one before.
+    calls: Vec<Call>,
+    jump: Option<Jump>,
+}
+
+#[derive(Default)]
+#[repr(align(64))]
+struct Shard {
+    slots: FxHashMap<SlotKey, Slot>,
+    calls: usize,
+}
+
+pub(super) struct OpenCalls(Vec<Mutex<Shard>>);
+
+fn mark_never_returned(recorder: &Recorder, calls: impl IntoIterator<Item = Call>) {
+    calls
+        .into_iter()
+        .filter_map(|call| call.recorded)
+        .for_each(|recorded| recorder.never_returned(recorded.nesting.own.id));
+}
+
+impl OpenCalls {
+    pub fn new() -> Self {
+        Self((0..SHARDS).map(|_| Mutex::default()).collect())
+    }
+
+    fn shard(&self, key: SlotKey) -> MutexGuard<'_, Shard> {
+        lock(&self.0[(key.1.0 / PAGE_SIZE) as usize % SHARDS])
+    }
+
+    /// Notes a jump by the code that owns the slot. False if that code is no open call.
+    pub fn jump(&self, key: SlotKey, jump: Jump) -> bool {
+        let mut shard = self.shard(key);
+        let slot = match jump {
+            Jump::Loop => Some(shard.slots.entry(key).or_default()),
+            Jump::TailCall => shard.slots.get_mut(&key),
+        };
+        slot.map(|slot| slot.jump = Some(jump)).is_some()
+    }
+
+    /// How execution got to an entry, if not by a call. A call abandons whatever was open in the slot.
+    pub fn arrive(&self, recorder: &Recorder, key: SlotKey, caller: VirtAddr) -> Option<Jump> {
+        let mut shard = self.shard(key);
+        let slot = shard.slots.get_mut(&key)?;
+        let jump = slot.jump.take().filter(|_| slot.calls.iter().take(1).all(|call| call.caller == caller));
+        if jump.is_none() || slot.calls.is_empty() {
+            drop(shard);
+            mark_never_returned(recorder, self.leave(key));
+        }
+        jump
+    }
+
+    /// False if too many calls are open to remember this one.
+    pub fn enter(&self, recorder: &Recorder, key: SlotKey, call: Call) -> bool {
+        let mut shard = self.shard(key);
+        if shard.calls >= MAX_PER_SHARD {
+            mark_never_returned(recorder, [call]);
+            return false;
+        }
+        shard.calls += 1;
+        shard.slots.entry(key).or_insert_with(|| Slot { calls: Vec::with_capacity(1), jump: None }).calls.push(call);
+        true
+    }
+
+    /// The calls that end now that the slot is popped, outermost first.
+    pub fn leave(&self, key: SlotKey) -> Vec<Call> {
+        let mut shard = self.shard(key);
+        let calls = shard.slots.remove(&key).unwrap_or_default().calls;
+        shard.calls -= calls.len();
+        calls
+    }
+
+    /// Gives up on the calls whose entry is `chosen`.
+    pub fn abandon(&self, recorder: &Recorder, chosen: impl Fn(&Hook) -> bool) {
+        for shard in &self.0 {
+            let shard = &mut *lock(shard);
+            for (_, slot) in
+                shard.slots.extract_if(|_, slot| slot.calls.first().is_some_and(|call| chosen(&call.entry)))
+            {
+                shard.calls -= slot.calls.len();
+                mark_never_returned(recorder, slot.calls);
+            }
+        }
+    }
+}
+
+/// A recorded call, as seen from those within it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Link {
+    pub id: u64,
+    pub depth: u32,
+    slot: VirtAddr,
+}
+
+/// Where a call stands among the others.
+#[derive(Clone, Copy)]
+pub(super) struct Nesting {
+    pub own: Link,
+    pub parent: Option<Link>,
+    /// The vCPU's innermost call before this one, which differs from the parent if an interrupt switched stacks.
+    previous: Option<Link>,
+}
+
+/// The calls that one vCPU is inside of, outermost first.
+#[derive(Default)]
+pub(super) struct Chain(Vec<Link>);
+
+impl Chain {
+    /// `shares_slot` says that the innermost call at this slot is still open, as when it has tail-called this one.
+    pub fn enter(&mut self, id: u64, slot: VirtAddr, shares_slot: bool) -> Nesting {
+        let previous = self.0.last().copied();
+        while self.0.pop_if(|link| link.slot < slot || link.slot == slot && !shares_slot).is_some() {}
+        let parent = self.0.last().copied();
+        let own = Link { id, depth: parent.map_or(0, |parent| parent.depth.saturating_add(1)), slot };
+        if self.0.len() >= MAX_DEPTH {
+            self.0.drain(..MAX_DEPTH / 2);
+        }
+        self.0.push(own);
+        Nesting { own, parent, previous }
+    }
+
+    /// After a switch of stack or vCPU the call is not in this chain, which then starts again from the call's surroundings.
+    pub fn leave(&mut self, nesting: &Nesting) {
+        self.0.truncate(self.0.iter().rposition(|link| *link == nesting.own).unwrap_or(0));
+        for link in [nesting.parent, nesting.previous].into_iter().flatten() {
+            if self.0.last() != Some(&link) {
+                self.0.push(link);
+            }
+        }
+    }
+}

@@ -1,0 +1,7 @@
+//! Probes: matched to the guest's code in `plan`, given control by `trap`, and turned into records in `live`.
+
+#[cfg(feature = "kvm")]
+pub(crate) mod live;
+pub(crate) mod plan;
+#[cfg(feature = "kvm")]
+pub(crate) mod trap;

@@ -1,0 +1,111 @@
+//! A probe's condition and captures, compiled for one place.
+
+use std::sync::OnceLock;
+
+use super::scope::{Input, SiteScope};
+use crate::addr::VirtAddr;
+use crate::config::{Probe, Text, When};
+use crate::error::Result;
+use crate::expr::{self, Compiled, Expr};
+use crate::recording::FieldId;
+use crate::symbols::{Program, Signature};
+use crate::x86::Register;
+
+const MAX_CAPTURES: usize = 64;
+const MAX_NAME: usize = 256;
+
+/// Which of a probe's records the captures are for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Stage {
+    Instruction,
+    Entry,
+    Block,
+    Return,
+}
+
+#[derive(Default)]
+pub(crate) struct Captures {
+    pub condition: Option<Expr<Input>>,
+    pub values: Vec<Capture>,
+}
+
+pub(crate) struct Capture {
+    pub name: String,
+    pub compiled: Compiled<Input>,
+    /// Set once there is a recording.
+    pub field: OnceLock<FieldId>,
+}
+
+impl Captures {
+    pub(super) fn compile(
+        spec: &Probe,
+        common: &[Text],
+        stage: Stage,
+        program: &Program,
+        addr: VirtAddr,
+        signature: Option<Signature>,
+    ) -> Result<Self> {
+        let own: [&[Text]; 2] = match stage {
+            Stage::Entry if spec.when == When::Call => [&spec.capture_entry, &spec.capture],
+            Stage::Entry if !spec.capture_entry.is_empty() => [&spec.capture_entry, &[]],
+            Stage::Return => [&spec.capture_return, &[]],
+            _ => [&spec.capture, &[]],
+        };
+        let scope = SiteScope { program, addr, signature, has_returned: stage == Stage::Return };
+        let compile = |text: &Text, start: usize| {
+            expr::compile(&text.text[start..], &scope).map_err(|mistake| {
+                text.error_at(start + mistake.span.start..start + mistake.span.end, &mistake.message)
+            })
+        };
+        // A call's entry decides for its return too, so that pairs stay whole.
+        let condition = spec.condition.as_ref().filter(|_| (stage, spec.when) != (Stage::Return, When::Call));
+        let mut captures = Self {
+            condition: condition.map(|text| compile(text, 0)).transpose()?.map(|compiled| compiled.expr),
+            values: Vec::new(),
+        };
+        let mut written: Vec<(String, &str)> = Vec::new();
+        for (index, text) in own.into_iter().flatten().chain(common).enumerate() {
+            let (name, start) = split_name(&text.text);
+            let source = text.text[start..].trim();
+            if index >= MAX_CAPTURES {
+                return Err(text.error(format_args!("a record may have at most {MAX_CAPTURES} captures")));
+            } else if name.len() > MAX_NAME {
+                compile(text, start)?;
+                return Err(text.error(format_args!(
+                    "a capture's name may have at most {MAX_NAME} bytes; put a short `name=` before it"
+                )));
+            }
+            match written.iter().find(|(known, _)| *known == name) {
+                Some((_, known)) if known.eq_ignore_ascii_case(source) => continue,
+                Some(_) => {
+                    return Err(text.error(format_args!("two different captures are called `{name}`; rename one")));
+                }
+                None => written.push((name.clone(), source)),
+            }
+            match text.text.as_str() {
+                "args" => scope.arguments().into_iter().for_each(|(name, compiled)| captures.add(name, compiled)),
+                "retval" if scope.returns_nothing() => {}
+                _ => captures.add(name, compile(text, start)?),
+            }
+        }
+        Ok(captures)
+    }
+
+    /// A parameter may be captured both by `args` and by name; the later, more particular capture wins.
+    fn add(&mut self, name: String, compiled: Compiled<Input>) {
+        self.values.retain(|capture| capture.name != name);
+        self.values.push(Capture { name, compiled, field: OnceLock::new() });
+    }
+}
+
+/// A capture's name, and where its expression starts.
+fn split_name(text: &str) -> (String, usize) {
+    let is_name = |name: &str| !name.is_empty() && name.chars().all(|c| c.is_alphanumeric() || "_-.".contains(c));
+    match text.split_once('=') {
+        Some((name, rest)) if is_name(name.trim()) && !rest.starts_with('=') => (name.trim().into(), name.len() + 1),
+        _ => {
+            let bare = text.trim_start_matches(['$', '%']);
+            (if Register::named(bare).is_some() { bare.to_ascii_lowercase() } else { text.into() }, 0)
+        }
+    }
+}

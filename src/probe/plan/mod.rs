@@ -1,0 +1,174 @@
+//! From probes as described to the instructions at which to stop. It needs no KVM, and finds every mistake before a boot.
+
+mod captures;
+mod points;
+mod scope;
+
+use std::collections::BTreeSet;
+
+pub(crate) use self::captures::Captures;
+pub(crate) use self::points::{Planner, Point, Role};
+pub(crate) use self::scope::Input;
+use crate::addr::VirtAddr;
+use crate::config::{Config, Mechanism, Module, Probe, Text, When};
+use crate::error::{Error, Result, bail};
+use crate::symbols::{Program, Want};
+use crate::units;
+
+const MAX_PROBES: usize = 100_000;
+const MAX_POINTS: usize = 1_000_000;
+const MAX_STACK: u32 = 256;
+const MAX_SAMPLE_RATE: u32 = 10_000;
+pub(crate) const DEBUG_REGISTERS: usize = 4;
+pub(crate) const NO_HARDWARE_BREAKPOINTS: &str =
+    "hardware breakpoints do not fire on this host for this guest; use mechanism = \"trap\"";
+
+pub(crate) struct ModulePlan {
+    /// The module's settings; its probes are in `probes`.
+    pub spec: Module,
+    /// A bit per vCPU.
+    pub vcpus: u64,
+    pub probes: Vec<ProbePlan>,
+}
+
+pub(crate) struct ProbePlan {
+    pub name: String,
+    pub points: Vec<Point>,
+    /// Where execution must get before the points are armed, if anywhere.
+    pub triggers: Vec<VirtAddr>,
+    /// Finds more points when a jump leads somewhere new.
+    pub planner: Planner,
+}
+
+/// Plans every module of `config`.
+pub(crate) fn plan(config: &Config, program: &Program) -> Result<Vec<ModulePlan>> {
+    config.guest.check_limits()?;
+    if config.sample_rate.is_some_and(|rate| !(1..=MAX_SAMPLE_RATE).contains(&rate)) {
+        bail!("the sample rate must be from 1 to {MAX_SAMPLE_RATE} a second");
+    }
+    check_probe_count(&config.modules)?;
+    let mut budget = Budget(MAX_POINTS);
+    let mut names = BTreeSet::new();
+    if let Some(twice) = config.modules.iter().find(|module| !names.insert(&module.name)) {
+        bail!("two modules are called `{}`; rename one", twice.name);
+    }
+    let plans = config.modules.iter().map(|module| plan_within(module, program, config.guest.cpus, &mut budget));
+    let plans = plans.collect::<Result<Vec<_>>>()?;
+    let mut registers = BTreeSet::new();
+    for probe in
+        plans.iter().filter(|plan| plan.spec.enabled).flat_map(|plan| &plan.probes).filter(|probe| probe.is_hardware())
+    {
+        registers.extend(probe.points.iter().map(|point| point.addr));
+        if registers.len() > DEBUG_REGISTERS {
+            return Err(probe.error(&too_many_breakpoints(registers.len())));
+        }
+    }
+    Ok(plans)
+}
+
+/// Plans a module that joins a guest later.
+pub(crate) fn plan_module(module: &Module, program: &Program, cpus: u32) -> Result<ModulePlan> {
+    check_probe_count(std::slice::from_ref(module))?;
+    plan_within(module, program, cpus, &mut Budget(MAX_POINTS))
+}
+
+pub(crate) fn too_many_breakpoints(needed: usize) -> String {
+    format!(
+        "hardware probes need {needed} debug registers, and there are {DEBUG_REGISTERS}; use mechanism = \"trap\" for the rest"
+    )
+}
+
+fn check_probe_count(modules: &[Module]) -> Result<()> {
+    let probes: usize = modules.iter().map(|module| module.probes.len()).sum();
+    if probes > MAX_PROBES {
+        bail!("{probes} probes are past the limit of {MAX_PROBES}; give one probe a list of sites or a glob");
+    }
+    Ok(())
+}
+
+/// How many more points the probes may have.
+struct Budget(usize);
+
+impl Budget {
+    fn take_points(&mut self, points: usize, at: &Text) -> Result<()> {
+        let too_many = || at.error(format_args!("the probes have more than the limit of {MAX_POINTS} sites"));
+        self.0 = self.0.checked_sub(points).ok_or_else(too_many)?;
+        Ok(())
+    }
+}
+
+fn plan_within(module: &Module, program: &Program, cpus: u32, budget: &mut Budget) -> Result<ModulePlan> {
+    let bit = |vcpu: &Text| match units::parse_number(&vcpu.text) {
+        Some(number) if number < cpus.into() => Ok(1 << number),
+        _ => Err(vcpu.error(format_args!("the guest has no vCPU `{}`; its vCPUs are 0 to {}", vcpu.text, cpus - 1))),
+    };
+    let vcpus = match &module.vcpus {
+        Some(vcpus) => vcpus.iter().try_fold(0, |mask, vcpu| Ok::<u64, Error>(mask | bit(vcpu)?))?,
+        None => u64::MAX,
+    };
+    let probes =
+        module.probes.iter().map(|probe| plan_probe(probe, &module.common, program, budget)).collect::<Result<_>>()?;
+    Ok(ModulePlan { spec: Module { probes: Vec::new(), ..module.clone() }, vcpus, probes })
+}
+
+fn plan_probe(spec: &Probe, common: &[Text], program: &Program, budget: &mut Budget) -> Result<ProbePlan> {
+    let Some(first) = spec.at.first() else { bail!("a probe needs at least one site") };
+    check_keys(spec, first)?;
+    let want = Want { functions: spec.when.covers_functions(), anywhere: spec.arm_at.is_some() };
+    let mut sites = BTreeSet::new();
+    for at in &spec.at {
+        let found = program.sites(at, want)?;
+        budget.take_points(found.len(), at)?;
+        sites.extend(found);
+    }
+    let trigger = |at| program.sites(at, Want { functions: false, anywhere: false });
+    let triggers = spec.arm_at.as_ref().map(trigger).transpose()?.unwrap_or_default();
+    let site_count = sites.len();
+    let (planner, points) = Planner::new(spec, common, sites, program)?;
+    budget.take_points(points.len().saturating_sub(site_count), first)?;
+    Ok(ProbePlan { name: name(spec), points, triggers, planner })
+}
+
+fn check_keys(spec: &Probe, at: &Text) -> Result<()> {
+    let misplaced =
+        spec.capture_entry.iter().chain(&spec.capture_return).next().filter(|_| !spec.when.covers_functions());
+    if let Some(capture) = misplaced {
+        Err(capture.error("`capture_entry` and `capture_return` need when = \"call\" or \"blocks\""))
+    } else if spec.stack > MAX_STACK {
+        Err(at.error(format_args!("this probe's `stack` is past the limit of {MAX_STACK} frames")))
+    } else if spec.mechanism == Mechanism::Jump {
+        Err(at.error("this version has no jump probes; use mechanism = \"auto\" or \"trap\""))
+    } else if spec.mechanism == Mechanism::Hardware && spec.when == When::Blocks {
+        Err(at.error("four debug registers cannot cover a function's blocks; use mechanism = \"auto\""))
+    } else {
+        Ok(())
+    }
+}
+
+fn name(spec: &Probe) -> String {
+    const LISTED: usize = 3;
+    let sites = || {
+        let listed = Vec::from_iter(spec.at.iter().take(LISTED).map(|at| at.text.as_str())).join(",");
+        if spec.at.len() > LISTED { format!("{listed},...") } else { listed }
+    };
+    spec.name.as_ref().map_or_else(sites, |name| name.text.clone())
+}
+
+impl ProbePlan {
+    pub fn spec(&self) -> &Probe {
+        &self.planner.spec
+    }
+
+    pub fn is_hardware(&self) -> bool {
+        self.spec().mechanism == Mechanism::Hardware
+    }
+
+    pub fn mechanism(&self) -> &'static str {
+        if self.is_hardware() { "hardware" } else { "trap" }
+    }
+
+    /// An error that points at the probe's first site.
+    pub fn error(&self, message: &str) -> Error {
+        self.spec().at[0].error(message)
+    }
+}

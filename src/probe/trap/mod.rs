@@ -1,0 +1,223 @@
+//! Trap probes: a patched byte, or a debug register, stops the vCPU at a site.
+//!
+//! The patch stays in place while the instruction under it is carried out some other way, so there is no moment in which
+//! another vCPU could slip past. `sites` keeps the patches, `route` recognises their exits, `step` carries instructions
+//! out, and the loop here ties them to the probes in `live`.
+
+mod route;
+mod sites;
+mod step;
+mod view;
+
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use iced_x86::Instruction;
+use rustc_hash::FxHashMap;
+
+use self::route::Gate;
+pub(crate) use self::sites::{Location, Patch, Sites, Tenant};
+use self::step::Outcome;
+pub(crate) use self::view::View;
+use super::live::{Engine, Firing, Hook};
+use crate::addr::{PhysAddr, VirtAddr};
+use crate::error::Result;
+use crate::vm::{Exit, Hold, MARKER_PORT, Vcpu};
+use crate::x86::{self, Bitness, MAX_INSTRUCTION, paging};
+
+/// An instruction at which a vCPU has stopped, decoded once.
+struct Site {
+    instruction: Instruction,
+    bytes: [u8; MAX_INSTRUCTION],
+    is_patched: bool,
+    hooks: Vec<Arc<Hook>>,
+    loads_idt: bool,
+}
+
+/// One vCPU's loop.
+pub(crate) struct Runner<'e> {
+    engine: &'e Engine,
+    vcpu: Vcpu<'e>,
+    firing: Firing<'e>,
+    /// Spares hits the lock on the shared table. It is valid for one generation of that table.
+    cache: FxHashMap<(PhysAddr, u64, u32), Rc<Site>>,
+    cached_generation: u64,
+    /// The generation whose hardware breakpoints this vCPU has.
+    breakpoints_generation: Option<u64>,
+    gate: Gate,
+}
+
+impl<'e> Runner<'e> {
+    pub fn new(engine: &'e Engine, vcpu: Vcpu<'e>) -> Self {
+        let firing = Firing::new(engine, vcpu.index);
+        Self {
+            engine,
+            vcpu,
+            firing,
+            cache: FxHashMap::default(),
+            cached_generation: 0,
+            breakpoints_generation: None,
+            gate: Gate::default(),
+        }
+    }
+
+    pub fn run(mut self) -> Result<()> {
+        loop {
+            let exit = self.resume()?;
+            let stopped_at = Instant::now();
+            match exit {
+                Exit::Stop => return Ok(()),
+                Exit::Tick => {
+                    self.watch_gate()?;
+                    self.firing.tick(&self.vcpu);
+                    continue;
+                }
+                _ if self.rewind_to_trap(&exit) => self.arrive()?,
+                _ if self.rewind_removed_trap(&exit) => {}
+                Exit::Protected | Exit::CannotEmulate => self.touched_watched_page(&exit)?,
+                _ => self.serve(&exit, None)?,
+            }
+            self.firing.add_overhead(stopped_at.elapsed() + self.engine.exit_cost);
+        }
+    }
+
+    fn resume(&mut self) -> Result<Exit> {
+        let (sites, applied) = (&self.engine.sites, &mut self.breakpoints_generation);
+        self.vcpu.run(None, |vcpu| match applied.replace(sites.generation()) {
+            before if before == *applied || !sites.ever_had_breakpoints() => Ok(()),
+            _ => vcpu.set_breakpoints(sites.breakpoints()),
+        })
+    }
+
+    /// Runs the guest in the middle of a step.
+    fn proceed(&mut self, hold: Option<&Hold<'_>>) -> Result<Exit> {
+        self.firing.add_overhead(self.engine.exit_cost);
+        self.vcpu.run(hold, |_| Ok(()))
+    }
+
+    fn view(&self) -> View<'e> {
+        self.engine.view()
+    }
+
+    fn physical(&self, addr: VirtAddr) -> Option<PhysAddr> {
+        paging::translate(&self.vcpu.cpu, &self.view(), addr)
+    }
+
+    /// The instruction at offset `ip` of the code segment, with whatever is hooked there.
+    fn site(&mut self, ip: u64) -> Option<Rc<Site>> {
+        const MAX_CACHED: usize = 1 << 18;
+        let (sites, cpu) = (&self.engine.sites, &self.vcpu.cpu);
+        if self.cached_generation != sites.generation() || self.cache.len() > MAX_CACHED {
+            self.cache = FxHashMap::default();
+            self.cached_generation = sites.generation();
+        }
+        let (addr, bitness) = (cpu.code_address(ip), cpu.bitness());
+        let phys = self.physical(addr)?;
+        let key = (phys, ip, bitness as u32);
+        if let Some(site) = self.cache.get(&key) {
+            return Some(site.clone());
+        }
+        let (instruction, bytes) = x86::fetch(&x86::Cpu { rip: ip, ..cpu.clone() }, &self.view());
+        let (is_patched, tenants) = sites.at(phys, addr);
+        let loads_idt = tenants.iter().any(|tenant| matches!(tenant, Tenant::IdtLoad));
+        let hooks = Vec::from_iter(tenants.into_iter().filter_map(Tenant::into_hook));
+        let site = Rc::new(Site { instruction, bytes, is_patched, hooks, loads_idt });
+        // Only writes to the bytes of a patched instruction on its own page start a new generation.
+        if is_patched && !instruction.is_invalid() && (addr + (instruction.len() as u64 - 1)).page() == addr.page() {
+            self.cache.insert(key, site.clone());
+        }
+        Some(site)
+    }
+
+    /// Fires the probes at rip, around carrying out the instruction there.
+    fn arrive(&mut self) -> Result<()> {
+        let Some(site) = self.site(self.vcpu.cpu.rip) else { return Ok(()) };
+        // Arming may add probes to this very instruction, so it starts over.
+        if self.engine.pull_triggers(&site.hooks, &self.vcpu.cpu)? {
+            return Ok(());
+        }
+        self.firing.before(&site.hooks, &self.vcpu);
+        match self.carry_out(&site)? {
+            Outcome::Completed => self.firing.after(&self.vcpu, &self.vcpu.cpu),
+            Outcome::CompletedAndTrapped(cpu) => self.firing.after(&self.vcpu, &cpu),
+            Outcome::Faulted => {}
+        }
+        if site.loads_idt {
+            self.watch_gate()?;
+        }
+        self.firing.finish(&self.vcpu.cpu)
+    }
+
+    /// The guest ran into a page that is protected because it holds probes, or KVM cannot run its instruction.
+    fn touched_watched_page(&mut self, exit: &Exit) -> Result<()> {
+        let (sites, cpu) = (&self.engine.sites, &self.vcpu.cpu);
+        let (instruction, _) = x86::fetch(cpu, &self.view());
+        let code = self.code_pages(&instruction);
+        let data = self.data_pages(&instruction);
+        if sites.is_hidden(&code) || sites.has_worn_out(&data) {
+            sites.reveal(&self.engine.vm.crew.hold(), &self.engine.vm.ram, &code, &data)?;
+            self.watch_gate()
+        } else if let Some(vector) = self.vcpu.vector_under_way() {
+            self.deliver(vector)
+        } else if self.physical(self.vcpu.cpu.pc()).is_some()
+            && (*exit == Exit::Protected || code.iter().chain(&data).any(|page| sites.is_watched(*page)))
+        {
+            self.arrive()
+        } else {
+            self.serve(exit, None)
+        }
+    }
+
+    /// Answers an exit that is not a probe's.
+    fn serve(&mut self, exit: &Exit, hold: Option<&Hold<'_>>) -> Result<()> {
+        let vm = &self.engine.vm;
+        match (exit, hold) {
+            (Exit::PortWrite { port: MARKER_PORT, size: 4, value }, _) => {
+                self.firing.receive_marker(*value, &self.vcpu.cpu)
+            }
+            (Exit::RamWrite { addr, bytes }, _) if x86::Memory::write(&self.view(), *addr, bytes) => {}
+            (Exit::RamWrite { addr, bytes }, Some(hold)) => {
+                self.engine.sites.write_code(hold, &vm.ram, *addr, bytes)?
+            }
+            (Exit::RamWrite { addr, bytes }, None) => {
+                self.engine.sites.write_code(&vm.crew.hold(), &vm.ram, *addr, bytes)?
+            }
+            _ => self.vcpu.pass_on(exit, &self.engine.view())?,
+        }
+        // A subscriber may switch modules, so a marker met during a step waits until the step's hold is over.
+        if hold.is_none() {
+            self.firing.emit_marker(&self.vcpu);
+        }
+        Ok(())
+    }
+
+    /// The pages from which the CPU fetches `instruction`, or the two bytes of a patch in its place.
+    fn code_pages(&self, instruction: &Instruction) -> Vec<PhysAddr> {
+        let pc = self.vcpu.cpu.pc();
+        let length = instruction.len().max(self.engine.sites.patch.length());
+        self.pages([pc, pc + (length as u64 - 1)])
+    }
+
+    fn data_pages(&self, instruction: &Instruction) -> Vec<PhysAddr> {
+        self.pages(x86::step::accessed(instruction, &self.vcpu.cpu))
+    }
+
+    fn pages(&self, addrs: impl IntoIterator<Item = VirtAddr>) -> Vec<PhysAddr> {
+        let mut pages = Vec::from_iter(addrs.into_iter().filter_map(|addr| self.physical(addr)).map(PhysAddr::page));
+        pages.dedup();
+        pages
+    }
+
+    fn is_64_bit(&self) -> bool {
+        self.vcpu.cpu.bitness() == Bitness::Bits64
+    }
+}
+
+/// How often to interrupt the vCPUs, and on every how-manieth of those ticks to take a sample.
+pub(crate) fn tick_schedule(sample_rate: Option<u32>) -> (Duration, u32) {
+    const SLOWEST: u32 = 100;
+    let rate = sample_rate.unwrap_or(SLOWEST);
+    let ticks_per_sample = SLOWEST.div_ceil(rate);
+    (Duration::from_secs(1) / (rate * ticks_per_sample), ticks_per_sample)
+}

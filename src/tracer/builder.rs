@@ -1,0 +1,100 @@
+//! From a configuration to a loaded guest. Everything that can be refused is, before the output file is touched.
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use super::Tracer;
+use crate::addr::VirtAddr;
+use crate::config::Config;
+use crate::error::Result;
+use crate::files;
+use crate::image::Image;
+use crate::probe::live::{Engine, Method};
+use crate::probe::{plan, trap};
+use crate::recording::{Header, ImageInfo, Recorder};
+use crate::symbols::Program;
+use crate::vm::{Ending, Vm, host};
+
+/// Chooses where a [`Tracer`]'s output goes.
+#[must_use]
+pub struct TracerBuilder<'a> {
+    config: &'a Config,
+    output: Option<PathBuf>,
+    serial: Box<dyn Write + Send>,
+}
+
+impl<'a> TracerBuilder<'a> {
+    pub(super) fn new(config: &'a Config) -> Self {
+        Self { config, output: None, serial: Box::new(std::io::stdout()) }
+    }
+
+    /// Records to this file.
+    pub fn output(self, path: impl Into<PathBuf>) -> Self {
+        Self { output: Some(path.into()), ..self }
+    }
+
+    /// Sends what the guest writes to its serial port here.
+    pub fn serial(self, output: impl Write + Send + 'static) -> Self {
+        Self { serial: Box::new(output), ..self }
+    }
+
+    /// Checks the probes against the image, loads the guest and arms the probes.
+    pub fn build(self) -> Result<Tracer> {
+        let (config, guest) = (self.config, &self.config.guest);
+        let program = Program::load(guest)?;
+        let plans = plan::plan(config, &program)?;
+        let inputs = [&guest.image]
+            .into_iter()
+            .chain(&guest.symbols)
+            .chain(&guest.initrd)
+            .chain(config.source.as_ref().map(|source| &source.path));
+        for (input, output) in inputs.filter_map(|input| Some(input).zip(self.output.as_ref())) {
+            files::keep_input(input, output)?;
+        }
+        let method = Method::choose(guest, &program, host::behaviour(guest.ring)?);
+        let mut enabled = plans.iter().filter(|plan| plan.spec.enabled).flat_map(|plan| &plan.probes);
+        if let Some(probe) = enabled.find(|probe| probe.is_hardware() && !method.host.has_hardware_breakpoints) {
+            return Err(probe.error(plan::NO_HARDWARE_BREAKPOINTS));
+        }
+        tracing::info!(protocol = ?program.image.protocol, route = method.route(), "loading {}", guest.image.display());
+        let (vm, booted) = Vm::new(guest, &program.image, self.serial)?;
+        let (vm, images) = (Arc::new(vm), vec![describe(&program.image)]);
+
+        let stopped = vm.clone();
+        let stop = Box::new(move || stopped.crew.end(Ending::Stopped));
+        let recorder = Recorder::create(self.output.as_deref(), header(config, &method, images.clone()), stop)?;
+        recorder.add_symbols(
+            program.symbols().iter().map(|symbol| (symbol.name.clone(), symbol.addr, symbol.size)).collect(),
+        );
+        let (tick, sample_every) = trap::tick_schedule(config.sample_rate);
+        let engine = Engine::new(vm, program, recorder, method, config.sample_rate.map(|_| sample_every));
+        let tracer =
+            Tracer { engine: engine.into(), booted: Some(booted).into(), images, tick, timeout: guest.timeout };
+        for plan in plans {
+            tracer.install(plan)?;
+        }
+        Ok(tracer)
+    }
+}
+
+fn describe(image: &Image) -> ImageInfo {
+    let base = image.segments.iter().map(|segment| segment.virt).min().unwrap_or(VirtAddr(0));
+    let size = image.segments.iter().map(|segment| segment.virt + segment.size - base).max().unwrap_or(0);
+    ImageInfo { name: image.path.display().to_string(), build_id: image.build_id.clone(), base, size }
+}
+
+fn header(config: &Config, method: &Method, images: Vec<ImageInfo>) -> Header {
+    let own = [("version", env!("CARGO_PKG_VERSION")), ("route", &method.route()), ("clock", "CLOCK_MONOTONIC")];
+    Header {
+        command_line: std::env::args_os().map(|argument| argument.to_string_lossy().into()).collect(),
+        probe_file: config.source.as_ref().map(|source| (source.path.display().to_string(), source.text.clone())),
+        started_unix_ns: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64,
+        cpus: config.guest.cpus,
+        memory: config.guest.memory,
+        properties: host::describe().into_iter().chain(own.map(|(key, value)| (key.into(), value.into()))).collect(),
+        images,
+        exit_cost_ns: method.host.exit_cost.as_nanos() as u64,
+    }
+}

@@ -1,0 +1,88 @@
+//! How a run ended, as the recording keeps it.
+
+use iced_x86::Instruction;
+
+use crate::addr::VirtAddr;
+use crate::probe::live::Engine;
+use crate::recording::{Crash, End, EndReason};
+use crate::text;
+use crate::vm::{self, Ending};
+use crate::x86::{self, Cpu, MAX_INSTRUCTION, Register, paging};
+
+/// Instructions to show on either side of the one that crashed.
+const CONTEXT: usize = 3;
+const STACK_FRAMES: usize = 16;
+
+pub(super) fn describe(engine: &Engine, ending: &Ending) -> End {
+    let (reason, code) = match ending {
+        Ending::Exit(code) => (EndReason::Exit, *code),
+        Ending::PowerOff => (EndReason::PowerOff, 0),
+        Ending::Reset => (EndReason::Reset, 0),
+        Ending::Halted => (EndReason::Halted, 0),
+        Ending::Stopped => (EndReason::Stopped, 0),
+        Ending::Timeout => (EndReason::Timeout, 124),
+        Ending::Signal(signal) => (EndReason::Interrupted, 128 + signal),
+        Ending::Failed(_) => (EndReason::Error, 125),
+        Ending::Crash(_) => (EndReason::Crash, 134),
+    };
+    End { reason, code, crash: if let Ending::Crash(crash) = ending { Some(report(engine, crash)) } else { None } }
+}
+
+fn report(engine: &Engine, crash: &vm::Crash) -> Crash {
+    let (program, cpu) = (&engine.program, crash.cpu.as_ref());
+    let source = |addr| {
+        let location = program.locate(addr);
+        location.file.zip(location.line).map(|(file, line)| format!("{file}:{line}"))
+    };
+    let frame = |(index, addr): (usize, VirtAddr)| {
+        let parts =
+            [Some(addr.to_string()), program.label(addr), source(VirtAddr(addr.0.saturating_sub((index > 0).into())))];
+        Vec::from_iter(parts.into_iter().flatten()).join(" ")
+    };
+    let stack = cpu.map(|cpu| program.unwind(cpu, &engine.view(), STACK_FRAMES)).unwrap_or_default();
+    Crash {
+        cause: if cpu.is_some() {
+            crash.cause.clone()
+        } else {
+            format!("{} (on AMD, KVM discards the registers)", crash.cause)
+        },
+        vcpu: crash.vcpu,
+        addr: cpu.map(Cpu::pc).unwrap_or_default(),
+        symbol: cpu.and_then(|cpu| program.label(cpu.pc())),
+        location: cpu.and_then(|cpu| source(cpu.pc())),
+        registers: cpu.map(registers).unwrap_or_default(),
+        disassembly: cpu.map(|cpu| disassembly(engine, cpu)).unwrap_or_default(),
+        stack: stack.into_iter().enumerate().map(frame).collect(),
+        advice: crash.advice.map(String::from),
+    }
+}
+
+fn registers(cpu: &Cpu) -> Vec<(String, u64)> {
+    let names = "rax rbx rcx rdx rsi rdi rbp rsp r8 r9 r10 r11 r12 r13 r14 r15 rip rflags cs ss cr0 cr2 cr3 cr4";
+    names.split(' ').filter_map(|name| Some((name.into(), Register::named(name)?.read(cpu)?))).collect()
+}
+
+fn disassembly(engine: &Engine, cpu: &Cpu) -> Vec<String> {
+    const MAX_LEAD_IN: u64 = 1 << 16;
+    let (pc, view) = (cpu.pc(), engine.view());
+    // Code decodes only forwards, so what comes before is found from the start of the function.
+    let function = engine.program.containing(pc).map(|symbol| symbol.addr).filter(|start| pc - *start < MAX_LEAD_IN);
+    let listing = |start: VirtAddr| {
+        let mut code = vec![0; (pc - start) as usize + (CONTEXT + 1) * MAX_INSTRUCTION];
+        let readable = paging::read_some(cpu, &view, start, &mut code);
+        let instructions = Vec::from_iter(x86::sweep(&code[..readable], start, cpu.bitness()));
+        let at = instructions.iter().position(|instruction| instruction.ip() == pc.0)?;
+        let line = |instruction: &Instruction| {
+            let (addr, mark) = (VirtAddr(instruction.ip()), if instruction.ip() == pc.0 { "=>" } else { "  " });
+            let bytes = text::hex(&code[(addr - start) as usize..][..instruction.len()]);
+            format!("{mark} {addr}  {bytes:<20} {}", x86::disassemble(instruction))
+        };
+        Some(
+            instructions[at.saturating_sub(CONTEXT)..instructions.len().min(at + CONTEXT + 1)]
+                .iter()
+                .map(line)
+                .collect(),
+        )
+    };
+    function.and_then(listing).or_else(|| listing(pc)).unwrap_or_default()
+}

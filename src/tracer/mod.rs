@@ -1,0 +1,142 @@
+//! A guest with its probes and its recording: the library's way to run one.
+
+mod builder;
+mod ending;
+mod module;
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+pub use self::builder::TracerBuilder;
+pub use self::module::ModuleHandle;
+use crate::config::{Config, Module};
+use crate::error::{Error, Result, bail};
+use crate::probe::live::{Engine, Event, Kind, Subscription};
+use crate::probe::plan;
+use crate::probe::trap::Runner;
+use crate::recording::{ImageInfo, Record, Recording};
+use crate::sync::lock;
+use crate::vm::{Booted, Ending};
+
+/// A loaded guest, ready to [`run`](Self::run).
+///
+/// Other threads may use the tracer and its [`ModuleHandle`]s while the guest runs. Its vCPU threads are interrupted
+/// with the signal `SIGRTMIN`, which the program must leave to it.
+pub struct Tracer {
+    engine: Arc<Engine>,
+    booted: Mutex<Option<Booted>>,
+    images: Vec<ImageInfo>,
+    tick: Duration,
+    timeout: Option<Duration>,
+}
+
+impl Tracer {
+    /// A tracer whose recording is a temporary file and whose guest prints to standard output.
+    pub fn new(config: &Config) -> Result<Self> {
+        Self::builder(config).build()
+    }
+
+    /// As [`new`](Self::new), with a choice of where the output goes.
+    pub fn builder(config: &Config) -> TracerBuilder<'_> {
+        TracerBuilder::new(config)
+    }
+
+    /// Adds a module, also while the guest runs. If that fails, none of its sites is armed.
+    pub fn add_module(&self, module: &Module) -> Result<ModuleHandle> {
+        if self.module(&module.name).is_some() {
+            bail!("there is a module called `{}` already; choose another name", module.name);
+        }
+        self.install(plan::plan_module(module, &self.engine.program, self.engine.vm.layout.vcpus)?)
+    }
+
+    fn install(&self, plan: plan::ModulePlan) -> Result<ModuleHandle> {
+        let starts_enabled = plan.spec.enabled;
+        let handle = ModuleHandle::new(&self.engine, self.engine.add_module(plan));
+        if starts_enabled {
+            handle.enable()?;
+        }
+        Ok(handle)
+    }
+
+    /// The module of that name. A probe file's `[trace]` is called `trace`.
+    pub fn module(&self, name: &str) -> Option<ModuleHandle> {
+        self.engine.module(name).map(|module| ModuleHandle::new(&self.engine, module))
+    }
+
+    /// Calls `callback` for each matching event, on the thread of the vCPU that caused it.
+    ///
+    /// Its second argument starts as `T::default()` and lasts from an `enter` to its `return`, or a `before` to its `after`.
+    pub fn subscribe<T: Default + Send + 'static>(
+        &mut self,
+        subscription: Subscription,
+        callback: impl Fn(&Event<'_>, &mut T) + Send + Sync + 'static,
+    ) {
+        self.engine.subscribers.add(subscription, callback);
+    }
+
+    /// Calls `callback` with every record, in order and in batches, on a thread that no vCPU runs on.
+    ///
+    /// A slow callback slows the guest. It may [`stop`](Self::stop) the run, but must not otherwise use the tracer.
+    pub fn subscribe_buffered(&mut self, callback: impl FnMut(&[Record]) + Send + 'static) {
+        self.engine.recorder.subscribe(Box::new(callback));
+    }
+
+    /// The operations that events of `kind` can have: for probes, the functions that are probed.
+    pub fn operations(&self, kind: Kind) -> Vec<String> {
+        self.engine.operations(kind)
+    }
+
+    /// Adds a marker record with this text.
+    pub fn marker(&self, text: &str) {
+        self.engine.add_marker(text);
+    }
+
+    /// Sends `input` to the guest's serial port, waiting while its FIFO is full. False if the run ended first.
+    pub fn send_serial(&self, mut input: &[u8]) -> bool {
+        let vm = &self.engine.vm;
+        loop {
+            input = &input[vm.devices.serial.receive(input)..];
+            if input.is_empty() || vm.crew.has_ended() {
+                return input.is_empty();
+            }
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    }
+
+    /// The recording so far.
+    pub fn snapshot(&self) -> Result<Recording> {
+        self.engine.recorder.snapshot()
+    }
+
+    /// Makes [`run`](Self::run) return soon.
+    pub fn stop(&self) {
+        self.engine.vm.crew.end(Ending::Stopped);
+    }
+
+    /// As [`stop`](Self::stop), on behalf of a signal.
+    pub(crate) fn interrupt(&self, signal: u8) {
+        self.engine.vm.crew.end(Ending::Signal(signal));
+    }
+
+    /// Runs the guest to its end, and returns the finished recording. A crash of the guest is not an error.
+    pub fn run(&self) -> Result<Recording> {
+        let engine = &*self.engine;
+        let booted =
+            lock(&self.booted).take().ok_or_else(|| Error::new("a tracer runs its guest once; build another"))?;
+        self.images.iter().for_each(|image| engine.announce("load", image));
+        engine.recorder.start_clock();
+        let ending = engine.vm.run(booted, self.tick, self.timeout, |vcpu| Runner::new(engine, vcpu).run());
+        engine.vm.devices.serial.flush();
+        engine.abandon_calls();
+        engine.unload_generated_code();
+        self.images.iter().for_each(|image| engine.announce("unload", image));
+        let unclaimed = engine.vm.devices.unclaimed();
+        if !unclaimed.is_empty() {
+            engine
+                .recorder
+                .note(format!("the guest touched {}, where this machine has no device", unclaimed.join(", ")));
+        }
+        let recording = engine.recorder.finish(ending::describe(engine, &ending))?;
+        if let Ending::Failed(error) = ending { Err(error) } else { Ok(recording) }
+    }
+}

@@ -1,0 +1,101 @@
+//! ACPI tables that list the CPUs and interrupt controllers, and say how to power off and reset.
+
+use acpi_tables::sdt::Sdt;
+use acpi_tables::{Aml, aml};
+
+use super::layout::{ACPI_TABLES, IO_APIC, LOCAL_APIC};
+use crate::vm::devices::{TIMER_PIN, power};
+
+const OEM: [u8; 6] = *b"GSTFLW";
+const HEADER_SIZE: u32 = 36;
+/// The root pointer comes first, and the tables follow at this alignment.
+const SLOT: usize = 64;
+
+/// Everything, to be loaded at [`ACPI_TABLES`].
+pub(super) fn tables(cpus: u32) -> Vec<u8> {
+    let mut all = vec![0; SLOT];
+    let mut add = |table: &[u8]| {
+        let addr = ACPI_TABLES.0 as u32 + all.len() as u32;
+        all.extend(table);
+        all.resize(all.len().next_multiple_of(SLOT), 0);
+        addr
+    };
+    let (facs, dsdt) = (add(&[*b"FACS", 64u32.to_le_bytes()].concat()), add(dsdt().as_slice()));
+    let listed = [add(fadt(facs, dsdt).as_slice()), add(madt(cpus).as_slice())];
+    let (mut rsdt, mut xsdt) = (table(b"RSDT", HEADER_SIZE, 1), table(b"XSDT", HEADER_SIZE, 1));
+    for addr in listed {
+        rsdt.append(addr);
+        xsdt.append(u64::from(addr));
+    }
+    let pointer = root_pointer(add(rsdt.as_slice()), add(xsdt.as_slice()));
+    all[..pointer.len()].copy_from_slice(&pointer);
+    all
+}
+
+fn table(signature: &[u8; 4], size: u32, revision: u8) -> Sdt {
+    Sdt::new(*signature, size, revision, OEM, *b"GUESTFLW", 1)
+}
+
+/// Small kernels follow the 32-bit pointer alone, so both are there.
+fn root_pointer(rsdt: u32, xsdt: u32) -> Vec<u8> {
+    let checksum = |bytes: &[u8]| bytes.iter().fold(0u8, |sum, byte| sum.wrapping_sub(*byte));
+    let mut bytes = [
+        &b"RSD PTR \0"[..],
+        &OEM,
+        &[2],
+        &rsdt.to_le_bytes(),
+        &36u32.to_le_bytes(),
+        &u64::from(xsdt).to_le_bytes(),
+        &[0; 4],
+    ]
+    .concat();
+    bytes[8] = checksum(&bytes[..20]);
+    bytes[32] = checksum(&bytes);
+    bytes
+}
+
+fn dsdt() -> Sdt {
+    let mut soft_off = Vec::new();
+    aml::Name::new("_S5_".into(), &aml::Package::new(vec![&aml::ZERO; 4])).to_aml_bytes(&mut soft_off);
+    let mut dsdt = table(b"DSDT", HEADER_SIZE, 2);
+    dsdt.append_slice(&soft_off);
+    dsdt
+}
+
+fn fadt(facs: u32, dsdt: u32) -> Sdt {
+    const SCI_IRQ: u16 = 9;
+    const LEGACY_DEVICES_WITHOUT_VGA_OR_CMOS: u16 = 1 | 1 << 2 | 1 << 5;
+    const WBINVD_NO_BUTTONS_AND_RESET: u32 = 1 | 1 << 4 | 1 << 5 | 1 << 10;
+    let mut fadt = table(b"FACP", 244, 3);
+    fadt.write_u32(36, facs);
+    fadt.write_u32(40, dsdt);
+    fadt.write_u16(46, SCI_IRQ);
+    // Each block's port, and further on its length.
+    for (port_at, port, length_at, length) in
+        [(56, power::EVENT_PORT, 88, 4), (64, power::CONTROL_PORT, 89, 2), (76, power::TIMER_PORT, 91, 4)]
+    {
+        fadt.write_u32(port_at, port.into());
+        fadt.write_u8(length_at, length);
+    }
+    fadt.write_u16(109, LEGACY_DEVICES_WITHOUT_VGA_OR_CMOS);
+    fadt.write_u32(112, WBINVD_NO_BUTTONS_AND_RESET);
+    fadt.write(116, acpi_tables::sdt::GenericAddress::io_port_address::<u8>(power::RESET_PORT));
+    fadt.write_u8(128, power::RESET_BIT);
+    fadt
+}
+
+fn madt(cpus: u32) -> Sdt {
+    const HAS_PICS: u32 = 1;
+    let mut madt = table(b"APIC", HEADER_SIZE, 3);
+    madt.append([LOCAL_APIC, HAS_PICS]);
+    let mut entry = |kind: u8, ids: [u8; 2], words: &[u32], tail: &[u8]| {
+        let body = Vec::from_iter(words.iter().flat_map(|word| word.to_le_bytes()).chain(tail.iter().copied()));
+        madt.append_slice(&[&[kind, 4 + body.len() as u8], &ids, &body[..]].concat());
+    };
+    for cpu in 0..cpus as u8 {
+        entry(0, [cpu, cpu], &[1], &[]); // an enabled processor
+    }
+    entry(1, [0, 0], &[IO_APIC, 0], &[]);
+    entry(2, [0, 0], &[TIMER_PIN], &[0, 0]); // where IRQ 0 arrives
+    madt
+}

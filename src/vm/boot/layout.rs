@@ -1,0 +1,149 @@
+//! Every guest-physical address that the VMM chooses.
+//!
+//! ```text
+//! 0x0          the guest's RAM, up to 3 GiB; boot information at 0x9000, ACPI tables at 0xe0000
+//! end of RAM   the VMM's area: stubs, IDT, page tables, and per vCPU a GDT and TSS, a scratch page and two stacks
+//! 0xfec00000   I/O APIC, local APIC, KVM's own pages
+//! 4 GiB        the rest of the guest's RAM
+//! ```
+//! The VMM's area is not part of the RAM that the guest is told of, yet a guest that maps low memory keeps it in reach.
+
+use std::ops::Range;
+
+use crate::addr::{PAGE_SIZE, PhysAddr, VirtAddr};
+use crate::config::Guest;
+use crate::image::Image;
+use crate::x86::{Cpu, Segment};
+
+pub(super) const BOOT_INFO: PhysAddr = PhysAddr(0x9000);
+pub(super) const CONVENTIONAL_END: PhysAddr = PhysAddr(0x9_fc00);
+pub(super) const ACPI_TABLES: PhysAddr = PhysAddr(0xe_0000);
+pub(super) const REAL_MODE_STUBS: PhysAddr = PhysAddr(0xf_0000);
+pub(super) const EXTENDED_START: PhysAddr = PhysAddr(0x10_0000);
+const LOW_RAM_LIMIT: u64 = 0xc000_0000;
+pub(super) const IO_APIC: u32 = 0xfec0_0000;
+pub(super) const LOCAL_APIC: u32 = 0xfee0_0000;
+pub(in crate::vm) const KVM_TSS: usize = 0xfffb_d000;
+pub(super) const HIGH_RAM: PhysAddr = PhysAddr(1 << 32);
+
+const PAGE_TABLES_SIZE: u64 = 8 << 20;
+const STACK_SIZE: u64 = 1 << 20;
+const PER_VCPU_SIZE: u64 = 4 * PAGE_SIZE + STACK_SIZE;
+
+/// Each stub is an `out` to this port; its address tells which stub it is.
+pub(in crate::vm) const STUB_PORT: u16 = 0xeb;
+pub(super) const STUB_SIZE: u64 = 4;
+pub(super) const RETURN_STUB: u64 = 256;
+pub(super) const TSS_SELECTOR: u16 = 0x28;
+pub(super) const TSS_SIZE: u32 = 104;
+
+pub(in crate::vm) enum Stub {
+    Vector(u8),
+    /// The image's entry point has returned.
+    Return,
+}
+
+pub(crate) struct Layout {
+    memory: u64,
+    pub vcpus: u32,
+    /// Where the guest's low RAM ends.
+    area: PhysAddr,
+    image_has_page_zero: bool,
+}
+
+impl Layout {
+    pub(in crate::vm) fn new(guest: &Guest, image: &Image) -> Self {
+        let image_has_page_zero = image.segments.iter().any(|segment| segment.virt.0 < PAGE_SIZE);
+        Self {
+            memory: guest.memory,
+            vcpus: guest.cpus,
+            area: PhysAddr(guest.memory.min(LOW_RAM_LIMIT)),
+            image_has_page_zero,
+        }
+    }
+
+    /// The RAM that is the guest's to use.
+    pub(super) fn guest_ram(&self) -> Vec<Range<PhysAddr>> {
+        let ranges = [PhysAddr(0)..self.area, HIGH_RAM..HIGH_RAM + (self.memory - self.area.0)];
+        ranges.into_iter().filter(|range| !range.is_empty()).collect()
+    }
+
+    /// All memory, with the VMM's area.
+    pub(in crate::vm) fn regions(&self) -> Vec<Range<PhysAddr>> {
+        let mut regions = self.guest_ram();
+        regions[0].end = self.area().end;
+        regions
+    }
+
+    pub fn area(&self) -> Range<PhysAddr> {
+        self.area..self.gdt(self.vcpus)
+    }
+
+    pub(super) fn stubs(&self) -> PhysAddr {
+        self.area
+    }
+
+    pub(super) fn idt(&self) -> PhysAddr {
+        self.area + PAGE_SIZE
+    }
+
+    pub(super) fn page_tables(&self) -> Range<PhysAddr> {
+        let start = self.area + 2 * PAGE_SIZE;
+        start..start + PAGE_TABLES_SIZE
+    }
+
+    pub(super) fn gdt(&self, vcpu: u32) -> PhysAddr {
+        self.page_tables().end + u64::from(vcpu) * PER_VCPU_SIZE
+    }
+
+    pub(in crate::vm) fn task_state(&self, vcpu: u32) -> Segment {
+        const PRESENT_AND_BUSY: u16 = 0x8b;
+        Segment {
+            selector: TSS_SELECTOR,
+            base: self.gdt(vcpu).0 + 0x100,
+            limit: TSS_SIZE - 1,
+            attributes: PRESENT_AND_BUSY,
+        }
+    }
+
+    /// A page in which `vcpu` can run a copy of an instruction.
+    pub fn scratch(&self, vcpu: u32) -> PhysAddr {
+        self.gdt(vcpu) + PAGE_SIZE
+    }
+
+    /// Exceptions get a stack of their own, so that they spare the red zone and survive a stack overflow.
+    pub(super) fn exception_stack_top(&self, vcpu: u32) -> PhysAddr {
+        self.stack_guard(vcpu)
+    }
+
+    pub(super) fn stack_guard(&self, vcpu: u32) -> PhysAddr {
+        self.gdt(vcpu) + 3 * PAGE_SIZE
+    }
+
+    pub(super) fn stack_top(&self, vcpu: u32) -> PhysAddr {
+        self.gdt(vcpu + 1)
+    }
+
+    /// Whether `cpu` still runs on the page tables and the IDT that the VMM supplied.
+    pub fn supplies_tables(&self, cpu: &Cpu) -> bool {
+        cpu.is_long_mode() && cpu.page_table_root().page() == self.page_tables().start && cpu.idt.base.0 == self.idt().0
+    }
+
+    /// Whether `addr` is a null pointer, which only the VMM's identity mapping makes readable.
+    pub fn is_null(&self, cpu: &Cpu, addr: VirtAddr) -> bool {
+        addr.0 < PAGE_SIZE && !self.image_has_page_zero && cpu.page_table_root().page() == self.page_tables().start
+    }
+
+    /// Whether `addr` is in one of the stubs that the VMM's vectors lead to.
+    pub fn is_vector_stub(&self, cpu: &Cpu, addr: VirtAddr) -> bool {
+        matches!(self.stub_at(cpu, addr), Some(Stub::Vector(_)))
+    }
+
+    pub(in crate::vm) fn stub_at(&self, cpu: &Cpu, addr: VirtAddr) -> Option<Stub> {
+        let stubs = if cpu.is_protected() { self.stubs() } else { REAL_MODE_STUBS };
+        match (addr - VirtAddr(stubs.0)) / STUB_SIZE {
+            RETURN_STUB => Some(Stub::Return),
+            index => index.try_into().ok().map(Stub::Vector),
+        }
+    }
+}

@@ -1,0 +1,76 @@
+//! The page tables of a guest that starts in long mode.
+
+use super::layout::{HIGH_RAM, Layout};
+use crate::addr::{PAGE_SIZE, PhysAddr, VirtAddr};
+use crate::error::{Result, bail};
+use crate::image::Image;
+use crate::vm::Ram;
+use crate::x86::paging::entry::{ACCESSED, DIRTY, FRAME, LARGE, PRESENT, USER, WRITABLE};
+use crate::x86::{Cpu, paging};
+
+const LARGE_PAGE: u64 = 2 << 20;
+/// Already marked, so that no access has to be left to the CPU just to mark it.
+const OPEN: u64 = PRESENT | WRITABLE | USER | ACCESSED;
+
+/// Maps the low 4 GiB and all RAM to themselves and each segment at its virtual address, and returns the root.
+pub(super) fn build(image: &Image, layout: &Layout, ram: &Ram, vcpus: u32) -> Result<PhysAddr> {
+    let (room, name) = (layout.page_tables(), image.path.display());
+    let mut tables = Tables { base: room.start, list: vec![[0; 512]] };
+    tables.map(VirtAddr(0), PhysAddr(0), ram.end().max(HIGH_RAM).0);
+    for vcpu in 0..vcpus {
+        *tables.entry(VirtAddr(layout.stack_guard(vcpu).0), 0) = 0;
+    }
+    for segment in image.segments.iter().filter(|segment| segment.virt.0 != segment.phys.0) {
+        let (virt, end) = (segment.virt, segment.virt + segment.size);
+        if virt.page_offset() != segment.phys.page_offset() {
+            bail!(
+                "{name} wants {} mapped at {virt}, which lies differently within its page; align the segment to 4K",
+                segment.phys
+            );
+        } else if ![virt, end].iter().all(|addr| paging::is_canonical(&Cpu::default(), *addr)) {
+            bail!("{name} has a segment at {virt}, which is not a canonical address; link it elsewhere");
+        } else if virt.0 < layout.area().end.0 && layout.area().start.0 < end.0 {
+            bail!("{name} has a segment at {virt}, where the stacks lie just past the end of RAM; change --memory");
+        }
+        tables.map(virt.page(), segment.phys.page(), segment.size + virt.page_offset());
+        if tables.list.len() as u64 * PAGE_SIZE > room.end - room.start {
+            bail!("{name} needs too many page tables; align its large segments to 2M");
+        }
+    }
+    ram.load(room.start, &Vec::from_iter(tables.list.as_flattened().iter().flat_map(|entry| entry.to_le_bytes())))?;
+    Ok(room.start)
+}
+
+struct Tables {
+    base: PhysAddr,
+    list: Vec<[u64; 512]>,
+}
+
+impl Tables {
+    fn map(&mut self, virt: VirtAddr, phys: PhysAddr, size: u64) {
+        let mut done = 0;
+        while done < size {
+            let (virt, phys) = (virt + done, phys + done);
+            let is_large = (virt.0 | phys.0).is_multiple_of(LARGE_PAGE) && size - done >= LARGE_PAGE;
+            *self.entry(virt, is_large.into()) = phys.0 | OPEN | DIRTY | if is_large { LARGE } else { 0 };
+            done += if is_large { LARGE_PAGE } else { PAGE_SIZE };
+        }
+    }
+
+    /// The entry for `virt` at `level`, 0 being the last. Tables on the way are made, and a large page is split.
+    fn entry(&mut self, virt: VirtAddr, level: u32) -> &mut u64 {
+        let index = |level: u32| (virt.0 >> (12 + 9 * level) & 511) as usize;
+        let mut table = 0;
+        for above in (level + 1..4).rev() {
+            let old = self.list[table][index(above)];
+            if old & (PRESENT | LARGE) != PRESENT {
+                self.list[table][index(above)] = (self.base.0 + self.list.len() as u64 * PAGE_SIZE) | OPEN;
+                self.list.push(std::array::from_fn(|page| {
+                    if old == 0 { 0 } else { (old & !LARGE) + page as u64 * PAGE_SIZE }
+                }));
+            }
+            table = ((PhysAddr(self.list[table][index(above)] & FRAME) - self.base) / PAGE_SIZE) as usize;
+        }
+        &mut self.list[table][index(level)]
+    }
+}

@@ -1,0 +1,125 @@
+//! What this host's KVM does, found by trying it on a tiny guest.
+
+use std::fmt;
+use std::sync::OnceLock;
+use std::time::{Duration, Instant};
+
+use kvm_bindings::{KVM_CAP_SET_GUEST_DEBUG2, KVM_GUESTDBG_BLOCKIRQ};
+use kvm_ioctls::{Cap, Kvm};
+
+use super::{Exit, Vcpu, Vm};
+use crate::addr::{PhysAddr, VirtAddr};
+use crate::config::{Guest, Ring};
+use crate::error::{Error, Result, bail};
+use crate::image::{Image, Protocol, Segment};
+use crate::x86::tables;
+
+/// How an `int3` reaches the VMM.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Route {
+    DebugExit,
+    EmulationFailure,
+    /// The host hands #BP to the guest, and an `out` at the gate exits.
+    Gate,
+}
+
+impl fmt::Display for Route {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::DebugExit => "debug-exit",
+            Self::EmulationFailure => "emulation-failure",
+            Self::Gate => "gate",
+        })
+    }
+}
+
+/// How the host treats a guest in one ring.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Behaviour {
+    pub route: Route,
+    pub has_hardware_breakpoints: bool,
+    /// From the guest to the VMM and back, by `route`.
+    pub exit_cost: Duration,
+}
+
+pub(super) fn open() -> Result<Kvm> {
+    let kvm = Kvm::new().map_err(|error| {
+        let fix = match error.errno() {
+            libc::EACCES | libc::EPERM => "join the kvm group (sudo usermod -aG kvm $USER) and log in again",
+            _ => "turn on virtualization in the firmware, or nested virtualization for a cloud machine, and load kvm_intel or kvm_amd",
+        };
+        Error::new(format!("cannot open /dev/kvm: {error}. To fix it, {fix}; or run inside scripts/rigs/on-kvm-amd, which needs no KVM"))
+    })?;
+    let debug_features = kvm.check_extension_raw(KVM_CAP_SET_GUEST_DEBUG2.into()) as u32;
+    if !kvm.check_extension(Cap::SyncRegs) || debug_features & KVM_GUESTDBG_BLOCKIRQ == 0 {
+        bail!("this host's KVM is too old to hold back interrupts during a step; use Linux 5.15 or later");
+    }
+    Ok(kvm)
+}
+
+/// Tests the host, once per process and ring.
+pub(crate) fn behaviour(ring: Ring) -> Result<Behaviour> {
+    static FOUND: [OnceLock<Result<Behaviour>>; 2] = [const { OnceLock::new() }; 2];
+    FOUND[usize::from(ring == Ring::User)].get_or_init(|| test(ring)).clone()
+}
+
+fn test(ring: Ring) -> Result<Behaviour> {
+    const START: u64 = 0x10_0000;
+    const BREAKPOINT: u64 = START + 2;
+    let code = vec![0xcc, 0x90, 0x90, 0xcc]; // int3; nop; nop; int3
+    let segment = Segment {
+        virt: VirtAddr(START),
+        phys: PhysAddr(START),
+        size: code.len() as u64,
+        bytes: code,
+        executable: true,
+    };
+    let image = Image {
+        path: "self-test".into(),
+        protocol: Protocol::Elf64,
+        entry: START,
+        segments: vec![segment],
+        build_id: None,
+        shift: 0,
+    };
+    let guest = Guest { memory: 2 << 20, ring, ..Guest::default() };
+    let vm = Vm::without_vcpus(&guest, &image, Box::new(std::io::sink()))?;
+    let mut vcpu = Vcpu::new(&vm, vm.boot(&guest, &image)?.0.remove(0), 0)?;
+    let run_from = |vcpu: &mut Vcpu<'_>, rip: u64| {
+        let started = Instant::now();
+        vcpu.cpu.rip = rip;
+        vcpu.run(None, |_| Ok(())).map(|exit| (exit, started.elapsed()))
+    };
+    let route = match vcpu.run(None, |_| Ok(()))? {
+        Exit::Breakpoint => Route::DebugExit,
+        Exit::CannotEmulate => Route::EmulationFailure,
+        Exit::Exception { vector: tables::BREAKPOINT, .. } => Route::Gate,
+        other => bail!("this host's KVM answers int3 with {other:?}, so guestflow cannot trace on it"),
+    };
+    let mut costs = [Duration::ZERO; 7];
+    for cost in &mut costs {
+        *cost = run_from(&mut vcpu, START)?.1;
+    }
+    costs.sort();
+    vcpu.set_breakpoints([VirtAddr(BREAKPOINT)])?;
+    let has_hardware_breakpoints =
+        matches!(run_from(&mut vcpu, START + 1)?.0, Exit::Debug { .. }) && vcpu.cpu.rip == BREAKPOINT;
+    let behaviour = Behaviour { route, has_hardware_breakpoints, exit_cost: costs[costs.len() / 2] };
+    tracing::debug!(?ring, ?behaviour, "tested the host");
+    Ok(behaviour)
+}
+
+/// The host, for a recording's header and for `doctor`.
+pub(crate) fn describe() -> Vec<(String, String)> {
+    let system = rustix::system::uname();
+    let host = [system.sysname(), system.release(), system.machine()].map(|part| part.to_string_lossy()).join(" ");
+    let brand = (0x8000_0002..=0x8000_0004)
+        .map(std::arch::x86_64::__cpuid)
+        .flat_map(|leaf| [leaf.eax, leaf.ebx, leaf.ecx, leaf.edx]);
+    let brand = Vec::from_iter(brand.flat_map(u32::to_le_bytes).take_while(|byte| *byte != 0));
+    let is_loaded = |module: &&str| std::path::Path::new("/sys/module").join(module).exists();
+    let module = ["kvm_pvm", "kvm_intel", "kvm_amd"].into_iter().find(is_loaded).unwrap_or("unknown");
+    [("host", host.as_str()), ("cpu", String::from_utf8_lossy(&brand).trim()), ("kvm", module)]
+        .map(|(key, value)| (key.into(), value.into()))
+        .into()
+}

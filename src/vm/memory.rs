@@ -1,0 +1,124 @@
+//! Guest RAM.
+//!
+//! It is mapped twice: once for the VMM and once for KVM. Taking rights away from KVM's mapping stops the guest before it
+//! touches a page, whatever the instruction, while the VMM's own view stays open.
+
+use std::io;
+use std::ops::Range;
+
+use kvm_bindings::kvm_userspace_memory_region;
+use kvm_ioctls::VmFd;
+use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestRegionMmap, MmapRegion};
+
+use crate::addr::{PAGE_SIZE, PhysAddr};
+use crate::error::{Context, Error, Result};
+use crate::x86::Memory;
+
+/// What the guest may do with a page without an exit.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Access {
+    None,
+    Read,
+    All,
+}
+
+pub(crate) struct Ram {
+    memory: GuestMemoryMmap,
+    aliases: Vec<Alias>,
+}
+
+/// KVM's mapping of one region.
+struct Alias {
+    range: Range<PhysAddr>,
+    host_address: usize,
+}
+
+impl Alias {
+    fn of(region: &MmapRegion, range: Range<PhysAddr>) -> io::Result<Self> {
+        // SAFETY: with an old size of 0, mremap leaves the shared mapping as it is and maps its pages again elsewhere.
+        let address = unsafe { libc::mremap(region.as_ptr().cast(), 0, region.size(), libc::MREMAP_MAYMOVE) };
+        if address == libc::MAP_FAILED {
+            Err(io::Error::last_os_error())
+        } else {
+            Ok(Self { range, host_address: address as usize })
+        }
+    }
+}
+
+impl Drop for Alias {
+    fn drop(&mut self) {
+        // SAFETY: this is the mapping that `of` made, and no reference points into it.
+        unsafe { libc::munmap(self.host_address as *mut _, (self.range.end - self.range.start) as usize) };
+    }
+}
+
+impl Ram {
+    pub(super) fn new(vm: &VmFd, ranges: &[Range<PhysAddr>]) -> Result<Self> {
+        const ATTEMPT: &str = "cannot map the guest's memory";
+        let (mut regions, mut aliases) = (Vec::new(), Vec::new());
+        for (slot, range) in (0..).zip(ranges) {
+            let size = range.end - range.start;
+            let flags = libc::MAP_SHARED | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+            let mapping =
+                MmapRegion::build(None, size as usize, libc::PROT_READ | libc::PROT_WRITE, flags).context(ATTEMPT)?;
+            let alias = Alias::of(&mapping, range.clone()).context(ATTEMPT)?;
+            let userspace_addr = alias.host_address as u64;
+            let region = kvm_userspace_memory_region {
+                slot,
+                flags: 0,
+                guest_phys_addr: range.start.0,
+                memory_size: size,
+                userspace_addr,
+            };
+            // SAFETY: the alias is this large, and lasts as long as the `Vm` that every running vCPU borrows.
+            unsafe { vm.set_user_memory_region(region) }.context(ATTEMPT)?;
+            regions
+                .push(GuestRegionMmap::new(mapping, GuestAddress(range.start.0)).ok_or_else(|| Error::new(ATTEMPT))?);
+            aliases.push(alias);
+        }
+        Ok(Self { memory: GuestMemoryMmap::from_regions(regions).context(ATTEMPT)?, aliases })
+    }
+
+    pub fn contains(&self, addr: PhysAddr) -> bool {
+        self.memory.address_in_range(GuestAddress(addr.0))
+    }
+
+    /// One past the highest address.
+    pub fn end(&self) -> PhysAddr {
+        PhysAddr(self.memory.last_addr().0 + 1)
+    }
+
+    /// Writes any number of bytes.
+    pub fn load(&self, addr: PhysAddr, bytes: &[u8]) -> Result<()> {
+        self.memory
+            .write_slice(bytes, GuestAddress(addr.0))
+            .context(format_args!("cannot write guest memory at {addr}"))
+    }
+
+    /// Sets what the guest may do with the page at `addr`.
+    pub fn protect(&self, addr: PhysAddr, access: Access) -> Result<()> {
+        let Some(alias) = self.aliases.iter().find(|alias| alias.range.contains(&addr)) else { return Ok(()) };
+        let rights = match access {
+            Access::None => libc::PROT_NONE,
+            Access::Read => libc::PROT_READ,
+            Access::All => libc::PROT_READ | libc::PROT_WRITE,
+        };
+        let page = alias.host_address + (addr.page() - alias.range.start) as usize;
+        // SAFETY: the page lies within the alias, which only KVM accesses, and KVM reports the faults that it meets there.
+        match unsafe { libc::mprotect(page as *mut _, PAGE_SIZE as usize, rights) } {
+            0 => Ok(()),
+            _ => Err(io::Error::last_os_error())
+                .context("cannot protect a probed page; probe fewer pages or raise vm.max_map_count"),
+        }
+    }
+}
+
+impl Memory for Ram {
+    fn read(&self, addr: PhysAddr, bytes: &mut [u8]) -> bool {
+        self.memory.get_slice(GuestAddress(addr.0), bytes.len()).is_ok_and(|slice| slice.read_slice(bytes, 0).is_ok())
+    }
+
+    fn write(&self, addr: PhysAddr, bytes: &[u8]) -> bool {
+        self.memory.get_slice(GuestAddress(addr.0), bytes.len()).is_ok_and(|slice| slice.write_slice(bytes, 0).is_ok())
+    }
+}
