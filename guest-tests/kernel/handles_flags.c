@@ -3,7 +3,7 @@
 
 #define ARITHMETIC_FLAGS 0x8c5
 
-static u64 seen[4];
+static u64 seen[4], handler_cs;
 
 PROBED static void save_and_restore(void)
 {
@@ -16,7 +16,11 @@ PROBED static void save_and_restore(void)
                  : "=r"(seen[2]) : : "rax", "rdx");
 }
 
-static u64 triple(u64 argument) { return 3 * argument; }
+static u64 triple(u64 argument)
+{
+    asm volatile("mov %%cs, %0" : "=r"(handler_cs));
+    return 3 * argument;
+}
 
 PROBED static void call_the_kernel(void)
 {
@@ -31,6 +35,7 @@ void kernel_main(void)
     run_in_chosen_ring(save_and_restore);
     handle_system_calls(triple);
     run_in_ring3(call_the_kernel);
+    report("handler_ring", handler_cs & 3);
     for (u32 i = 0; i < COUNT(seen); i++) {
         CHECK(!(seen[i] & TRAP_FLAG));
         report_nth("flags", i, seen[i] & ARITHMETIC_FLAGS);

@@ -70,6 +70,7 @@ void dispatch(struct frame *frame)
         report("unexpected_vector", frame->vector);
         report("error", frame->error);
         report("rip", frame->rip);
+        report("cs", frame->cs);
         exit(2);
     }
     handlers[frame->vector](frame);

@@ -81,13 +81,20 @@ end leave_ring3
 
 function system_call_entry
     mov %rsp, saved_user_rsp(%rip)
-    mov $interrupt_stack_top, %esp
+    mov $system_call_stack_top, %esp
     push %rcx
     push %r11
     call *system_call_handler(%rip)
     pop %r11
     pop %rcx
     mov saved_user_rsp(%rip), %rsp
+    mov %cs, %edx
+    test $3, %dl
+    jz system_call_return
+    /* Under PVM, `syscall` comes here without leaving ring 3, where `sysretq` would fault. */
+    push %r11
+    popf
+    jmp *%rcx
     .globl system_call_return
 system_call_return:
     sysretq
@@ -102,6 +109,8 @@ kernel_stack_top:
 user_stack_top:
     .skip STACK_SIZE
 interrupt_stack_top:
+    .skip STACK_SIZE
+system_call_stack_top:
 saved_kernel_rsp:
     .skip 8
 saved_user_rsp:

@@ -13,13 +13,13 @@ cache_folder() {
 
 # The packages with the kernel and modules of the first of the given meta-packages that apt knows.
 kernel_packages() {
+  local -x LC_ALL=C
   local meta packages
   for meta; do
-    packages=$(apt-cache depends "$meta" 2>/dev/null | awk '$1 == "Depends:" && $2 ~ /^linux-image-[0-9]/ {print $2; exit}')
-    [[ -n $packages ]] || continue
-    # Ubuntu, and Debian after 13, keep the modules or the kernel itself in packages of their own.
+    packages=$(apt-cache depends "$meta" 2>/dev/null | grep -oP '^  Depends: \Klinux-image-[0-9].*') || continue
+    # Ubuntu keeps the modules in packages of their own.
     echo "$packages"
-    apt-cache depends "$meta" "$packages" | awk '$1 == "Depends:" && $2 ~ /^linux-(modules|binary|base)-(extra-)?[0-9]/ {print $2}'
+    apt-cache depends "$meta" "$packages" | grep -oP '^  Depends: \Klinux-(modules|modules-extra)-[0-9].*' || true
     return
   done
 }

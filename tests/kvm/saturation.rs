@@ -59,7 +59,7 @@ fn a_busy_kernel_computes_the_same() {
     let (sites, faults, calls) = (site_hits(&run), run.said("faults"), run.said("system_calls"));
     let hits = |name| sites[&symbol("busy_kernel", name)];
     assert_eq!(
-        [hits("map_on_demand"), hits("system_call_entry"), hits("system_call_return")],
+        [hits("map_on_demand"), hits("system_call_entry"), hits("serve")],
         [[faults; 2], [calls; 2], [calls; 2]]
     );
     assert_eq!(hits("bump"), [2 * faults + 2 * calls; 2]);
