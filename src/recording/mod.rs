@@ -9,6 +9,8 @@ mod codec;
 mod copy;
 mod cursor;
 mod eviction;
+#[cfg(test)]
+pub(crate) mod fixture;
 mod frame;
 mod lanes;
 mod model;
@@ -19,6 +21,8 @@ mod registry;
 mod row;
 mod segment;
 mod sink;
+#[cfg(test)]
+mod tests;
 mod writer;
 
 pub use account::{Account, SiteHits};

@@ -9,7 +9,7 @@ use crate::text;
 
 pub(super) const GAP: &str = "  ";
 /// No name is cut shorter than this.
-const NARROWEST: usize = 12;
+const NARROWEST: usize = 8;
 /// A longer cell pushes its own line out instead of widening every line.
 pub(super) const WIDEST: usize = 100;
 
@@ -54,7 +54,7 @@ pub(super) fn fit(widths: &mut [usize], aligns: &[Align], room: usize) {
     }
 }
 
-/// Writes `rows` under their headings. A column with nothing in it is left out.
+/// Writes `rows` under their headings. An empty column is left out, and a first cell with no room gets its own line.
 pub(super) fn write<const N: usize>(
     columns: [(&str, Align); N],
     rows: impl IntoIterator<Item = [String; N]>,
@@ -62,13 +62,16 @@ pub(super) fn write<const N: usize>(
     out: &mut dyn Write,
 ) -> Result<()> {
     let lines = [columns.map(|(heading, _)| heading.to_owned())].into_iter().chain(rows);
-    let lines: Vec<_> = lines.map(|line| line.map(|cell| text::printable(&cell).into_owned())).collect();
+    let mut lines: Vec<_> = lines.map(|line| line.map(|cell| text::printable(&cell).into_owned())).collect();
     let used: Vec<_> = (0..N).filter(|column| lines[1..].iter().any(|line| !line[*column].is_empty())).collect();
     let aligns: Vec<_> = used.iter().map(|column| columns[*column].1).collect();
     let widest = |column: &usize| lines.iter().map(|line| line[*column].width().min(WIDEST)).max().unwrap_or(0);
     let mut widths: Vec<_> = used.iter().map(widest).collect();
     fit(&mut widths, &aligns, width.unwrap_or(usize::MAX));
-    for line in &lines {
+    for line in &mut lines {
+        if width.is_some() && widths.first().is_some_and(|room| line[0].width() > *room) {
+            writeln!(out, "{}", std::mem::take(&mut line[0]))?;
+        }
         let cells = used.iter().zip(&widths).zip(&aligns).map(|((column, room), align)| {
             pad(&shorten(&line[*column], width.map_or(usize::MAX, |_| *room)), *room, *align)
         });

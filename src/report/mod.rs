@@ -13,6 +13,8 @@ mod matcher;
 mod query;
 mod stats;
 pub(crate) mod table;
+#[cfg(test)]
+mod tests;
 
 pub use calls::CallTree;
 pub use export::Format;

@@ -5,6 +5,8 @@
 
 use rustc_hash::FxHashMap;
 
+use super::rank::{Ranking, rank};
+
 /// Boxes and thin nodes together.
 const MAX_NODES: usize = 100_000;
 const ORDERING_SWEEPS: usize = 24;
@@ -41,8 +43,7 @@ pub(super) struct Layout {
 
 /// `None` if the graph is too large. Edges from a box to itself are left out.
 pub(super) fn arrange(widths: &[f64], successors: &[&[usize]]) -> Option<Layout> {
-    let order = reverse_postorder(successors);
-    let rows = assign_rows(successors, &order);
+    let Ranking { order, rows } = rank(successors);
     let nodes = widths.iter().zip(&rows).map(|(&width, &row)| Node { row, width, ..Node::default() }).collect();
     let mut layout =
         Layout { nodes, links: Vec::new(), rows: vec![Vec::new(); rows.iter().max().map_or(0, |last| last + 1)] };
@@ -59,43 +60,6 @@ pub(super) fn arrange(widths: &[f64], successors: &[&[usize]]) -> Option<Layout>
     layout.order_rows();
     layout.space_rows();
     Some(layout)
-}
-
-/// An order in which only the edges that close a loop lead back.
-fn reverse_postorder(successors: &[&[usize]]) -> Vec<usize> {
-    let (mut seen, mut order) = (vec![false; successors.len()], Vec::new());
-    for root in 0..successors.len() {
-        if std::mem::replace(&mut seen[root], true) {
-            continue;
-        }
-        let mut path = vec![(root, successors[root].iter())];
-        while let Some((node, rest)) = path.last_mut() {
-            match rest.find(|next| !seen[**next]) {
-                Some(&next) => {
-                    seen[next] = true;
-                    path.push((next, successors[next].iter()));
-                }
-                None => {
-                    order.push(*node);
-                    path.pop();
-                }
-            }
-        }
-    }
-    order.reverse();
-    order
-}
-
-/// Each node goes one row below the lowest of those that lead forward to it.
-fn assign_rows(successors: &[&[usize]], order: &[usize]) -> Vec<usize> {
-    let (mut rows, mut placed) = (vec![0; order.len()], vec![false; order.len()]);
-    for &node in order {
-        placed[node] = true;
-        for &next in successors[node].iter().filter(|next| !placed[**next]) {
-            rows[next] = rows[next].max(rows[node] + 1);
-        }
-    }
-    rows
 }
 
 impl Layout {

@@ -2,6 +2,7 @@
 
 mod dot;
 mod layout;
+mod rank;
 mod svg;
 
 use std::io::Write;

@@ -9,16 +9,16 @@ use super::{Block, FlowGraph};
 use crate::error::{Result, bail};
 
 const MAX_BLOCKS: usize = 5000;
+/// Converters to PNG refuse a larger picture, so it asks to be shown smaller.
+const MAX_PIXELS: f64 = 32_000.0;
 /// Monospace glyphs are 0.6 of the 12-pixel font wide, or a little more.
 const GLYPH_WIDTH: f64 = 7.3;
 const LINE_HEIGHT: f64 = 15.0;
 const PADDING: f64 = 7.0;
 const MARGIN: f64 = 36.0;
 const LEGEND_HEIGHT: f64 = 50.0;
-const LEGEND: [&str; 2] = [
-    "redder: more hits   white: never ran   heavy border: exit",
-    "dashed: branch not taken   blue: back to a loop's start",
-];
+const LEGEND: [&str; 2] =
+    ["redder: more hits; white: never ran; heavy border: exit", "dashed: branch not taken; blue: leads back up"];
 
 const STYLE: &str = "text{font:12px 'DejaVu Sans Mono',Menlo,Consolas,monospace;fill:#1a1a1a;white-space:pre}\
     .title{font-weight:bold}.source{fill:#14589c;font-style:italic}.idle text,.legend{fill:#777}\
@@ -115,9 +115,11 @@ impl Picture<'_> {
         let right = self.layout.nodes.iter().map(|node| node.x + node.width / 2.0).chain(legend).fold(0.0, f64::max);
         let [width, height] =
             [right, self.bands.last().map_or(0.0, |band| band.1)].map(|extent| (extent + 2.0 * MARGIN).ceil());
+        let scale = (MAX_PIXELS / width.max(height)).min(1.0);
+        let size = format!(r#"width="{:.0}" height="{:.0}""#, (width * scale).ceil(), (height * scale).ceil());
         writeln!(
             out,
-            r#"<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="-{MARGIN} -{MARGIN} {width} {height}">"#
+            r#"<svg xmlns="http://www.w3.org/2000/svg" {size} viewBox="-{MARGIN} -{MARGIN} {width} {height}">"#
         )?;
         writeln!(out, "<title>{}</title>\n<style>{STYLE}</style>", escape(&self.graph.name))?;
         for (id, colour) in [("down", "#333"), ("up", "#1f6fd0")] {
