@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::harness::{Guest, Trial, hex};
+use crate::harness::{Guest, Trial, hex, host, skip_unless};
 
 pub fn tests() -> Vec<Trial> {
     tests![
@@ -34,12 +34,17 @@ fn five_levels() {
     assert_shows_the_text(Guest::new("five_levels"), "rdi");
 }
 
+fn legacy_paging(choice: &str) {
+    skip_unless(!host().emulates_ring0, "this KVM has paging in long mode alone");
+    assert_shows_the_text(Guest::new("legacy_paging").input(choice), "eax");
+}
+
 fn two_levels(pages: &str) {
-    assert_shows_the_text(Guest::new("legacy_paging").input(if pages == "4k" { "t" } else { "T" }), "eax");
+    legacy_paging(if pages == "4k" { "t" } else { "T" });
 }
 
 fn pae(pages: &str) {
-    assert_shows_the_text(Guest::new("legacy_paging").input(if pages == "4k" { "p" } else { "P" }), "eax");
+    legacy_paging(if pages == "4k" { "p" } else { "P" });
 }
 
 fn a_capture_stops_at_the_edge_of_a_mapping() {
