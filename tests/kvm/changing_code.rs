@@ -79,7 +79,8 @@ fn a_guest_that_reads_its_code_sees_a_trap() {
 }
 
 fn a_hardware_probe_leaves_the_code_alone(ring: Ring) {
-    skip_unless(host().hardware_breakpoints, "this KVM has no working hardware breakpoints");
+    let fire = if ring == Ring0 { host().hardware_breakpoints } else { host().hardware_breakpoints_ring3 };
+    skip_unless(fire, "this KVM has no working hardware breakpoints in this ring");
     let probe = "at = 'bump', when = 'both', mechanism = 'hardware', capture = ['rax']";
     let run = Guest::plain("checksums_itself", ring).probe(probe).passes_unchanged();
     assert_eq!(Vec::from_iter(run.pairs("bump").iter().map(|(_, after)| after.int("rax"))), [11, 12, 13]);

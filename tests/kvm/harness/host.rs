@@ -12,6 +12,7 @@ use super::{Process, guestflow};
 pub struct Host {
     pub kvm: bool,
     pub hardware_breakpoints: bool,
+    pub hardware_breakpoints_ring3: bool,
     pub emulates_ring0: bool,
 }
 
