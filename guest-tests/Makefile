@@ -13,15 +13,16 @@ FLAGS = -O2 -g -Wall -Wextra -Werror -Iruntime -DSCALE=$(SCALE) \
 	-nostdlib -static -no-pie -Wl,--build-id=none,-z,noexecstack,-z,max-page-size=4096 $(ALLOW_RWX)
 LINK = $(CC) $(FLAGS) $(VARIANT) -o $@ $(filter %.c %.S,$^) -T $(filter %.ld,$^)
 
-COMMON = Makefile $(wildcard runtime/*.h) | $(OUT)
+COMMON = Makefile $(wildcard runtime/*.h ../images/markers/*.h) | $(OUT)
 PLAIN = runtime/guest.c runtime/bump.S runtime/guest.ld
 KERNEL = $(PLAIN) runtime/kernel.c runtime/kernel_entry.S
 BOOT = $(PLAIN) runtime/boot_entry.S
 
 guests_in = $(patsubst $(1)/%.c,$(OUT)/%.elf,$(wildcard $(1)/*.c))
 FLAT = $(addprefix $(OUT)/,flat_16 flat_32 flat_64 switches_modes)
+COMPILED = $(addprefix interpreter,-O0 -O2 -Os -rust) $(addprefix typed_arguments,-O0 -O2)
 ELF = $(call guests_in,plain) $(call guests_in,kernel) $(call guests_in,boot) $(FLAT:=.elf) \
-	$(OUT)/multiboot_info_64.elf $(addprefix $(OUT)/zlib,$(addsuffix .elf,-O0 -O2 -Os -short))
+	$(COMPILED:%=$(OUT)/%.elf) $(OUT)/multiboot_info_64.elf $(addprefix $(OUT)/zlib,$(addsuffix .elf,-O0 -O2 -Os -short))
 
 .PHONY: all
 .DELETE_ON_ERROR:
@@ -35,6 +36,20 @@ $(OUT)/%.elf: plain/%.c $(PLAIN) $(COMMON)
 
 $(OUT)/%.elf: kernel/%.c $(KERNEL) $(COMMON)
 	$(LINK)
+
+# Guests in compiled/ test what compilers emit, so they get the usual code: unwind tables, red zone, SSE.
+$(COMPILED:%=$(OUT)/%.elf): FLAGS := $(filter-out -mgeneral-regs-only -mno-red-zone -fno-asynchronous-unwind-tables,$(FLAGS))
+$(COMPILED:%=$(OUT)/%.elf): VARIANT = -O$*
+
+$(OUT)/interpreter-O%.elf: compiled/interpreter.c $(PLAIN) $(COMMON)
+	$(LINK)
+
+$(OUT)/typed_arguments-O%.elf: compiled/typed_arguments.c $(PLAIN) $(COMMON)
+	$(LINK)
+
+$(OUT)/interpreter-rust.elf: compiled/interpreter.rs ../images/markers/guestflow.rs $(COMMON)
+	MAKEFLAGS= rustc --edition 2024 -g -C opt-level=2 -C panic=abort -C relocation-model=static \
+		-C link-args='-nostartfiles -static -Wl,-e,entry' -o $@ $<
 
 # Guests in boot/ are 32-bit Multiboot kernels, but for these.
 $(call guests_in,boot): VARIANT = -m32

@@ -19,8 +19,9 @@ SECTIONS {
     .mixed : AT(ADDR(.mixed) - virtual_base) { *(.mixed) . = ALIGN(. + 1, 4096); } :mixed
 
     .rodata : AT(ADDR(.rodata) - virtual_base) { *(.rodata .rodata.*) } :data
+    .eh_frame : { *(.eh_frame) } :data
     .data : { *(.data .data.*) } :data
     .bss : { *(.bss .bss.* COMMON) } :data
 
-    /DISCARD/ : { *(.comment .eh_frame .note.gnu.*) }
+    /DISCARD/ : { *(.comment .note.gnu.*) }
 }

@@ -66,7 +66,7 @@ fn print_text(found: &Result<[Behaviour; 2]>, out: &mut dyn Write) -> Result<()>
     if emulates_ring_0(&rings[0]) {
         writeln!(
             out,
-            "It emulates ring 0, slowly and without SSE or AVX arithmetic. Build ring-0 guests\n\
+            "It emulates ring 0, slowly, and without vector arithmetic or 32-bit paging. Build guests\n\
              with -mgeneral-regs-only, put heavy work in --ring 3, or run inside\n\
              scripts/rigs/on-kvm-amd, which has stock KVM."
         )?;

@@ -38,10 +38,6 @@ pub(crate) struct Int {
     pub signed: bool,
 }
 
-impl Int {
-    pub const U64: Self = Self { bits: 64, signed: false };
-}
-
 /// A checked expression. `I` is whatever its scope resolves a name to.
 #[derive(Debug, Clone)]
 pub(crate) enum Expr<I> {

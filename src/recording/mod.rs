@@ -31,7 +31,7 @@ pub(crate) use cursor::{Cursor, Selection};
 pub use model::{Crash, End, EndReason, ImageInfo, Phase};
 pub(crate) use model::{
     FieldId, FunctionGraph, GraphBlock, GraphInstruction, Header, Inlined, ModuleId, Place, PlaceId, ProbeId,
-    ProbeInfo, SiteId, StackId,
+    ProbeInfo, SiteId,
 };
 pub use reader::Recording;
 pub use record::{Argument, Record, StackFrame};

@@ -63,8 +63,10 @@ impl Recorder {
         Ok(Self { shared, thread: handle.thread().clone(), handle: Some(handle).into() })
     }
 
-    /// Makes now the time zero.
+    /// Writes out the probes, so that they are known however soon the run is killed, and makes now the time zero.
     pub fn start_clock(&self) {
+        // `finish` reports a failure.
+        let _ = self.shared.with_sink(|sink| self.shared.write(sink, self.shared.lanes.drain(), true));
         self.shared.lanes.start.get_or_init(Instant::now);
     }
 

@@ -18,7 +18,7 @@ pub(crate) fn header(recording: &Recording, out: &mut dyn Write) -> Result<()> {
     let header = &recording.header;
     let mut line = |key: &str, value: &str| writeln!(out, "{:<11} {}", printable(key), printable(value));
     line("recording", &recording.name)?;
-    line("complete", if recording.is_complete() { "yes" } else { "no" })?;
+    line("complete", if recording.is_complete() { "yes" } else { "no, the file is incomplete" })?;
     line("command", &header.command_line.join(" "))?;
     if let Some((path, _)) = &header.probe_file {
         line("probe file", path)?;

@@ -23,10 +23,8 @@ use std::hash::Hash;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
-pub(crate) use signature::{Home, Parameter, Signature};
+pub(crate) use signature::{Home, Signature};
 pub(crate) use sites::Want;
-pub(crate) use source::Location;
-pub(crate) use system::TableUse;
 pub(crate) use table::{Kind, Symbol};
 
 use crate::addr::{PhysAddr, VirtAddr};

@@ -100,6 +100,7 @@ impl Graph {
     }
 
     /// Whether any path leaves the function.
+    #[cfg(test)]
     pub fn has_exit(&self) -> bool {
         self.blocks.values().any(|block| block.departure.is_some())
     }

@@ -5,13 +5,16 @@ mod harness;
 
 mod bad_input;
 mod boot;
+mod calls;
 mod captures;
 mod changing_code;
 mod endings;
 mod exceptions;
+mod flow;
 mod hostile;
 mod instructions;
 mod interruptions;
+mod library;
 mod modules;
 mod paging;
 mod saturation;
@@ -23,13 +26,16 @@ fn main() {
     let tests = [
         bad_input::tests(),
         boot::tests(),
+        calls::tests(),
         captures::tests(),
         changing_code::tests(),
         endings::tests(),
         exceptions::tests(),
+        flow::tests(),
         hostile::tests(),
         instructions::tests(),
         interruptions::tests(),
+        library::tests(),
         modules::tests(),
         paging::tests(),
         saturation::tests(),

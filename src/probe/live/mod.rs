@@ -38,6 +38,8 @@ pub(crate) struct Engine {
     pub recorder: Arc<Recorder>,
     pub sites: Sites,
     pub exit_cost: Duration,
+    /// KVM runs the guest's ring 0 in its instruction emulator.
+    pub host_emulates: bool,
     /// The guest may replace the tables that the VMM supplied, or never had them.
     pub guest_manages_tables: bool,
     /// The guest's code can switch on debug registers.
@@ -86,6 +88,7 @@ impl Engine {
         Self {
             sites: Sites::new(method.patch, &vm.ram),
             exit_cost: method.host.exit_cost,
+            host_emulates: method.host.route == Route::EmulationFailure,
             guest_manages_tables: method.manages_tables,
             guest_may_debug: method.may_debug,
             sample_every,

@@ -78,8 +78,22 @@ impl<'e> Runner<'e> {
                 Exit::Protected | Exit::CannotEmulate => self.touched_watched_page(&exit)?,
                 _ => self.serve(&exit, None)?,
             }
+            self.spare_stack()?;
             self.firing.add_overhead(stopped_at.elapsed() + self.engine.exit_cost);
         }
+    }
+
+    /// A host that emulates ring 0 cannot push an interrupt's frame onto a protected page, and loses the interrupt.
+    fn spare_stack(&self) -> Result<()> {
+        let (engine, cpu) = (self.engine, &self.vcpu.cpu);
+        let page =
+            (engine.host_emulates && cpu.ring() == 0).then(|| self.physical(cpu.stack_top() + u64::MAX)).flatten();
+        let Some(page) = page.map(PhysAddr::page).filter(|page| engine.sites.is_guarded(*page)) else { return Ok(()) };
+        engine.warn_once(
+            "a stack shares its page with a probe, so on this host a rewrite of that code would end the probe",
+            cpu.pc(),
+        );
+        engine.sites.unguard(&engine.vm.crew.hold(), &engine.vm.ram, page)
     }
 
     fn resume(&mut self) -> Result<Exit> {

@@ -106,6 +106,8 @@ struct Page {
     /// The code is not, or no longer, what the image put there.
     is_foreign: bool,
     hidden_exits: u32,
+    /// The page stays live and writable, and writes to its code go unseen.
+    is_unguarded: bool,
     /// While the page is open for a step: what the first bytes of its sites were.
     opened: Option<Vec<u8>>,
 }
@@ -301,7 +303,7 @@ impl Sites {
         let state = &table.pages[&page];
         ram.protect(
             page,
-            if state.opened.is_some() {
+            if state.opened.is_some() || state.is_unguarded {
                 Access::All
             } else if state.is_live {
                 Access::Read
@@ -346,6 +348,19 @@ impl Sites {
             }
             Ok(())
         })
+    }
+
+    pub fn is_guarded(&self, page: PhysAddr) -> bool {
+        self.is_watched(page) && lock(&self.table).pages.get(&page).is_some_and(|page| !page.is_unguarded)
+    }
+
+    /// Gives up the watch on `page`, but not its patches.
+    pub fn unguard(&self, hold: &Hold<'_>, ram: &Ram, page: PhysAddr) -> Result<()> {
+        self.reveal(hold, ram, &[page], &[])?;
+        let table = &mut *lock(&self.table);
+        let Some(state) = table.pages.get_mut(&page) else { return Ok(()) };
+        state.is_unguarded = true;
+        self.settle_page(table, ram, page)
     }
 
     /// Makes a write of the guest's that overlaps probed code.
@@ -393,7 +408,7 @@ impl Sites {
             self.generation.fetch_add(1, Relaxed);
             let first_bytes = table.first_bytes(ram, page);
             let state = table.pages.entry(page).or_default();
-            if state.opened.take() != Some(first_bytes) {
+            if state.opened.take() != Some(first_bytes) && !state.is_unguarded {
                 (state.is_live, state.is_foreign) = (false, true);
             }
             self.settle_page(table, ram, page)?;

@@ -28,7 +28,7 @@ pub(super) const HIGH_RAM: PhysAddr = PhysAddr(1 << 32);
 
 const PAGE_TABLES_SIZE: u64 = 8 << 20;
 const STACK_SIZE: u64 = 1 << 20;
-const PER_VCPU_SIZE: u64 = 4 * PAGE_SIZE + STACK_SIZE;
+const PER_VCPU_SIZE: u64 = 6 * PAGE_SIZE + STACK_SIZE;
 
 /// Each stub is an `out` to this port; its address tells which stub it is.
 pub(in crate::vm) const STUB_PORT: u16 = 0xeb;
@@ -36,6 +36,8 @@ pub(super) const STUB_SIZE: u64 = 4;
 pub(super) const RETURN_STUB: u64 = 256;
 pub(super) const TSS_SELECTOR: u16 = 0x28;
 pub(super) const TSS_SIZE: u32 = 104;
+/// All zeros, which opens every port to ring 3 on hosts that ignore IOPL.
+const PORT_BITMAP_SIZE: u32 = 0x2001;
 
 pub(in crate::vm) enum Stub {
     Vector(u8),
@@ -101,14 +103,14 @@ impl Layout {
         Segment {
             selector: TSS_SELECTOR,
             base: self.gdt(vcpu).0 + 0x100,
-            limit: TSS_SIZE - 1,
+            limit: TSS_SIZE + PORT_BITMAP_SIZE - 1,
             attributes: PRESENT_AND_BUSY,
         }
     }
 
     /// A page in which `vcpu` can run a copy of an instruction.
     pub fn scratch(&self, vcpu: u32) -> PhysAddr {
-        self.gdt(vcpu) + PAGE_SIZE
+        self.gdt(vcpu) + 3 * PAGE_SIZE
     }
 
     /// Exceptions get a stack of their own, so that they spare the red zone and survive a stack overflow.
@@ -117,7 +119,7 @@ impl Layout {
     }
 
     pub(super) fn stack_guard(&self, vcpu: u32) -> PhysAddr {
-        self.gdt(vcpu) + 3 * PAGE_SIZE
+        self.gdt(vcpu) + 5 * PAGE_SIZE
     }
 
     pub(super) fn stack_top(&self, vcpu: u32) -> PhysAddr {

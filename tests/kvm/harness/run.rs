@@ -120,6 +120,17 @@ impl Run {
     /// The records that pass `filters`.
     #[track_caller]
     pub fn report(&self, filters: &[&str]) -> Vec<Record> {
+        self.parse(filters)
+    }
+
+    /// The same, with all their fields.
+    #[track_caller]
+    pub fn json(&self, filters: &[&str]) -> Vec<Value> {
+        self.parse(filters)
+    }
+
+    #[track_caller]
+    fn parse<T: serde::de::DeserializeOwned>(&self, filters: &[&str]) -> Vec<T> {
         let lines = self.ask(&[&["report", "trace.gflow", "--format", "jsonl"], filters].concat());
         lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
     }
