@@ -1,4 +1,24 @@
 //! guestflow boots an x86-64 guest under KVM and records what it does at the places you name.
+//!
+//! A [`Config`] describes the guest and its probes, a `Tracer` runs it, and a [`Recording`] answers questions:
+//!
+//! ```no_run
+//! # #[cfg(feature = "kvm")] {
+//! use guestflow::{Config, Filter, Guest, Module, Probe, Tracer, When};
+//!
+//! let tracer = Tracer::new(&Config::new(Guest::new("kernel.elf")))?;
+//! let alloc = Probe::at("heap_alloc").when(When::Call).capture(["args"]).capture_return(["retval"]);
+//! tracer.add_module(&Module::new("heap").probe(alloc))?;
+//!
+//! let recording = tracer.run()?;
+//! for record in recording.records(&Filter::new().condition("retval == 0"))? {
+//!     println!("out of memory at {} ns", record?.time_ns());
+//! }
+//! # }
+//! # Ok::<(), guestflow::Error>(())
+//! ```
+//!
+//! Without the default feature `kvm`, the crate still reads, filters and exports recordings.
 
 #![cfg_attr(not(feature = "kvm"), allow(dead_code, unused_imports))]
 

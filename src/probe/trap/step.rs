@@ -164,7 +164,11 @@ impl Runner<'_> {
                 // An instruction that leads to itself leaves no room for a trap.
                 Exit::Tick if pc == start && goals.contains(&start) => break,
                 Exit::Tick if pc == start || engine.vm.layout.is_vector_stub(&self.vcpu.cpu, pc) => {}
-                Exit::Tick if self.physical(pc).is_some_and(|addr| traps.contains(&addr)) => {}
+                // The vCPU is at a trap, or just past an `int3` whose exception is on its way.
+                Exit::Tick
+                    if [pc, pc + u64::MAX]
+                        .iter()
+                        .any(|pc| self.physical(*pc).is_some_and(|addr| traps.contains(&addr))) => {}
                 Exit::Tick => {
                     engine.warn_once("a stepped instruction led somewhere unforeseen, so hits may be missing", start);
                     break;
