@@ -61,7 +61,7 @@ void entry(u32 cpu, u32 cpus)
     case 's': /* The vCPUs take turns at running the one task. */
         for (u32 round = cpu; round < 6; round += cpus) {
             while (turn != round)
-                ;
+                asm volatile("pause");
             CHECK(resume(round) == round * 3);
             turn++;
         }

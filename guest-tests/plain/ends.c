@@ -37,6 +37,7 @@ void entry(void)
         count_device_bits();
         break;
     case 'j':
+        allow_preemption();
         jump_to_self();
         break;
     case 'h':

@@ -8,6 +8,7 @@ PROBED static void warm(void) { SPIN(1000); }
 
 void entry(void)
 {
+    allow_preemption();
     for (;;) {
         hot();
         warm();

@@ -77,9 +77,16 @@ void skip(const char *reason)
     exit(77);
 }
 
+PROBED void allow_preemption(void)
+{
+    size_t flags;
+    asm volatile("pushf; pop %0; or $0x200, %0; push %0; popf" : "=r"(flags) : : "cc");
+}
+
 void start_together(u32 cpus)
 {
     static volatile u32 arrived;
+    allow_preemption();
     atomic_add(&arrived, 1);
     while (arrived < cpus)
         asm volatile("pause");

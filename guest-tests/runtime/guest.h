@@ -66,6 +66,8 @@ _Noreturn void fail(const char *file, int line, const char *condition);
 /* Ends the run with code 77, which the harness shows as a skipped test. */
 _Noreturn void skip(const char *reason);
 
+/* Sets IF, if the ring allows. Under Bochs, the host cannot interrupt a guest that spins with IF clear. */
+void allow_preemption(void);
 /* Returns once all vCPUs have called it. */
 void start_together(u32 cpus);
 /* Whether the caller is the last vCPU to call it. */

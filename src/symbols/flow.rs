@@ -74,7 +74,11 @@ impl Code for Callees<'_> {
     }
 
     fn may_return(&self, function: VirtAddr) -> bool {
-        if self.open.borrow().len() > MAX_DEPTH || self.open.borrow().contains(&function) {
+        // Compilers put nothing after a call of these, whatever their bodies do.
+        const NEVER_RETURN: [&str; 3] = ["__stack_chk_fail", "__assert_fail", "abort"];
+        if self.program.table.at(function).any(|symbol| NEVER_RETURN.contains(&symbol.name.as_str())) {
+            return false;
+        } else if self.open.borrow().len() > MAX_DEPTH || self.open.borrow().contains(&function) {
             return self.program.returns.known(&function).unwrap_or(true);
         }
         self.program.returns.get(function, || {

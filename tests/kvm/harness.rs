@@ -58,12 +58,19 @@ pub fn skip_unless(can: bool, reason: &str) {
     }
 }
 
-/// A test that fails by panicking, and is skipped on a host without KVM.
+/// A test that fails by panicking, and is skipped on a host without KVM unless it boots nothing.
 pub fn test(name: impl Into<String>, body: impl FnOnce() + Send + 'static) -> Trial {
-    Trial::ignorable_test(name, || {
+    let name = name.into();
+    let needs_kvm = !name.starts_with("bad_input::");
+    Trial::ignorable_test(name, move || {
         let outcome = panic::catch_unwind(AssertUnwindSafe(|| {
-            skip_unless(std::env::var_os("GUESTFLOW_NO_KVM").is_none_or(|set| set != "1"), "GUESTFLOW_NO_KVM is set");
-            skip_unless(host().kvm, "/dev/kvm is not usable; scripts/test runs this in a rig");
+            if needs_kvm {
+                skip_unless(
+                    std::env::var_os("GUESTFLOW_NO_KVM").is_none_or(|set| set != "1"),
+                    "GUESTFLOW_NO_KVM is set",
+                );
+                skip_unless(host().kvm, "/dev/kvm is not usable; scripts/test runs this in a rig");
+            }
             body();
         }));
         match outcome.map_err(|payload| payload.downcast::<Skipped>()) {

@@ -6,7 +6,7 @@ use fastrand::Rng;
 use tempfile::NamedTempFile;
 
 use crate::harness::Ring::Ring3;
-use crate::harness::{Guest, Trial, scaled};
+use crate::harness::{Guest, Trial, scaled, skip_unless};
 
 pub fn tests() -> Vec<Trial> {
     tests![random_binaries[0, 1], random_kernels[0, 1], a_flood_does_not_grow_memory]
@@ -23,6 +23,8 @@ fn seeds(batch: u64) -> impl Iterator<Item = u64> {
 
 /// Runs `guest` and gives its number of hits.
 fn survive(guest: Guest, seed: u64) -> u64 {
+    let in_bochs = std::env::var_os("GUESTFLOW_PLACE").is_some_and(|place| place == "intel");
+    skip_unless(!in_bochs, "under Bochs, the host cannot interrupt a guest that spins with IF clear");
     let run = guest.flag("--memory", GUEST_MEMORY.to_string()).timeout("40ms").run();
     let reason = run.info["end"]["reason"].as_str().unwrap_or("error");
     assert!(run.code >= 0 && reason != "error" && run.info["complete"] == true, "seed {seed}: {}", *run);

@@ -151,7 +151,7 @@ fn name(spec: &Probe) -> String {
         let listed = Vec::from_iter(spec.at.iter().take(LISTED).map(|at| at.text.as_str())).join(",");
         if spec.at.len() > LISTED { format!("{listed},...") } else { listed }
     };
-    spec.name.as_ref().map_or_else(sites, |name| name.text.clone())
+    spec.name.as_ref().filter(|name| !name.text.is_empty()).map_or_else(sites, |name| name.text.clone())
 }
 
 impl ProbePlan {
