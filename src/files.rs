@@ -39,6 +39,7 @@ pub(crate) fn draft(path: &Path) -> Result<NamedTempFile> {
         .prefix(".guestflow-")
         .permissions(existing.unwrap_or(Permissions::from_mode(0o666)))
         .tempfile_in(folder)
+        .map_err(|error| error.kind())
         .context(format_args!("cannot write {}", path.display()))
 }
 

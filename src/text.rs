@@ -57,7 +57,9 @@ pub(crate) fn suggestion<S: AsRef<str>>(wrong: &str, candidates: impl IntoIterat
     let head = |name: &str| name.chars().take(64).collect::<String>().to_lowercase();
     let wrong = head(wrong);
     let nearest = candidates.into_iter().min_by_key(|name| {
-        let name = head(name.as_ref());
+        // A bare word is likelier to mean the last part of a C++ or Rust path than any whole name.
+        let name = name.as_ref();
+        let name = head(if wrong.contains("::") { name } else { name.rsplit("::").next().unwrap_or(name) });
         let shared = name.bytes().zip(wrong.bytes()).take_while(|(a, b)| a == b).count();
         (strsim::osa_distance(&wrong, &name), std::cmp::Reverse(shared))
     });

@@ -6,7 +6,7 @@ use std::time::Duration;
 use toml::de::{DeTable, DeValue};
 
 use super::table::{Entry, entries};
-use super::{Config, CpuMode, DEFAULT_MODULE, Guest, Mechanism, Module, Probe, Ring, Source, Text, When};
+use super::{Config, CpuMode, DEFAULT_MODULE, Guest, MAX_STACK, Mechanism, Module, Probe, Ring, Source, Text, When};
 use crate::addr::PhysAddr;
 use crate::error::{Error, Result};
 use crate::{text, units};
@@ -153,6 +153,9 @@ fn probe(table: &Entry<'_>) -> Result<(Probe, Option<Text>)> {
             "capture" => probe.capture = entry.texts()?,
             "capture_entry" => probe.capture_entry = entry.texts()?,
             "capture_return" => probe.capture_return = entry.texts()?,
+            "stack" if entry.number::<u32>()? > MAX_STACK => {
+                return Err(entry.error(format_args!("`stack` is past the limit of {MAX_STACK} frames")));
+            }
             "stack" => probe.stack = entry.number()?,
             "mechanism" => probe.mechanism = entry.choice(Mechanism::NAMES)?,
             "arm_at" => probe.arm_at = Some(entry.text()?),

@@ -21,6 +21,9 @@ use crate::error::Result;
 /// The name of the module that `[trace]` describes, and that probes join unless they name another.
 pub(crate) const DEFAULT_MODULE: &str = "trace";
 
+/// The most frames that a probe may record.
+pub(crate) const MAX_STACK: u32 = 256;
+
 /// A guest and its probes.
 #[derive(Debug, Clone, Default)]
 #[non_exhaustive]

@@ -187,6 +187,13 @@ impl<S: Scope> Checker<'_, S> {
             )
         };
         let has_literal = [left, right].into_iter().find(|node| matches!(node.form, Form::Literal(Value::Text(_))));
+        if let [Expr::Enum(names, _), Expr::Constant(Value::Text(name))]
+        | [Expr::Constant(Value::Text(name)), Expr::Enum(names, _)] = &sides
+            && names.iter().all(|(_, known)| known != name)
+        {
+            let nearest = text::suggestion(name, names.iter().map(|(_, known)| known));
+            return Err(mistake(has_literal.unwrap_or(right), format!("the enum has no `{name}`{nearest}")));
+        }
         match has_literal {
             Some(literal) if S::HAS_MEMORY && sides.iter().filter(is_text).count() < 2 => {
                 Err(mistake(literal, "a number is never equal to a string; read the string with `str(addr)`".into()))

@@ -65,7 +65,7 @@ impl CallTree {
                 let level = outer.level + u32::from(outer.is_shown);
                 let is_shown =
                     is_inside && self.depth.is_none_or(|depth| level < depth) && matcher.includes(entry, site);
-                let call = Call { level, is_inside, is_shown };
+                let call = Call { level, is_inside, is_shown, enters: 1, is_closed: false };
                 if site.phase == Phase::Enter { tree.enter(record, call)? } else { tree.leave(&record, call)? }
             }
             tree.write_pending()?;
@@ -95,6 +95,9 @@ struct Call {
     /// Whether it is one of the chosen functions, or within one.
     is_inside: bool,
     is_shown: bool,
+    /// Each probe on a function records its calls, under one id. The tree shows the first enter and the first return.
+    enters: u32,
+    is_closed: bool,
 }
 
 struct Tree<'a> {
@@ -108,8 +111,17 @@ struct Tree<'a> {
 }
 
 impl Tree<'_> {
-    fn enter(&mut self, record: Record, call: Call) -> Result<()> {
-        self.open.extend(record.id().map(|id| (id, call)));
+    fn enter(&mut self, record: Record, mut call: Call) -> Result<()> {
+        // Without an id, it is a mark of coverage that no return will follow.
+        let Some(id) = record.id() else { return Ok(()) };
+        if let Some(known) = self.open.get_mut(&id) {
+            known.enters = known.enters.saturating_add(1);
+            if known.is_shown {
+                return Ok(());
+            }
+            call.enters = known.enters;
+        }
+        self.open.insert(id, call);
         if self.open.len() > MAX_OPEN {
             self.open.pop_first();
         }
@@ -124,6 +136,13 @@ impl Tree<'_> {
     /// `alone` is how the return would be shown without its enter.
     fn leave(&mut self, record: &Record, alone: Call) -> Result<()> {
         let entered = record.id().and_then(|id| self.open.remove(&id));
+        if let Some((id, call)) = record.id().zip(entered) {
+            self.open
+                .extend((call.enters > 1).then_some((id, Call { enters: call.enters - 1, is_closed: true, ..call })));
+            if call.is_closed && call.is_shown {
+                return Ok(());
+            }
+        }
         if let Some((enter, level)) = self.pending.take_if(|(enter, _)| entered.is_some() && enter.id() == record.id())
         {
             return self.line(record.duration_ns(), level, &(invocation(&enter) + &result(record)));

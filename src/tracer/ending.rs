@@ -39,7 +39,7 @@ fn report(engine: &Engine, crash: &vm::Crash) -> Crash {
             [Some(addr.to_string()), program.label(addr), source(VirtAddr(addr.0.saturating_sub((index > 0).into())))];
         Vec::from_iter(parts.into_iter().flatten()).join(" ")
     };
-    let stack = cpu.map(|cpu| program.unwind(cpu, &engine.view(), STACK_FRAMES)).unwrap_or_default();
+    let stack = cpu.map(|cpu| stack(engine, cpu)).unwrap_or_default();
     Crash {
         cause: if cpu.is_some() {
             crash.cause.clone()
@@ -55,6 +55,15 @@ fn report(engine: &Engine, crash: &vm::Crash) -> Crash {
         stack: stack.into_iter().enumerate().map(frame).collect(),
         advice: crash.advice.map(String::from),
     }
+}
+
+fn stack(engine: &Engine, cpu: &Cpu) -> Vec<VirtAddr> {
+    let mut frames = engine.program.unwind(cpu, &engine.view(), STACK_FRAMES);
+    // Unknown code cannot be unwound, but after a wild call the return address is still on top.
+    let top = paging::read_int(cpu, &engine.view(), cpu.stack_top(), cpu.bitness().word()).map(VirtAddr);
+    let is_wild = frames.len() == 1 && engine.program.containing(cpu.pc()).is_none();
+    frames.extend(top.filter(|addr| is_wild && engine.program.containing(*addr).is_some()));
+    frames
 }
 
 fn registers(cpu: &Cpu) -> Vec<(String, u64)> {

@@ -107,11 +107,8 @@ impl Crew {
     pub(super) unsafe fn join(&self, vcpu: u32, immediate_exit: *mut u8) {
         let mut state = self.wait_until(lock(&self.state), |_| !self.is_held.load(SeqCst));
         // SAFETY: pthread_self has no preconditions.
-        state.kickers.push(Kicker {
-            vcpu,
-            thread: unsafe { libc::pthread_self() },
-            immediate_exit: immediate_exit as usize,
-        });
+        let thread = unsafe { libc::pthread_self() };
+        state.kickers.push(Kicker { vcpu, thread, immediate_exit: immediate_exit as usize });
         state.running += 1;
         MEMBERSHIP.set(Some((self, vcpu)));
     }

@@ -176,7 +176,8 @@ impl<'vm> Vcpu<'vm> {
         // On AMD, KVM resets the vCPU before it tells us.
         let cpu = Some(self.cpu.clone()).filter(|cpu| cpu.pc() != RESET_VECTOR);
         let advice = Some(
-            "An exception found no usable handler, and neither did the double fault. Check the guest's IDT, GDT, stack and page tables.",
+            "An exception found no usable handler, and neither did the double fault.\n  \
+             Check the guest's IDT, GDT, stack and page tables.",
         );
         self.vm.crew.end(Ending::Crash(Crash { cause: "triple fault".into(), advice, vcpu: self.index, cpu }.into()));
         Exit::Stop
@@ -216,9 +217,10 @@ impl<'vm> Vcpu<'vm> {
             self.cpu.rip = instruction.next_ip();
             self.inject(tables::BREAKPOINT);
         } else {
-            let advice = "KVM had to emulate this instruction and does not know it. If `guestflow doctor` says that this host \
-                emulates ring 0, build the guest with -mgeneral-regs-only, run it with --ring 3, or use stock KVM, as \
-                scripts/rigs/on-kvm-amd does. Otherwise it touches a device, where only plain loads and stores work.";
+            let advice = "KVM had to emulate this instruction and does not know it. If `guestflow doctor`\n  \
+                says that this host emulates ring 0, build the guest with -mgeneral-regs-only,\n  \
+                run it with --ring 3, or use stock KVM, as scripts/rigs/on-kvm-amd does.\n  \
+                Otherwise it touches a device, where only plain loads and stores work.";
             self.crash(format!("this host's KVM cannot run `{}`", x86::disassemble(&instruction)), Some(advice));
         }
     }

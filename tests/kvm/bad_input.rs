@@ -46,6 +46,7 @@ fn assert_refused(lines: &str, parts: &[&str]) {
 }
 
 fn unknown_names_get_the_nearest_valid_one() {
+    assert_refused("at = 'bump'\nwhen = 'call'\nif = 'retval == 3'", &["`retval`", "`capture_return`"]);
     assert_refused("at = 'bump'\ncaptrue = ['rax']", &["`captrue`", "`capture`"]);
     assert_refused("at = 'bump'\nwhen = 'befor'", &["`befor`", "`before`"]);
     assert_refused("at = 'bump'\ncapture = ['rflgas']", &["`rflgas`", "`rflags`"]);

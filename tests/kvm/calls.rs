@@ -16,6 +16,8 @@ pub fn tests() -> Vec<Trial> {
         calls_pair_across_stacks_and_vcpus[1, 2],
         an_interrupt_nests_its_calls,
         a_condition_keeps_pairs_whole,
+        two_probes_on_a_function_count_its_calls_once,
+        parameters_after_the_first_instruction_are_those_of_the_entry,
         arguments_and_results_have_their_types["typed_arguments-O0", "typed_arguments-O2"],
         stacks_show_lines_and_inlined_frames["typed_arguments-O0", "typed_arguments-O2"],
     ]
@@ -140,6 +142,23 @@ fn calls_pair_across_stacks_and_vcpus(cpus: u64) {
 fn an_interrupt_nests_its_calls() {
     let run = Guest::new("nests_calls").probe("at = ['interrupted', 'in_handler', 'bump'], when = 'call'").passes();
     assert_eq!(outline(&run), ["0 interrupted -", "1 in_handler -", "1 bump -"].repeat(3));
+}
+
+fn two_probes_on_a_function_count_its_calls_once() {
+    let run = awkward("r", Ring3, &["recurse"]).probe("name = 'twin', at = 'recurse', when = 'blocks'").passes();
+    let calls = run.said("depth") + 1;
+    for filter in ["*", "twin"] {
+        let stats: Value =
+            serde_json::from_str(&run.ask(&["stats", "trace.gflow", "--json", "--probe", filter])).unwrap();
+        assert_eq!(stats["functions"][0]["count"], calls);
+        assert_eq!(run.ask(&["calls", "trace.gflow", "--probe", filter]).matches("recurse(").count() as u64, calls);
+    }
+}
+
+fn parameters_after_the_first_instruction_are_those_of_the_entry() {
+    let run = Guest::plain("typed_arguments-O0", Ring3).around(&["on_stack"], &["seventh"]).passes();
+    let (before, after) = run.pair("on_stack");
+    assert_eq!([&before.values["seventh"], &after.values["seventh"]], ["-70"; 2]);
 }
 
 fn a_condition_keeps_pairs_whole() {

@@ -13,6 +13,7 @@ pub fn tests() -> Vec<Trial> {
         a_function_of_one_block_gets_entry_and_exit[Ring0, Ring3],
         a_target_seen_only_at_run_time_becomes_a_block[Ring0, Ring3],
         a_loop_to_the_entry_is_a_block,
+        a_tail_call_has_no_result_yet,
         once_covers_each_block_with_one_hit,
         markers_stamp_records_and_name_code[Ring0, Ring3],
         a_rust_guest_leaves_markers,
@@ -80,6 +81,12 @@ fn a_loop_to_the_entry_is_a_block() {
         .probe("at = 'count_down', when = 'blocks', capture = ['rdi']")
         .passes();
     assert_eq!(run.phases("count_down"), ["enter", "block", "block", "block", "block", "block", "return"]);
+}
+
+fn a_tail_call_has_no_result_yet() {
+    let probe = "at = ['first_link', 'unprobed_link'], name = 'p', when = 'blocks', capture_return = ['retval']";
+    let returns = Guest::plain("awkward_calls", Ring3).input("t").probe(probe).passes().report(&["--phase", "return"]);
+    assert_eq!([&returns[0].values["retval"]["fault"], &returns[1].values["retval"]], ["unavailable", "0x4"]);
 }
 
 fn once_covers_each_block_with_one_hit() {

@@ -34,6 +34,8 @@ pub(super) struct Call {
 
 pub(super) struct Recorded {
     pub nesting: Nesting,
+    /// Of several probes that record one call, the first keeps the chain.
+    pub is_in_chain: bool,
     pub time_ns: u64,
     pub at: Instant,
     pub vcpu: u32,

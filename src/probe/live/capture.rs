@@ -17,7 +17,7 @@ pub(super) struct Moment<'a> {
     pub engine: &'a Engine,
     pub vcpu: &'a Vcpu<'a>,
     pub cpu: &'a Cpu,
-    /// At a return: the general registers with which the call was entered.
+    /// The general registers before the instruction or, at a return, before the call.
     pub entry: Option<&'a [u64; 16]>,
 }
 
@@ -50,6 +50,9 @@ impl Env<Input> for Moment<'_> {
             (Input::Register(register), _) => Ok(self.register(register)),
             (Input::AtEntry(Register::General(register)), Some(general)) => {
                 Ok(Value::Unsigned(Cpu { general: *general, ..Cpu::default() }.get(register)))
+            }
+            (Input::AtEntry(register), Some(general)) if std::ptr::eq(general, &self.cpu.general) => {
+                Ok(self.register(register))
             }
             (Input::AtEntry(_), _) => Err(FaultKind::Unavailable.into()),
         }

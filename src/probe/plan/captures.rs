@@ -21,6 +21,8 @@ pub(super) enum Stage {
     Entry,
     Block,
     Return,
+    /// A `blocks` probe's exit by a jump, when the result is yet to be computed.
+    TailCall,
 }
 
 #[derive(Default)]
@@ -48,10 +50,10 @@ impl Captures {
         let own: [&[Text]; 2] = match stage {
             Stage::Entry if spec.when == When::Call => [&spec.capture_entry, &spec.capture],
             Stage::Entry if !spec.capture_entry.is_empty() => [&spec.capture_entry, &[]],
-            Stage::Return => [&spec.capture_return, &[]],
+            Stage::Return | Stage::TailCall => [&spec.capture_return, &[]],
             _ => [&spec.capture, &[]],
         };
-        let scope = SiteScope { program, addr, signature, has_returned: stage == Stage::Return };
+        let scope = SiteScope { program, addr, signature, stage };
         let compile = |text: &Text, start: usize| {
             expr::compile(&text.text[start..], &scope).map_err(|mistake| {
                 text.error_at(start + mistake.span.start..start + mistake.span.end, &mistake.message)

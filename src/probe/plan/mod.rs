@@ -10,14 +10,13 @@ pub(crate) use self::captures::Captures;
 pub(crate) use self::points::{Planner, Point, Role};
 pub(crate) use self::scope::Input;
 use crate::addr::VirtAddr;
-use crate::config::{Config, Mechanism, Module, Probe, Text, When};
+use crate::config::{Config, MAX_STACK, Mechanism, Module, Probe, Text, When};
 use crate::error::{Error, Result, bail};
 use crate::symbols::{Program, Want};
 use crate::units;
 
 const MAX_PROBES: usize = 100_000;
 const MAX_POINTS: usize = 1_000_000;
-const MAX_STACK: u32 = 256;
 const MAX_SAMPLE_RATE: u32 = 10_000;
 pub(crate) const DEBUG_REGISTERS: usize = 4;
 pub(crate) const NO_HARDWARE_BREAKPOINTS: &str =
@@ -42,7 +41,13 @@ pub(crate) struct ProbePlan {
 
 /// Plans every module of `config`.
 pub(crate) fn plan(config: &Config, program: &Program) -> Result<Vec<ModulePlan>> {
-    config.guest.check_limits()?;
+    let guest = &config.guest;
+    guest.check_limits()?;
+    if guest.load_address.is_some() && guest.flat.is_none() {
+        bail!("a load address is for a flat binary; add --flat real, protected or long");
+    } else if guest.symbols_offset != 0 && guest.symbols.is_none() {
+        bail!("a symbols offset is for a separate symbol file; add --symbols FILE");
+    }
     if config.sample_rate.is_some_and(|rate| !(1..=MAX_SAMPLE_RATE).contains(&rate)) {
         bail!("the sample rate must be from 1 to {MAX_SAMPLE_RATE} a second");
     }
@@ -103,6 +108,9 @@ fn plan_within(module: &Module, program: &Program, cpus: u32, budget: &mut Budge
         _ => Err(vcpu.error(format_args!("the guest has no vCPU `{}`; its vCPUs are 0 to {}", vcpu.text, cpus - 1))),
     };
     let vcpus = match &module.vcpus {
+        Some(vcpus) if vcpus.is_empty() => {
+            bail!("module `{}` lists no vCPU; name some, or leave `vcpus` out for all", module.name)
+        }
         Some(vcpus) => vcpus.iter().try_fold(0, |mask, vcpu| Ok::<u64, Error>(mask | bit(vcpu)?))?,
         None => u64::MAX,
     };

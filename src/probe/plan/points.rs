@@ -129,10 +129,8 @@ impl Planner {
         let mut points = Vec::new();
         let has_blocks = self.spec.when == When::Blocks;
         while let Some(entry) = functions.pop() {
-            let mut captures = Arc::default();
             if self.sites.contains(&entry) {
-                captures = self.captures(program, Stage::Return, entry)?;
-                let later = if has_blocks { self.captures(program, Stage::Block, entry)? } else { captures.clone() };
+                let later = self.captures(program, if has_blocks { Stage::Block } else { Stage::Return }, entry)?;
                 points.push(Point {
                     addr: entry,
                     role: Role::Entry(later),
@@ -161,7 +159,10 @@ impl Planner {
                 };
                 if stops {
                     let role = Role::Exit(block.departure, extent.clone());
-                    points.push(Point { addr: VirtAddr(block.last().ip()), role, captures: captures.clone() });
+                    let stage =
+                        if block.departure == Some(Departure::Return) { Stage::Return } else { Stage::TailCall };
+                    let captures = if has_blocks { self.captures(program, stage, entry)? } else { Arc::default() };
+                    points.push(Point { addr: VirtAddr(block.last().ip()), role, captures });
                 }
                 if let Some(Departure::TailCall(target)) = block.departure
                     && !has_blocks

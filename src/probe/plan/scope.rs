@@ -2,6 +2,7 @@
 
 use iced_x86::Register as Iced;
 
+use super::captures::Stage;
 use crate::addr::VirtAddr;
 use crate::expr::types::{TypeId, Types};
 use crate::expr::{self, Binding, Compiled, Expr, Scope};
@@ -23,7 +24,7 @@ const ARGUMENTS: [(&str, Iced); 6] = [
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Input {
     Register(Register),
-    /// A register as it was when the returning call was entered.
+    /// A register as it was at the function's first instruction.
     AtEntry(Register),
     Vcpu,
 }
@@ -33,7 +34,7 @@ pub(super) struct SiteScope<'a> {
     pub addr: VirtAddr,
     /// Of the function that starts at `addr`.
     pub signature: Option<Signature>,
-    pub has_returned: bool,
+    pub stage: Stage,
 }
 
 impl SiteScope<'_> {
@@ -45,7 +46,7 @@ impl SiteScope<'_> {
                 let parameters = signature.parameters.iter().enumerate();
                 parameters
                     .map(|(index, parameter)| {
-                        (name(index, &parameter.name), typed(parameter.ty, &parameter.home, self.at_entry()))
+                        (name(index, &parameter.name), typed(parameter.ty, &parameter.home, Input::AtEntry))
                     })
                     .collect()
             }
@@ -60,13 +61,11 @@ impl SiteScope<'_> {
         self.signature.as_ref().is_some_and(|signature| signature.result.is_none())
     }
 
-    fn at_entry(&self) -> fn(Register) -> Input {
-        if self.has_returned { Input::AtEntry } else { Input::Register }
-    }
-
     /// By the System V convention, which passes everything on the stack in 32-bit code.
     fn argument(&self, index: usize) -> Expr<Input> {
-        let register = |register| Expr::Input(self.at_entry()(Register::General(register)));
+        let input =
+            if matches!(self.stage, Stage::Return | Stage::TailCall) { Input::AtEntry } else { Input::Register };
+        let register = |register| Expr::Input(input(Register::General(register)));
         match self.program.bitness() {
             Bitness::Bits64 => register(ARGUMENTS[index].1),
             narrow => Expr::Load(narrow.word(), register(Iced::ESP).plus(((index + 1) * narrow.word()) as u64).into()),
@@ -98,10 +97,16 @@ impl Scope for SiteScope<'_> {
         if let Some(parameter) =
             signature.and_then(|signature| signature.parameters.iter().find(|parameter| parameter.name == name))
         {
-            return Some(typed(parameter.ty, &parameter.home, self.at_entry()));
+            return Some(typed(parameter.ty, &parameter.home, Input::AtEntry));
         }
         let untyped = match (name, signature.and_then(|signature| signature.result.as_ref())) {
-            ("retval", Some((ty, home))) if self.has_returned => return Some(typed(*ty, home, Input::Register)),
+            ("retval", _) if matches!(self.stage, Stage::Entry | Stage::Block) => return None,
+            ("retval", _) if self.stage == Stage::TailCall => {
+                Expr::Constant(Value::Fault(FaultKind::Unavailable.into()))
+            }
+            ("retval", Some((ty, home))) if self.stage == Stage::Return => {
+                return Some(typed(*ty, home, Input::Register));
+            }
             ("retval", _) => Expr::Input(Input::Register(Register::General(Iced::RAX))),
             ("vcpu", _) => Expr::Input(Input::Vcpu),
             _ => (ARGUMENTS
@@ -115,6 +120,10 @@ impl Scope for SiteScope<'_> {
     }
 
     fn unknown(&self, name: &str) -> String {
+        if name == "retval" {
+            return "`retval` is known only at the return; put it in `capture_return`, and filter on it with --where"
+                .into();
+        }
         let function = self.program.containing(self.addr);
         let belongs_to_function =
             |signature: Signature| signature.parameters.iter().any(|parameter| parameter.name == name);

@@ -59,6 +59,8 @@ struct Call<'a> {
     never_returns: bool,
     children_ns: u64,
     is_counted: bool,
+    /// How many more probes have recorded it under the same id. The last return ends it.
+    repeats: u32,
 }
 
 struct Tally<'a> {
@@ -113,6 +115,7 @@ impl<'a> Tally<'a> {
             never_returns: self.catalog.never_returned(row, site),
             children_ns: 0,
             is_counted: false,
+            repeats: 0,
         }
     }
 
@@ -124,8 +127,9 @@ impl<'a> Tally<'a> {
     }
 
     fn enter(&mut self, id: u64, row: &Row, site: &Site, passes: bool) {
-        let call = Call { is_counted: passes, ..self.describe(row, site) };
-        if passes {
+        let known = self.open.remove(&id).map(|known| Call { repeats: known.repeats.saturating_add(1), ..known });
+        let mut call = known.unwrap_or_else(|| self.describe(row, site));
+        if passes && !std::mem::replace(&mut call.is_counted, true) {
             self.update(&call, Durations::count);
         }
         self.open.insert(id, call);
@@ -135,15 +139,19 @@ impl<'a> Tally<'a> {
     }
 
     fn leave(&mut self, id: u64, row: &Row, site: &Site, passes: bool) {
-        let call = self.open.remove(&id).unwrap_or_else(|| self.describe(row, site));
-        if passes && !call.is_counted {
+        let mut call = self.open.remove(&id).unwrap_or_else(|| self.describe(row, site));
+        if passes && !std::mem::replace(&mut call.is_counted, true) {
             self.update(&call, Durations::count);
+        }
+        if let Some(repeats) = call.repeats.checked_sub(1) {
+            self.open.insert(id, Call { repeats, ..call });
+            return;
         }
         let Some(ns) = row.duration_ns() else { return };
         if let Some(payer) = call.payer.and_then(|id| self.open.get_mut(&id)) {
             payer.children_ns = payer.children_ns.saturating_add(ns);
         }
-        if passes || call.is_counted {
+        if call.is_counted {
             self.update(&call, |it| it.add(ns, ns.saturating_sub(call.children_ns), row.overhead_ns().unwrap_or(0)));
         }
     }

@@ -50,7 +50,7 @@ pub(crate) struct Layout {
     pub vcpus: u32,
     /// Where the guest's low RAM ends.
     area: PhysAddr,
-    image_has_page_zero: bool,
+    pub(super) image_has_page_zero: bool,
 }
 
 impl Layout {

@@ -21,13 +21,12 @@ use crate::x86::Cpu;
 pub(super) fn load(guest: &Guest, image: &Image, layout: &Layout, ram: &Ram, has_xsave: bool) -> Result<Vec<Cpu>> {
     let name = image.path.display();
     let is_long_mode = matches!(image.protocol, Protocol::Elf64 | Protocol::Flat(CpuMode::Long));
+    let takes_handover = matches!(image.protocol, Protocol::Multiboot | Protocol::Pvh);
     if guest.ring == Ring::User && !is_long_mode {
         bail!(
             "{name} starts in ring 0, as its boot protocol says; only plain ELF64 and flat long-mode images can start in ring 3"
         );
-    } else if !matches!(image.protocol, Protocol::Multiboot | Protocol::Pvh)
-        && !(guest.initrd.is_empty() && guest.cmdline.is_empty())
-    {
+    } else if !(takes_handover || guest.initrd.is_empty() && guest.cmdline.is_empty()) {
         bail!("{name} has no Multiboot header or PVH note, so it cannot be given a command line or an initrd");
     }
     for segment in &image.segments {

@@ -5,7 +5,7 @@ use crate::addr::{PAGE_SIZE, PhysAddr, VirtAddr};
 use crate::error::{Result, bail};
 use crate::image::Image;
 use crate::vm::Ram;
-use crate::x86::paging::entry::{ACCESSED, DIRTY, FRAME, LARGE, PRESENT, USER, WRITABLE};
+use crate::x86::paging::entry::{ACCESSED, DIRTY, FRAME, LARGE, NO_EXECUTE, PRESENT, USER, WRITABLE};
 use crate::x86::{Cpu, paging};
 
 const LARGE_PAGE: u64 = 2 << 20;
@@ -17,6 +17,8 @@ pub(super) fn build(image: &Image, layout: &Layout, ram: &Ram, vcpus: u32) -> Re
     let (room, name) = (layout.page_tables(), image.path.display());
     let mut tables = Tables { base: room.start, list: vec![[0; 512]] };
     tables.map(VirtAddr(0), PhysAddr(0), ram.end().max(HIGH_RAM).0);
+    // A call through a null pointer then crashes at once, with its caller on top of the stack.
+    *tables.entry(VirtAddr(0), 0) |= if layout.image_has_page_zero { 0 } else { NO_EXECUTE };
     for vcpu in 0..vcpus {
         *tables.entry(VirtAddr(layout.stack_guard(vcpu).0), 0) = 0;
     }

@@ -1,0 +1,224 @@
+//! What one vCPU does at a hit.
+
+mod pairing;
+mod record;
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+
+use super::calls::Chain;
+use super::capture::Moment;
+use super::markers::Context;
+use super::subscriber::{Subscriber, UserData};
+use super::{Engine, Hook, LiveModule};
+use crate::addr::{PhysAddr, VirtAddr};
+use crate::config::When;
+use crate::error::Result;
+use crate::probe::plan::{Captures, Role};
+use crate::recording::{Detail, Phase, PlaceId, SiteId, Unrecorded};
+use crate::vm::Vcpu;
+use crate::x86::graph::Extent;
+use crate::x86::{Cpu, paging};
+
+pub(crate) struct Firing<'e> {
+    pub(super) engine: &'e Engine,
+    pub(super) index: u32,
+    pub(super) subscribers: Vec<Arc<Subscriber>>,
+    pub(super) context: Context,
+    pub(super) ticks: u32,
+    /// The hooks of the present hit that wait for its instruction to complete, and the registers before it.
+    pending: Vec<Pending>,
+    before: Cpu,
+    /// Changes to the sites, which wait until the hit is over.
+    spent: Vec<(PhysAddr, Arc<Hook>)>,
+    exhausted: Vec<Arc<LiveModule>>,
+    discovered: Vec<(Arc<Hook>, Arc<Extent>, VirtAddr)>,
+    pairs: u64,
+    chain: Chain,
+    overhead: Duration,
+    places: FxHashMap<(VirtAddr, bool), Option<PlaceId>>,
+    places_valid_for: u64,
+}
+
+struct Pending {
+    hook: Arc<Hook>,
+    /// With `both`: the id and user data of the recorded `before`, or `None` if it was not recorded.
+    pair: Option<(u64, UserData)>,
+}
+
+/// One record about to be made.
+struct Shot<'a> {
+    hook: &'a Hook,
+    site: SiteId,
+    phase: Phase,
+    captures: &'a Captures,
+    details: Vec<Detail>,
+    /// The time of the entry that this return belongs to.
+    since: Option<u64>,
+}
+
+impl<'a> Shot<'a> {
+    fn new(hook: &'a Hook, site: SiteId, phase: Phase) -> Self {
+        Self { hook, site, phase, captures: &hook.point.captures, details: Vec::new(), since: None }
+    }
+}
+
+impl<'e> Firing<'e> {
+    pub fn new(engine: &'e Engine, index: u32) -> Self {
+        Self {
+            engine,
+            index,
+            subscribers: engine.subscribers.list(),
+            context: Context::default(),
+            ticks: 0,
+            pending: Vec::new(),
+            before: Cpu::default(),
+            spent: Vec::new(),
+            exhausted: Vec::new(),
+            discovered: Vec::new(),
+            pairs: 0,
+            chain: Chain::default(),
+            overhead: Duration::ZERO,
+            places: FxHashMap::default(),
+            places_valid_for: 0,
+        }
+    }
+
+    pub fn add_overhead(&mut self, time: Duration) {
+        self.overhead += time;
+    }
+
+    /// Unique in the run, without asking the other vCPUs.
+    fn next_id(&mut self) -> u64 {
+        self.pairs += 1;
+        (self.pairs - 1) * u64::from(self.engine.vm.layout.vcpus) + u64::from(self.index) + 1
+    }
+
+    /// Execution has reached the instruction of `hooks`.
+    pub fn before(&mut self, hooks: &[Arc<Hook>], vcpu: &Vcpu<'_>) {
+        let now = Moment { engine: self.engine, vcpu, cpu: &vcpu.cpu, entry: Some(&vcpu.cpu.general) };
+        let mut call = None;
+        self.pending.clear();
+        for hook in hooks.iter().filter(|hook| !hook.probe.module.is_exhausted()) {
+            let mut pair = None;
+            match (&hook.point.role, hook.first) {
+                (Role::Entry(later), Some(site)) => self.enter(hook, site, later, now, &mut call),
+                (_, None) => {}
+                (_, Some(_)) if !self.takes_turn(hook, now) => continue,
+                (role, Some(site)) if self.admits(hook, site, &hook.point.captures, now) => {
+                    let mut shot =
+                        Shot::new(hook, site, if matches!(role, Role::Block) { Phase::Block } else { Phase::Before });
+                    let (id, mut user_data) = (hook.second.map(|_| self.next_id()), UserData::default());
+                    shot.details.extend(id.map(Detail::Id));
+                    self.record(shot, now, &mut user_data);
+                    pair = id.map(|id| (id, user_data));
+                }
+                (_, Some(_)) => {}
+            }
+            match hook.point.role {
+                Role::Exit(..) => self.pending.push(Pending { hook: hook.clone(), pair }),
+                Role::Instruction if hook.second.is_some() => self.pending.push(Pending { hook: hook.clone(), pair }),
+                _ => {}
+            }
+        }
+        if !self.pending.is_empty() {
+            self.before.clone_from(&vcpu.cpu);
+        }
+    }
+
+    /// The instruction has completed, leaving the registers `cpu`.
+    pub fn after(&mut self, vcpu: &Vcpu<'_>, cpu: &Cpu) {
+        if self.pending.is_empty() {
+            return;
+        }
+        let (mut pending, before) = (std::mem::take(&mut self.pending), self.before.clone());
+        let now = Moment { engine: self.engine, vcpu, cpu, entry: Some(&before.general) };
+        let then = Moment { cpu: &before, ..now };
+        for Pending { hook, pair } in pending.drain(..).filter(|pending| !pending.hook.probe.module.is_exhausted()) {
+            match (&hook.point.role, hook.second, pair) {
+                (Role::Exit(departure, extent), ..) => self.exit(&hook, *departure, extent, then, now),
+                (_, Some(site), Some((id, mut user_data))) if self.claims(&hook) => {
+                    self.record(
+                        Shot { details: vec![Detail::Id(id)], ..Shot::new(&hook, site, Phase::After) },
+                        now,
+                        &mut user_data,
+                    );
+                }
+                (_, Some(site), None) if hook.when() == When::Both => {
+                    let holds = || {
+                        hook.point
+                            .captures
+                            .condition
+                            .as_ref()
+                            .is_none_or(|condition| condition.holds(&then) == Ok(true))
+                    };
+                    self.pass_over(&hook, site, hook.probe.spec.count_only && holds());
+                }
+                (_, Some(site), None)
+                    if self.takes_turn(&hook, then) && self.admits(&hook, site, &hook.point.captures, now) =>
+                {
+                    self.record(Shot::new(&hook, site, Phase::After), now, &mut UserData::default());
+                }
+                _ => {}
+            }
+        }
+        self.pending = pending;
+    }
+
+    /// Makes the changes to the sites that this hit has called for.
+    pub fn finish(&mut self, cpu: &Cpu) -> Result<()> {
+        if !self.spent.is_empty() {
+            self.engine.retire(self.spent.drain(..))?;
+        }
+        for (jump, from, target) in self.discovered.drain(..) {
+            self.engine.discover(&jump, &from, target, cpu)?;
+        }
+        self.exhausted.drain(..).try_for_each(|module| self.engine.disable(&module, || module.is_exhausted()))
+    }
+
+    /// False if `hook` fires only once, and has.
+    fn takes_turn(&mut self, hook: &Arc<Hook>, at: Moment<'_>) -> bool {
+        if !hook.probe.spec.once || !hook.probe.module.includes(self.index) {
+            return true;
+        }
+        let is_first = !hook.spent.swap(true, Relaxed);
+        self.spent.extend(paging::translate(at.cpu, &self.engine.view(), at.cpu.pc()).map(|phys| (phys, hook.clone())));
+        is_first
+    }
+
+    /// Whether this hit gets a record. If not, it is counted.
+    fn admits(&mut self, hook: &Hook, site: SiteId, captures: &Captures, now: Moment<'_>) -> bool {
+        let holds = || captures.condition.as_ref().map_or(Ok(true), |condition| condition.holds(&now));
+        let why_not = match hook.probe.module.includes(self.index).then(holds) {
+            Some(Ok(true)) if !hook.probe.spec.count_only => return self.claims(hook),
+            Some(Ok(true)) => Unrecorded::Counted,
+            Some(Err(_)) => Unrecorded::ConditionFaulted,
+            Some(Ok(false)) | None => Unrecorded::Filtered,
+        };
+        self.engine.recorder.tally(self.index, site, why_not);
+        false
+    }
+
+    /// Counts the second half of a pair whose first was not recorded.
+    fn pass_over(&self, hook: &Hook, site: SiteId, counts: bool) {
+        let was_counted = counts && hook.probe.module.includes(self.index);
+        self.engine.recorder.tally(
+            self.index,
+            site,
+            if was_counted { Unrecorded::Counted } else { Unrecorded::Filtered },
+        );
+    }
+
+    /// False if the module has just reached `max_hits` on another vCPU, and so is as good as disabled.
+    fn claims(&mut self, hook: &Hook) -> bool {
+        let module = &hook.probe.module;
+        let is_granted = module.claim_record();
+        if is_granted && module.is_exhausted() {
+            self.exhausted.push(module.clone());
+        }
+        is_granted
+    }
+}

@@ -1,0 +1,168 @@
+//! Hits at a function's entry and exits.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::{Firing, Shot};
+use crate::addr::{PhysAddr, VirtAddr};
+use crate::config::When;
+use crate::probe::live::Hook;
+use crate::probe::live::calls::{Call, Jump, Nesting, Recorded, SlotKey};
+use crate::probe::live::capture::Moment;
+use crate::probe::live::subscriber::UserData;
+use crate::probe::plan::{Captures, Role};
+use crate::recording::{Detail, Phase, SiteId, Unrecorded};
+use crate::x86::graph::{Departure, Extent};
+use crate::x86::{Cpu, paging};
+
+impl Firing<'_> {
+    fn slot(&self, hook: &Hook, cpu: &Cpu, below_top: u64) -> SlotKey {
+        let slot = cpu.stack_top() + below_top.wrapping_neg();
+        (hook.probe.id, paging::translate(cpu, &self.engine.view(), slot).unwrap_or(PhysAddr(slot.0)))
+    }
+
+    /// `shared` is the call's place among the others, once any probe has recorded it: all its records get the same id.
+    pub(super) fn enter(
+        &mut self,
+        hook: &Arc<Hook>,
+        site: SiteId,
+        later: &Captures,
+        now: Moment<'_>,
+        shared: &mut Option<Nesting>,
+    ) {
+        let (engine, cpu) = (self.engine, now.cpu);
+        let key = self.slot(hook, cpu, 0);
+        let return_address = paging::read_int(cpu, &engine.view(), cpu.stack_top(), cpu.bitness().word());
+        let caller = cpu.code_address(return_address.unwrap_or(0));
+        let jump = engine.calls.arrive(&engine.recorder, key, caller);
+        if jump == Some(Jump::Loop) {
+            if let Some(site) = hook.second.filter(|site| {
+                hook.when() == When::Blocks && !hook.probe.spec.once && self.admits(hook, *site, later, now)
+            }) {
+                self.record(
+                    Shot { captures: later, ..Shot::new(hook, site, Phase::Block) },
+                    now,
+                    &mut UserData::default(),
+                );
+            }
+            return;
+        } else if !self.takes_turn(hook, now) {
+            return;
+        }
+        let is_admitted = self.admits(hook, site, &hook.point.captures, now);
+        let (mut shot, mut user_data) = (Shot::new(hook, site, Phase::Enter), UserData::default());
+        if !hook.probe.pairs_calls {
+            if is_admitted {
+                self.record(shot, now, &mut user_data);
+            }
+            return;
+        }
+        let recorded = is_admitted.then(|| {
+            let is_in_chain = shared.is_none();
+            let nesting = *shared.get_or_insert_with(|| {
+                let id = self.next_id();
+                self.chain.enter(id, cpu.stack_top(), jump.is_some())
+            });
+            shot.details = self.call_details(&nesting, caller);
+            let time_ns = self.record(shot, now, &mut user_data);
+            Recorded {
+                nesting,
+                is_in_chain,
+                time_ns,
+                at: Instant::now(),
+                vcpu: self.index,
+                overhead: self.overhead,
+                user_data,
+            }
+        });
+        if !engine.calls.enter(
+            &engine.recorder,
+            key,
+            Call { entry: hook.clone(), caller, registers: cpu.general, recorded },
+        ) {
+            engine.warn_once(
+                "too many calls were open at once, and later ones are marked as never returned",
+                hook.point.addr,
+            );
+        }
+    }
+
+    fn call_details(&mut self, nesting: &Nesting, caller: VirtAddr) -> Vec<Detail> {
+        let mut details = vec![
+            Detail::Id(nesting.own.id),
+            Detail::Depth(nesting.own.depth),
+            Detail::Caller(caller, self.place(caller, true)),
+        ];
+        details.extend(nesting.parent.map(|parent| Detail::Parent(parent.id)));
+        details
+    }
+
+    /// An instruction that may leave its function has led from `then` to `now`.
+    pub(super) fn exit(
+        &mut self,
+        hook: &Arc<Hook>,
+        departure: Option<Departure>,
+        extent: &Arc<Extent>,
+        then: Moment<'_>,
+        now: Moment<'_>,
+    ) {
+        let (calls, key) = (&self.engine.calls, self.slot(hook, then.cpu, 0));
+        // The code may be running at an alias of the address at which it is probed.
+        let target = now.cpu.pc() + (hook.point.addr - then.cpu.pc());
+        let is_unknown = departure == Some(Departure::Unknown);
+        if departure != Some(Departure::Return) && (extent.contains(target) || hook.when() == When::Call) {
+            let goes_on = if target == extent.entry {
+                !calls.jump(key, Jump::Loop)
+            } else {
+                extent.contains(target) || calls.jump(key, Jump::TailCall)
+            };
+            return self.discovered.extend((goes_on && is_unknown).then(|| (hook.clone(), extent.clone(), target)));
+        }
+        let mut ended = calls.leave(key);
+        if ended.is_empty() && departure == Some(Departure::Return) && self.is_interrupt_return(then.cpu) {
+            // The handler was entered with an error code on top of its frame.
+            ended = calls.leave(self.slot(hook, then.cpu, then.cpu.bitness().word() as u64));
+        }
+        if let Some(site) = hook.second {
+            let call = ended.pop();
+            let registers = call.as_ref().map(|call| call.registers);
+            let then = Moment { entry: registers.as_ref(), ..then };
+            let is_admitted = self.takes_turn(hook, then) && self.admits(hook, site, &hook.point.captures, then);
+            return self.leave(call, is_admitted.then(|| Shot::new(hook, site, Phase::Return)), then);
+        }
+        for call in ended.into_iter().rev() {
+            let (entry, registers) = (call.entry.clone(), call.registers);
+            let (Role::Entry(captures), Some(site)) = (&entry.point.role, entry.second) else { continue };
+            if call.recorded.is_none() {
+                self.engine.recorder.tally(self.index, site, Unrecorded::Filtered);
+            }
+            let shot = (call.recorded.is_some() && self.claims(&entry))
+                .then(|| Shot { captures, ..Shot::new(&entry, site, Phase::Return) });
+            self.leave(Some(call), shot, Moment { entry: Some(&registers), ..now });
+        }
+    }
+
+    fn is_interrupt_return(&self, cpu: &Cpu) -> bool {
+        use iced_x86::Mnemonic::{Iret, Iretd, Iretq};
+        matches!(crate::x86::fetch(cpu, &self.engine.view()).0.mnemonic(), Iret | Iretd | Iretq)
+    }
+
+    /// Closes `call`, if it is known, and records `shot` as its return.
+    fn leave(&mut self, call: Option<Call>, mut shot: Option<Shot<'_>>, now: Moment<'_>) {
+        let mut user_data = UserData::default();
+        if let Some(Call { caller, recorded: Some(recorded), .. }) = call {
+            if recorded.is_in_chain {
+                self.chain.leave(&recorded.nesting);
+            }
+            let Some(shot) = &mut shot else { return self.engine.recorder.never_returned(recorded.nesting.own.id) };
+            (shot.details, shot.since) = (self.call_details(&recorded.nesting, caller), Some(recorded.time_ns));
+            let overhead =
+                (recorded.vcpu == self.index).then(|| (self.overhead - recorded.overhead).min(recorded.at.elapsed()));
+            shot.details.extend(overhead.map(|overhead| Detail::Overhead(overhead.as_nanos() as u64)));
+            user_data = recorded.user_data;
+        }
+        if let Some(shot) = shot {
+            self.record(shot, now, &mut user_data);
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! Making one record: its captures, its stack, and what callbacks add.
+
+use super::{Firing, Shot};
+use crate::addr::VirtAddr;
+use crate::config::When;
+use crate::hit::Hit;
+use crate::probe::live::capture::{Moment, Room};
+use crate::probe::live::subscriber::UserData;
+use crate::recording::{Detail, Phase, PlaceId, Row};
+use crate::value::Value;
+use crate::x86::Cpu;
+
+const MAX_ADDED_VALUES: usize = 64;
+const MAX_ERROR: usize = 4096;
+
+impl Firing<'_> {
+    /// Returns the record's time.
+    pub(super) fn record(&mut self, shot: Shot<'_>, now: Moment<'_>, user_data: &mut UserData) -> u64 {
+        let (engine, hook, spec) = (self.engine, shot.hook, &shot.hook.probe.spec);
+        let (mut row, mut room) = (Row::new(self.index, shot.site, hook.point.addr, hook.place), Room::default());
+        row.details = shot.details;
+        for capture in &shot.captures.values {
+            let value = room.admit(capture.compiled.expr.evaluate(&now).unwrap_or_else(Value::Fault));
+            row.values.extend(capture.field.get().map(|field| (*field, value)));
+        }
+        if shot.phase != Phase::Return || spec.when == When::Blocks {
+            self.add_stack(&mut row, now.cpu, spec.stack as usize);
+        }
+        let mut hit = Hit { stopped: &now, vcpu: self.index, addr: hook.point.addr, added: Vec::new() };
+        if let Some(Err(error)) = spec.callback.as_ref().map(|callback| callback.0(&mut hit)) {
+            row.details.push(Detail::Error(error.to_string().chars().take(MAX_ERROR).collect()));
+        }
+        let mut names = Vec::new();
+        for (name, value) in std::mem::take(&mut hit.added).into_iter().take(MAX_ADDED_VALUES) {
+            row.values.push((engine.recorder.field(&name, None), room.admit(value)));
+            names.push(name);
+        }
+        if !self.subscribers.is_empty() {
+            let captured = shot
+                .captures
+                .values
+                .iter()
+                .map(|capture| (capture.name.as_str(), capture.compiled.type_name.as_deref()));
+            self.notify_probe(
+                hook,
+                shot.phase,
+                &row,
+                captured.chain(names.iter().map(|name| (name.as_str(), None))),
+                &hit,
+                user_data,
+            );
+        }
+        self.context.stamp(&mut row);
+        engine.recorder.record(row, shot.since)
+    }
+
+    pub(in crate::probe::live) fn add_stack(&mut self, row: &mut Row, cpu: &Cpu, depth: usize) {
+        if depth == 0 {
+            return;
+        }
+        let addrs = self.engine.program.unwind(cpu, &self.engine.view(), depth);
+        let frames =
+            Vec::from_iter(addrs.into_iter().enumerate().map(|(index, addr)| (addr, self.place(addr, index > 0))));
+        match self.engine.recorder.stack(&frames) {
+            Some(stack) => row.details.push(Detail::Stack(stack)),
+            None => self.engine.warn_once("there are too many different stacks, and later ones are left out", row.addr),
+        }
+    }
+
+    pub(in crate::probe::live) fn place(&mut self, addr: VirtAddr, is_return_address: bool) -> Option<PlaceId> {
+        const MAX_CACHED: usize = 1 << 16;
+        let changes = self.engine.places.changes();
+        if std::mem::replace(&mut self.places_valid_for, changes) != changes || self.places.len() > MAX_CACHED {
+            self.places.clear();
+        }
+        *self.places.entry((addr, is_return_address)).or_insert_with(|| self.engine.place(addr, is_return_address))
+    }
+}
