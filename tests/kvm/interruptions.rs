@@ -54,8 +54,7 @@ fn gapless_steps(run: &Run) -> u64 {
 fn a_kill_keeps_all_that_is_older_than_a_second() {
     let run = kill(counter(), Duration::from_secs(1));
     assert_eq!(gapless_steps(&run), 100);
-    let info = run.ask(&["info", "trace.gflow"]);
-    assert!(info.lines().any(|line| line.split_whitespace().take(2).eq(["complete", "no"])), "{info}");
+    assert_contains(&run.ask(&["info", "trace.gflow"]), &["no, the file is incomplete"]);
 }
 
 fn a_kill_keeps_the_newest_under_max_records() {
