@@ -52,7 +52,8 @@ pub use hit::{CallbackResult, Hit};
 #[cfg(feature = "kvm")]
 pub use probe::live::{Event, Kind, Subscription};
 pub use recording::{
-    Account, Argument, Crash, End, EndReason, ImageInfo, Phase, Record, Recording, SiteHits, StackFrame,
+    Account, Argument, Change, Crash, End, EndReason, ImageInfo, Phase, Record, Recording, SiteHits, StackFrame, Task,
+    Transition,
 };
 pub use report::{CallStats, CallTree, Filter, FlowGraph, Format, Histogram, Records, Stats};
 #[cfg(feature = "kvm")]

@@ -39,22 +39,22 @@ fetch_kernel() {
   [[ -d kernel/lib ]] || ln -s usr/lib kernel/lib
 }
 
+# The files of the given modules of the kernel unpacked in $1, each after those that it needs.
+module_files() {
+  local version PATH=$PATH:/usr/sbin:/sbin
+  version=$(basename "$1"/lib/modules/*)
+  [[ -e $1/lib/modules/$version/modules.dep ]] || depmod -b "$1" "$version"
+  modprobe -C /dev/null -d "$1" -S "$version" -a --show-depends "${@:2}" | awk '$1 == "insmod" && !seen[$2]++ {print $2}'
+}
+
 # Writes ./vmlinuz, and ./initrd with BusyBox, the given modules, and standard input as the rest of its init script.
 make_boot_files() {
-  local version order module
-  PATH+=:/usr/sbin:/sbin
-  version=$(basename kernel/lib/modules/*)
-  depmod -b kernel "$version"
+  local order module
   mkdir -p root/{bin,modules,dev,proc,sys,tmp,host}
   cp "$(command -v busybox)" root/bin/
-  modprobe -C /dev/null -d kernel -S "$version" -a --show-depends "$@" |
-    awk '$1 == "insmod" && !seen[$2]++ {print $2}' | nl -w2 -nrz |
-    while read -r order module; do
-      case $module in
-      *.zst) zstd -dc "$module" ;;
-      *) xz -dcf "$module" ;;
-      esac >"root/modules/$order.ko"
-    done
+  module_files kernel "$@" | nl -w2 -nrz | while read -r order module; do
+    zstd -dcfq "$module" >"root/modules/$order.ko"
+  done
   {
     echo '#!/bin/busybox sh'
     echo '/bin/busybox --install -s /bin'

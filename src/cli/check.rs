@@ -6,12 +6,15 @@ use super::setup::Setup;
 use crate::config::Mechanism;
 use crate::error::Result;
 use crate::probe::plan::{self, Point, ProbePlan, Role};
-use crate::symbols::Program;
+use crate::symbols::{Program, Symbol};
 use crate::text::{self, printable};
 use crate::x86::{self, graph::Departure};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
+    /// Print the address and name of every symbol instead
+    #[arg(long)]
+    list_symbols: bool,
     #[command(flatten)]
     setup: Setup,
 }
@@ -19,12 +22,18 @@ pub(super) struct Args {
 impl Args {
     pub fn run(self) -> Result<u8> {
         let config = self.setup.into_config()?;
-        let program = Program::load(&config.guest)?;
+        let program = std::sync::Arc::new(Program::load(&config.guest)?);
+        if self.list_symbols {
+            let line = |out: &mut dyn Write, symbol: &Symbol| {
+                writeln!(out, "{:016x} {}", symbol.addr.0, printable(&symbol.name))
+            };
+            return super::to_stdout(|out| Ok(program.symbols().iter().try_for_each(|symbol| line(out, symbol))?));
+        }
         let plans = plan::plan(&config, &program)?;
         super::to_stdout(|out| {
             for module in &plans {
                 for probe in &module.probes {
-                    list(&module.spec.name, probe, &program, out)?;
+                    list(&module.spec.name, probe, &probe.planner.program, out)?;
                 }
             }
             let probes = plans.iter().map(|module| module.probes.len() as u64).sum();

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use crate::error::Result;
-use crate::report::info;
+use crate::report::{info, timeline};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -13,13 +13,18 @@ pub(super) struct Args {
     /// Print one JSON object, with the hits of every site
     #[arg(long)]
     json: bool,
+    /// List which task and address space ran on each vCPU, and the images that came and went
+    #[arg(long)]
+    timeline: bool,
 }
 
 impl Args {
     pub fn run(self) -> Result<u8> {
         let recording = super::open(&self.recording)?;
         super::to_stdout(|out| {
-            if self.json {
+            if self.timeline {
+                return timeline::write(&recording, self.json, out);
+            } else if self.json {
                 return info::json(&recording, out);
             }
             info::header(&recording, out)?;

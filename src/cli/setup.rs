@@ -45,12 +45,24 @@ struct Machine {
     /// Where a plain ELF64 image starts (default 0)
     #[arg(long, value_name = "0|3", value_parser = |name: &str| config::choose("ring", name, Ring::NAMES))]
     ring: Option<Ring>,
-    /// The command line of a Multiboot or PVH guest
+    /// The command line of a Linux, Multiboot or PVH guest
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     cmdline: Option<String>,
-    /// A module for a Multiboot or PVH guest, with any arguments after a space; may be repeated
+    /// Linux's initrd, or a Multiboot or PVH module with any arguments after a space; may be repeated
     #[arg(long, value_name = "FILE")]
     initrd: Vec<PathBuf>,
+    /// A .ko file, or a folder of them, for probes at module:function; may be repeated
+    #[arg(long, value_name = "PATH")]
+    kernel_modules: Vec<PathBuf>,
+    /// A program or library of the guest's, for probes at program:function; may be repeated
+    #[arg(long, value_name = "FILE")]
+    program: Vec<PathBuf>,
+    /// A raw disk image for the guest, as a read-only virtio block device
+    #[arg(long, value_name = "FILE")]
+    disk: Option<PathBuf>,
+    /// Let the guest change the disk
+    #[arg(long)]
+    disk_writable: bool,
     /// More symbols: an ELF file, or the text of nm or System.map
     #[arg(long, value_name = "FILE")]
     symbols: Option<PathBuf>,
@@ -81,6 +93,10 @@ impl Setup {
         override_with(&mut guest.ring, flags.ring);
         override_with(&mut guest.cmdline, flags.cmdline);
         override_with(&mut guest.initrd, Some(flags.initrd).filter(|modules| !modules.is_empty()));
+        override_with(&mut guest.kernel_modules, Some(flags.kernel_modules).filter(|paths| !paths.is_empty()));
+        override_with(&mut guest.programs, Some(flags.program).filter(|paths| !paths.is_empty()));
+        override_with(&mut guest.disk, flags.disk.map(Some));
+        guest.disk_writable |= flags.disk_writable;
         override_with(&mut guest.symbols, flags.symbols.map(Some));
         override_with(&mut guest.symbols_offset, flags.symbols_offset);
         override_with(&mut guest.flat, flags.flat.map(Some));

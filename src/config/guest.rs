@@ -11,7 +11,7 @@ use crate::units;
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct Guest {
-    /// An ELF, Multiboot or PVH image, or a flat binary.
+    /// An ELF, Linux, Multiboot or PVH image, or a flat binary.
     pub image: PathBuf,
     /// How many vCPUs, from 1 (the default) to 64.
     pub cpus: u32,
@@ -19,10 +19,18 @@ pub struct Guest {
     pub memory: u64,
     /// Where a plain ELF64 image starts.
     pub ring: Ring,
-    /// The command line of a Multiboot or PVH guest.
+    /// The command line of a Linux, Multiboot or PVH guest.
     pub cmdline: String,
-    /// The modules of a Multiboot or PVH guest, each a path that arguments may follow after a space.
+    /// Linux's initrd, or the modules of a Multiboot or PVH guest, each a path that arguments may follow after a space.
     pub initrd: Vec<PathBuf>,
+    /// The `.ko` files, or folders of them, for sites written `module:function` in a Linux guest.
+    pub kernel_modules: Vec<PathBuf>,
+    /// The ELF files for sites written `program:function`, each with the file name that it has in the Linux guest.
+    pub programs: Vec<PathBuf>,
+    /// A raw disk image, which the guest finds as a virtio block device.
+    pub disk: Option<PathBuf>,
+    /// Lets the guest change `disk`.
+    pub disk_writable: bool,
     /// More symbols: an ELF file, or the text of `nm` or `System.map`.
     pub symbols: Option<PathBuf>,
     /// Added to each address in `symbols`, wrapping around.
@@ -83,6 +91,10 @@ impl Guest {
             ring: Ring::Kernel,
             cmdline: String::new(),
             initrd: Vec::new(),
+            kernel_modules: Vec::new(),
+            programs: Vec::new(),
+            disk: None,
+            disk_writable: false,
             symbols: None,
             symbols_offset: 0,
             flat: None,

@@ -1,7 +1,7 @@
 //! Resolving names and types, so that every mistake shows before the guest boots.
 
 use super::syntax::{self, Form, Node};
-use super::types::{Member, Shape, TypeId, Types};
+use super::types::{Shape, TypeId, Types, members};
 use super::{Binary, DEFAULT_STRING, Expr, Int, MAX_CAPTURE, Mistake, Space};
 use crate::text;
 use crate::value::{FaultKind, Value};
@@ -11,6 +11,11 @@ pub(crate) trait Scope {
     type Input: Clone;
     /// Whether expressions can read the guest's memory.
     const HAS_MEMORY: bool;
+
+    /// Whether `input` gives a string.
+    fn is_text(_input: &Self::Input) -> bool {
+        false
+    }
 
     /// What `text` means. It may be a whole sub-expression, since a captured value is named by its text.
     fn resolve(&self, text: &str) -> Option<Binding<Self::Input>>;
@@ -184,7 +189,7 @@ impl<S: Scope> Checker<'_, S> {
             matches!(
                 expr,
                 Expr::Constant(Value::Text(_)) | Expr::String(_) | Expr::Bytes(..) | Expr::Enum(..) | Expr::Choice(_)
-            )
+            ) || matches!(expr, Expr::Input(input) if S::is_text(input))
         };
         let has_literal = [left, right].into_iter().find(|node| matches!(node.form, Form::Literal(Value::Text(_))));
         if let [Expr::Enum(names, _), Expr::Constant(Value::Text(name))]
@@ -298,24 +303,4 @@ impl<S: Scope> Checker<'_, S> {
         };
         Ok(Binding { expr, ty: Some(member.ty), in_memory: false })
     }
-}
-
-/// The members of `id`, with those of its anonymous members and base classes.
-fn members(types: &dyn Types, id: TypeId) -> Vec<Member> {
-    // Damaged debug information could nest a type in itself.
-    const MAX_ANONYMOUS: usize = 1024;
-    let (mut named, mut pending) = (Vec::new(), vec![(id, 0u64)]);
-    for _ in 0..MAX_ANONYMOUS {
-        let Some((id, base)) = pending.pop() else { break };
-        let Shape::Record(members) = types.describe(id).shape else { continue };
-        for member in members {
-            let bit_offset = base.wrapping_add(member.bit_offset);
-            if member.name.is_empty() {
-                pending.push((member.ty, bit_offset));
-            } else {
-                named.push(Member { bit_offset, ..member });
-            }
-        }
-    }
-    named
 }

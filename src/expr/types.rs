@@ -45,3 +45,23 @@ pub(crate) struct Member {
     /// Set for a bit field.
     pub bits: Option<u32>,
 }
+
+/// The members of `id`, with those of its anonymous members and base classes.
+pub(crate) fn members(types: &dyn Types, id: TypeId) -> Vec<Member> {
+    // Damaged debug information could nest a type in itself.
+    const MAX_ANONYMOUS: usize = 1024;
+    let (mut named, mut pending) = (Vec::new(), vec![(id, 0u64)]);
+    for _ in 0..MAX_ANONYMOUS {
+        let Some((id, base)) = pending.pop() else { break };
+        let Shape::Record(members) = types.describe(id).shape else { continue };
+        for member in members {
+            let bit_offset = base.wrapping_add(member.bit_offset);
+            if member.name.is_empty() {
+                pending.push((member.ty, bit_offset));
+            } else {
+                named.push(Member { bit_offset, ..member });
+            }
+        }
+    }
+    named
+}

@@ -10,6 +10,7 @@ use crate::error::{Error, Result, bail};
 use crate::text;
 
 const MAX_HEADERS: usize = 256;
+const XEN_ELFNOTE_GUEST_OS: u32 = 6;
 const XEN_ELFNOTE_PHYS32_ENTRY: u32 = 18;
 
 /// An x86 executable of either class.
@@ -23,6 +24,7 @@ pub(crate) struct Elf {
     /// How far it has been moved from where it was linked.
     pub shift: u64,
     pub(super) pvh_entry: Option<u64>,
+    pub(super) has_linux_note: bool,
     /// The dynamic section's tags and values.
     dynamic: Vec<(u64, u64)>,
 }
@@ -84,6 +86,7 @@ impl Elf {
                     bytes: bytes.into(),
                     size: part.p_memsz(LE).into(),
                     executable: part.p_flags(LE) & elf::PF_X != 0,
+                    file_offset: part.p_offset(LE).into(),
                 };
                 elf.segments.push(segment.checked()?);
             } else if let Ok(Some(entries)) = part.dynamic(LE, file) {
@@ -94,6 +97,7 @@ impl Elf {
                     match (note.name(), note.n_type(LE), note.desc()) {
                         (b"GNU", elf::NT_GNU_BUILD_ID, id) => elf.build_id = Some(text::hex(id)),
                         (b"Xen", XEN_ELFNOTE_PHYS32_ENTRY, entry) => elf.pvh_entry = entry.get(..4).map(number),
+                        (b"Linux", ..) | (b"Xen", XEN_ELFNOTE_GUEST_OS, b"linux\0") => elf.has_linux_note = true,
                         _ => {}
                     }
                 }
@@ -108,6 +112,12 @@ impl Elf {
         self.segments = self.segments.drain(..).map(moved).collect::<Result<_>>()?;
         (self.entry, self.shift) = (self.entry.wrapping_add(shift), self.shift.wrapping_add(shift));
         Ok(())
+    }
+
+    /// The file may state its entry point as a virtual or as a physical address.
+    pub(super) fn physical_entry(&self) -> u64 {
+        let physical = |segment: &Segment| Some(segment.phys.0 + segment.offset_of(VirtAddr(self.entry))?);
+        self.segments.iter().find_map(physical).unwrap_or(self.entry)
     }
 
     pub(super) fn dynamic(&self, tag: u32) -> Option<u64> {

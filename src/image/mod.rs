@@ -1,19 +1,24 @@
 //! Guest images: which bytes go where, and how they are started.
 
 mod elf;
+mod linux;
 mod multiboot;
 mod relocate;
 #[cfg(test)]
 pub(crate) mod tests;
+mod unpack;
 
 use std::path::PathBuf;
 
 pub(crate) use elf::Elf;
+pub(crate) use linux::{KERNEL_MAP, SETUP_HEADER};
+pub(crate) use unpack::unpack;
 
 use crate::addr::{PhysAddr, VirtAddr};
 use crate::config::{CpuMode, Guest};
 use crate::error::{Context, Result, bail};
 use crate::files;
+use crate::recording::ImageInfo;
 use crate::x86::Bitness;
 
 /// The largest image or symbol file.
@@ -33,6 +38,8 @@ pub(crate) struct Image {
     pub build_id: Option<String>,
     /// How far the image was moved from where it was linked.
     pub shift: u64,
+    /// A bzImage's setup header, which belongs at [`SETUP_HEADER`] in the zero page. Empty for any other image.
+    pub setup_header: Vec<u8>,
 }
 
 /// How an image expects to be started.
@@ -40,6 +47,8 @@ pub(crate) struct Image {
 pub(crate) enum Protocol {
     Elf64,
     Flat(CpuMode),
+    /// The 64-bit boot protocol, entered at the unpacked kernel's `startup_64`.
+    Linux,
     Multiboot,
     Pvh,
 }
@@ -50,7 +59,7 @@ impl Protocol {
         match self {
             Self::Flat(CpuMode::Real) => Bitness::Bits16,
             Self::Flat(CpuMode::Protected) | Self::Multiboot | Self::Pvh => Bitness::Bits32,
-            Self::Flat(CpuMode::Long) | Self::Elf64 => Bitness::Bits64,
+            Self::Flat(CpuMode::Long) | Self::Elf64 | Self::Linux => Bitness::Bits64,
         }
     }
 }
@@ -64,15 +73,18 @@ pub(crate) struct Segment {
     /// In memory.
     pub size: u64,
     pub executable: bool,
+    /// Where an ELF file holds `bytes`.
+    pub file_offset: u64,
 }
 
 impl Segment {
     /// Code and data together, at the same virtual and physical address.
     fn flat(addr: u64, bytes: &[u8], size: u64) -> Result<Self> {
-        Self { virt: VirtAddr(addr), phys: PhysAddr(addr), bytes: bytes.into(), size, executable: true }.checked()
+        Self { virt: VirtAddr(addr), phys: PhysAddr(addr), bytes: bytes.into(), size, executable: true, file_offset: 0 }
+            .checked()
     }
 
-    fn checked(self) -> Result<Self> {
+    pub fn checked(self) -> Result<Self> {
         if self.virt.0.max(self.phys.0).checked_add(self.size).is_none() {
             bail!("the segment at {} runs past the end of the address space; place it lower", self.virt);
         } else if self.bytes.len() as u64 > self.size {
@@ -108,17 +120,31 @@ impl Image {
     }
 
     /// The image that `file` holds.
+    #[cfg(test)]
     pub fn parse(guest: &Guest, file: &[u8]) -> Result<Self> {
-        let image = match guest.flat {
-            _ if file.is_empty() => bail!("{}: the file is empty; rebuild the image", guest.image.display()),
-            Some(mode) => flat(mode, guest.load_address, file),
-            None => recognise(file),
-        };
-        Ok(Self { path: guest.image.clone(), ..image.context(guest.image.display())? })
+        Ok(Self::open(guest, file.into())?.0)
     }
 
-    fn new(protocol: Protocol, entry: u64, segments: Vec<Segment>) -> Self {
-        Self { path: PathBuf::new(), protocol, entry, segments, build_id: None, shift: 0 }
+    /// The image that `file` holds, and the file that describes it: the same one, unless that is packed inside.
+    pub fn open(guest: &Guest, file: Vec<u8>) -> Result<(Self, Vec<u8>)> {
+        let opened = match guest.flat {
+            _ if file.is_empty() => bail!("{}: the file is empty; rebuild the image", guest.image.display()),
+            Some(mode) => flat(mode, guest.load_address, &file).map(|image| (image, file)),
+            None if linux::is_bzimage(&file) => linux::from_bzimage(&file),
+            None => recognise(&file).map(|image| (image, file)),
+        };
+        let (image, file) = opened.context(guest.image.display())?;
+        Ok((Self { path: guest.image.clone(), ..image }, file))
+    }
+
+    pub fn describe(&self) -> ImageInfo {
+        let base = self.segments.iter().map(|segment| segment.virt).min().unwrap_or(VirtAddr(0));
+        let size = self.segments.iter().map(|segment| segment.virt + segment.size - base).max().unwrap_or(0);
+        ImageInfo { name: self.path.display().to_string(), build_id: self.build_id.clone(), base, size }
+    }
+
+    pub fn new(protocol: Protocol, entry: u64, segments: Vec<Segment>) -> Self {
+        Self { path: PathBuf::new(), protocol, entry, segments, build_id: None, shift: 0, setup_header: Vec::new() }
     }
 
     fn from_elf(protocol: Protocol, entry: u64, elf: Elf) -> Result<Self> {
@@ -155,18 +181,17 @@ fn recognise(file: &[u8]) -> Result<Image> {
     } else if !Elf::is_elf(file) {
         if header.is_some() {
             bail!("its Multiboot header has no address fields and it is not ELF; set bit 16 of the flags and add them");
-        } else if file.get(0x202..0x206) == Some(b"HdrS") {
-            bail!("a Linux bzImage is not supported; boot the kernel's vmlinux, built with CONFIG_PVH");
         }
         multiboot::refuse_version_2(file)?;
-        bail!("this is not an ELF, Multiboot or PVH image; for a flat binary, add --flat real|protected|long");
+        bail!("this is not an ELF, Linux, Multiboot or PVH image; for a flat binary, add --flat real|protected|long");
     }
     let mut elf = Elf::parse(file)?;
     if elf.needs_libraries() {
         bail!("this is a dynamically linked program, which needs an operating system; link it with -static -nostdlib");
+    } else if linux::is_vmlinux(&elf) {
+        return linux::from_vmlinux(elf);
     } else if header.is_some() {
-        let physical = |segment: &Segment| Some(segment.phys.0 + segment.offset_of(VirtAddr(elf.entry))?);
-        return Image::from_elf(Protocol::Multiboot, elf.segments.iter().find_map(physical).unwrap_or(elf.entry), elf);
+        return Image::from_elf(Protocol::Multiboot, elf.physical_entry(), elf);
     } else if let Some(entry) = elf.pvh_entry {
         return Image::from_elf(Protocol::Pvh, entry, elf);
     }
@@ -182,6 +207,6 @@ fn recognise(file: &[u8]) -> Result<Image> {
 }
 
 /// The little-endian number in up to eight bytes.
-fn number(bytes: &[u8]) -> u64 {
+pub(crate) fn number(bytes: &[u8]) -> u64 {
     bytes.iter().rev().fold(0, |number, byte| number << 8 | u64::from(*byte))
 }

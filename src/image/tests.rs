@@ -28,7 +28,7 @@ fn segments_and_build_id_agree_with_readelf() {
     let shop = Workshop::new();
     let image = shop.gcc("lines.c -Wl,--build-id").image;
     let expected = shop.run("readelf -lW guest | awk '$1 == \"LOAD\" { print $3, $4, $5, $6, $8 == \"E\" }'");
-    let found = image.segments.iter().map(|Segment { virt, phys, bytes, size, executable }| {
+    let found = image.segments.iter().map(|Segment { virt, phys, bytes, size, executable, .. }| {
         format!("{:#018x} {:#018x} {:#08x} {size:#08x} {}\n", virt.0, phys.0, bytes.len(), u8::from(*executable))
     });
     assert_eq!(found.collect::<String>(), expected);

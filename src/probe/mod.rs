@@ -2,6 +2,8 @@
 
 #[cfg(feature = "kvm")]
 pub(crate) mod live;
+#[cfg(feature = "kvm")]
+pub(crate) mod os;
 pub(crate) mod plan;
 #[cfg(feature = "kvm")]
 pub(crate) mod trap;

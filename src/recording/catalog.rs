@@ -8,6 +8,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::model::*;
 use super::row::{Detail, Row};
+use super::timeline::Transition;
 use crate::addr::VirtAddr;
 
 /// One statement about the run. The order of the variants is the file format: only append to it.
@@ -31,6 +32,7 @@ pub(super) enum Item {
     Totals(SiteId, Totals),
     Absent(ProbeId, Absent),
     End(Box<End>),
+    Transition(Transition),
 }
 
 #[derive(Debug, Clone, Encode, Decode)]
@@ -116,6 +118,7 @@ pub(crate) struct Catalog {
     pub totals: FxHashMap<SiteId, Totals>,
     pub absent: FxHashMap<ProbeId, Absent>,
     pub end: Option<End>,
+    pub timeline: Vec<Transition>,
 }
 
 impl Catalog {
@@ -153,6 +156,7 @@ impl Catalog {
             Item::Totals(site, totals) => _ = self.totals.insert(site, totals),
             Item::Absent(probe, absent) => _ = self.absent.insert(probe, absent),
             Item::End(end) => self.end = Some(*end),
+            Item::Transition(transition) => self.timeline.push(transition),
         }
         Some(())
     }

@@ -57,7 +57,7 @@ impl Lanes {
         }
     }
 
-    fn now(&self) -> u64 {
+    pub fn now(&self) -> u64 {
         self.start.get().map_or(0, |start| start.elapsed().as_nanos() as u64)
     }
 

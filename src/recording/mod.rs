@@ -23,6 +23,7 @@ mod segment;
 mod sink;
 #[cfg(test)]
 mod tests;
+mod timeline;
 mod writer;
 
 pub use account::{Account, SiteHits};
@@ -38,3 +39,4 @@ pub use record::{Argument, Record, StackFrame};
 pub(crate) use recorder::Recorder;
 pub(crate) use row::{Detail, Entry, Row, Unrecorded};
 pub(crate) use segment::Summary;
+pub use timeline::{Change, Task, Transition};

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::catalog::{Catalog, Field, Probe, Site, Stack};
 use super::model::{Phase, Place};
 use super::row::{Entry, Row};
+use super::timeline::Task;
 use crate::addr::VirtAddr;
 use crate::value::Value;
 
@@ -214,6 +215,11 @@ impl Record {
     pub fn stack(&self) -> impl Iterator<Item = StackFrame<'_>> {
         let frames = self.stack.iter().flat_map(|stack| stack.iter());
         frames.flat_map(|(addr, place)| StackFrame::expand(*addr, place.as_deref()))
+    }
+
+    /// The task that the vCPU ran, in a Linux guest.
+    pub fn task(&self) -> Option<&Task> {
+        self.row.task()
     }
 
     /// The named range that the guest had open on this vCPU.

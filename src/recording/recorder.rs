@@ -16,6 +16,7 @@ use super::record::Record;
 use super::registry::Registry;
 use super::row::{Detail, Row, Unrecorded};
 use super::sink::Sink;
+use super::timeline::{Change, Transition};
 use crate::addr::VirtAddr;
 use crate::error::{Context, Error, Result};
 use crate::sync::lock;
@@ -115,6 +116,13 @@ impl Recorder {
 
     pub fn never_returned(&self, id: u64) {
         self.add(Item::NeverReturned(id));
+    }
+
+    /// Adds to the timeline.
+    pub fn transition(&self, vcpu: u32, change: Change) {
+        // Stamped under the lock, so that the timeline is in order.
+        let mut registry = lock(&self.shared.registry);
+        registry.transition(Transition { time_ns: self.shared.lanes.now(), vcpu, change });
     }
 
     fn add(&self, item: Item) {

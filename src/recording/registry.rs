@@ -4,10 +4,13 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::catalog::{Field, Item, Module, Site};
 use super::model::{FieldId, ModuleId, Place, PlaceId, ProbeId, ProbeInfo, SiteId, StackId};
+use super::timeline::Transition;
 use crate::addr::VirtAddr;
 
 /// The frames of all distinct stacks together. A guest can make any number of them.
 const MAX_STACK_FRAMES: usize = 2_000_000;
+/// A reader keeps the whole timeline in memory.
+const MAX_TRANSITIONS: usize = 1_000_000;
 const MAX_NOTES: usize = 1000;
 
 #[derive(Default)]
@@ -22,6 +25,7 @@ pub(super) struct Registry {
     places: FxHashMap<Place, PlaceId>,
     stacks: FxHashMap<Vec<(VirtAddr, Option<PlaceId>)>, StackId>,
     stack_frames: usize,
+    transitions: usize,
     notes: FxHashSet<String>,
 }
 
@@ -83,6 +87,15 @@ impl Registry {
         self.stacks.insert(frames.into(), id);
         self.pending.push(Item::Stack(id, frames.into()));
         Some(id)
+    }
+
+    pub fn transition(&mut self, transition: Transition) {
+        self.transitions += 1;
+        if self.transitions <= MAX_TRANSITIONS {
+            self.pending.push(Item::Transition(transition));
+        } else if self.transitions == MAX_TRANSITIONS + 1 {
+            self.note(format!("the timeline ends after {MAX_TRANSITIONS} entries; records still have their task"));
+        }
     }
 
     pub fn note(&mut self, note: String) {

@@ -1,6 +1,7 @@
 //! A record as it is stored: ids in place of names.
 
 use super::model::{FieldId, PlaceId, SiteId, StackId};
+use super::timeline::Task;
 use crate::addr::VirtAddr;
 use crate::value::Value;
 
@@ -31,6 +32,7 @@ pub(crate) enum Detail {
     Range(String),
     Correlation(u64),
     Error(String),
+    Task(Task),
 }
 
 /// Why a hit has no row.
@@ -73,6 +75,7 @@ impl Row {
         range -> &str: Detail::Range(name) => name.as_str();
         correlation -> u64: Detail::Correlation(id) => *id;
         error -> &str: Detail::Error(message) => message.as_str();
+        task -> &Task: Detail::Task(task) => task;
     }
 
     /// About how many bytes the row takes in memory.

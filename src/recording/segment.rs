@@ -7,6 +7,7 @@ use super::catalog::{Catalog, Site};
 use super::codec::{self, follow, put_number, put_sized, step, take_number, take_sized};
 use super::model::{FieldId, PlaceId, ProbeId, SiteId, StackId};
 use super::row::{Detail, Entry, Row};
+use super::timeline::Task;
 use crate::addr::VirtAddr;
 use crate::value::{FaultKind, Value};
 
@@ -34,6 +35,8 @@ const STACK: u64 = 9;
 const CORRELATION: u64 = 10;
 const RANGE: u64 = 11;
 const ERROR: u64 = 12;
+const TASK: u64 = 13;
+const COMM: u64 = 14;
 
 /// What a segment holds. The pairs are least and greatest.
 #[derive(Debug, Clone, Encode, Decode)]
@@ -154,6 +157,10 @@ impl Encoder {
                 Detail::Overhead(ns) => number(out, NUMBER_DETAIL, OVERHEAD, ns),
                 Detail::Stack(stack) => number(out, NUMBER_DETAIL, STACK, stack.0.into()),
                 Detail::Correlation(id) => number(out, NUMBER_DETAIL, CORRELATION, id),
+                Detail::Task(ref task) => {
+                    number(out, NUMBER_DETAIL, TASK, u64::from(task.pid) << 32 | u64::from(task.tid));
+                    sized(out, TEXT_DETAIL, COMM, task.comm.as_bytes());
+                }
                 Detail::Range(ref name) => sized(out, TEXT_DETAIL, RANGE, name.as_bytes()),
                 Detail::Error(ref message) => sized(out, TEXT_DETAIL, ERROR, message.as_bytes()),
             }
@@ -253,6 +260,13 @@ fn decode_part(input: &mut &[u8], previous: &mut Previous, row: &mut Row) -> Opt
         (NUMBER_DETAIL, OVERHEAD) => row.details.push(Detail::Overhead(number)),
         (NUMBER_DETAIL, STACK) => row.details.push(Detail::Stack(StackId(small()?))),
         (NUMBER_DETAIL, CORRELATION) => row.details.push(Detail::Correlation(number)),
+        (NUMBER_DETAIL, TASK) => {
+            row.details.push(Detail::Task(Task { pid: (number >> 32) as u32, tid: number as u32, comm: String::new() }))
+        }
+        (TEXT_DETAIL, COMM) => match row.details.last_mut() {
+            Some(Detail::Task(task)) => task.comm = text()?,
+            _ => return None,
+        },
         (TEXT_DETAIL, RANGE) => row.details.push(Detail::Range(text()?)),
         (TEXT_DETAIL, ERROR) => row.details.push(Detail::Error(text()?)),
         _ => {}

@@ -1,4 +1,4 @@
-//! Calls as an indented tree for each vCPU.
+//! Calls as an indented tree for each vCPU, or for each task of a guest that has them.
 
 use std::collections::BTreeMap;
 use std::io::Write;
@@ -8,13 +8,16 @@ use wildmatch::WildMatch;
 use super::matcher::{Matcher, is_named};
 use super::{Filter, table};
 use crate::error::{Result, bail};
-use crate::recording::{Cursor, Entry, Phase, Record, Recording, Selection, Site, Summary};
+use crate::recording::{Cursor, Entry, Phase, Record, Recording, Selection, Site, Summary, Task};
 use crate::{text, units};
 
 /// Past this many open calls the oldest is forgotten, since a guest can leave any number open.
 pub(super) const MAX_OPEN: usize = 1 << 18;
 /// Deeper levels show their number instead of more indentation.
 const MAX_INDENT: u32 = 32;
+
+/// Tasks take turns, so their trees wait in memory. Past this many bytes they are written in instalments.
+const MAX_WAITING: usize = 64 << 20;
 
 /// Which part of the call tree to write. A call is in it if its enter or its return passes the filter.
 #[derive(Debug, Clone, Default)]
@@ -54,37 +57,79 @@ impl CallTree {
             bail!("no traced function matches `{glob}`{}", text::suggestion(glob, functions));
         }
 
+        let vcpus = (0..64).filter(|vcpu| recording.vcpus >> vcpu & 1 == 1).map(|vcpu| 1 << vcpu);
+        let passes = if recording.has_tasks() { vec![u64::MAX] } else { vcpus.collect() };
         let mut calls = 0;
-        for vcpu in (0..64).filter(|vcpu| recording.vcpus >> vcpu & 1 == 1) {
-            let mut tree = Tree { out, vcpu: Some(vcpu), open: BTreeMap::new(), pending: None, calls: 0 };
+        for vcpus in passes {
+            let (mut trees, mut waiting, mut last_written) = (BTreeMap::<Owner, Tree>::new(), 0, None);
             let mut cursor = Cursor::new(recording);
-            while let Some((entry, site)) = cursor.next(&CallsOn(vcpu))? {
+            while let Some((entry, site)) = cursor.next(&CallsOn(vcpus))? {
                 let record = Record::new(entry, site, catalog);
+                let tree = trees.entry(Owner::of(&record)).or_default();
+                let length = tree.text.len();
+                tree.task = record.task().cloned();
                 let outer = record.parent().and_then(|parent| tree.open.get(&parent)).copied().unwrap_or_default();
                 let is_inside = outer.is_inside || is_root(&name(&record));
                 let level = outer.level + u32::from(outer.is_shown);
                 let is_shown =
                     is_inside && self.depth.is_none_or(|depth| level < depth) && matcher.includes(entry, site);
                 let call = Call { level, is_inside, is_shown, enters: 1, is_closed: false };
-                if site.phase == Phase::Enter { tree.enter(record, call)? } else { tree.leave(&record, call)? }
+                if site.phase == Phase::Enter {
+                    tree.enter(record, call)?
+                } else {
+                    tree.leave(&record, call)?
+                }
+                waiting += tree.text.len() - length;
+                if waiting > MAX_WAITING || tree.task.is_none() && vcpus != u64::MAX {
+                    waiting = 0;
+                    write_trees(&mut trees, &mut last_written, out)?;
+                }
             }
-            tree.write_pending()?;
-            calls += tree.calls;
+            trees.values_mut().try_for_each(Tree::write_pending)?;
+            write_trees(&mut trees, &mut last_written, out)?;
+            calls += trees.values().map(|tree| tree.calls).sum::<u64>();
         }
         Ok(calls)
     }
 }
 
-/// The enters and returns of one vCPU.
-struct CallsOn(u32);
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Owner {
+    Vcpu(u32),
+    Task { pid: u32, tid: u32 },
+}
+
+impl Owner {
+    fn of(record: &Record) -> Self {
+        // The idle tasks all have the id 0, and each stays on its vCPU.
+        let task = record.task().filter(|task| task.tid != 0);
+        task.map_or(Self::Vcpu(record.vcpu()), |task| Self::Task { pid: task.pid, tid: task.tid })
+    }
+}
+
+fn write_trees(trees: &mut BTreeMap<Owner, Tree>, last_written: &mut Option<Owner>, out: &mut dyn Write) -> Result<()> {
+    for (owner, tree) in trees.iter_mut().filter(|(_, tree)| !tree.text.is_empty()) {
+        match (owner, &tree.task) {
+            _ if last_written.replace(*owner) == Some(*owner) => {}
+            (Owner::Vcpu(vcpu), _) => writeln!(out, "vCPU {vcpu}")?,
+            (_, task) => writeln!(out, "{}", text::printable(&task.clone().unwrap_or_default().to_string()))?,
+        }
+        out.write_all(&std::mem::take(&mut tree.text))?;
+    }
+    Ok(())
+}
+
+/// The enters and returns of some vCPUs, a bit for each.
+struct CallsOn(u64);
 
 impl Selection for CallsOn {
     fn may_be_in(&self, summary: &Summary) -> bool {
-        summary.vcpus >> self.0 & 1 == 1 && summary.phases & (1 << Phase::Enter as u32 | 1 << Phase::Return as u32) != 0
+        summary.vcpus & self.0 != 0 && summary.phases & (1 << Phase::Enter as u32 | 1 << Phase::Return as u32) != 0
     }
 
     fn includes(&self, entry: &Entry, site: &Site) -> bool {
-        entry.row.vcpu == self.0 && matches!(site.phase, Phase::Enter | Phase::Return)
+        self.0.checked_shr(entry.row.vcpu).is_some_and(|bits| bits & 1 == 1)
+            && matches!(site.phase, Phase::Enter | Phase::Return)
     }
 }
 
@@ -100,17 +145,19 @@ struct Call {
     is_closed: bool,
 }
 
-struct Tree<'a> {
-    out: &'a mut dyn Write,
-    /// Taken when the heading is written.
-    vcpu: Option<u32>,
+#[derive(Default)]
+struct Tree {
+    /// The lines that have yet to be written.
+    text: Vec<u8>,
+    /// As its last record has it.
+    task: Option<Task>,
     open: BTreeMap<u64, Call>,
     /// The last enter, held back in case its return can share the line.
     pending: Option<(Record, u32)>,
     calls: u64,
 }
 
-impl Tree<'_> {
+impl Tree {
     fn enter(&mut self, record: Record, mut call: Call) -> Result<()> {
         // Without an id, it is a mark of coverage that no return will follow.
         let Some(id) = record.id() else { return Ok(()) };
@@ -167,13 +214,10 @@ impl Tree<'_> {
     }
 
     fn line(&mut self, duration_ns: Option<u64>, level: u32, text: &str) -> Result<()> {
-        if let Some(vcpu) = self.vcpu.take() {
-            writeln!(self.out, "vCPU {vcpu}")?;
-        }
         let (duration, indent) =
             (duration_ns.map(units::duration).unwrap_or_default(), 2 * level.min(MAX_INDENT) as usize);
         let number = if level > MAX_INDENT { format!("[{level}] ") } else { String::new() };
-        Ok(writeln!(self.out, "{duration:>9}  {:indent$}{number}{}", "", text::printable(text))?)
+        Ok(writeln!(self.text, "{duration:>9}  {:indent$}{number}{}", "", text::printable(text))?)
     }
 }
 

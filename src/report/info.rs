@@ -33,6 +33,12 @@ pub(crate) fn header(recording: &Recording, out: &mut dyn Write) -> Result<()> {
         let build_id = image.build_id.as_ref().map(|id| format!(", build id {id}")).unwrap_or_default();
         line("image", &format!("{} at {}, {}{build_id}", image.name, image.base, units::size(image.size)))?;
     }
+    if recording.has_tasks() {
+        line(
+            "timeline",
+            &format!("{}; --timeline lists them", text::count(recording.timeline().len() as u64, "change")),
+        )?;
+    }
     Ok(writeln!(out)?)
 }
 

@@ -15,6 +15,7 @@ mod stats;
 pub(crate) mod table;
 #[cfg(test)]
 mod tests;
+pub(crate) mod timeline;
 
 pub use calls::CallTree;
 pub use export::Format;

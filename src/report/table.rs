@@ -78,6 +78,7 @@ fn describe(frame: StackFrame) -> String {
 impl Line {
     fn new(record: &Record) -> Self {
         let micros = record.time_ns() / 1000;
+        let task = record.task().map(|task| format!("[{}]", text::printable(&task.to_string())));
         let remarks = [
             record.duration_ns().map(|ns| format!("({})", units::duration(ns))),
             record.never_returned().then(|| "(never returned)".into()),
@@ -94,7 +95,7 @@ impl Line {
                 record.phase().to_string(),
                 position(record),
             ],
-            values: values(record).chain(remarks.into_iter().flatten()).collect(),
+            values: task.into_iter().chain(values(record)).chain(remarks.into_iter().flatten()).collect(),
             stack: record.stack().map(describe).collect(),
         }
     }

@@ -3,7 +3,9 @@
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
-use object::{Architecture, Object, ObjectSection, ObjectSymbol, SectionFlags, SymbolKind, SymbolSection, elf};
+use object::{
+    Architecture, Object, ObjectSection, ObjectSymbol, SectionFlags, SectionIndex, SymbolKind, SymbolSection, elf,
+};
 
 use super::dwarf::{CallFrames, Dwarf, Reader};
 use super::table::{Kind, Symbol};
@@ -35,7 +37,7 @@ impl ElfFile {
         });
         let text = text.collect();
         let bitness = if file.architecture() == Architecture::I386 { Bitness::Bits32 } else { Bitness::Bits64 };
-        let symbols = symbols(&file, shift, bytes.len() as u64 * MAX_GROWTH / 64);
+        let symbols = symbols(&file, |_| Some(shift), bytes.len());
         Some((Self { bytes, shift, bitness, text, dwarf: OnceLock::new(), frames: OnceLock::new() }, symbols))
     }
 
@@ -57,6 +59,16 @@ impl ElfFile {
         (addr, Reader::new(bytes, gimli::LittleEndian))
     }
 
+    /// The same for a section that is never compressed, without a copy.
+    pub fn plain_section(&self, name: &str) -> (VirtAddr, &[u8]) {
+        let read = || {
+            let file = object::File::parse(&*self.bytes).ok()?;
+            let section = file.section_by_name(name)?;
+            Some((VirtAddr(section.address()) + self.shift, section.data().ok()?))
+        };
+        read().unwrap_or_default()
+    }
+
     pub fn dwarf(&self) -> Option<&Dwarf> {
         self.dwarf.get_or_init(|| Dwarf::parse(self)).as_ref()
     }
@@ -66,7 +78,7 @@ impl ElfFile {
     }
 }
 
-fn has_flag(section: &object::Section, flag: u32) -> bool {
+pub(super) fn has_flag(section: &object::Section, flag: u32) -> bool {
     matches!(section.flags(), SectionFlags::Elf { sh_flags } if sh_flags & u64::from(flag) != 0)
 }
 
@@ -76,8 +88,14 @@ fn is_code(file: &object::File, section: &object::Section) -> bool {
     has_flag(section, elf::SHF_EXECINSTR) || holds_entry && has_flag(section, elf::SHF_ALLOC)
 }
 
-/// The symbols, until their names add up to `budget` bytes: many may share one long name.
-fn symbols(file: &object::File, shift: u64, mut budget: u64) -> Vec<Symbol> {
+/// The symbols of the sections that have a `shift`.
+pub(super) fn symbols(
+    file: &object::File,
+    shift: impl Fn(SectionIndex) -> Option<u64>,
+    file_size: usize,
+) -> Vec<Symbol> {
+    // Many may share one long name.
+    let mut budget = file_size as u64 * MAX_GROWTH / 64;
     let (mut symbols, mut object) = (Vec::new(), 0);
     for symbol in if file.symbol_table().is_some() { file.symbols() } else { file.dynamic_symbols() } {
         object += u32::from(symbol.kind() == SymbolKind::File);
@@ -90,7 +108,7 @@ fn symbols(file: &object::File, shift: u64, mut budget: u64) -> Vec<Symbol> {
         let found = match symbol.section() {
             SymbolSection::Absolute => Symbol::new(name, VirtAddr(symbol.address()), 0, 0, Kind::Data),
             SymbolSection::Section(index) => {
-                let Ok(section) = file.section_by_index(index) else { continue };
+                let (Ok(section), Some(shift)) = (file.section_by_index(index), shift(index)) else { continue };
                 let room = section.size().saturating_sub(symbol.address().wrapping_sub(section.address()));
                 let kind = match symbol.kind() {
                     SymbolKind::Text => Kind::Function,

@@ -8,7 +8,7 @@ use iced_x86::Instruction;
 use super::{Kind, Program, Symbol};
 use crate::addr::VirtAddr;
 use crate::x86::Bitness;
-use crate::x86::graph::{Code, Departure, Extent, Graph, SeenTargets};
+use crate::x86::graph::{Code, Departure, Extent, Flow, Graph, SeenTargets};
 
 /// How many calls deep to look for a function that never returns.
 const MAX_DEPTH: usize = 6;
@@ -18,7 +18,8 @@ const MAX_UNSIZED: u64 = 64 << 10;
 impl Program {
     /// The blocks that can be reached from `entry`, if its code is known.
     pub fn graph(&self, entry: VirtAddr, seen: &SeenTargets) -> Option<Graph> {
-        Some(Graph::recover(self.extent(entry)?, &Callees { program: self, open: RefCell::new(vec![entry]) }, seen))
+        let program = self.owner(entry);
+        Some(Graph::recover(program.extent(entry)?, &Callees { program, open: RefCell::new(vec![entry]) }, seen))
     }
 
     pub(super) fn extent(&self, entry: VirtAddr) -> Option<Extent> {
@@ -73,11 +74,21 @@ impl Code for Callees<'_> {
         self.program.code(addr)
     }
 
+    fn revise(&self, instruction: &Instruction, flow: &mut Flow) {
+        self.program.revise(instruction, flow);
+    }
+
     fn may_return(&self, function: VirtAddr) -> bool {
         // Compilers put nothing after a call of these, whatever their bodies do.
         const NEVER_RETURN: [&str; 3] = ["__stack_chk_fail", "__assert_fail", "abort"];
         if self.program.table.at(function).any(|symbol| NEVER_RETURN.contains(&symbol.name.as_str())) {
             return false;
+        }
+        let owner = self.program.owner(function);
+        if !std::ptr::eq(owner, self.program) {
+            return Callees { program: owner, open: self.open.clone() }.may_return(function);
+        } else if self.program.thunk(function).is_some() {
+            return true;
         } else if self.open.borrow().len() > MAX_DEPTH || self.open.borrow().contains(&function) {
             return self.program.returns.known(&function).unwrap_or(true);
         }

@@ -1,15 +1,17 @@
 //! Putting a [`Program`] together from the image and the symbol file.
 
 use std::ops::Range;
+use std::path::Path;
 
 use super::elf::ElfFile;
+use super::linux::Linux;
 use super::table::{Kind, Symbol, Table};
 use super::{Program, nm};
 use crate::addr::VirtAddr;
 use crate::config::Guest;
 use crate::error::{Context, Result, bail};
 use crate::files;
-use crate::image::{self, Elf, Image, Segment};
+use crate::image::{self, Elf, Image, Protocol, Segment};
 use crate::x86::Bitness;
 
 /// What the files say, before it is indexed.
@@ -23,8 +25,7 @@ struct Findings {
 impl Program {
     /// Reads the guest's image and symbol file.
     pub fn load(guest: &Guest) -> Result<Self> {
-        let bytes = Image::read(guest)?;
-        let image = Image::parse(guest, &bytes)?;
+        let (image, bytes) = Image::open(guest, Image::read(guest)?)?;
         let own = if guest.flat.is_none() { ElfFile::parse(bytes, image.shift) } else { None };
         let mut findings = Findings::default();
         if let Some(path) = &guest.symbols {
@@ -34,24 +35,57 @@ impl Program {
         }
         let Findings { mut symbols, described, mut files } = findings;
         symbols.iter_mut().for_each(|symbol| symbol.is_from_symbol_file = true);
+        let mut linux = None;
         if let Some((file, own_symbols)) = own {
             symbols.extend(own_symbols);
+            linux = (image.protocol == Protocol::Linux).then(|| Linux::of_kernel(&image, &file, &mut symbols));
             files.push(file);
         }
+        Ok(Self::assemble(image, symbols, described, files, linux))
+    }
+
+    /// Reads a program or library that runs in the guest's user space, at the addresses that it was linked for.
+    pub fn load_user(path: &Path) -> Result<Self> {
+        let bytes = files::read(path, image::MAX_FILE)?;
+        if !Elf::is_elf(&bytes) {
+            bail!("{}: this is not an ELF file; give the program as it is in the guest", path.display());
+        }
+        let elf = Elf::parse(&bytes).context(path.display())?;
+        if !elf.is_64 {
+            bail!("{}: this is a 32-bit program; build it for x86-64", path.display());
+        }
+        let image = Image::new(Protocol::Elf64, elf.entry, elf.segments);
+        let (file, symbols) = ElfFile::parse(bytes, 0).unzip();
+        let image = Image { path: path.into(), build_id: elf.build_id, ..image };
+        Ok(Self {
+            is_user: true,
+            ..Self::assemble(image, symbols.unwrap_or_default(), Vec::new(), Vec::from_iter(file), None)
+        })
+    }
+
+    pub(super) fn assemble(
+        image: Image,
+        symbols: Vec<Symbol>,
+        described: Vec<Segment>,
+        files: Vec<ElfFile>,
+        linux: Option<Linux>,
+    ) -> Self {
         let mut program = Self {
             text: text_ranges(&image, &files, &symbols),
             bitness: image.protocol.bitness(),
             table: Table::new(symbols),
+            is_user: false,
             image,
             described,
             files,
+            linux,
             boundaries: Default::default(),
             returns: Default::default(),
             rules: Default::default(),
             sources: Default::default(),
         };
         program.bitness = program.main_bitness();
-        Ok(program)
+        program
     }
 
     /// The header may not tell: 64-bit kernels are often wrapped in ELF32, and 16-bit code has no ELF class.

@@ -6,6 +6,7 @@ mod demangle;
 mod dwarf;
 mod elf;
 mod flow;
+mod linux;
 mod load;
 mod nm;
 mod prologue;
@@ -16,6 +17,7 @@ mod system;
 mod table;
 #[cfg(test)]
 pub(crate) mod tests;
+mod types;
 mod unwind;
 
 use std::collections::HashMap;
@@ -23,6 +25,7 @@ use std::hash::Hash;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
+pub(crate) use linux::{KernelModule, Thunk};
 pub(crate) use signature::{Home, Signature};
 pub(crate) use sites::Want;
 pub(crate) use table::{Kind, Symbol};
@@ -35,6 +38,8 @@ use crate::x86::Bitness;
 /// A guest's image, with all that its own symbols and a symbol file say about it.
 pub(crate) struct Program {
     pub image: Image,
+    /// It runs in a Linux guest's user space, perhaps away from the addresses that it was linked for.
+    pub is_user: bool,
     /// The segments of the symbol file, if it is ELF.
     described: Vec<Segment>,
     /// Where there are instructions, sorted and disjoint.
@@ -43,6 +48,7 @@ pub(crate) struct Program {
     table: table::Table,
     /// The symbol file first, then the image, as far as they are ELF.
     files: Vec<elf::ElfFile>,
+    linux: Option<linux::Linux>,
     boundaries: Memo<VirtAddr, Arc<code::Boundaries>>,
     returns: Memo<VirtAddr, bool>,
     rules: Memo<(VirtAddr, bool, u8), Option<unwind::Rule>>,
@@ -76,6 +82,13 @@ impl Program {
         image::bytes_at(&self.image.segments, addr)
             .or_else(|| image::bytes_at(&self.described, addr))
             .unwrap_or_default()
+    }
+
+    /// Where in its ELF file the byte at `addr` is.
+    pub fn file_offset(&self, addr: VirtAddr) -> Option<u64> {
+        self.image.segments.iter().find_map(|segment| {
+            Some(segment.file_offset + segment.offset_of(addr).filter(|offset| *offset < segment.bytes.len() as u64)?)
+        })
     }
 
     /// Whether the image file itself holds the byte at `addr`.

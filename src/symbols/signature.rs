@@ -2,9 +2,9 @@
 
 use iced_x86::{Mnemonic, Register as Iced};
 
-use super::Program;
 use super::abi::{FLOAT_ARGUMENTS, INTEGER_ARGUMENTS};
 use super::dwarf::{Declared, Function, Place};
+use super::{Kind, Program};
 use crate::addr::VirtAddr;
 use crate::expr::types::{Shape, Type, TypeId, Types};
 use crate::x86::{self, Bitness, Register};
@@ -40,12 +40,13 @@ pub(crate) enum Home {
 const CLONE_MARKS: [&str; 6] = [".isra", ".constprop", ".part", ".argprom", ".argelim", ".specialized"];
 
 impl Program {
-    /// The signature of the function that starts at `entry`, if DWARF has it.
+    /// The signature of the function that starts at `entry`, if DWARF or BTF has it.
     pub fn signature(&self, entry: VirtAddr) -> Option<Signature> {
-        let function = self.files.iter().enumerate().find_map(|(index, file)| {
+        let described = self.files.iter().enumerate().find_map(|(index, file)| {
             let addr = file.unshifted(entry)?;
             file.dwarf()?.function(addr, index)
-        })?;
+        });
+        let function = described.or_else(|| self.function_by_name(entry))?;
         let is_clone =
             self.table.at(entry).any(|symbol| CLONE_MARKS.iter().any(|mark| symbol.raw_name().contains(mark)));
         let is_conventional = function.is_conventional && !is_clone;
@@ -68,6 +69,14 @@ impl Program {
         let is_sure = |ty| is_conventional && (!is_contradicted || is_scalar(ty));
         let result = function.result.map(|ty| (ty, if is_sure(ty) { result } else { Home::Unavailable }));
         Some(Signature { parameters: parameters.collect(), result })
+    }
+
+    /// BTF knows functions by name alone, so it has nothing for a clone, and cannot tell namesakes apart.
+    fn function_by_name(&self, entry: VirtAddr) -> Option<Function> {
+        let btf = self.btf()?;
+        let is_alone = |name| self.named(name).iter().all(|other| other.addr == entry || other.kind == Kind::Data);
+        let names = self.table.at(entry).filter(|symbol| symbol.kind == Kind::Function).map(|symbol| symbol.raw_name());
+        names.filter(|name| !name.contains('.') && is_alone(name)).find_map(|name| btf.function(name))
     }
 
     fn saves_frame_pointer(&self, entry: VirtAddr) -> bool {

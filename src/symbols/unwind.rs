@@ -26,6 +26,16 @@ pub(super) struct Rule {
 impl Program {
     /// Up to `frames` addresses: where `cpu` is, then the return addresses, as long as they lie in known code.
     pub fn unwind(&self, cpu: &Cpu, memory: &impl Memory, frames: usize) -> Vec<VirtAddr> {
+        self.unwind_through(&[], cpu, memory, frames)
+    }
+
+    /// The same for a stack that may pass through a kernel's `modules`.
+    pub fn unwind_through(&self, modules: &[&Self], cpu: &Cpu, memory: &impl Memory, frames: usize) -> Vec<VirtAddr> {
+        self.unwind_by_orc(modules, cpu, memory, frames).unwrap_or_else(|| self.unwind_moved(0, cpu, memory, frames))
+    }
+
+    /// The same by call-frame rules, for code that runs `slide` bytes from where it was linked.
+    pub fn unwind_moved(&self, slide: u64, cpu: &Cpu, memory: &impl Memory, frames: usize) -> Vec<VirtAddr> {
         let bitness = cpu.bitness();
         let stack_base = cpu.address_part(Register::SS).unwrap_or(0);
         let read = |offset: u64| {
@@ -34,11 +44,11 @@ impl Program {
         let [mut sp, mut bp] = [Register::RSP, Register::RBP].map(|register| cpu.get(register) & bitness.mask());
         let mut is_innermost = true;
         let caller = |pc: &VirtAddr| {
-            let rule = self.rule(*pc, std::mem::take(&mut is_innermost), bitness)?;
+            let rule = self.rule(*pc + slide.wrapping_neg(), std::mem::take(&mut is_innermost), bitness)?;
             let caller_sp = if rule.base == Base::Stack { sp } else { bp }.wrapping_add_signed(rule.frame);
             let return_address = cpu.code_address(read(caller_sp.wrapping_add_signed(rule.return_address))?);
             // Stacks grow down, so this ends any cycle.
-            if caller_sp <= sp || !self.is_text(self.linked(return_address + u64::MAX)) {
+            if caller_sp <= sp || !self.is_text(self.linked(return_address + !slide)) {
                 return None;
             }
             // In an epilogue the slot is named even after it was popped, when an interrupt may have reused it.

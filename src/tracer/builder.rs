@@ -6,11 +6,11 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use super::Tracer;
-use crate::addr::VirtAddr;
-use crate::config::Config;
-use crate::error::Result;
+
+use crate::config::{Config, Ring};
+use crate::error::{Result, bail};
 use crate::files;
-use crate::image::Image;
+use crate::image::Protocol;
 use crate::probe::live::{Engine, Method};
 use crate::probe::{plan, trap};
 use crate::recording::{Header, ImageInfo, Recorder};
@@ -43,12 +43,22 @@ impl<'a> TracerBuilder<'a> {
     /// Checks the probes against the image, loads the guest and arms the probes.
     pub fn build(self) -> Result<Tracer> {
         let (config, guest) = (self.config, &self.config.guest);
-        let program = Program::load(guest)?;
+        let program = Arc::new(Program::load(guest)?);
+        if program.image.protocol == Protocol::Linux
+            && host::behaviour(Ring::Kernel)?.route == host::Route::EmulationFailure
+        {
+            bail!(
+                "this host's KVM emulates ring 0, and cannot run Linux; use a host with VT-x or AMD-V, or put `scripts/rigs/on-kvm-amd` before this command"
+            );
+        }
         let plans = plan::plan(config, &program)?;
         let inputs = [&guest.image]
             .into_iter()
             .chain(&guest.symbols)
             .chain(&guest.initrd)
+            .chain(&guest.kernel_modules)
+            .chain(&guest.programs)
+            .chain(&guest.disk)
             .chain(config.source.as_ref().map(|source| &source.path));
         for (input, output) in inputs.filter_map(|input| Some(input).zip(self.output.as_ref())) {
             files::keep_input(input, output)?;
@@ -60,7 +70,7 @@ impl<'a> TracerBuilder<'a> {
         }
         tracing::info!(protocol = ?program.image.protocol, route = method.route(), "loading {}", guest.image.display());
         let (vm, booted) = Vm::new(guest, &program.image, self.serial)?;
-        let (vm, images) = (Arc::new(vm), vec![describe(&program.image)]);
+        let (vm, images) = (Arc::new(vm), vec![program.image.describe()]);
 
         let stopped = vm.clone();
         let stop = Box::new(move || stopped.crew.end(Ending::Stopped));
@@ -68,21 +78,17 @@ impl<'a> TracerBuilder<'a> {
         recorder.add_symbols(
             program.symbols().iter().map(|symbol| (symbol.name.clone(), symbol.addr, symbol.size)).collect(),
         );
-        let (tick, sample_every) = trap::tick_schedule(config.sample_rate);
+        // Linux needs ticks for little but flushing its console.
+        let slowest = if program.image.protocol == Protocol::Linux { 20 } else { 100 };
+        let (tick, sample_every) = trap::tick_schedule(config.sample_rate, slowest);
         let engine = Engine::new(vm, program, recorder, method, config.sample_rate.map(|_| sample_every));
-        let tracer =
-            Tracer { engine: engine.into(), booted: Some(booted).into(), images, tick, timeout: guest.timeout };
+        engine.os.attach(&engine)?;
+        let tracer = Tracer { engine: engine.into(), booted: Some(booted).into(), images, tick, guest: guest.clone() };
         for plan in plans {
             tracer.install(plan)?;
         }
         Ok(tracer)
     }
-}
-
-fn describe(image: &Image) -> ImageInfo {
-    let base = image.segments.iter().map(|segment| segment.virt).min().unwrap_or(VirtAddr(0));
-    let size = image.segments.iter().map(|segment| segment.virt + segment.size - base).max().unwrap_or(0);
-    ImageInfo { name: image.path.display().to_string(), build_id: image.build_id.clone(), base, size }
 }
 
 fn header(config: &Config, method: &Method, images: Vec<ImageInfo>) -> Header {

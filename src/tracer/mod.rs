@@ -9,8 +9,9 @@ use std::time::Duration;
 
 pub use self::builder::TracerBuilder;
 pub use self::module::ModuleHandle;
-use crate::config::{Config, Module};
+use crate::config::{Config, Guest, Module};
 use crate::error::{Error, Result, bail};
+use crate::image::Protocol;
 use crate::probe::live::{Engine, Event, Kind, Subscription};
 use crate::probe::plan;
 use crate::probe::trap::Runner;
@@ -27,7 +28,7 @@ pub struct Tracer {
     booted: Mutex<Option<Booted>>,
     images: Vec<ImageInfo>,
     tick: Duration,
-    timeout: Option<Duration>,
+    guest: Guest,
 }
 
 impl Tracer {
@@ -46,10 +47,13 @@ impl Tracer {
         if self.module(&module.name).is_some() {
             bail!("there is a module called `{}` already; choose another name", module.name);
         }
-        self.install(plan::plan_module(module, &self.engine.program, self.engine.vm.layout.vcpus)?)
+        self.install(plan::plan_module(module, &self.engine.program, &self.guest)?)
     }
 
     fn install(&self, plan: plan::ModulePlan) -> Result<ModuleHandle> {
+        if plan.probes.iter().any(|probe| probe.planner.program.is_user) {
+            self.engine.os.watch_user_space(&self.engine)?;
+        }
         let starts_enabled = plan.spec.enabled;
         let handle = ModuleHandle::new(&self.engine, self.engine.add_module(plan));
         if starts_enabled {
@@ -95,7 +99,9 @@ impl Tracer {
     pub fn send_serial(&self, mut input: &[u8]) -> bool {
         let vm = &self.engine.vm;
         loop {
-            input = &input[vm.devices.serial.receive(input)..];
+            if self.engine.program.image.protocol != Protocol::Linux || vm.devices.serial.is_open() {
+                input = &input[vm.devices.serial.receive(input)..];
+            }
             if input.is_empty() || vm.crew.has_ended() {
                 return input.is_empty();
             }
@@ -125,13 +131,14 @@ impl Tracer {
             lock(&self.booted).take().ok_or_else(|| Error::new("a tracer runs its guest once; build another"))?;
         self.images.iter().for_each(|image| engine.announce("load", image));
         engine.recorder.start_clock();
-        let ending = engine.vm.run(booted, self.tick, self.timeout, |vcpu| Runner::new(engine, vcpu).run());
+        let ending = engine.vm.run(booted, self.tick, self.guest.timeout, |vcpu| Runner::new(engine, vcpu).run());
         engine.vm.devices.serial.flush();
         engine.abandon_calls();
         engine.unload_generated_code();
         self.images.iter().for_each(|image| engine.announce("unload", image));
         let unclaimed = engine.vm.devices.unclaimed();
-        if !unclaimed.is_empty() {
+        // Linux looks for many a device that it can do without.
+        if !unclaimed.is_empty() && engine.program.image.protocol != Protocol::Linux {
             engine
                 .recorder
                 .note(format!("the guest touched {}, where this machine has no device", unclaimed.join(", ")));

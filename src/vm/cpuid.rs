@@ -33,6 +33,12 @@ impl Features {
         u64::from(self.leaf(0xd).eax) & 0xe7
     }
 
+    /// Once a guest turns them on, no instruction that touches user memory can be emulated.
+    pub fn hide_protection_keys(&mut self) {
+        const PKU: u32 = 1 << 3;
+        self.leaves.iter_mut().filter(|leaf| (leaf.function, leaf.index) == (7, 0)).for_each(|leaf| leaf.ecx &= !PKU);
+    }
+
     pub fn apply(&self, fd: &VcpuFd, index: u32, count: u32) -> Result<()> {
         const HYPERVISOR: u32 = 1 << 31;
         const MANY_CORES: u32 = 1 << 28;

@@ -96,7 +96,8 @@ impl Crew {
         self.changed.wait_while(state, |state| !ready(state)).unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn own_vcpu(&self) -> Option<u32> {
+    /// The vCPU that this thread runs.
+    pub fn own_vcpu(&self) -> Option<u32> {
         MEMBERSHIP.get().filter(|(crew, _)| std::ptr::eq(*crew, self)).map(|(_, vcpu)| vcpu)
     }
 

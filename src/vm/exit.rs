@@ -21,6 +21,8 @@ pub(crate) enum Exit {
     Protected,
     /// KVM emulated a store to a protected page, and leaves the write itself to us.
     RamWrite { addr: PhysAddr, bytes: Vec<u8> },
+    /// The guest has requests for the disk, whose transfers have to mind the probes in its memory.
+    DiskRequests,
     /// The periodic interruption.
     Tick,
     /// This vCPU will not run again.

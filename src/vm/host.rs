@@ -73,6 +73,7 @@ fn test(ring: Ring) -> Result<Behaviour> {
         size: code.len() as u64,
         bytes: code,
         executable: true,
+        file_offset: 0,
     };
     let image = Image {
         path: "self-test".into(),
@@ -81,6 +82,7 @@ fn test(ring: Ring) -> Result<Behaviour> {
         segments: vec![segment],
         build_id: None,
         shift: 0,
+        setup_header: Vec::new(),
     };
     let guest = Guest { memory: 2 << 20, ring, ..Guest::default() };
     let vm = Vm::without_vcpus(&guest, &image, Box::new(std::io::sink()))?;

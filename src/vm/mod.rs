@@ -32,7 +32,7 @@ pub(crate) use self::memory::{Access, Ram};
 pub(crate) use self::vcpu::Vcpu;
 use crate::config::Guest;
 use crate::error::{Context, Error, Result};
-use crate::image::Image;
+use crate::image::{Image, Protocol};
 
 pub(crate) struct Vm {
     pub devices: Devices,
@@ -66,15 +66,21 @@ impl Vm {
         }
         let layout = Layout::new(guest, image);
         let ram = Ram::new(&fd, &layout.regions())?;
-        Ok(Self { devices: Devices::new(fd.clone(), guest, serial), fd, ram, crew: Crew::new(guest.cpus)?, layout })
+        Ok(Self { devices: Devices::new(fd.clone(), guest, serial)?, fd, ram, crew: Crew::new(guest.cpus)?, layout })
     }
 
     fn boot(&self, guest: &Guest, image: &Image) -> Result<Booted> {
-        let features = cpuid::Features::of_host()?;
+        let mut features = cpuid::Features::of_host()?;
+        if image.protocol == Protocol::Linux {
+            features.hide_protection_keys();
+        }
         let start = boot::load(guest, image, &self.layout, &self.ram, features.has_xsave())?;
         let create = |index: u32| {
             let fd = self.fd.create_vcpu(index.into()).context(format_args!("KVM cannot create vCPU {index}"))?;
             features.apply(&fd, index, guest.cpus)?;
+            if image.protocol == Protocol::Linux {
+                registers::set_like_firmware(&fd, &features)?;
+            }
             if let Some(cpu) = start.get(index as usize) {
                 registers::start(&fd, cpu, self.layout.task_state(index), features.vector_state())?;
             }

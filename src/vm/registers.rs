@@ -107,9 +107,28 @@ pub(super) fn start(fd: &VcpuFd, cpu: &Cpu, task_state: Segment, vector_state: u
     fd.set_sregs(&sregs).context("KVM_SET_SREGS failed")?;
     fd.set_regs(&general(cpu)).context("KVM_SET_REGS failed")?;
     if cpu.cr4 & cr4::OSXSAVE != 0 {
-        let mut xcrs = kvm_xcrs { nr_xcrs: 1, ..Default::default() };
-        xcrs.xcrs[0].value = vector_state;
-        fd.set_xcrs(&xcrs).context("KVM_SET_XCRS failed")?;
+        set_xcr0(fd, vector_state)?;
     }
     fd.set_mp_state(kvm_mp_state { mp_state: KVM_MP_STATE_RUNNABLE }).context("KVM_SET_MP_STATE failed")
+}
+
+/// Sets the MSRs that a kernel expects firmware to have set. One that the host lacks is left out.
+pub(super) fn set_like_firmware(fd: &VcpuFd, features: &super::cpuid::Features) -> Result<()> {
+    const MTRRS_ON_WITH_WRITE_BACK: (u32, u64) = (0x2ff, 1 << 11 | 6);
+    const FAST_STRINGS: (u32, u64) = (0x1a0, 1);
+    const TSC_AT_FULL_SPEED: (u32, u64) = (0xc001_0015, 1 << 24);
+    // Under an emulator that does not report `xsetbv`, KVM would go on describing a state with nothing in it.
+    if features.has_xsave() {
+        set_xcr0(fd, features.vector_state())?;
+    }
+    let entries = [MTRRS_ON_WITH_WRITE_BACK, FAST_STRINGS, TSC_AT_FULL_SPEED]
+        .map(|(index, data)| kvm_bindings::kvm_msr_entry { index, data, ..Default::default() });
+    let msrs = kvm_bindings::Msrs::from_entries(&entries).context("too many MSRs")?;
+    fd.set_msrs(&msrs).map(drop).context("KVM_SET_MSRS failed")
+}
+
+fn set_xcr0(fd: &VcpuFd, value: u64) -> Result<()> {
+    let mut xcrs = kvm_xcrs { nr_xcrs: 1, ..Default::default() };
+    xcrs.xcrs[0].value = value;
+    fd.set_xcrs(&xcrs).context("KVM_SET_XCRS failed")
 }

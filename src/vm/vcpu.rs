@@ -22,6 +22,7 @@ pub(crate) struct Vcpu<'vm> {
     fd: VcpuFd,
     debug: kvm_guest_debug,
     was_halted: bool,
+    defers_interrupts: bool,
 }
 
 impl<'vm> Vcpu<'vm> {
@@ -32,7 +33,16 @@ impl<'vm> Vcpu<'vm> {
         // SAFETY: the mapping belongs to `fd`, which outlives the `leave` in `drop`; a `Vcpu` stays on its thread.
         unsafe { vm.crew.join(index, &raw mut fd.get_kvm_run().immediate_exit) };
         let debug = kvm_guest_debug { control: KVM_GUESTDBG_ENABLE | KVM_GUESTDBG_USE_SW_BP, ..Default::default() };
-        let vcpu = Self { vm, index, cpu: Cpu::default(), synced: Cpu::default(), fd, debug, was_halted: false };
+        let vcpu = Self {
+            vm,
+            index,
+            cpu: Cpu::default(),
+            synced: Cpu::default(),
+            fd,
+            debug,
+            was_halted: false,
+            defers_interrupts: false,
+        };
         vcpu.apply_debug().map(|()| vcpu)
     }
 
@@ -66,18 +76,17 @@ impl<'vm> Vcpu<'vm> {
             Ok(VcpuExit::IoIn(..) | VcpuExit::IoOut(..)) => return self.port_access(),
             Ok(VcpuExit::MmioRead(addr, bytes)) => {
                 if !vm.ram.read(PhysAddr(addr), bytes) {
-                    vm.devices.access_mmio(PhysAddr(addr));
-                    bytes.fill(0xff);
+                    vm.devices.read_mmio(PhysAddr(addr), bytes);
                 }
                 return Ok(None);
             }
             Ok(VcpuExit::MmioWrite(addr, bytes)) if vm.ram.contains(PhysAddr(addr)) => {
                 Exit::RamWrite { addr: PhysAddr(addr), bytes: bytes.into() }
             }
-            Ok(VcpuExit::MmioWrite(addr, _)) => {
-                vm.devices.access_mmio(PhysAddr(addr));
-                return Ok(None);
-            }
+            Ok(VcpuExit::MmioWrite(addr, bytes)) => match vm.devices.write_mmio(PhysAddr(addr), bytes) {
+                Some(exit) => exit,
+                None => return Ok(None),
+            },
             Ok(VcpuExit::Debug(debug)) if debug.exception == u32::from(tables::BREAKPOINT) => Exit::Breakpoint,
             Ok(VcpuExit::Debug(debug)) => Exit::Debug { dr6: debug.dr6 },
             Ok(VcpuExit::MemoryFault { .. }) => Exit::Protected,
@@ -204,6 +213,7 @@ impl<'vm> Vcpu<'vm> {
             }
             Exit::PortWrite { port, size, value } => self.write_port(port, &value.to_le_bytes()[..size]),
             Exit::RamWrite { addr, ref bytes } => self.vm.ram.load(addr, bytes)?,
+            Exit::DiskRequests => self.vm.devices.serve_disk(memory, |addr, bytes| memory.write(addr, bytes))?,
             Exit::Tick | Exit::Stop => {}
         }
         Ok(())
@@ -291,9 +301,16 @@ impl<'vm> Vcpu<'vm> {
 
     /// Keeps interrupts pending, unseen by the guest, or lets them through again.
     pub fn block_interrupts(&mut self, block: bool) -> Result<()> {
+        let block = block || self.defers_interrupts;
         self.debug.control =
             self.debug.control & !KVM_GUESTDBG_BLOCKIRQ | if block { KVM_GUESTDBG_BLOCKIRQ } else { 0 };
         self.apply_debug()
+    }
+
+    /// As [`Self::block_interrupts`], for longer than a step.
+    pub fn defer_interrupts(&mut self, defer: bool) -> Result<()> {
+        self.defers_interrupts = defer;
+        self.block_interrupts(defer)
     }
 
     /// Sets up to four execution breakpoints in the debug registers.

@@ -14,6 +14,14 @@ pub(crate) trait Code {
     fn bytes(&self, addr: VirtAddr) -> &[u8];
     /// Whether a call to `function` may come back.
     fn may_return(&self, function: VirtAddr) -> bool;
+    /// Corrects where `instruction` leads, for code that is patched while it runs.
+    fn revise(&self, _instruction: &Instruction, _flow: &mut Flow) {}
+}
+
+/// Where an instruction may lead, within its function or outside.
+pub(crate) struct Flow {
+    pub targets: Vec<VirtAddr>,
+    pub departure: Option<Departure>,
 }
 
 /// How the last instruction of a block may leave the function.
@@ -78,7 +86,7 @@ impl Graph {
             let instruction = decode(code.bytes(addr), addr.0, extent.bitness);
             let mut flow = flow(&instruction, &extent, code, tables.get(&addr));
             flow.successors.extend(seen.get(&addr).into_iter().flatten());
-            if ends_block(&instruction) {
+            if ends_block(&flow) {
                 leaders.extend(&flow.successors);
             }
             pending.extend(&flow.successors);
@@ -86,7 +94,7 @@ impl Graph {
         }
         let block_at = |leader: &VirtAddr| {
             let mut block = reached[leader].clone();
-            while let (&[next], false) = (&block.successors[..], ends_block(block.last())) {
+            while let (&[next], false) = (&block.successors[..], ends_block(&block)) {
                 if leaders.contains(&next) {
                     break;
                 }
@@ -107,11 +115,12 @@ impl Graph {
 }
 
 /// A call does not end its block: the graph is of this function alone.
-fn ends_block(instruction: &Instruction) -> bool {
-    matches!(
-        instruction.flow_control(),
+fn ends_block(block: &Block) -> bool {
+    let is_branch = matches!(
+        block.last().flow_control(),
         FlowControl::UnconditionalBranch | FlowControl::ConditionalBranch | FlowControl::IndirectBranch
-    )
+    );
+    is_branch || block.departure.is_some() || block.successors != [VirtAddr(block.last().next_ip())]
 }
 
 /// One instruction as a block of its own.
@@ -134,9 +143,18 @@ fn flow(instruction: &Instruction, extent: &Extent, code: &impl Code, table: Opt
         }
         _ => (vec![next], None),
     };
-    let (mut successors, outside): (Vec<_>, Vec<_>) = targets.into_iter().partition(|addr| extent.contains(*addr));
-    successors.dedup();
-    let departure = departure.or(outside.last().copied().map(Departure::TailCall));
+    let mut flow = Flow { targets, departure };
+    code.revise(instruction, &mut flow);
+    let mut seen = BTreeSet::new();
+    let (successors, outside): (Vec<_>, Vec<_>) =
+        flow.targets.into_iter().filter(|addr| seen.insert(*addr)).partition(|addr| extent.contains(*addr));
+    let departure = flow.departure.or(match outside[..] {
+        [] => None,
+        [target] => Some(Departure::TailCall(target)),
+        // A conditional jump out of the function's last bytes.
+        [first, target] if first == next && instruction.is_jcc_short_or_near() => Some(Departure::TailCall(target)),
+        _ => Some(Departure::Unknown),
+    });
     Block { instructions: vec![*instruction], successors, departure }
 }
 

@@ -8,6 +8,7 @@ mod boot;
 mod calls;
 mod captures;
 mod changing_code;
+mod disk;
 mod endings;
 mod exceptions;
 mod flow;
@@ -15,6 +16,7 @@ mod hostile;
 mod instructions;
 mod interruptions;
 mod library;
+mod linux;
 mod modules;
 mod paging;
 mod saturation;
@@ -29,6 +31,7 @@ fn main() {
         calls::tests(),
         captures::tests(),
         changing_code::tests(),
+        disk::tests(),
         endings::tests(),
         exceptions::tests(),
         flow::tests(),
@@ -36,6 +39,7 @@ fn main() {
         instructions::tests(),
         interruptions::tests(),
         library::tests(),
+        linux::tests(),
         modules::tests(),
         paging::tests(),
         saturation::tests(),

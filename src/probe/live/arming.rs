@@ -1,5 +1,7 @@
 //! Adding modules, and putting their hooks in place or taking them away.
 
+mod parts;
+
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -12,6 +14,7 @@ use crate::error::{Result, bail};
 use crate::probe::plan::{self, Captures, ModulePlan, Point, ProbePlan, Role};
 use crate::probe::trap::{Location, Tenant};
 use crate::recording::{Phase, ProbeInfo};
+use crate::symbols::Program;
 use crate::sync::lock;
 use crate::vm::Hold;
 use crate::x86::graph::Extent;
@@ -20,6 +23,9 @@ use crate::x86::{Cpu, paging};
 /// It changes only under a hold, and its lock is taken after that.
 pub(super) struct Arming {
     modules: Vec<ModuleState>,
+    /// The probes in kernel modules and programs, and the hooks of the latter, which may be located any number of times.
+    in_parts: Vec<Arc<LiveProbe>>,
+    in_programs: Vec<Arc<Hook>>,
     /// Patched along with the first trap probe.
     idt_loads: Vec<VirtAddr>,
     has_hardware_breakpoints: bool,
@@ -36,7 +42,7 @@ struct ModuleState {
 
 impl Arming {
     pub fn new(idt_loads: Vec<VirtAddr>, has_hardware_breakpoints: bool) -> Self {
-        Self { modules: Vec::new(), idt_loads, has_hardware_breakpoints }
+        Self { modules: Vec::new(), in_parts: Vec::new(), in_programs: Vec::new(), idt_loads, has_hardware_breakpoints }
     }
 }
 
@@ -80,7 +86,12 @@ impl Engine {
         let mut state =
             ModuleState { module: module.clone(), is_enabled: false, located: Vec::new(), waiting: Vec::new() };
         for probe in plan.probes {
-            let (triggers, hooks) = self.add_probe(&module, probe);
+            let (probe, triggers, hooks) = self.add_probe(&module, probe);
+            if probe.part.is_some() {
+                arming.in_parts.push(probe);
+                arming.in_programs.extend(hooks);
+                continue;
+            }
             let (now, later) = if triggers.is_empty() { (hooks, Vec::new()) } else { (triggers, hooks) };
             state.located.extend(now.into_iter().filter_map(|hook| Some((self.locate(&hook, None)?, hook))));
             state.waiting.extend(later);
@@ -89,8 +100,16 @@ impl Engine {
         module
     }
 
-    /// The probe's triggers, and its own hooks.
-    fn add_probe(&self, module: &Arc<LiveModule>, mut plan: ProbePlan) -> (Vec<Arc<Hook>>, Vec<Arc<Hook>>) {
+    /// The probe, its triggers, and its own hooks. One in a kernel module gets hooks only when that is loaded.
+    fn add_probe(
+        &self,
+        module: &Arc<LiveModule>,
+        mut plan: ProbePlan,
+    ) -> (Arc<LiveProbe>, Vec<Arc<Hook>>, Vec<Arc<Hook>>) {
+        let program = plan.planner.program.clone();
+        if plan.part.as_ref().is_some_and(|part| part.module.is_some()) {
+            (plan.points, plan.planner.graphs) = Default::default();
+        }
         let spec = plan.spec().clone();
         let info = ProbeInfo {
             module: module.id,
@@ -98,10 +117,11 @@ impl Engine {
             when: spec.when.name().into(),
             mechanism: plan.mechanism().into(),
         };
-        self.record_graphs(&mut plan.planner.graphs);
+        self.record_graphs(&mut plan.planner.graphs, &program);
         let probe = Arc::new(LiveProbe {
             id: self.recorder.add_probe(info),
             name: plan.name,
+            part: plan.part,
             module: module.clone(),
             spec,
             pairs_calls: plan.planner.pairs_calls(),
@@ -111,11 +131,15 @@ impl Engine {
         let triggers = plan
             .triggers
             .into_iter()
-            .map(|addr| self.hook(&probe, Point { addr, role: Role::Trigger, captures: Arc::default() }));
-        (triggers.collect(), plan.points.into_iter().map(|point| self.hook(&probe, point)).collect())
+            .map(|addr| self.hook(&probe, &program, Point { addr, role: Role::Trigger, captures: Arc::default() }));
+        (
+            probe.clone(),
+            triggers.collect(),
+            plan.points.into_iter().map(|point| self.hook(&probe, &program, point)).collect(),
+        )
     }
 
-    fn hook(&self, probe: &Arc<LiveProbe>, point: Point) -> Arc<Hook> {
+    fn hook(&self, probe: &Arc<LiveProbe>, program: &Program, point: Point) -> Arc<Hook> {
         let name_fields = |captures: &Captures| {
             for capture in &captures.values {
                 capture.field.get_or_init(|| self.recorder.field(&capture.name, capture.compiled.type_name.as_deref()));
@@ -135,15 +159,19 @@ impl Engine {
             (Role::Exit(Some(_), _), When::Blocks) if probe.pairs_calls => [None, Some(Phase::Return)],
             (Role::Exit(..) | Role::Trigger, _) => [None, None],
         };
-        let place = phases.iter().any(Option::is_some).then(|| self.place(point.addr, false)).flatten();
+        let place = phases.iter().any(Option::is_some).then(|| self.place_in(program, point.addr, false)).flatten();
         let [first, second] = phases.map(|phase| Some(self.recorder.add_site(probe.id, point.addr, place, phase?)));
-        let awaits_its_code = probe.spec.arm_at.is_none() && !self.program.is_in_image(point.addr);
-        Arc::new(Hook { probe: probe.clone(), point, place, first, second, awaits_its_code, spent: false.into() })
+        let awaits_its_code =
+            probe.part.is_none() && probe.spec.arm_at.is_none() && !self.program.is_in_image(point.addr);
+        let is_first_step =
+            matches!((&point.role, second), (Role::Entry(_), _) | (Role::Instruction | Role::Trigger, None));
+        let stop = if is_first_step { self.os.stop_for(program, point.addr) } else { point.addr };
+        Arc::new(Hook { probe: probe.clone(), point, stop, place, first, second, awaits_its_code, spent: false.into() })
     }
 
     /// Through the page tables of `cpu` if there is one, else through the image.
     fn locate(&self, hook: &Hook, cpu: Option<&Cpu>) -> Option<Location> {
-        let addr = hook.point.addr;
+        let addr = hook.stop;
         if hook.probe.spec.mechanism == Mechanism::Hardware && !matches!(hook.point.role, Role::Trigger) {
             return Some(Location::DebugRegister(addr));
         }
@@ -152,7 +180,7 @@ impl Engine {
             Some(cpu) => paging::translate(cpu, &self.view(), addr).filter(is_ram).or(self.program.physical(addr)),
             None => self.program.physical(addr).or(Some(PhysAddr(addr.0))),
         };
-        phys.filter(is_ram).map(Location::Memory)
+        phys.filter(|phys| is_ram(phys) && !self.os.has_freed(*phys)).map(Location::Memory)
     }
 
     /// Puts all of `hooks` in the site table, or none.
@@ -218,6 +246,9 @@ impl Engine {
         hooks: Vec<Arc<Hook>>,
         cpu: &Cpu,
     ) -> Result<()> {
+        if hooks.iter().any(|hook| hook.probe.user_program().is_some()) {
+            return self.extend_program(hold, arming, hooks);
+        }
         let located = Vec::from_iter(hooks.into_iter().filter_map(|hook| Some((self.locate(&hook, Some(cpu))?, hook))));
         if arming.modules[module.index].is_enabled {
             self.place_hooks(hold, arming, &located)?;
@@ -247,7 +278,7 @@ impl Engine {
     /// Takes away `once` hooks that have fired at the instruction at `phys`.
     pub(super) fn retire(&self, hooks: impl Iterator<Item = (PhysAddr, Arc<Hook>)>) -> Result<()> {
         let both = |(phys, hook): (PhysAddr, Arc<Hook>)| {
-            [Location::Memory(phys), Location::DebugRegister(hook.point.addr)]
+            [Location::Memory(phys), Location::DebugRegister(hook.stop)]
                 .map(|location| (location, Tenant::Hook(hook.clone())))
         };
         self.sites.remove(&self.vm.crew.hold(), &self.vm.ram, hooks.flat_map(both))
@@ -256,14 +287,15 @@ impl Engine {
     /// Follows `jump`, whose targets the flow graph did not know, to where `cpu` now stands.
     pub(super) fn discover(&self, jump: &Hook, from: &Extent, target: VirtAddr, cpu: &Cpu) -> Result<()> {
         let probe = &jump.probe;
-        if lock(&probe.planner).has_seen(jump.point.addr, target) || self.program.code(target).is_empty() {
+        let program = lock(&probe.planner).program.clone();
+        if lock(&probe.planner).has_seen(jump.point.addr, target) || program.code(target).is_empty() {
             return Ok(());
         }
         let hold = self.vm.crew.hold();
         let mut planner = lock(&probe.planner);
-        let points = planner.discover(&self.program, from, jump.point.addr, target)?;
-        self.record_graphs(&mut planner.graphs);
-        let hooks = points.into_iter().map(|point| self.hook(probe, point)).collect();
+        let points = planner.discover(&program, from, jump.point.addr, target)?;
+        self.record_graphs(&mut planner.graphs, &program);
+        let hooks = points.into_iter().map(|point| self.hook(probe, &program, point)).collect();
         if self.extend(&hold, &mut lock(&self.arming), &probe.module, hooks, cpu).is_err() {
             self.warn_once(
                 "the exits of a tail-called function could not be probed, so returns are missing",

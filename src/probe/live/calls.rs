@@ -162,6 +162,10 @@ pub(super) struct Nesting {
 pub(super) struct Chain(Vec<Link>);
 
 impl Chain {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     /// `shares_slot` says that the innermost call at this slot is still open, as when it has tail-called this one.
     pub fn enter(&mut self, id: u64, slot: VirtAddr, shares_slot: bool) -> Nesting {
         let previous = self.0.last().copied();

@@ -19,6 +19,8 @@ pub(super) struct Moment<'a> {
     pub cpu: &'a Cpu,
     /// The general registers before the instruction or, at a return, before the call.
     pub entry: Option<&'a [u64; 16]>,
+    /// How far the probed program lies from where it was linked.
+    pub slide: u64,
 }
 
 impl Stopped for Moment<'_> {
@@ -47,6 +49,11 @@ impl Env<Input> for Moment<'_> {
     fn input(&self, input: &Input) -> Result<Value, Fault> {
         match (*input, self.entry) {
             (Input::Vcpu, _) => Ok(Value::Unsigned(self.vcpu.index.into())),
+            (Input::Slide, _) => Ok(Value::Unsigned(self.slide)),
+            (Input::Task(field), _) => {
+                let task = self.engine.os.running(self.engine, self.vcpu.index, self.cpu).task;
+                task.map(field).ok_or(FaultKind::Unavailable.into())
+            }
             (Input::Register(register), _) => Ok(self.register(register)),
             (Input::AtEntry(Register::General(register)), Some(general)) => {
                 Ok(Value::Unsigned(Cpu { general: *general, ..Cpu::default() }.get(register)))

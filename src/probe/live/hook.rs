@@ -3,8 +3,9 @@
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
+use crate::addr::VirtAddr;
 use crate::config::{Probe, When};
-use crate::probe::plan::{Planner, Point};
+use crate::probe::plan::{Part, Planner, Point};
 use crate::recording::{ModuleId, PlaceId, ProbeId, Recorder, SiteId};
 
 pub(crate) struct LiveModule {
@@ -39,14 +40,24 @@ pub(crate) struct LiveProbe {
     pub module: Arc<LiveModule>,
     pub spec: Probe,
     pub pairs_calls: bool,
+    /// The module or program that it lies in.
+    pub part: Option<Arc<Part>>,
     pub planner: Mutex<Planner>,
     pub recorder: Arc<Recorder>,
+}
+
+impl LiveProbe {
+    pub fn user_program(&self) -> Option<&Arc<Part>> {
+        self.part.as_ref().filter(|part| part.program.is_user)
+    }
 }
 
 /// One probe's stop at one instruction.
 pub(crate) struct Hook {
     pub probe: Arc<LiveProbe>,
     pub point: Point,
+    /// Where the vCPU stops for it: at the point, or past a prologue that changes nothing.
+    pub stop: VirtAddr,
     pub place: Option<PlaceId>,
     /// Where hits before the instruction are counted, and where those after it or at its function's return are.
     pub first: Option<SiteId>,

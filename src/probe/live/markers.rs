@@ -10,7 +10,8 @@ use super::subscriber::{Event, Kind};
 use super::{Engine, Firing};
 use crate::addr::VirtAddr;
 use crate::hit::Hit;
-use crate::recording::{Argument, Detail, ImageInfo, ModuleId, Phase, ProbeInfo, Row, SiteId};
+use crate::probe::os::Running;
+use crate::recording::{Argument, Change, Detail, ImageInfo, ModuleId, Phase, ProbeInfo, Row, SiteId};
 use crate::value::Value;
 use crate::vm::Vcpu;
 use crate::x86::Cpu;
@@ -30,9 +31,10 @@ pub(super) struct Builtins {
     sample: OnceLock<SiteId>,
 }
 
-/// What the guest has pushed on one vCPU.
+/// What one vCPU runs, and what the guest has pushed on it.
 #[derive(Default)]
 pub(super) struct Context {
+    pub running: Running,
     ranges: VecDeque<String>,
     correlations: VecDeque<u64>,
     /// A marker's operation and the registers just after its `out`.
@@ -41,6 +43,7 @@ pub(super) struct Context {
 
 impl Context {
     pub fn stamp(&self, row: &mut Row) {
+        row.details.extend(self.running.task.clone().map(Detail::Task));
         row.details.extend(self.ranges.back().cloned().map(Detail::Range));
         row.details.extend(self.correlations.back().copied().map(Detail::Correlation));
     }
@@ -86,8 +89,10 @@ impl Engine {
         self.subscribers.notify(Event { arguments: &arguments(&values), ..Event::new(Kind::Marker, "text") });
     }
 
-    /// Tells subscribers that `image` has come or gone.
+    /// Tells the timeline and subscribers that `image` has come or gone.
     pub fn announce(&self, operation: &str, image: &ImageInfo) {
+        let change = if operation == "load" { Change::Load } else { Change::Unload };
+        self.recorder.transition(self.vm.crew.own_vcpu().unwrap_or(0), change(image.clone()));
         self.subscribers.notify(Event { image: Some(image), ..Event::new(Kind::Image, operation) });
     }
 
@@ -113,7 +118,7 @@ impl Firing<'_> {
         let Some(&operation) = OPERATIONS.get((number as usize).wrapping_sub(1)) else {
             return engine.warn_once("the guest wrote an unknown operation to the marker port", addr);
         };
-        let now = Moment { engine, vcpu, cpu: &cpu, entry: None };
+        let now = Moment { engine, vcpu, cpu: &cpu, entry: None, slide: 0 };
         let hit = Hit { stopped: &now, vcpu: self.index, addr, added: Vec::new() };
         let [pointer, number, size] =
             [Register::RSI, Register::RDI, Register::RCX].map(|register| cpu.get(register) & cpu.bitness().mask());
@@ -146,6 +151,7 @@ impl Firing<'_> {
                 engine.places.forget(VirtAddr(number)).inspect(|code| engine.announce("unload", code));
             }
         }
+        self.observe(&cpu);
         let mut row = engine.marker_row(self.index, addr, &values);
         row.place = self.place(addr, false);
         self.context.stamp(&mut row);
@@ -168,6 +174,10 @@ impl Firing<'_> {
     pub fn tick(&mut self, vcpu: &Vcpu<'_>) {
         let (engine, cpu) = (self.engine, &vcpu.cpu);
         self.ticks = self.ticks.wrapping_add(1);
+        self.user = None;
+        if !vcpu.is_dormant() {
+            self.observe(cpu);
+        }
         let is_due = engine.sample_every.is_some_and(|every| self.ticks.is_multiple_of(every));
         if !is_due || vcpu.is_dormant() || engine.vm.layout.is_vector_stub(cpu, cpu.pc()) {
             return;
@@ -176,7 +186,7 @@ impl Firing<'_> {
         self.add_stack(&mut row, cpu, SAMPLE_FRAMES);
         self.context.stamp(&mut row);
         engine.recorder.record(row, None);
-        let now = Moment { engine, vcpu, cpu, entry: None };
+        let now = Moment { engine, vcpu, cpu, entry: None, slide: 0 };
         let hit = Hit { stopped: &now, vcpu: self.index, addr: cpu.pc(), added: Vec::new() };
         self.notify(Event { hit: Some(&hit), ..Event::new(Kind::Sample, "sample") });
     }

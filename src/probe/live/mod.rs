@@ -8,6 +8,7 @@ mod hook;
 mod markers;
 mod places;
 mod subscriber;
+mod tasks;
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
@@ -21,6 +22,7 @@ use self::markers::Builtins;
 use self::places::Places;
 use self::subscriber::Subscribers;
 pub use self::subscriber::{Event, Kind, Subscription};
+use super::os::{self, Os};
 use super::trap::{Patch, Sites, View};
 use crate::addr::VirtAddr;
 use crate::config::{CpuMode, Guest, Ring};
@@ -34,7 +36,8 @@ use crate::vm::host::{Behaviour, Route};
 /// What all vCPUs share.
 pub(crate) struct Engine {
     pub vm: Arc<Vm>,
-    pub program: Program,
+    pub program: Arc<Program>,
+    pub os: Box<dyn Os>,
     pub recorder: Arc<Recorder>,
     pub sites: Sites,
     pub exit_cost: Duration,
@@ -49,6 +52,7 @@ pub(crate) struct Engine {
     pub subscribers: Subscribers,
     arming: Mutex<Arming>,
     calls: OpenCalls,
+    parked: tasks::Parked,
     places: Places,
     builtins: Builtins,
     warned: Mutex<BTreeSet<&'static str>>,
@@ -65,6 +69,10 @@ pub(crate) struct Method {
 
 impl Method {
     pub fn choose(guest: &Guest, program: &Program, host: Behaviour) -> Self {
+        if program.image.protocol == Protocol::Linux {
+            let patch = if host.route == Route::DebugExit { Patch::Int3 } else { Patch::Out };
+            return Self { patch, host, manages_tables: true, may_debug: true, idt_loads: Vec::new() };
+        }
         let in_ring_0 = guest.ring == Ring::Kernel;
         let found = in_ring_0.then(|| program.table_instructions());
         let starts_in_long_mode = matches!(program.image.protocol, Protocol::Elf64 | Protocol::Flat(CpuMode::Long));
@@ -84,7 +92,13 @@ impl Method {
 }
 
 impl Engine {
-    pub fn new(vm: Arc<Vm>, program: Program, recorder: Recorder, method: Method, sample_every: Option<u32>) -> Self {
+    pub fn new(
+        vm: Arc<Vm>,
+        program: Arc<Program>,
+        recorder: Recorder,
+        method: Method,
+        sample_every: Option<u32>,
+    ) -> Self {
         Self {
             sites: Sites::new(method.patch, &vm.ram),
             exit_cost: method.host.exit_cost,
@@ -95,6 +109,8 @@ impl Engine {
             subscribers: Subscribers::default(),
             arming: Arming::new(method.idt_loads, method.host.has_hardware_breakpoints).into(),
             calls: OpenCalls::new(),
+            parked: Default::default(),
+            os: os::recognise(&program, vm.layout.vcpus),
             places: Places::default(),
             builtins: Builtins::default(),
             warned: Mutex::default(),

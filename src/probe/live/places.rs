@@ -1,12 +1,13 @@
 //! Names for addresses, as the recording keeps them: from the image's symbols, or from what the guest calls its generated code.
 
 use std::collections::BTreeMap;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 
 use super::Engine;
 use crate::addr::VirtAddr;
 use crate::recording::{FunctionGraph, GraphBlock, GraphInstruction, ImageInfo, Inlined, Place, PlaceId};
+use crate::symbols::Program;
 use crate::sync::lock;
 use crate::x86::{self, graph::Graph};
 
@@ -15,13 +16,26 @@ const MAX_NAMINGS: u64 = 65_536;
 #[derive(Default)]
 pub(super) struct Places {
     generated: Mutex<BTreeMap<VirtAddr, ImageInfo>>,
-    /// How often `generated` has changed. A vCPU that sees it late only uses an older name for a moment.
+    /// The probed modules that the kernel has loaded.
+    modules: Mutex<BTreeMap<String, Arc<Program>>>,
+    /// How often either has changed. A vCPU that sees it late only uses an older name for a moment.
     changes: AtomicU64,
 }
 
 impl Places {
     pub fn changes(&self) -> u64 {
         self.changes.load(Relaxed)
+    }
+
+    pub fn set_module(&self, name: &str, placed: Option<Arc<Program>>) {
+        let mut modules = lock(&self.modules);
+        modules.remove(name);
+        modules.extend(placed.map(|placed| (name.into(), placed)));
+        self.changes.fetch_add(1, Relaxed);
+    }
+
+    pub fn modules(&self) -> Vec<Arc<Program>> {
+        lock(&self.modules).values().cloned().collect()
     }
 
     /// False once the guest has named too much code.
@@ -47,37 +61,62 @@ impl Places {
 }
 
 impl Engine {
+    /// The kernel module that has a symbol at `addr`, or else the image.
+    fn program_at(&self, addr: VirtAddr) -> Arc<Program> {
+        self.places
+            .modules()
+            .into_iter()
+            .find(|module| module.containing(addr).is_some())
+            .unwrap_or_else(|| self.program.clone())
+    }
+
     /// The name and start of the function around `addr`.
     pub(super) fn function_at(&self, addr: VirtAddr) -> Option<(String, VirtAddr)> {
-        self.places
-            .generated_at(addr)
-            .or_else(|| self.program.containing(addr).map(|symbol| (symbol.name.clone(), symbol.addr)))
+        self.function_in(&self.program_at(addr), addr)
+    }
+
+    /// The same in `program`, or else in the image, which a module calls into.
+    fn function_in(&self, program: &Program, addr: VirtAddr) -> Option<(String, VirtAddr)> {
+        self.places.generated_at(addr).or_else(|| {
+            program
+                .containing(addr)
+                .or_else(|| self.program.containing(addr))
+                .map(|symbol| (symbol.name.clone(), symbol.addr))
+        })
+    }
+
+    /// The code of the function around `addr`.
+    pub fn extent_of(&self, addr: VirtAddr) -> Option<std::ops::Range<VirtAddr>> {
+        self.program_at(addr).containing(addr).map(|symbol| symbol.range())
     }
 
     /// A return address is looked up a byte early: it belongs to the call before it, which may end its function.
     pub(super) fn place(&self, addr: VirtAddr, is_return_address: bool) -> Option<PlaceId> {
+        self.place_in(&self.program_at(addr), addr, is_return_address)
+    }
+
+    pub(super) fn place_in(&self, program: &Program, addr: VirtAddr, is_return_address: bool) -> Option<PlaceId> {
         let inside = VirtAddr(addr.0.saturating_sub(is_return_address.into()));
-        let (function, start) = self.function_at(inside)?;
+        let (function, start) = self.function_in(program, inside)?;
         let symbol = if addr == start { function.clone() } else { format!("{function}+{:#x}", addr - start) };
-        let location = self.program.locate(inside);
+        let location = program.locate(inside);
         let inlined =
             location.inlined.into_iter().map(|(function, file, line)| Inlined { function, file, line }).collect();
         Some(self.recorder.place(Place { addr, symbol, function, file: location.file, line: location.line, inlined }))
     }
 
     /// Moves `graphs` into the recording, with all that drawing them needs.
-    pub(super) fn record_graphs(&self, graphs: &mut Vec<Graph>) {
+    pub(super) fn record_graphs(&self, graphs: &mut Vec<Graph>, program: &Program) {
         let describe = |instruction: &iced_x86::Instruction| {
             let addr = VirtAddr(instruction.ip());
-            let location = self.program.locate(addr);
-            let source = location
-                .file
-                .as_deref()
-                .zip(location.line)
-                .and_then(|(file, line)| self.program.source_line(file, line));
+            let location = program.locate(addr);
+            let source =
+                location.file.as_deref().zip(location.line).and_then(|(file, line)| program.source_line(file, line));
             let callee = (instruction.is_call_near() || instruction.is_jmp_short_or_near())
                 .then(|| VirtAddr(instruction.near_branch_target()));
-            let text = match callee.and_then(|callee| self.function_at(callee).filter(|(_, start)| *start == callee)) {
+            let text = match callee
+                .and_then(|callee| self.function_in(program, callee).filter(|(_, start)| *start == callee))
+            {
                 Some((name, _)) => format!("{} {name}", if instruction.is_call_near() { "call" } else { "jmp" }),
                 None => x86::disassemble(instruction),
             };
@@ -91,7 +130,7 @@ impl Engine {
                 instructions: block.instructions.iter().map(describe).collect(),
                 successors: block.successors,
             });
-            let name = self.program.label(entry).unwrap_or_else(|| entry.to_string());
+            let name = program.label(entry).unwrap_or_else(|| entry.to_string());
             self.recorder.add_graph(FunctionGraph { name, entry, blocks: blocks.collect() });
         }
     }

@@ -1,16 +1,20 @@
 //! From probes as described to the instructions at which to stop. It needs no KVM, and finds every mistake before a boot.
 
 mod captures;
+mod parts;
 mod points;
 mod scope;
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 pub(crate) use self::captures::Captures;
+pub(crate) use self::parts::Part;
+use self::parts::Parts;
 pub(crate) use self::points::{Planner, Point, Role};
 pub(crate) use self::scope::Input;
 use crate::addr::VirtAddr;
-use crate::config::{Config, MAX_STACK, Mechanism, Module, Probe, Text, When};
+use crate::config::{Config, Guest, MAX_STACK, Mechanism, Module, Probe, Text, When};
 use crate::error::{Error, Result, bail};
 use crate::symbols::{Program, Want};
 use crate::units;
@@ -32,6 +36,8 @@ pub(crate) struct ModulePlan {
 
 pub(crate) struct ProbePlan {
     pub name: String,
+    /// The module or program that the sites lie in.
+    pub part: Option<Arc<Part>>,
     pub points: Vec<Point>,
     /// Where execution must get before the points are armed, if anywhere.
     pub triggers: Vec<VirtAddr>,
@@ -40,7 +46,7 @@ pub(crate) struct ProbePlan {
 }
 
 /// Plans every module of `config`.
-pub(crate) fn plan(config: &Config, program: &Program) -> Result<Vec<ModulePlan>> {
+pub(crate) fn plan(config: &Config, program: &Arc<Program>) -> Result<Vec<ModulePlan>> {
     let guest = &config.guest;
     guest.check_limits()?;
     if guest.load_address.is_some() && guest.flat.is_none() {
@@ -57,7 +63,8 @@ pub(crate) fn plan(config: &Config, program: &Program) -> Result<Vec<ModulePlan>
     if let Some(twice) = config.modules.iter().find(|module| !names.insert(&module.name)) {
         bail!("two modules are called `{}`; rename one", twice.name);
     }
-    let plans = config.modules.iter().map(|module| plan_within(module, program, config.guest.cpus, &mut budget));
+    let mut parts = Parts::new(&config.guest, program);
+    let plans = config.modules.iter().map(|module| plan_within(module, &mut parts, &mut budget));
     let plans = plans.collect::<Result<Vec<_>>>()?;
     let mut registers = BTreeSet::new();
     for probe in
@@ -72,9 +79,9 @@ pub(crate) fn plan(config: &Config, program: &Program) -> Result<Vec<ModulePlan>
 }
 
 /// Plans a module that joins a guest later.
-pub(crate) fn plan_module(module: &Module, program: &Program, cpus: u32) -> Result<ModulePlan> {
+pub(crate) fn plan_module(module: &Module, program: &Arc<Program>, guest: &Guest) -> Result<ModulePlan> {
     check_probe_count(std::slice::from_ref(module))?;
-    plan_within(module, program, cpus, &mut Budget(MAX_POINTS))
+    plan_within(module, &mut Parts::new(guest, program), &mut Budget(MAX_POINTS))
 }
 
 pub(crate) fn too_many_breakpoints(needed: usize) -> String {
@@ -102,7 +109,8 @@ impl Budget {
     }
 }
 
-fn plan_within(module: &Module, program: &Program, cpus: u32, budget: &mut Budget) -> Result<ModulePlan> {
+fn plan_within(module: &Module, parts: &mut Parts<'_>, budget: &mut Budget) -> Result<ModulePlan> {
+    let cpus = parts.guest.cpus;
     let bit = |vcpu: &Text| match units::parse_number(&vcpu.text) {
         Some(number) if number < cpus.into() => Ok(1 << number),
         _ => Err(vcpu.error(format_args!("the guest has no vCPU `{}`; its vCPUs are 0 to {}", vcpu.text, cpus - 1))),
@@ -115,16 +123,18 @@ fn plan_within(module: &Module, program: &Program, cpus: u32, budget: &mut Budge
         None => u64::MAX,
     };
     let probes =
-        module.probes.iter().map(|probe| plan_probe(probe, &module.common, program, budget)).collect::<Result<_>>()?;
+        module.probes.iter().map(|probe| plan_probe(probe, &module.common, parts, budget)).collect::<Result<_>>()?;
     Ok(ModulePlan { spec: Module { probes: Vec::new(), ..module.clone() }, vcpus, probes })
 }
 
-fn plan_probe(spec: &Probe, common: &[Text], program: &Program, budget: &mut Budget) -> Result<ProbePlan> {
+fn plan_probe(spec: &Probe, common: &[Text], parts: &mut Parts<'_>, budget: &mut Budget) -> Result<ProbePlan> {
     let Some(first) = spec.at.first() else { bail!("a probe needs at least one site") };
     check_keys(spec, first)?;
+    let (part, named) = parts.of(spec)?;
+    let program = part.as_ref().map_or(parts.kernel, |part| &part.program);
     let want = Want { functions: spec.when.covers_functions(), anywhere: spec.arm_at.is_some() };
     let mut sites = BTreeSet::new();
-    for at in &spec.at {
+    for at in &named {
         let found = program.sites(at, want)?;
         budget.take_points(found.len(), at)?;
         sites.extend(found);
@@ -134,7 +144,7 @@ fn plan_probe(spec: &Probe, common: &[Text], program: &Program, budget: &mut Bud
     let site_count = sites.len();
     let (planner, points) = Planner::new(spec, common, sites, program)?;
     budget.take_points(points.len().saturating_sub(site_count), first)?;
-    Ok(ProbePlan { name: name(spec), points, triggers, planner })
+    Ok(ProbePlan { name: name(spec), part, points, triggers, planner })
 }
 
 fn check_keys(spec: &Probe, at: &Text) -> Result<()> {

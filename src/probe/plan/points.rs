@@ -13,7 +13,7 @@ use super::captures::{Captures, Stage};
 use crate::addr::VirtAddr;
 use crate::config::{Probe, Text, When};
 use crate::error::Result;
-use crate::symbols::Program;
+use crate::symbols::{Program, Want};
 use crate::x86::graph::{Departure, Extent, Graph, SeenTargets};
 
 #[derive(Clone)]
@@ -38,6 +38,8 @@ pub(crate) enum Role {
 
 pub(crate) struct Planner {
     pub spec: Probe,
+    /// The code that the points lie in.
+    pub program: Arc<Program>,
     common: Vec<Text>,
     sites: BTreeSet<VirtAddr>,
     /// Functions that have been looked at, the probe's own and those that they tail-call.
@@ -55,10 +57,11 @@ impl Planner {
         spec: &Probe,
         common: &[Text],
         sites: BTreeSet<VirtAddr>,
-        program: &Program,
+        program: &Arc<Program>,
     ) -> Result<(Self, Vec<Point>)> {
         let mut planner = Self {
             spec: spec.clone(),
+            program: program.clone(),
             common: common.into(),
             visited: sites.iter().copied().collect(),
             sites: sites.clone(),
@@ -80,6 +83,16 @@ impl Planner {
             sites.into_iter().map(point).collect::<Result<_>>()?
         };
         Ok((planner, points))
+    }
+
+    /// Plans the probe afresh, now that the kernel has `placed` its module.
+    pub fn start_over(&mut self, placed: Arc<Program>) -> Result<Vec<Point>> {
+        let want = Want { functions: self.spec.when.covers_functions(), anywhere: false };
+        let sites =
+            super::parts::sites_within(&self.spec).map(|at| placed.sites(&at, want)).collect::<Result<Vec<_>>>()?;
+        let (planner, points) = Self::new(&self.spec, &self.common, sites.into_iter().flatten().collect(), &placed)?;
+        *self = planner;
+        Ok(points)
     }
 
     /// Whether entries are paired with exits. Counting and coverage do without, and save those exits.

@@ -6,6 +6,8 @@ use super::captures::Stage;
 use crate::addr::VirtAddr;
 use crate::expr::types::{TypeId, Types};
 use crate::expr::{self, Binding, Compiled, Expr, Scope};
+use crate::image::Protocol;
+use crate::recording::Task;
 use crate::symbols::{Home, Program, Signature};
 use crate::text;
 use crate::value::{FaultKind, Value};
@@ -27,6 +29,9 @@ pub(crate) enum Input {
     /// A register as it was at the function's first instruction.
     AtEntry(Register),
     Vcpu,
+    Task(fn(Task) -> Value),
+    /// How far a program lies from where it was linked.
+    Slide,
 }
 
 pub(super) struct SiteScope<'a> {
@@ -61,6 +66,14 @@ impl SiteScope<'_> {
         self.signature.as_ref().is_some_and(|signature| signature.result.is_none())
     }
 
+    fn address(&self, linked: VirtAddr) -> Expr<Input> {
+        if self.program.is_user { Expr::Input(Input::Slide).plus(linked.0) } else { Expr::number(linked.0) }
+    }
+
+    fn has_tasks(&self) -> bool {
+        self.program.image.protocol == Protocol::Linux || self.program.is_user
+    }
+
     /// By the System V convention, which passes everything on the stack in 32-bit code.
     fn argument(&self, index: usize) -> Expr<Input> {
         let input =
@@ -92,6 +105,10 @@ impl Scope for SiteScope<'_> {
     type Input = Input;
     const HAS_MEMORY: bool = true;
 
+    fn is_text(input: &Input) -> bool {
+        matches!(input, Input::Task(field) if matches!(field(Task::default()), Value::Text(_)))
+    }
+
     fn resolve(&self, name: &str) -> Option<Binding<Input>> {
         let signature = self.signature.as_ref();
         if let Some(parameter) =
@@ -109,12 +126,15 @@ impl Scope for SiteScope<'_> {
             }
             ("retval", _) => Expr::Input(Input::Register(Register::General(Iced::RAX))),
             ("vcpu", _) => Expr::Input(Input::Vcpu),
+            ("pid", _) if self.has_tasks() => Expr::Input(Input::Task(|task| Value::Unsigned(task.pid.into()))),
+            ("tid", _) if self.has_tasks() => Expr::Input(Input::Task(|task| Value::Unsigned(task.tid.into()))),
+            ("comm", _) if self.has_tasks() => Expr::Input(Input::Task(|task| Value::Text(task.comm))),
             _ => (ARGUMENTS
                 .iter()
                 .position(|(known, _)| known.eq_ignore_ascii_case(name))
                 .map(|index| self.argument(index)))
             .or_else(|| Register::named(name).map(|register| Expr::Input(Input::Register(register))))
-            .or_else(|| self.program.named(name).first().map(|symbol| Expr::number(symbol.addr.0)))?,
+            .or_else(|| self.program.named(name).first().map(|symbol| self.address(symbol.addr)))?,
         };
         Some(untyped.into())
     }

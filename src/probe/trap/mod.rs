@@ -33,6 +33,7 @@ struct Site {
     is_patched: bool,
     hooks: Vec<Arc<Hook>>,
     loads_idt: bool,
+    concerns_os: bool,
 }
 
 /// One vCPU's loop.
@@ -135,8 +136,9 @@ impl<'e> Runner<'e> {
         let (instruction, bytes) = x86::fetch(&x86::Cpu { rip: ip, ..cpu.clone() }, &self.view());
         let (is_patched, tenants) = sites.at(phys, addr);
         let loads_idt = tenants.iter().any(|tenant| matches!(tenant, Tenant::IdtLoad));
+        let concerns_os = tenants.iter().any(|tenant| matches!(tenant, Tenant::Os(_)));
         let hooks = Vec::from_iter(tenants.into_iter().filter_map(Tenant::into_hook));
-        let site = Rc::new(Site { instruction, bytes, is_patched, hooks, loads_idt });
+        let site = Rc::new(Site { instruction, bytes, is_patched, hooks, loads_idt, concerns_os });
         // Only writes to the bytes of a patched instruction on its own page start a new generation.
         if is_patched && !instruction.is_invalid() && (addr + (instruction.len() as u64 - 1)).page() == addr.page() {
             self.cache.insert(key, site.clone());
@@ -146,7 +148,12 @@ impl<'e> Runner<'e> {
 
     /// Fires the probes at rip, around carrying out the instruction there.
     fn arrive(&mut self) -> Result<()> {
-        let Some(site) = self.site(self.vcpu.cpu.rip) else { return Ok(()) };
+        let Some(mut site) = self.site(self.vcpu.cpu.rip) else { return Ok(()) };
+        let mut next = None;
+        if site.concerns_os {
+            next = self.engine.os.reached(self.engine, &mut self.vcpu)?;
+            site = self.site(self.vcpu.cpu.rip).unwrap_or(site);
+        }
         // Arming may add probes to this very instruction, so it starts over.
         if self.engine.pull_triggers(&site.hooks, &self.vcpu.cpu)? {
             return Ok(());
@@ -155,7 +162,10 @@ impl<'e> Runner<'e> {
         match self.carry_out(&site)? {
             Outcome::Completed => self.firing.after(&self.vcpu, &self.vcpu.cpu),
             Outcome::CompletedAndTrapped(cpu) => self.firing.after(&self.vcpu, &cpu),
-            Outcome::Faulted => {}
+            Outcome::Faulted => self.firing.expect_retry(&site.hooks),
+        }
+        if let Some(next) = next {
+            self.firing.switch_to(next);
         }
         if site.loads_idt {
             self.watch_gate()?;
@@ -190,12 +200,10 @@ impl<'e> Runner<'e> {
             (Exit::PortWrite { port: MARKER_PORT, size: 4, value }, _) => {
                 self.firing.receive_marker(*value, &self.vcpu.cpu)
             }
-            (Exit::RamWrite { addr, bytes }, _) if x86::Memory::write(&self.view(), *addr, bytes) => {}
-            (Exit::RamWrite { addr, bytes }, Some(hold)) => {
-                self.engine.sites.write_code(hold, &vm.ram, *addr, bytes)?
-            }
-            (Exit::RamWrite { addr, bytes }, None) => {
-                self.engine.sites.write_code(&vm.crew.hold(), &vm.ram, *addr, bytes)?
+            (Exit::RamWrite { addr, bytes }, _) => self.store(*addr, bytes, hold)?,
+            (Exit::DiskRequests, _) => {
+                let store = |addr, bytes: &[u8]| vm.ram.contains(addr) && self.store(addr, bytes, hold).is_ok();
+                vm.devices.serve_disk(&self.view(), store)?
             }
             _ => self.vcpu.pass_on(exit, &self.engine.view())?,
         }
@@ -204,6 +212,16 @@ impl<'e> Runner<'e> {
             self.firing.emit_marker(&self.vcpu);
         }
         Ok(())
+    }
+
+    /// Makes a write within one page on the guest's behalf, which may change probed code.
+    fn store(&self, addr: PhysAddr, bytes: &[u8], hold: Option<&Hold<'_>>) -> Result<()> {
+        let (vm, sites) = (&self.engine.vm, &self.engine.sites);
+        match hold {
+            _ if x86::Memory::write(&self.view(), addr, bytes) => Ok(()),
+            Some(hold) => sites.write_code(hold, &vm.ram, addr, bytes),
+            None => sites.write_code(&vm.crew.hold(), &vm.ram, addr, bytes),
+        }
     }
 
     /// The pages from which the CPU fetches `instruction`, or the two bytes of a patch in its place.
@@ -229,9 +247,8 @@ impl<'e> Runner<'e> {
 }
 
 /// How often to interrupt the vCPUs, and on every how-manieth of those ticks to take a sample.
-pub(crate) fn tick_schedule(sample_rate: Option<u32>) -> (Duration, u32) {
-    const SLOWEST: u32 = 100;
-    let rate = sample_rate.unwrap_or(SLOWEST);
-    let ticks_per_sample = SLOWEST.div_ceil(rate);
+pub(crate) fn tick_schedule(sample_rate: Option<u32>, slowest: u32) -> (Duration, u32) {
+    let rate = sample_rate.unwrap_or(slowest);
+    let ticks_per_sample = slowest.div_ceil(rate);
     (Duration::from_secs(1) / (rate * ticks_per_sample), ticks_per_sample)
 }

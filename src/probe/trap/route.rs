@@ -105,7 +105,11 @@ impl Runner<'_> {
     /// Keeps a patch on the #GP handler of this vCPU's present IDT.
     pub(super) fn watch_gate(&mut self) -> Result<()> {
         let (engine, cpu) = (self.engine, &self.vcpu.cpu);
-        if engine.sites.patch != Patch::Out || !engine.sites.ever_had_patches() || !cpu.is_protected() {
+        if engine.sites.patch != Patch::Out
+            || !engine.sites.ever_had_patches()
+            || !cpu.is_protected()
+            || !engine.os.probes_user_mode()
+        {
             return Ok(());
         }
         let handler = tables::handler(cpu, &self.view(), tables::GENERAL_PROTECTION)

@@ -26,7 +26,8 @@ pub(super) enum Outcome {
 impl Runner<'_> {
     pub(super) fn carry_out(&mut self, site: &Site) -> Result<Outcome> {
         // Only the CPU knows to raise the guest's own watchpoints.
-        let guest_is_debugging = self.engine.guest_may_debug && self.vcpu.guest_is_debugging()?;
+        let guest_is_debugging =
+            self.engine.os.may_debug().unwrap_or(self.engine.guest_may_debug) && self.vcpu.guest_is_debugging()?;
         if guest_is_debugging {
             // A breakpoint of the guest's at this instruction has had its turn before the patch.
             self.vcpu.cpu.rflags |= flags::RF;
@@ -170,6 +171,7 @@ impl Runner<'_> {
                         .iter()
                         .any(|pc| self.physical(*pc).is_some_and(|addr| traps.contains(&addr))) => {}
                 Exit::Tick => {
+                    tracing::debug!(%start, %pc, "a step went astray");
                     engine.warn_once("a stepped instruction led somewhere unforeseen, so hits may be missing", start);
                     break;
                 }

@@ -36,6 +36,13 @@ const COLUMNS: &[(&str, Cell)] = &[
     ("line", |record| Some(record.line()?.to_string())),
 ];
 
+/// They follow the others in a recording that has tasks.
+const TASK_COLUMNS: &[(&str, Cell)] = &[
+    ("pid", |record| Some(record.task()?.pid.to_string())),
+    ("tid", |record| Some(record.task()?.tid.to_string())),
+    ("comm", |record| Some(inert(&record.task()?.comm))),
+];
+
 fn frame(frame: StackFrame) -> String {
     frame.symbol.map_or_else(|| frame.addr.to_string(), Into::into)
 }
@@ -61,11 +68,12 @@ pub(crate) fn write(
     records: impl Iterator<Item = Result<Record>>,
     out: &mut dyn Write,
 ) -> Result<u64> {
-    let mut cells: Vec<String> = COLUMNS.iter().map(|(name, _)| (*name).into()).collect();
+    let columns = [COLUMNS, if recording.has_tasks() { TASK_COLUMNS } else { &[] }].concat();
+    let mut cells: Vec<String> = columns.iter().map(|(name, _)| (*name).into()).collect();
     let mut captured = FxHashMap::default();
     for field in recording.catalog.fields.iter().collect::<BTreeMap<_, _>>().into_values() {
         captured.entry(field.name.as_str()).or_insert_with(|| {
-            let is_taken = COLUMNS.iter().any(|(name, _)| *name == field.name);
+            let is_taken = columns.iter().any(|(name, _)| *name == field.name);
             cells.push(if is_taken { format!("values.{}", field.name) } else { inert(&field.name) });
             cells.len() - 1
         });
@@ -75,7 +83,7 @@ pub(crate) fn write(
     for record in records {
         let record = record?;
         cells.fill(String::new());
-        for (cell, (_, get)) in cells.iter_mut().zip(COLUMNS) {
+        for (cell, (_, get)) in cells.iter_mut().zip(&columns) {
             *cell = get(&record).unwrap_or_default();
         }
         for argument in record.arguments() {

@@ -28,6 +28,11 @@ impl Serialize for Line<'_> {
         map.serialize_entry("seq", &record.seq())?;
         map.serialize_entry("time_ns", &record.time_ns())?;
         map.serialize_entry("vcpu", &record.vcpu())?;
+        if let Some(task) = record.task() {
+            map.serialize_entry("pid", &task.pid)?;
+            map.serialize_entry("tid", &task.tid)?;
+            map.serialize_entry("comm", &task.comm)?;
+        }
         map.serialize_entry("module", record.module())?;
         map.serialize_entry("probe", record.probe())?;
         map.serialize_entry("phase", record.phase().name())?;

@@ -4,7 +4,7 @@ use gimli::{AttributeValue, DwTag, constants as dw};
 
 use super::{Die, MAX_CHAIN};
 use crate::expr::Int;
-use crate::expr::types::{Member, Shape, Type, TypeId, Types};
+use crate::expr::types::{Member, Shape, Type, TypeId};
 use crate::symbols::Program;
 
 const FILE_SHIFT: u32 = 56;
@@ -41,9 +41,11 @@ fn qualifier(tag: DwTag) -> Option<&'static str> {
 }
 
 impl Program {
-    /// The guest's types, if it has DWARF.
-    pub fn types(&self) -> Option<&dyn Types> {
-        self.files.iter().any(|file| file.dwarf().is_some()).then_some(self)
+    pub(in crate::symbols) fn dwarf_record(&self, name: &str) -> Option<TypeId> {
+        self.files.iter().enumerate().find_map(|(index, file)| {
+            let dwarf = file.dwarf()?;
+            Some(dwarf.die(dwarf.index().definitions.get(name)?.as_ref()?.0)?.type_id(index))
+        })
     }
 
     fn type_entry(&self, id: TypeId) -> Option<(Die<'_>, usize)> {
@@ -51,8 +53,7 @@ impl Program {
         Some((die, (id.0 % (1 << FILE_SHIFT)) >> DIMENSION_SHIFT))
     }
 
-    /// What the type itself says, apart from its members' types.
-    pub(in crate::symbols) fn passing(&self, id: TypeId) -> Passing {
+    pub(in crate::symbols) fn dwarf_passing(&self, id: TypeId) -> Passing {
         self.type_entry(id).and_then(|(die, _)| die.resolved()).map_or(Passing::Unknown, |die| die.passing())
     }
 
@@ -62,10 +63,8 @@ impl Program {
         self.type_entry(id)
             .is_some_and(|(die, _)| die.aliases().any(|die| is_aligned(&die) || die.children().iter().any(is_aligned)))
     }
-}
 
-impl Types for Program {
-    fn describe(&self, id: TypeId) -> Type {
+    pub(in crate::symbols) fn dwarf_type(&self, id: TypeId) -> Type {
         let described = self.type_entry(id).and_then(|(die, indexed)| {
             let die = die.resolved()?;
             let size = die.size(indexed, MAX_CHAIN).unwrap_or(0);
@@ -74,7 +73,7 @@ impl Types for Program {
         described.unwrap_or(Type { size: 0, shape: Shape::Opaque })
     }
 
-    fn name(&self, id: TypeId) -> String {
+    pub(in crate::symbols) fn dwarf_name(&self, id: TypeId) -> String {
         self.type_entry(id).map_or_else(|| "?".into(), |(die, indexed)| die.spelling(indexed, MAX_CHAIN))
     }
 }

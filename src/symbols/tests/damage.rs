@@ -45,6 +45,7 @@ fn ask_everything(program: &Program, ram: &Ram) {
         let _ = program.sites(&Text::new(at), Want::default());
     }
     program.table_instructions();
+    program.member_offset("task", "times.high");
     for addr in program.symbols().iter().map(|symbol| symbol.addr).chain([program.entry()]) {
         let _ = (
             program.graph(addr, &Default::default()),
@@ -65,12 +66,15 @@ fn ask_everything(program: &Program, ram: &Ram) {
 
 /// Damages the file `name` again and again, and loads `guest` each time.
 fn survive(shop: &Workshop, name: &str, guest: &Guest) {
+    survive_loading(shop, name, || Program::load(guest));
+}
+
+pub(in crate::symbols) fn survive_loading(shop: &Workshop, name: &str, load: impl Fn() -> crate::Result<Program>) {
     let (intact, ram) = (shop.read(name), Ram(RefCell::new(vec![0; 4096])));
     let mut loaded = 0;
     for seed in 0..ROUNDS {
         shop.write(name, damage(&intact, &mut Rng::with_seed(seed)));
-        let attempt =
-            std::panic::AssertUnwindSafe(|| Program::load(guest).map(|program| ask_everything(&program, &ram)));
+        let attempt = std::panic::AssertUnwindSafe(|| load().map(|program| ask_everything(&program, &ram)));
         loaded += u64::from(std::panic::catch_unwind(attempt).unwrap_or_else(|_| panic!("with seed {seed}")).is_ok());
     }
     assert!(0 < loaded && loaded < ROUNDS, "{loaded} of {ROUNDS} loaded");

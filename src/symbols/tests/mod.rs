@@ -1,6 +1,6 @@
 //! Programs built by real compilers, checked against binutils and against running them.
 
-mod damage;
+pub(super) mod damage;
 mod graphs;
 mod names;
 mod running;

@@ -4,7 +4,9 @@ use acpi_tables::sdt::Sdt;
 use acpi_tables::{Aml, aml};
 
 use super::layout::{ACPI_TABLES, IO_APIC, LOCAL_APIC};
-use crate::vm::devices::{TIMER_PIN, power};
+use crate::addr::PAGE_SIZE;
+use crate::config::Guest;
+use crate::vm::devices::{TIMER_PIN, disk, power};
 
 const OEM: [u8; 6] = *b"GSTFLW";
 const HEADER_SIZE: u32 = 36;
@@ -12,7 +14,7 @@ const HEADER_SIZE: u32 = 36;
 const SLOT: usize = 64;
 
 /// Everything, to be loaded at [`ACPI_TABLES`].
-pub(super) fn tables(cpus: u32) -> Vec<u8> {
+pub(super) fn tables(guest: &Guest) -> Vec<u8> {
     let mut all = vec![0; SLOT];
     let mut add = |table: &[u8]| {
         let addr = ACPI_TABLES.0 as u32 + all.len() as u32;
@@ -20,8 +22,8 @@ pub(super) fn tables(cpus: u32) -> Vec<u8> {
         all.resize(all.len().next_multiple_of(SLOT), 0);
         addr
     };
-    let (facs, dsdt) = (add(&[*b"FACS", 64u32.to_le_bytes()].concat()), add(dsdt().as_slice()));
-    let listed = [add(fadt(facs, dsdt).as_slice()), add(madt(cpus).as_slice())];
+    let (facs, dsdt) = (add(&[*b"FACS", 64u32.to_le_bytes()].concat()), add(dsdt(guest.disk.is_some()).as_slice()));
+    let listed = [add(fadt(facs, dsdt).as_slice()), add(madt(guest.cpus).as_slice())];
     let (mut rsdt, mut xsdt) = (table(b"RSDT", HEADER_SIZE, 1), table(b"XSDT", HEADER_SIZE, 1));
     for addr in listed {
         rsdt.append(addr);
@@ -54,12 +56,27 @@ fn root_pointer(rsdt: u32, xsdt: u32) -> Vec<u8> {
     bytes
 }
 
-fn dsdt() -> Sdt {
+fn dsdt(has_disk: bool) -> Sdt {
     let mut soft_off = Vec::new();
     aml::Name::new("_S5_".into(), &aml::Package::new(vec![&aml::ZERO; 4])).to_aml_bytes(&mut soft_off);
     let mut dsdt = table(b"DSDT", HEADER_SIZE, 2);
     dsdt.append_slice(&soft_off);
+    if has_disk {
+        dsdt.append_slice(&disk_device());
+    }
     dsdt
+}
+
+fn disk_device() -> Vec<u8> {
+    const VIRTIO_MMIO: &str = "LNRO0005";
+    let registers = aml::Memory32Fixed::new(true, disk::REGISTERS.0 as u32, PAGE_SIZE as u32);
+    let (is_consumer, is_edge_triggered, is_active_low, is_shared) = (true, true, false, false);
+    let interrupt = aml::Interrupt::new(is_consumer, is_edge_triggered, is_active_low, is_shared, disk::IRQ);
+    let id = aml::Name::new("_HID".into(), &VIRTIO_MMIO);
+    let resources = aml::Name::new("_CRS".into(), &aml::ResourceTemplate::new(vec![&registers, &interrupt]));
+    let mut bytes = Vec::new();
+    aml::Device::new("_SB_.DISK".into(), vec![&id, &resources]).to_aml_bytes(&mut bytes);
+    bytes
 }
 
 fn fadt(facs: u32, dsdt: u32) -> Sdt {

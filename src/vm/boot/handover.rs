@@ -18,12 +18,12 @@ use crate::x86::Cpu;
 const INFO_ROOM: usize = 0x4_4000;
 
 /// Little-endian fields, each with its size in bytes.
-fn pack(fields: &[(u64, usize)]) -> Vec<u8> {
+pub(super) fn pack(fields: &[(u64, usize)]) -> Vec<u8> {
     fields.iter().flat_map(|(value, size)| value.to_le_bytes().into_iter().take(*size)).collect()
 }
 
 /// Start, length and E820 type of each range.
-fn memory_map(layout: &Layout) -> impl Iterator<Item = (u64, u64, u64)> {
+pub(super) fn memory_map(layout: &Layout) -> impl Iterator<Item = (u64, u64, u64)> {
     const USABLE: u64 = 1;
     const RESERVED: u64 = 2;
     let mut ranges = vec![(PhysAddr(0)..CONVENTIONAL_END, USABLE), (CONVENTIONAL_END..EXTENDED_START, RESERVED)];

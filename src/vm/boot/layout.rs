@@ -3,6 +3,7 @@
 //! ```text
 //! 0x0          the guest's RAM, up to 3 GiB; boot information at 0x9000, ACPI tables at 0xe0000
 //! end of RAM   the VMM's area: stubs, IDT, page tables, and per vCPU a GDT and TSS, a scratch page and two stacks
+//! 0xfe000000   the disk's registers
 //! 0xfec00000   I/O APIC, local APIC, KVM's own pages
 //! 4 GiB        the rest of the guest's RAM
 //! ```

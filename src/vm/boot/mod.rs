@@ -3,6 +3,7 @@
 mod acpi;
 mod handover;
 mod layout;
+mod linux;
 mod page_tables;
 mod start;
 
@@ -21,7 +22,7 @@ use crate::x86::Cpu;
 pub(super) fn load(guest: &Guest, image: &Image, layout: &Layout, ram: &Ram, has_xsave: bool) -> Result<Vec<Cpu>> {
     let name = image.path.display();
     let is_long_mode = matches!(image.protocol, Protocol::Elf64 | Protocol::Flat(CpuMode::Long));
-    let takes_handover = matches!(image.protocol, Protocol::Multiboot | Protocol::Pvh);
+    let takes_handover = matches!(image.protocol, Protocol::Multiboot | Protocol::Pvh | Protocol::Linux);
     if guest.ring == Ring::User && !is_long_mode {
         bail!(
             "{name} starts in ring 0, as its boot protocol says; only plain ELF64 and flat long-mode images can start in ring 3"
@@ -41,7 +42,7 @@ pub(super) fn load(guest: &Guest, image: &Image, layout: &Layout, ram: &Ram, has
     }
     let firmware =
         |addr: PhysAddr, bytes: &[u8]| if is_free(image, addr, bytes.len()) { ram.load(addr, bytes) } else { Ok(()) };
-    firmware(layout::ACPI_TABLES, &acpi::tables(guest.cpus))?;
+    firmware(layout::ACPI_TABLES, &acpi::tables(guest))?;
     if is_long_mode {
         return start::long_mode(guest, image, layout, ram, has_xsave);
     }
@@ -53,6 +54,7 @@ pub(super) fn load(guest: &Guest, image: &Image, layout: &Layout, ram: &Ram, has
         firmware(PhysAddr(addr), &word.to_le_bytes())?;
     }
     let mut cpu = match image.protocol {
+        Protocol::Linux => linux::load(guest, image, layout, ram)?,
         Protocol::Flat(CpuMode::Real) => start::real_mode(image.entry, firmware)?,
         _ => start::protected_mode(image.entry, layout, ram)?,
     };

@@ -26,6 +26,11 @@ pub(in crate::vm) fn create_interrupt_controllers(vm: &VmFd) -> Result<()> {
     vm.set_gsi_routing(&routes).context("KVM_SET_GSI_ROUTING failed")
 }
 
+/// Raises an edge-triggered interrupt.
+pub(super) fn pulse(vm: &VmFd, irq: u32) -> Result<(), kvm_ioctls::Error> {
+    vm.set_irq_line(irq, true).and_then(|()| vm.set_irq_line(irq, false))
+}
+
 /// Whether KVM answers an access of `size` bytes at `port` itself, which it does if one of its devices spans it all.
 pub(crate) fn is_kernel_port(port: u8, size: u8) -> bool {
     const DEVICES: [(u8, u8); 4] = [(0x20, 2), (0xa0, 2), (0x40, 4), (0x61, 4)];

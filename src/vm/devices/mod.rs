@@ -1,5 +1,6 @@
 //! The machine's devices, and the ports that lead to them.
 
+pub(super) mod disk;
 mod fw_cfg;
 mod interrupts;
 pub(super) mod power;
@@ -11,16 +12,19 @@ use std::sync::{Arc, Mutex};
 
 use kvm_ioctls::VmFd;
 
+use self::disk::Disk;
 use self::fw_cfg::FwCfg;
 pub(crate) use self::interrupts::is_kernel_port;
 pub(super) use self::interrupts::{TIMER_PIN, create_interrupt_controllers};
 use self::power::Power;
 pub(super) use self::serial::PORTS as SERIAL_PORTS;
 use self::serial::Serial;
-use super::Ending;
+use super::{Ending, Exit};
 use crate::addr::PhysAddr;
 use crate::config::Guest;
+use crate::error::{Context, Result};
 use crate::sync::lock;
+use crate::x86::Memory;
 
 const EXIT_PORT: u16 = 0xf4;
 /// Guests write here only to wait a moment.
@@ -39,17 +43,21 @@ pub(crate) struct Devices {
     pub serial: Serial,
     fw_cfg: Mutex<FwCfg>,
     power: Power,
+    disk: Option<Disk>,
+    vm: Arc<VmFd>,
     unclaimed: Mutex<(BTreeSet<Unclaimed>, Vec<String>)>,
 }
 
 impl Devices {
-    pub(super) fn new(vm: Arc<VmFd>, guest: &Guest, serial: Box<dyn Write + Send>) -> Self {
-        Self {
-            serial: Serial::new(vm, serial),
+    pub(super) fn new(vm: Arc<VmFd>, guest: &Guest, serial: Box<dyn Write + Send>) -> Result<Self> {
+        Ok(Self {
+            serial: Serial::new(vm.clone(), serial),
+            disk: guest.disk.as_ref().map(|path| Disk::open(path, guest.disk_writable)).transpose()?,
+            vm,
             fw_cfg: FwCfg::new(guest).into(),
             power: Power::new(),
             unclaimed: Mutex::default(),
-        }
+        })
     }
 
     pub(super) fn read_port(&self, port: u16, bytes: &mut [u8]) {
@@ -90,7 +98,35 @@ impl Devices {
         self.remember(Unclaimed::Port(port), || format!("port {port:#x}{device}"));
     }
 
-    pub(super) fn access_mmio(&self, addr: PhysAddr) {
+    fn disk_at(&self, addr: PhysAddr) -> Option<&Disk> {
+        self.disk.as_ref().filter(|_| addr.page() == disk::REGISTERS)
+    }
+
+    pub(super) fn read_mmio(&self, addr: PhysAddr, bytes: &mut [u8]) {
+        bytes.fill(0xff);
+        match self.disk_at(addr) {
+            Some(disk) => disk.read(addr.page_offset(), bytes),
+            None => self.access_mmio(addr),
+        }
+    }
+
+    pub(super) fn write_mmio(&self, addr: PhysAddr, bytes: &[u8]) -> Option<Exit> {
+        let Some(disk) = self.disk_at(addr) else {
+            self.access_mmio(addr);
+            return None;
+        };
+        disk.write(addr.page_offset(), bytes).then_some(Exit::DiskRequests)
+    }
+
+    /// Answers an [`Exit::DiskRequests`]. What the disk has read goes through `store`, one page at most at a time.
+    pub fn serve_disk(&self, memory: &impl Memory, store: impl Fn(PhysAddr, &[u8]) -> bool) -> Result<()> {
+        if self.disk.as_ref().is_some_and(|disk| disk.serve(memory, store)) {
+            interrupts::pulse(&self.vm, disk::IRQ).context("KVM_IRQ_LINE failed")?;
+        }
+        Ok(())
+    }
+
+    fn access_mmio(&self, addr: PhysAddr) {
         self.remember(Unclaimed::Page(addr.page()), || format!("address {addr}"));
     }
 

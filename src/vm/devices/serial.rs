@@ -21,7 +21,7 @@ impl Trigger for Line {
     type E = kvm_ioctls::Error;
 
     fn trigger(&self) -> Result<(), Self::E> {
-        self.0.set_irq_line(IRQ, true).and_then(|()| self.0.set_irq_line(IRQ, false))
+        super::interrupts::pulse(&self.0, IRQ)
     }
 }
 
@@ -56,6 +56,14 @@ impl Serial {
     /// Gives the guest as much of `input` as the FIFO has room for, and returns how much that was.
     pub fn receive(&self, input: &[u8]) -> usize {
         lock(&self.0).enqueue_raw_bytes(input).unwrap_or(0)
+    }
+
+    /// Whether a driver has opened the port. Until then, one that starts up would throw input away.
+    pub fn is_open(&self) -> bool {
+        const INTERRUPT_ON_INPUT: u8 = 1;
+        const READY_FOR_INPUT: u8 = 2;
+        let state = lock(&self.0).state();
+        state.interrupt_enable & INTERRUPT_ON_INPUT != 0 && state.modem_control & READY_FOR_INPUT != 0
     }
 
     pub fn flush(&self) {

@@ -28,6 +28,11 @@ impl Guest {
         Self { image: built(name), args: vec![], probes: vec![], config: String::new(), input: vec![], timeout: "60s" }
     }
 
+    /// An image whose name has no extension.
+    pub fn image(image: PathBuf) -> Self {
+        Self { image, ..Self::new("") }
+    }
+
     /// A guest of guest-tests/plain, which guestflow starts in `ring`.
     pub fn plain(name: &str, ring: Ring) -> Self {
         Self::new(name).flag("--ring", (ring as u8).to_string())

@@ -19,6 +19,7 @@ use crate::config::When;
 use crate::error::Result;
 use crate::probe::plan::{Captures, Role};
 use crate::recording::{Detail, Phase, PlaceId, SiteId, Unrecorded};
+use crate::symbols::Program;
 use crate::vm::Vcpu;
 use crate::x86::graph::Extent;
 use crate::x86::{Cpu, paging};
@@ -32,12 +33,14 @@ pub(crate) struct Firing<'e> {
     /// The hooks of the present hit that wait for its instruction to complete, and the registers before it.
     pending: Vec<Pending>,
     before: Cpu,
+    /// The user program that the present hit is in, and its slide.
+    pub(super) user: Option<(Arc<Program>, u64)>,
     /// Changes to the sites, which wait until the hit is over.
     spent: Vec<(PhysAddr, Arc<Hook>)>,
     exhausted: Vec<Arc<LiveModule>>,
     discovered: Vec<(Arc<Hook>, Arc<Extent>, VirtAddr)>,
     pairs: u64,
-    chain: Chain,
+    pub(super) chain: Chain,
     overhead: Duration,
     places: FxHashMap<(VirtAddr, bool), Option<PlaceId>>,
     places_valid_for: u64,
@@ -76,6 +79,7 @@ impl<'e> Firing<'e> {
             ticks: 0,
             pending: Vec::new(),
             before: Cpu::default(),
+            user: None,
             spent: Vec::new(),
             exhausted: Vec::new(),
             discovered: Vec::new(),
@@ -99,7 +103,13 @@ impl<'e> Firing<'e> {
 
     /// Execution has reached the instruction of `hooks`.
     pub fn before(&mut self, hooks: &[Arc<Hook>], vcpu: &Vcpu<'_>) {
-        let now = Moment { engine: self.engine, vcpu, cpu: &vcpu.cpu, entry: Some(&vcpu.cpu.general) };
+        self.user =
+            hooks.iter().find_map(|hook| Some((hook.probe.user_program()?.program.clone(), vcpu.cpu.pc() - hook.stop)));
+        let now =
+            Moment { engine: self.engine, vcpu, cpu: &vcpu.cpu, entry: Some(&vcpu.cpu.general), slide: self.slide() };
+        if !hooks.is_empty() {
+            self.observe(&vcpu.cpu);
+        }
         let mut call = None;
         self.pending.clear();
         for hook in hooks.iter().filter(|hook| !hook.probe.module.is_exhausted()) {
@@ -124,7 +134,7 @@ impl<'e> Firing<'e> {
                 _ => {}
             }
         }
-        if !self.pending.is_empty() {
+        if !self.pending.is_empty() || self.user.is_some() {
             self.before.clone_from(&vcpu.cpu);
         }
     }
@@ -135,7 +145,7 @@ impl<'e> Firing<'e> {
             return;
         }
         let (mut pending, before) = (std::mem::take(&mut self.pending), self.before.clone());
-        let now = Moment { engine: self.engine, vcpu, cpu, entry: Some(&before.general) };
+        let now = Moment { engine: self.engine, vcpu, cpu, entry: Some(&before.general), slide: self.slide() };
         let then = Moment { cpu: &before, ..now };
         for Pending { hook, pair } in pending.drain(..).filter(|pending| !pending.hook.probe.module.is_exhausted()) {
             match (&hook.point.role, hook.second, pair) {
@@ -177,6 +187,10 @@ impl<'e> Firing<'e> {
             self.engine.discover(&jump, &from, target, cpu)?;
         }
         self.exhausted.drain(..).try_for_each(|module| self.engine.disable(&module, || module.is_exhausted()))
+    }
+
+    fn slide(&self) -> u64 {
+        self.user.as_ref().map_or(0, |(_, slide)| *slide)
     }
 
     /// False if `hook` fires only once, and has.

@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use iced_x86::FlowControl;
+
 use super::{Firing, Shot};
 use crate::addr::{PhysAddr, VirtAddr};
 use crate::config::When;
@@ -12,13 +14,26 @@ use crate::probe::live::capture::Moment;
 use crate::probe::live::subscriber::UserData;
 use crate::probe::plan::{Captures, Role};
 use crate::recording::{Detail, Phase, SiteId, Unrecorded};
+use crate::symbols::Thunk;
 use crate::x86::graph::{Departure, Extent};
 use crate::x86::{Cpu, paging};
 
 impl Firing<'_> {
     fn slot(&self, hook: &Hook, cpu: &Cpu, below_top: u64) -> SlotKey {
         let slot = cpu.stack_top() + below_top.wrapping_neg();
+        if let Some(task) = self.context.running.task.as_ref().filter(|_| self.user.is_some()) {
+            // A fork or the swap moves a user stack in physical memory, so the thread and the virtual address stand in.
+            return (hook.probe.id, PhysAddr(slot.0 ^ u64::from(task.tid) << 42));
+        }
         (hook.probe.id, paging::translate(cpu, &self.engine.view(), slot).unwrap_or(PhysAddr(slot.0)))
+    }
+
+    /// The instruction of `hooks` has faulted. In a user program that is routine paging, and the retry is no new call.
+    pub fn expect_retry(&self, hooks: &[Arc<Hook>]) {
+        let is_call = |hook: &&Arc<Hook>| matches!(hook.point.role, Role::Entry(_)) && hook.probe.pairs_calls;
+        for hook in hooks.iter().filter(is_call).filter(|_| self.user.is_some()) {
+            self.engine.calls.jump(self.slot(hook, &self.before, 0), Jump::Loop);
+        }
     }
 
     /// `shared` is the call's place among the others, once any probe has recorded it: all its records get the same id.
@@ -107,8 +122,12 @@ impl Firing<'_> {
         now: Moment<'_>,
     ) {
         let (calls, key) = (&self.engine.calls, self.slot(hook, then.cpu, 0));
+        let (departure, reached) = match departure {
+            Some(Departure::Unknown) => self.past_thunk(then.cpu, now.cpu),
+            known => (known, now.cpu.pc()),
+        };
         // The code may be running at an alias of the address at which it is probed.
-        let target = now.cpu.pc() + (hook.point.addr - then.cpu.pc());
+        let target = reached + (hook.point.addr - then.cpu.pc());
         let is_unknown = departure == Some(Departure::Unknown);
         if departure != Some(Departure::Return) && (extent.contains(target) || hook.when() == When::Call) {
             let goes_on = if target == extent.entry {
@@ -139,6 +158,22 @@ impl Firing<'_> {
             let shot = (call.recorded.is_some() && self.claims(&entry))
                 .then(|| Shot { captures, ..Shot::new(&entry, site, Phase::Return) });
             self.leave(Some(call), shot, Moment { entry: Some(&registers), ..now });
+        }
+    }
+
+    /// What an indirect jump has come to. Linux sends it through a thunk, or patches it into a return.
+    fn past_thunk(&self, then: &Cpu, now: &Cpu) -> (Option<Departure>, VirtAddr) {
+        let (next, _) = crate::x86::fetch(now, &self.engine.view());
+        let was_fence = || crate::x86::fetch(then, &self.engine.view()).0.flow_control() == FlowControl::Next;
+        match self.engine.program.thunk(now.pc()) {
+            // In the thunk's place, the kernel may put `lfence` and a plain indirect jump.
+            None if next.is_jmp_near_indirect() && next.op0_register().is_gpr64() && was_fence() => {
+                (Some(Departure::Unknown), VirtAddr(now.get(next.op0_register())))
+            }
+            Some(Thunk::Through(register)) => (Some(Departure::Unknown), VirtAddr(now.get(register))),
+            Some(Thunk::Return) => (Some(Departure::Return), now.pc()),
+            _ if now.stack_top() == then.stack_top() + 8 => (Some(Departure::Return), now.pc()),
+            _ => (Some(Departure::Unknown), now.pc()),
         }
     }
 

@@ -19,6 +19,9 @@ impl Firing<'_> {
         let (engine, hook, spec) = (self.engine, shot.hook, &shot.hook.probe.spec);
         let (mut row, mut room) = (Row::new(self.index, shot.site, hook.point.addr, hook.place), Room::default());
         row.details = shot.details;
+        let is_past_prologue = hook.stop != hook.point.addr && now.cpu.pc() == hook.stop;
+        let at_entry = is_past_prologue.then(|| Cpu { rip: hook.point.addr.0, ..now.cpu.clone() });
+        let now = Moment { cpu: at_entry.as_ref().unwrap_or(now.cpu), ..now };
         for capture in &shot.captures.values {
             let value = room.admit(capture.compiled.expr.evaluate(&now).unwrap_or_else(Value::Fault));
             row.values.extend(capture.field.get().map(|field| (*field, value)));
@@ -58,7 +61,16 @@ impl Firing<'_> {
         if depth == 0 {
             return;
         }
-        let addrs = self.engine.program.unwind(cpu, &self.engine.view(), depth);
+        let (modules, view) = (self.engine.places.modules(), self.engine.view());
+        let addrs = match &self.user {
+            Some((program, slide)) => program.unwind_moved(*slide, cpu, &view, depth),
+            None => self.engine.program.unwind_through(
+                &Vec::from_iter(modules.iter().map(|module| &**module)),
+                cpu,
+                &view,
+                depth,
+            ),
+        };
         let frames =
             Vec::from_iter(addrs.into_iter().enumerate().map(|(index, addr)| (addr, self.place(addr, index > 0))));
         match self.engine.recorder.stack(&frames) {
@@ -69,6 +81,9 @@ impl Firing<'_> {
 
     pub(in crate::probe::live) fn place(&mut self, addr: VirtAddr, is_return_address: bool) -> Option<PlaceId> {
         const MAX_CACHED: usize = 1 << 16;
+        if let Some((program, slide)) = &self.user {
+            return self.engine.place_in(program, addr + slide.wrapping_neg(), is_return_address);
+        }
         let changes = self.engine.places.changes();
         if std::mem::replace(&mut self.places_valid_for, changes) != changes || self.places.len() > MAX_CACHED {
             self.places.clear();

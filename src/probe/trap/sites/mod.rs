@@ -2,6 +2,7 @@
 //!
 //! Everything changes under a [`Hold`], so a vCPU never sees the table change while it handles an exit.
 
+mod cover;
 mod patch;
 mod watch;
 
@@ -34,6 +35,8 @@ pub(crate) enum Tenant {
     Gate(u32),
     /// An `lidt`, after which the #GP handler may be another.
     IdtLoad,
+    /// A stop for the sake of the guest's [`Os`](crate::probe::os::Os), which tells its stops apart by the number.
+    Os(u64),
 }
 
 impl Tenant {
@@ -45,6 +48,7 @@ impl Tenant {
         match (self, other) {
             (Self::Hook(one), Self::Hook(other)) => Arc::ptr_eq(one, other),
             (Self::Gate(one), Self::Gate(other)) => one == other,
+            (Self::Os(one), Self::Os(other)) => one == other,
             _ => false,
         }
     }
@@ -68,6 +72,7 @@ struct Table {
     /// The guest's own byte under each patch.
     originals: BTreeMap<PhysAddr, u8>,
     step: Step,
+    cover: cover::Cover,
 }
 
 #[derive(Default)]
@@ -247,7 +252,7 @@ impl Sites {
             let shields = self.patch.collides(addr, own) && table.originals.contains_key(&(addr + u64::MAX));
             let is_wanted = shields
                 || table.step.traps.contains(&addr)
-                || is_live && table.tenants.contains_key(&Location::Memory(addr));
+                || is_live && table.tenants.contains_key(&Location::Memory(addr)) && !table.cover.bares(addr);
             if is_wanted && !table.step.bare.contains(&addr) {
                 if table.originals.insert(addr, own).is_none() {
                     ram.write(addr, &[self.patch.opcode()]);

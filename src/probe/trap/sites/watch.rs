@@ -18,14 +18,14 @@ use crate::x86::Memory;
 const MAX_HIDDEN_EXITS: u32 = 20_000;
 
 impl Sites {
-    fn settle_page(&self, table: &mut Table, ram: &Ram, page: PhysAddr) -> Result<()> {
+    pub(super) fn settle_page(&self, table: &mut Table, ram: &Ram, page: PhysAddr) -> Result<()> {
         for addr in Vec::from_iter(table.sites(page..page + PAGE_SIZE)) {
             self.settle(table, ram, addr);
         }
         let state = &table.pages[&page];
         ram.protect(
             page,
-            if state.opened.is_some() || state.is_unguarded {
+            if state.opened.is_some() || state.is_unguarded || state.is_live && table.cover.opens(page) {
                 Access::All
             } else if state.is_live {
                 Access::Read
@@ -37,17 +37,18 @@ impl Sites {
 
     pub fn is_hidden(&self, pages: &[PhysAddr]) -> bool {
         let table = lock(&self.table);
-        pages.iter().any(|page| table.pages.get(page).is_some_and(|page| !page.is_live))
+        pages.iter().any(|page| table.pages.get(page).is_some_and(|page| !page.is_live) && !table.cover.pins(*page))
     }
 
     /// Counts an exit for data on `pages`, and says whether one of them should now go live.
     pub fn has_worn_out(&self, pages: &[PhysAddr]) -> bool {
         let mut table = lock(&self.table);
         pages.iter().any(|page| {
-            table.pages.get_mut(page).filter(|page| !page.is_live && !page.is_foreign).is_some_and(|page| {
-                page.hidden_exits += 1;
-                page.hidden_exits >= MAX_HIDDEN_EXITS
-            })
+            !table.cover.pins(*page)
+                && table.pages.get_mut(page).filter(|page| !page.is_live && !page.is_foreign).is_some_and(|page| {
+                    page.hidden_exits += 1;
+                    page.hidden_exits >= MAX_HIDDEN_EXITS
+                })
         })
     }
 
@@ -56,7 +57,9 @@ impl Sites {
         self.change(hold, |table| {
             for &page in code.iter().chain(data) {
                 let is_due = |state: &&mut Page| {
-                    !state.is_live && (code.contains(&page) || state.hidden_exits >= MAX_HIDDEN_EXITS)
+                    !table.cover.pins(page)
+                        && !state.is_live
+                        && (code.contains(&page) || state.hidden_exits >= MAX_HIDDEN_EXITS)
                 };
                 let Some(state) = table.pages.get_mut(&page).filter(is_due) else { continue };
                 (state.is_live, state.hidden_exits) = (true, 0);

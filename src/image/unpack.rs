@@ -1,0 +1,52 @@
+//! The compression formats that Linux kernels and their modules come in.
+
+use std::io::{self, Read};
+
+use crate::error::{Context, Result, bail};
+use crate::units;
+
+const GZIP: &[u8] = &[0x1f, 0x8b];
+const XZ: &[u8] = b"\xfd7zXZ\0";
+const LZ4_LEGACY: &[u8] = &[0x02, 0x21, 0x4c, 0x18];
+const ZSTD: &[u8] = &[0x28, 0xb5, 0x2f, 0xfd];
+
+/// What a block of LZ4's legacy format unpacks to, unless it is the last.
+const LZ4_BLOCK: usize = 8 << 20;
+const MAX_XZ_MEMORY_KIB: u32 = 256 << 10;
+
+/// The contents of the stream that `packed` starts with, unless they are longer than `limit`.
+pub(crate) fn unpack(packed: &[u8], limit: u64) -> Result<Vec<u8>> {
+    let read = |stream: &mut dyn Read| {
+        let mut bytes = Vec::new();
+        stream.take(limit + 1).read_to_end(&mut bytes).map(|_| bytes)
+    };
+    let unpacked = if packed.starts_with(GZIP) {
+        read(&mut flate2::bufread::GzDecoder::new(packed))
+    } else if packed.starts_with(XZ) {
+        read(&mut lzma_rust2::XzReader::new_mem_limit(packed, false, MAX_XZ_MEMORY_KIB))
+    } else if packed.starts_with(ZSTD) {
+        zstd::Decoder::with_buffer(packed).and_then(|stream| read(&mut stream.single_frame()))
+    } else if let Some(blocks) = packed.strip_prefix(LZ4_LEGACY) {
+        lz4_legacy(blocks, limit)
+    } else {
+        bail!("it is not compressed with gzip, xz, lz4 or zstd; give the uncompressed ELF file");
+    };
+    let bytes = unpacked.context("its compressed data is truncated or damaged; copy it again")?;
+    if bytes.len() as u64 > limit {
+        bail!("it unpacks to more than the limit of {}", units::size(limit));
+    }
+    Ok(bytes)
+}
+
+/// The format has no end mark, and the kernel's build appends the unpacked size.
+fn lz4_legacy(mut rest: &[u8], limit: u64) -> io::Result<Vec<u8>> {
+    let (mut bytes, mut block) = (Vec::new(), vec![0; LZ4_BLOCK]);
+    while let Some((length, tail @ [_, ..])) = rest.split_first_chunk().filter(|_| bytes.len() as u64 <= limit) {
+        let packed;
+        (packed, rest) =
+            tail.split_at_checked(u32::from_le_bytes(*length) as usize).ok_or(io::ErrorKind::UnexpectedEof)?;
+        let size = lz4_flex::block::decompress_into(packed, &mut block);
+        bytes.extend_from_slice(&block[..size.map_err(|cause| io::Error::other(cause.to_string()))?]);
+    }
+    Ok(bytes)
+}

@@ -1,0 +1,238 @@
+//! Probes in user space. Their patches lie in the page cache, so they follow what the kernel does with its pages.
+
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+
+use super::guard::{Cover, Guards};
+use super::{Stopped, address};
+use crate::addr::{PAGE_SIZE, PhysAddr, VirtAddr};
+use crate::error::Result;
+use crate::probe::plan::Part;
+use crate::recording::ImageInfo;
+use crate::symbols::Program;
+use crate::sync::lock;
+use crate::vm::Vcpu;
+
+const MAX_FILE_NAME: usize = 256;
+
+#[derive(Clone, Copy)]
+pub(super) enum Use {
+    /// Maps pages of a file, for the fault that its first argument describes.
+    Map,
+    /// Reads the file that is its first argument.
+    Read,
+    /// Reads the file that its first argument points to.
+    ReadRequest,
+    /// Takes the folio that is its second argument out of the cache.
+    Evict,
+    /// Has copied the second folio to the first, which replaces it.
+    Migrate,
+    /// Starts or ends writing the folio to its disk.
+    WriteBack(bool),
+}
+
+/// The first three are essential; kernels differ in which of the others they have.
+pub(super) const STOPS: &[(&str, Use)] = &[
+    ("filemap_map_pages", Use::Map),
+    ("finish_fault", Use::Map),
+    ("filemap_unaccount_folio", Use::Evict),
+    ("folio_migrate_flags", Use::Migrate),
+    ("__folio_start_writeback", Use::WriteBack(true)),
+    ("folio_end_writeback", Use::WriteBack(false)),
+    ("filemap_read", Use::ReadRequest),
+    ("shmem_file_read_iter", Use::ReadRequest),
+    ("do_splice", Use::Read),
+    ("do_splice_direct", Use::Read),
+    ("splice_file_to_pipe", Use::Read),
+    ("vfs_copy_file_range", Use::Read),
+];
+
+/// A stretch of an address space that holds code from a probed file.
+pub(super) struct Mapping {
+    name: String,
+    cache: VirtAddr,
+    start: VirtAddr,
+    size: u64,
+    file_offset: u64,
+}
+
+/// A page of the cache that has sites.
+#[derive(Clone)]
+struct Frame {
+    /// The program, and the page's address as that was linked.
+    name: String,
+    page: VirtAddr,
+    /// The file's `address_space`.
+    cache: VirtAddr,
+    is_being_written: bool,
+}
+
+/// Offsets in the kernel's structures.
+struct Layout {
+    fault_area: u64,
+    fault_flags: u64,
+    area_start: u64,
+    area_end: u64,
+    area_flags: u64,
+    area_page: u64,
+    area_file: u64,
+    file_cache: u64,
+    file_entry: u64,
+    entry_name: u64,
+    page_head: u64,
+    page_size: u64,
+    /// The variable that holds the address of the first `struct page`.
+    pages: VirtAddr,
+}
+
+pub(super) struct Programs {
+    layout: Layout,
+    /// It changes under a hold, and its lock is never kept while waiting for one.
+    frames: Mutex<BTreeMap<PhysAddr, Frame>>,
+}
+
+impl Programs {
+    /// `None` if the kernel lacks a type or a function that is needed.
+    pub fn new(kernel: &Program) -> Option<Self> {
+        STOPS[..3].iter().try_for_each(|(name, _)| address(kernel, name).map(drop))?;
+        let area = |member| kernel.member_offset("vm_area_struct", member);
+        let layout = Layout {
+            fault_area: kernel.member_offset("vm_fault", "vma")?,
+            fault_flags: kernel.member_offset("vm_fault", "flags")?,
+            area_start: area("vm_start")?,
+            area_end: area("vm_end")?,
+            area_flags: area("vm_flags")?,
+            area_page: area("vm_pgoff")?,
+            area_file: area("vm_file")?,
+            file_cache: kernel.member_offset("file", "f_mapping")?,
+            file_entry: kernel.member_offset("file", "f_path.dentry")?,
+            entry_name: kernel.member_offset("dentry", "d_name.name")?,
+            page_head: kernel.member_offset("page", "compound_head")?,
+            page_size: kernel.struct_size("page").filter(|size| (1..PAGE_SIZE).contains(size))?,
+            pages: address(kernel, "vmemmap_base")?,
+        };
+        Some(Self { layout, frames: Mutex::default() })
+    }
+
+    pub fn reached(&self, what: Use, guards: &Guards, at: Stopped<'_>, vcpu: &mut Vcpu<'_>) -> Result<()> {
+        let engine = at.engine;
+        match what {
+            Use::Map => self
+                .mapping(at)
+                .map_or(Ok(()), |mapping| guards.raise(Cover { maps: Some(mapping), ..Cover::default() }, at, vcpu)),
+            Use::Read | Use::ReadRequest => {
+                let file = if matches!(what, Use::Read) { Some(at.argument(0)) } else { at.pointer(at.argument(0)) };
+                let cache = file.and_then(|file| at.pointer(file + self.layout.file_cache));
+                let hidden = self.frames_where(|_, frame| Some(frame.cache) == cache);
+                if hidden.is_empty() { Ok(()) } else { guards.raise(Cover { hidden, ..Cover::default() }, at, vcpu) }
+            }
+            Use::Evict | Use::Migrate => {
+                for old in self.frames_of(at, at.argument(1)) {
+                    let hold = engine.vm.crew.hold();
+                    let Some(frame) = lock(&self.frames).remove(&old) else { continue };
+                    engine.vacate_page(&hold, old)?;
+                    let moved_by = (at.argument(0) - at.argument(1)) as i64 / self.layout.page_size as i64;
+                    let new = old + (moved_by as u64).wrapping_mul(PAGE_SIZE);
+                    let mut bytes = [0; PAGE_SIZE as usize];
+                    // The copy has the patches in it.
+                    if matches!(what, Use::Migrate)
+                        && crate::x86::Memory::read(&engine.vm.ram, old, &mut bytes)
+                        && engine.vm.ram.load(new, &bytes).is_ok()
+                    {
+                        engine.arm_page(&hold, &frame.name, frame.page, new)?;
+                        lock(&self.frames).insert(new, frame);
+                    } else if !lock(&self.frames).values().any(|other| other.name == frame.name) {
+                        drop(hold);
+                        engine.part(&frame.name, false).inspect(|part| engine.announce("unload", &describe(part)));
+                    }
+                }
+                Ok(())
+            }
+            Use::WriteBack(starts) => self.frames_of(at, at.argument(0)).into_iter().try_for_each(|addr| {
+                let hold = engine.vm.crew.hold();
+                let was = lock(&self.frames)
+                    .get_mut(&addr)
+                    .map(|frame| std::mem::replace(&mut frame.is_being_written, starts));
+                if was == Some(!starts) { engine.sites.pin(&hold, &engine.vm.ram, &[addr], starts) } else { Ok(()) }
+            }),
+        }
+    }
+
+    fn frames_where(&self, chosen: impl Fn(PhysAddr, &Frame) -> bool) -> Vec<PhysAddr> {
+        lock(&self.frames).iter().filter(|(addr, frame)| chosen(**addr, frame)).map(|(addr, _)| *addr).collect()
+    }
+
+    fn frames_of(&self, at: Stopped<'_>, folio: VirtAddr) -> Vec<PhysAddr> {
+        let Some(first) = at.pointer(self.layout.pages) else { return Vec::new() };
+        self.frames_where(|addr, _| {
+            let page = first + addr.0 / PAGE_SIZE * self.layout.page_size;
+            // The later pages of a large folio point to the first, with the lowest bit set.
+            page == folio || at.pointer(page + self.layout.page_head) == Some(folio + 1)
+        })
+    }
+
+    /// Where the fault that is being served lies, if that is in the code of a probed program.
+    fn mapping(&self, at: Stopped<'_>) -> Option<Mapping> {
+        const WRITE: u64 = 1;
+        const EXECUTABLE: u64 = 4;
+        let (layout, fault) = (&self.layout, at.argument(0));
+        let area = at.pointer(fault + layout.fault_area)?;
+        at.number(area + layout.area_flags, 8).filter(|flags| flags & EXECUTABLE != 0)?;
+        // A write gets a private copy, which is not in the cache.
+        at.number(fault + layout.fault_flags, 4).filter(|flags| flags & WRITE == 0)?;
+        let file = at.pointer(area + layout.area_file)?;
+        let name = at.text(at.pointer(at.pointer(file + layout.file_entry)? + layout.entry_name)?, MAX_FILE_NAME);
+        at.engine.part(&name, false)?;
+        let start = at.pointer(area + layout.area_start)?;
+        Some(Mapping {
+            name,
+            cache: at.pointer(file + layout.file_cache)?,
+            start,
+            size: at.pointer(area + layout.area_end)? - start,
+            file_offset: at.number(area + layout.area_page, 8)?.wrapping_mul(PAGE_SIZE),
+        })
+    }
+
+    /// Arms the pages of `mapping` that are mapped by now.
+    pub fn arm(&self, mapping: &Mapping, at: Stopped<'_>) -> Result<()> {
+        let (engine, name) = (at.engine, &mapping.name);
+        let Some(part) = engine.part(name, false) else { return Ok(()) };
+        let segments = part.program.image.segments.iter().filter(|segment| segment.executable);
+        let pages = engine.probed_pages(name);
+        for (segment, page) in segments.flat_map(|segment| pages.iter().map(move |page| (segment, *page))) {
+            let start = page.max(segment.virt);
+            let Some(offset) = segment.offset_of(start).filter(|_| start.page() == page) else { continue };
+            let code = segment.bytes.get(offset as usize..).unwrap_or_default();
+            let code = &code[..code.len().min((PAGE_SIZE - start.page_offset()) as usize)];
+            let Some(in_file) = part.program.file_offset(start) else { continue };
+            let distance = in_file.wrapping_sub(mapping.file_offset);
+            let addr = mapping.start + distance;
+            let Some(frame) = at.physical(addr).filter(|_| distance < mapping.size).map(PhysAddr::page) else {
+                continue;
+            };
+            if lock(&self.frames).contains_key(&frame) {
+                continue;
+            } else if at.bytes(addr, code.len()) != code {
+                engine.recorder.note(format!(
+                    "the guest ran a `{name}` that differs from the file given; such code was not probed"
+                ));
+                continue;
+            }
+            let is_first = self.frames_where(|_, frame| frame.name == *name).is_empty();
+            let hold = engine.vm.crew.hold();
+            let new = Frame { name: name.clone(), page, cache: mapping.cache, is_being_written: false };
+            if lock(&self.frames).insert(frame, new).is_none() {
+                engine.arm_page(&hold, name, page, frame)?;
+            }
+            drop(hold);
+            if is_first {
+                engine.announce("load", &describe(&part));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn describe(part: &Part) -> ImageInfo {
+    ImageInfo { name: part.name.clone(), ..part.program.image.describe() }
+}

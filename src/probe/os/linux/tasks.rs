@@ -1,0 +1,78 @@
+//! Which task a vCPU runs.
+
+use std::sync::Mutex;
+
+use iced_x86::Register;
+
+use super::{Stopped, address};
+use crate::addr::{PAGE_SIZE, VirtAddr};
+use crate::probe::os::Running;
+use crate::recording::Task;
+use crate::symbols::Program;
+use crate::sync::lock;
+use crate::x86::Cpu;
+
+const COMM_LENGTH: usize = 16;
+
+pub(super) struct Tasks {
+    /// The offset of the pointer to the current task in the per-CPU area.
+    current: u64,
+    // Offsets in `task_struct`.
+    tgid: u64,
+    pid: u64,
+    comm: u64,
+    vcpus: Vec<Mutex<Seen>>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Seen {
+    /// The per-CPU area, since GS is the user's outside the kernel.
+    area: Option<VirtAddr>,
+    /// The tasks of the last switch. The kernel goes on calling the first current for a moment.
+    switch: Option<(VirtAddr, VirtAddr)>,
+}
+
+impl Tasks {
+    pub fn new(kernel: &Program, vcpus: u32) -> Option<Self> {
+        let member = |name| kernel.member_offset("task_struct", name);
+        Some(Self {
+            // Where there is a `pcpu_hot`, the pointer is its first member.
+            current: address(kernel, "current_task").or_else(|| address(kernel, "pcpu_hot"))?.0,
+            tgid: member("tgid")?,
+            pid: member("pid")?,
+            comm: member("comm")?,
+            vcpus: (0..vcpus).map(|_| Mutex::default()).collect(),
+        })
+    }
+
+    pub fn current(&self, at: Stopped<'_>, vcpu: u32) -> Option<Running> {
+        let (mut seen, gs) = (lock(&self.vcpus[vcpu as usize]), at.cpu.segment(Register::GS).base);
+        if at.cpu.ring() == 0 && gs >> 63 == 1 {
+            seen.area = Some(VirtAddr(gs));
+        }
+        let pointer = seen.area? + self.current;
+        let through = |at: Stopped<'_>| {
+            let current = at.pointer(pointer)?;
+            self.describe(at, seen.switch.filter(|(from, _)| *from == current).map_or(current, |(_, to)| to))
+        };
+        // With page-table isolation, the tables that map the kernel lie a page below the user's.
+        through(at).or_else(|| through(Stopped { cpu: &Cpu { cr3: at.cpu.cr3 & !PAGE_SIZE, ..at.cpu.clone() }, ..at }))
+    }
+
+    /// At the entry of `__switch_to`.
+    pub fn switch(&self, at: Stopped<'_>, vcpu: u32) -> Option<Running> {
+        lock(&self.vcpus[vcpu as usize]).switch = Some((at.argument(0), at.argument(1)));
+        self.describe(at, at.argument(1))
+    }
+
+    fn describe(&self, at: Stopped<'_>, task: VirtAddr) -> Option<Running> {
+        let id = |offset| at.number(task + offset, 4).map(|id| id as u32);
+        let (pid, tid) = (id(self.tgid)?, id(self.pid)?);
+        Some(Running {
+            task: Some(Task { pid, tid, comm: at.text(task + self.comm, COMM_LENGTH) }),
+            // A later task may get the same memory.
+            identity: task.0 ^ u64::from(tid) << 42,
+            space: at.cpu.page_table_root().page(),
+        })
+    }
+}

@@ -1,0 +1,31 @@
+//! Damaged kernels and modules are refused or read, but never panic or hang.
+
+use super::images::{COMPRESSORS, packed};
+use super::{FORMATS, build, load};
+use crate::config::Guest;
+use crate::symbols::Program;
+use crate::symbols::tests::damage::survive_loading;
+
+#[test]
+fn damaged_kernels() {
+    for is_new in FORMATS {
+        let shop = build(is_new);
+        survive_loading(&shop, "guest", || Program::load(&shop.guest()));
+    }
+}
+
+#[test]
+fn damaged_payloads() {
+    let shop = build(true);
+    for compressor in COMPRESSORS {
+        shop.write("vmlinuz", packed(&shop, compressor));
+        survive_loading(&shop, "vmlinuz", || Program::load(&Guest::new(shop.path("vmlinuz"))));
+    }
+}
+
+#[test]
+fn damaged_modules() {
+    let shop = build(true);
+    let kernel = load(&shop);
+    survive_loading(&shop, "module.ko", || Program::load_module(&shop.path("module.ko"))?.imagine(&kernel));
+}

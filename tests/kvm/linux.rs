@@ -1,0 +1,255 @@
+//! Distribution kernels, from their first instruction to power-off.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::path::{Path, PathBuf};
+
+use serde_json::Value;
+
+use crate::harness::{Guest, Process, Run, Trial, assert_contains, guestflow, host, number, skip_unless};
+
+/// The kernel is told that its TSC is several times as fast as it is. Its timer then leaves time for work in a rig.
+const OPTIONS: &str = "quiet cryptomgr.notests no-kvmclock tsc=reliable tsc_early_khz=20000000";
+const WORKERS: u64 = 4;
+const ENOENT: i64 = -2;
+
+pub fn tests() -> Vec<Trial> {
+    tests![
+        is_traced_from_boot_to_power_off["cloud", "generic"],
+        gives_exact_counts_in_a_short_run,
+        a_vmlinux_that_panics_ends_with_a_crash,
+        is_refused_where_ring_0_is_emulated,
+    ]
+}
+
+/// What guest-tests/linux/build has made.
+fn built(path: impl AsRef<Path>) -> PathBuf {
+    let folder = std::env::var_os("GUESTFLOW_LINUX");
+    skip_unless(folder.is_some(), "GUESTFLOW_LINUX names no guests; scripts/test builds them");
+    Path::new(&folder.unwrap()).join(path)
+}
+
+fn machine(image: impl AsRef<Path>) -> Guest {
+    skip_unless(!host().emulates_ring0, "this host emulates ring 0, so Linux runs in the rigs alone");
+    Guest::image(built(image)).timeout("900s").flag("--cmdline", OPTIONS)
+}
+
+/// Emulated VT-x is slow enough for one short boot only.
+fn is_slow() -> bool {
+    std::env::var("GUESTFLOW_PLACE").is_ok_and(|place| place == "intel")
+}
+
+/// Boots, and has `commands` typed into its shell, then `health` and `last`.
+fn linux(kernel: &str, commands: &str, last: &str) -> Guest {
+    machine(Path::new(kernel).join("vmlinuz"))
+        .input(format!("{commands}; health; stty onlcr; {last}\n"))
+        .flag("--initrd", built(kernel).join("initrd"))
+        .flag("--kernel-modules", built(kernel).join("modules"))
+        .flag("--program", built("workload"))
+        .flag("--program", built("workload-pie"))
+        .probe("at = 'start_kernel'")
+        .probe(
+            "name = 'open', at = 'do_sys_openat2', when = 'call', if = 'comm == \"workload\"', \
+             capture = ['path=str(filename)', 'how->flags'], capture_return = ['retval'], stack = 8",
+        )
+}
+
+fn lines(run: &Run, args: &[&str]) -> Vec<Value> {
+    run.ask(args).lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+fn assert_healthy(run: &Run) {
+    assert_contains(&run.stdout, &["tainted=0"]);
+    for complaint in ["WARNING:", "BUG:", "Oops", "Call Trace", "ftrace failed", "FAILED"] {
+        assert!(!run.stdout.contains(complaint), "{}", **run);
+    }
+    assert_eq!(run.info["notes"], serde_json::json!([]));
+    assert_eq!(run.account("start_kernel", ["hits"]), [1]);
+}
+
+/// One boot serves all checks, since a boot in a rig takes long.
+fn is_traced_from_boot_to_power_off(kernel: &str) {
+    skip_unless(!is_slow(), "this rig is too slow for the long run");
+    let commands = format!(
+        "open-paths 250 5; dd if=/proc/kallsyms of=/dev/vda bs=1M iflag=fullblock conv=fsync; \
+         {MODULE_COMMANDS}; bystander call 3; workload call 5; workload-pie call 7; \
+         cat /bin/workload-pie | md5sum; md5sum /bin/workload-pie; workload-pie call 2"
+    );
+    let disk = tempfile::NamedTempFile::new().unwrap();
+    disk.as_file().set_len(16 << 20).unwrap();
+    let run = with_module_probes(linux(kernel, &commands, "exit"))
+        .flag("--disk", disk.path())
+        .config("[guest]\ndisk_writable = true\n")
+        .cpus(2)
+        .probe("name = 'all', at = ['vfs_*', '__x64_sys_*'], when = 'call'")
+        .probe(
+            "name = 'fixed', at = 'workload:triple', when = 'call', capture = ['number'], capture_return = ['retval']",
+        )
+        .probe(
+            "name = 'moved', at = 'workload-pie:triple', when = 'call', stack = 2, \
+             capture = ['number', 'so_far=i64[calls_so_far]'], capture_return = ['retval']",
+        )
+        .run();
+    run.assert_end("power-off", 0);
+    assert_healthy(&run);
+    check_opens(&run, 250, 2);
+    check_symbols(&run, kernel, disk.path());
+    check_pairs(&run);
+    check_module(&run);
+    check_programs(&run);
+}
+
+fn gives_exact_counts_in_a_short_run() {
+    skip_unless(is_slow(), "the long run covers it here");
+    let run = with_module_probes(linux(
+        "cloud",
+        &format!("open-paths 10 5; {MODULE_COMMANDS}; workload-pie call 3"),
+        "reboot -f",
+    ))
+    .probe("at = 'workload-pie:triple', when = 'call'")
+    .run();
+    run.assert_end("reset", 0);
+    assert_healthy(&run);
+    check_opens(&run, 10, 1);
+    check_module(&run);
+    assert_eq!(run.account("workload-pie:triple", ["hits"]), [2 * 3 * WORKERS]);
+}
+
+fn check_opens(run: &Run, each: u64, vcpus: usize) {
+    let all = run.json(&["--probe", "open"]);
+    let returns = all.iter().filter(|record| record["phase"] == "return");
+    let results: HashMap<_, _> = returns.map(|record| (number(&record["id"]), record)).collect();
+    let is_known =
+        |record: &&Value| record["values"]["path"].as_str().is_some_and(|path| path.starts_with("/tmp/known-"));
+    let describe = |enter: &Value| {
+        let (path, exit) = (enter["values"]["path"].as_str().unwrap(), results[&number(&enter["id"])]);
+        assert_eq!([&exit["pid"], &exit["tid"], &enter["tid"]], [&enter["pid"]; 3]);
+        let mut stack = enter["stack"].as_array().unwrap().iter().filter_map(|frame| frame["symbol"].as_str());
+        assert!(stack.any(|symbol| symbol.starts_with("do_syscall_64")), "{enter}");
+        let result: i64 = exit["values"]["retval"].as_str().unwrap().parse().unwrap();
+        (path.to_owned(), number(&enter["pid"]), result)
+    };
+    let mut seen = Vec::from_iter(all.iter().filter(is_known).map(describe));
+    let mut expected = Vec::new();
+    for worker in 0..WORKERS {
+        let (pid, first) = (run.said(&format!("pid.{worker}")), run.said(&format!("first_fd.{worker}")));
+        let result = |index: u64| if index % 2 == 1 { ENOENT } else { (first + index / 2) as i64 };
+        expected.extend((0..each).map(|index| (format!("/tmp/known-{worker}-{index}"), pid, result(index))));
+        let filter = format!("pid == {pid} && phase == \"enter\"");
+        assert_eq!(run.json(&["--probe", "open", "--where", &filter]).len() as u64, each);
+    }
+    seen.sort();
+    expected.sort();
+    assert_eq!(seen, expected);
+    assert_eq!([run.said("kprobe.entry"), run.said("kprobe.inside")], [seen.len() as u64; 2]);
+    assert!(run.said("ftrace") >= seen.len() as u64);
+
+    // Each record's task is the one that the timeline has on its vCPU.
+    let timeline = lines(run, &["info", "trace.gflow", "--timeline", "--json"]);
+    let switches = timeline.iter().filter(|entry| entry["change"] == "switch");
+    let tasks = BTreeMap::from_iter(switches.map(|entry| ([&entry["vcpu"], &entry["time_ns"]].map(number), entry)));
+    for record in &all {
+        let (_, running) = tasks.range(..=[&record["vcpu"], &record["time_ns"]].map(number)).next_back().unwrap();
+        assert_eq!([&running["vcpu"], &running["tid"]], [&record["vcpu"], &record["tid"]]);
+    }
+    assert_eq!(BTreeSet::from_iter(all.iter().map(|record| number(&record["vcpu"]))).len(), vcpus);
+}
+
+/// The guest has copied its /proc/kallsyms to `disk`.
+fn check_symbols(run: &Run, kernel: &str, disk: &Path) {
+    let listing = run.ask(&["check", "--list-symbols", built(kernel).join("vmlinuz").to_str().unwrap()]);
+    let ours = BTreeSet::from_iter(listing.lines().map(|line| line.split_once(' ').unwrap()));
+    let kallsyms = std::fs::read_to_string(disk).unwrap();
+    // Modules have a tag, and per-CPU offsets are no addresses.
+    let core = kallsyms.lines().filter(|line| line.starts_with('f') && !line.contains('['));
+    let theirs = BTreeSet::from_iter(core.map(|line| (&line[..16], &line[19..])));
+    assert!(theirs.len() > 50_000);
+    assert_eq!(Vec::from_iter(ours.symmetric_difference(&theirs).take(20)), [&("", ""); 0]);
+}
+
+fn check_pairs(run: &Run) {
+    let (mut open, mut migrations) = (HashMap::new(), 0);
+    let all = run.json(&["--probe", "all"]);
+    for record in &all {
+        if record["phase"] == "enter" {
+            if let Some(parent) = open.get(&record["parent"].as_u64()) {
+                let parent: &&Value = parent;
+                assert_eq!(parent["tid"], record["tid"], "{record} nests in another task's {parent}");
+            }
+            open.insert(record["id"].as_u64(), record);
+        } else {
+            let enter = open.remove(&record["id"].as_u64()).unwrap_or_else(|| panic!("{record} has no entry"));
+            assert_eq!([&enter["tid"], &enter["symbol"]], [&record["tid"], &record["symbol"]]);
+            migrations += u64::from(enter["vcpu"] != record["vcpu"]);
+        }
+    }
+    assert!(all.len() > 2000 && migrations > 0, "{} records, {migrations} migrations", all.len());
+    for enter in open.values() {
+        assert_eq!(enter["never_returned"], true, "{enter}");
+        // These end their task or the machine, or were waiting when that ended.
+        let name = enter["symbol"].as_str().unwrap();
+        assert!(["exit", "exit_group", "reboot", "wait4"].contains(&name.trim_start_matches("__x64_sys_")), "{enter}");
+    }
+}
+
+/// The module sets up as many devices as it is asked to, from its init function.
+const MODULE_COMMANDS: &str =
+    "insmod /modules/dummy.ko numdummies=3; rmmod dummy; insmod /modules/dummy.ko numdummies=2; rmmod dummy";
+
+fn with_module_probes(guest: Guest) -> Guest {
+    guest.probe("at = 'dummy:dummy_init_module', when = 'call'").probe("at = 'dummy:dummy_setup', stack = 4")
+}
+
+fn check_module(run: &Run) {
+    assert_eq!(run.phases("dummy:dummy_init_module"), ["enter", "return"].repeat(2));
+    assert_eq!(run.account("dummy:dummy_setup", ["hits"]), [3 + 2]);
+    for record in run.json(&["--probe", "dummy:dummy_setup"]) {
+        assert_eq!([&record["symbol"], &record["comm"]], ["dummy_setup", "insmod"]);
+        assert_contains(&record["stack"].to_string(), &["alloc_netdev_mqs"]);
+    }
+    let timeline = lines(run, &["info", "trace.gflow", "--timeline", "--json"]);
+    let changes = timeline.iter().filter(|entry| entry["name"] == "dummy").map(|entry| &entry["change"]);
+    assert_eq!(Vec::from_iter(changes), ["load", "unload"].repeat(2));
+}
+
+fn check_programs(run: &Run) {
+    for (probe, comm, runs) in [("fixed", "workload", &[5][..]), ("moved", "workload-pie", &[7, 2])] {
+        let mut numbers = HashMap::new();
+        let all = run.json(&["--probe", probe]);
+        for record in &all {
+            assert_eq!([&record["comm"], &record["symbol"]], [comm, "triple"]);
+            let value = |name: &str| record["values"][name].as_str().unwrap().parse::<i64>().unwrap();
+            if record["phase"] == "return" {
+                assert_eq!(value("retval"), 3 * numbers[&number(&record["id"])]);
+                continue;
+            } else if probe == "moved" {
+                assert_eq!(value("so_far"), value("number"));
+                assert_contains(&record["stack"][1].to_string(), &["call_triple"]);
+            }
+            numbers.insert(number(&record["id"]), value("number"));
+        }
+        let mut seen = Vec::from_iter(numbers.into_values());
+        let mut expected = Vec::from_iter(runs.iter().flat_map(|count| 0..*count)).repeat(WORKERS as usize);
+        seen.sort();
+        expected.sort();
+        assert_eq!((&seen, all.len()), (&expected, 2 * expected.len()));
+    }
+    let md5sum = std::process::Command::new("md5sum").arg(built("workload-pie")).output().unwrap();
+    let sum = String::from_utf8(md5sum.stdout[..32].into()).unwrap();
+    assert_eq!(run.stdout.matches(&sum).count(), 2, "the guest read a patch in its file: {}", **run);
+}
+
+fn a_vmlinux_that_panics_ends_with_a_crash() {
+    skip_unless(!is_slow(), "this rig is too slow for another boot");
+    let run = machine("generic/vmlinux").run();
+    run.assert_end("crash", 134);
+    assert_contains(&run.stdout, &["Unable to mount root fs"]);
+    assert_contains(&run.stderr, &["kernel panic", "prepare_namespace"]);
+}
+
+fn is_refused_where_ring_0_is_emulated() {
+    skip_unless(host().emulates_ring0, "this host can run Linux");
+    let folder = tempfile::tempdir().unwrap();
+    let output = Process::start(guestflow().current_dir(&folder).arg("run").arg(built("cloud/vmlinuz"))).finish();
+    assert_eq!(output.code, 125);
+    assert_contains(&output.stderr, &["cannot run Linux", "scripts/rigs/on-kvm-amd"]);
+}
