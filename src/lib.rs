@@ -26,6 +26,8 @@ mod addr;
 #[doc(hidden)]
 pub mod cli;
 mod config;
+#[cfg(feature = "kvm")]
+mod control;
 mod error;
 mod expr;
 mod files;
@@ -55,7 +57,7 @@ pub use recording::{
     Account, Argument, Change, Crash, End, EndReason, ImageInfo, Phase, Record, Recording, SiteHits, StackFrame, Task,
     Transition,
 };
-pub use report::{CallStats, CallTree, Filter, FlowGraph, Format, Histogram, Records, Stats};
+pub use report::{CallStats, CallTree, Filter, FlowGraph, Format, Histogram, Profile, Records, Stats, Weight};
 #[cfg(feature = "kvm")]
 pub use tracer::{ModuleHandle, Tracer, TracerBuilder};
 pub use value::{Fault, FaultKind, Value};

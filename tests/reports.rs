@@ -130,3 +130,41 @@ fn a_closed_pipe_ends_quietly() {
         assert!(output.status.success() && output.stderr.is_empty(), "{output:?}");
     }
 }
+
+#[test]
+fn a_report_can_be_an_assertion_whoever_reads_it() {
+    for (arguments, status) in [
+        (&["--fail-if-any", "--where", "never_returned"][..], 1),
+        (&["--fail-if-any", "--limit", "0"], 1),
+        (&["--fail-if-any", "--probe", "idle", "--follow"], 0),
+        (&["--fail-if-none", "--probe", "idle", "--count"], 1),
+        (&["--fail-if-none", "--format", "jsonl"], 0),
+        (&["--fail-if-none", "--where", "nonsense"], 125),
+    ] {
+        let (reader, writer) = std::io::pipe().unwrap();
+        drop(reader);
+        let statuses = [command("report", arguments).output(), command("report", arguments).stdout(writer).output()];
+        assert_eq!(statuses.map(|output| output.unwrap().status.code()), [Some(status); 2], "{arguments:?}");
+    }
+    let (cut, bytes) = (tempfile::NamedTempFile::new().unwrap(), fs::read(GOLDEN).unwrap());
+    fs::write(&cut, &bytes[..bytes.len() - 1]).unwrap();
+    let mut unproven = Command::new(env!("CARGO_BIN_EXE_guestflow"));
+    assert!(
+        refusal(unproven.arg("report").arg(cut.path()).args(["--probe", "idle", "--fail-if-any"]))
+            .contains("cannot pass")
+    );
+}
+
+#[test]
+fn every_export_follows_the_filters() {
+    for format in ["parquet", "perfetto", "folded", "flamegraph", "lcov", "html"] {
+        let export = |filters: &[&str]| {
+            let output = command("export", &[&["-o", "-", "--format", format], filters].concat()).output().unwrap();
+            assert!(output.status.success(), "{output:?}");
+            output.stdout
+        };
+        let some = export(&["--vcpu", "0", "--phase", "enter"]);
+        assert!(some != export(&[]) && some == export(&["--seq", "3", "--time", "6us", "--any"]), "{format}");
+        assert!(export(&["--probe", "store"]) != export(&["--probe", "store", "--invert"]), "{format}");
+    }
+}

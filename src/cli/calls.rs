@@ -6,7 +6,12 @@ use super::filters::Filters;
 use crate::error::Result;
 use crate::report::CallTree;
 
+const EXAMPLES: &str = "Examples:
+  guestflow calls trace.gflow --depth 2
+  guestflow calls trace.gflow --function 'heap_*' --where 'duration_ns > 1ms'";
+
 #[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
 pub(super) struct Args {
     /// The recording
     #[arg(value_name = "REC")]
@@ -25,7 +30,7 @@ impl Args {
     pub fn run(self) -> Result<u8> {
         let recording = super::open(&self.recording)?;
         let tree = self.depth.into_iter().fold(CallTree::new(self.filters.into()), CallTree::depth);
-        let tree = self.function.into_iter().fold(tree, CallTree::function);
+        let tree = self.function.into_iter().fold(tree, CallTree::function).within(super::print::width());
         super::to_stdout(|out| {
             if tree.write(&recording, out)? == 0 {
                 super::say("there are no calls to show; a probe with `when = \"call\"` records them");

@@ -6,11 +6,20 @@ use super::setup::Setup;
 use crate::config::Mechanism;
 use crate::error::Result;
 use crate::probe::plan::{self, Point, ProbePlan, Role};
+use crate::report::columns;
 use crate::symbols::{Program, Symbol};
 use crate::text::{self, printable};
 use crate::x86::{self, graph::Departure};
 
+/// Of what does not fit on its line.
+const INDENT: usize = 6;
+
+const EXAMPLES: &str = "Examples:
+  guestflow check -c probes.toml
+  guestflow check kernel.elf -p 'heap_*' --when call";
+
 #[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
 pub(super) struct Args {
     /// Print the address and name of every symbol instead
     #[arg(long)]
@@ -48,13 +57,20 @@ fn list(module: &str, probe: &ProbePlan, program: &Program, out: &mut dyn Write)
     let chosen = if spec.mechanism == Mechanism::Auto { "chosen by auto" } else { "as asked" };
     let heading =
         format!("{}: module {module}, {}, {} {chosen}{waits}", probe.name, spec.when.name(), probe.mechanism());
-    writeln!(out, "{}", printable(&heading))?;
+    let width = super::print::width();
+    columns::wrap(&printable(&heading), width, INDENT, out)?;
     let rows = Vec::from_iter(probe.points.iter().map(|point| row(probe, point, program)));
     let widths =
         [0, 1, 2, 3].map(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0).min(40));
     for row in &rows {
         let padded = row.iter().zip(widths).map(|(cell, width)| format!("  {cell:<width$}"));
-        writeln!(out, "{}  {}", printable(&String::from_iter(padded)), row[4])?;
+        let (site, cost) = (printable(&String::from_iter(padded)).into_owned(), &row[4]);
+        if width.is_none_or(|width| site.chars().count() + 2 + cost.len() <= width) {
+            writeln!(out, "{site}  {cost}")?;
+        } else {
+            columns::wrap(&site, width, INDENT, out)?;
+            columns::wrap(&format!("{:INDENT$}{cost}", ""), width, INDENT, out)?;
+        }
     }
     Ok(())
 }

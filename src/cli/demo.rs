@@ -3,7 +3,8 @@
 use std::io::Write;
 use std::path::Path;
 
-use super::{print, run};
+use super::print;
+use super::session::Session;
 use crate::config::Config;
 use crate::error::Result;
 use crate::report::Filter;
@@ -24,8 +25,7 @@ impl Args {
         super::say("tracing a small allocator on 2 vCPUs, with this probe file:");
         let indented = PROBES.lines().map(|line| format!("    {line}").trim_end().to_owned() + "\n");
         let _ = writeln!(std::io::stderr(), "\n{}", String::from_iter(indented));
-        let recording = run::record(&config, Path::new(OUTPUT), false)?;
-        let status = run::close(&recording);
+        let (recording, status) = Session::default().run(&config, Path::new(OUTPUT))?;
         super::to_stdout(|out| {
             writeln!(out, "\n$ guestflow report {OUTPUT} --where '{CONDITION}' --limit 6")?;
             print::table(&recording, &Filter::new().condition(CONDITION), 6, out)?;
@@ -35,8 +35,8 @@ impl Args {
                  guestflow calls {OUTPUT} --vcpu 0\n  \
                  guestflow stats {OUTPUT} --by size\n  \
                  guestflow graph {OUTPUT} --function checksum -o checksum.svg\n  \
-                 guestflow export {OUTPUT} --probe alloc -o alloc.csv\n  \
-                 guestflow run YOUR-GUEST.elf -p FUNCTION --when call"
+                 guestflow export {OUTPUT} -o demo.html\n  \
+                 guestflow init YOUR-GUEST.elf"
             )?)
         })?;
         Ok(status)

@@ -5,20 +5,30 @@ use std::path::PathBuf;
 
 use super::filters::Filters;
 use crate::error::{Result, bail};
-use crate::report::Format;
-use crate::text;
+use crate::report::{Format, Weight};
+use crate::{files, text};
+
+const EXAMPLES: &str = "Examples:
+  guestflow export trace.gflow -o trace.html
+  guestflow export trace.gflow -o trace.pftrace --vcpu 0
+  guestflow export trace.gflow -o flames.svg --weight calls
+  guestflow export trace.gflow -o coverage.info
+  guestflow export trace.gflow -o - --format folded";
 
 #[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
 pub(super) struct Args {
     /// The recording
     #[arg(value_name = "REC")]
     recording: PathBuf,
-    /// gflow, jsonl or csv [default: the extension of OUT]
-    #[arg(long)]
+    #[arg(long, help = format!("{} [default: by the extension of OUT]", Format::choices()))]
     format: Option<Format>,
     /// The file to write, or - for standard output
     #[arg(short, long, value_name = "OUT")]
     output: PathBuf,
+    /// What folded and flamegraph add up [default: the first that there are records for]
+    #[arg(long, ignore_case = true)]
+    weight: Option<Weight>,
     #[command(flatten)]
     filters: Filters,
 }
@@ -26,13 +36,31 @@ pub(super) struct Args {
 impl Args {
     pub fn run(self) -> Result<u8> {
         let format = self.format.map_or_else(|| Format::of_path(&self.output), Ok)?;
-        let to_stdout = self.output.as_os_str() == "-";
-        if to_stdout && format == Format::Gflow && io::stdout().is_terminal() {
-            bail!("a recording is not text; name a file with -o");
+        let (to_stdout, is_profile) =
+            (self.output.as_os_str() == "-", matches!(format, Format::Folded | Format::Flamegraph));
+        if to_stdout && !format.is_text() && io::stdout().is_terminal() {
+            bail!("this format is not text; name a file with -o");
+        } else if self.weight.is_some() && !is_profile {
+            bail!("--weight is for the formats folded and flamegraph");
         }
-        let records = super::open(&self.recording)?.export(&self.filters.into(), format, &self.output)?;
+        let (recording, filter) = (super::open(&self.recording)?, self.filters.into());
+        let what = if is_profile {
+            recording.protect(&self.output)?;
+            let profile = recording.profile(&filter, self.weight)?;
+            files::write_whole(&self.output, |out| profile.write(format, out))?;
+            format!("a profile of {}, by {},", text::count(profile.records, "record"), profile.weight().meaning())
+        } else {
+            let records = recording.export(&filter, format, &self.output)?;
+            match format {
+                Format::Lcov => "the counts of lines and functions".into(),
+                Format::Html if records < recording.count(&filter)? => {
+                    format!("the first {records} records, which is all that a page holds,")
+                }
+                _ => text::count(records, "record"),
+            }
+        };
         if !to_stdout {
-            super::say(&format!("wrote {} to {}", text::count(records, "record"), self.output.display()));
+            super::say(&format!("wrote {what} to {}", self.output.display()));
         }
         Ok(0)
     }

@@ -17,7 +17,7 @@ pub(super) struct Filters {
     /// Time since the guest started, such as 1.5ms..2s; a bare number is in nanoseconds
     #[arg(long, value_name = "RANGE", value_parser = times)]
     time: Vec<RangeInclusive<u64>>,
-    /// Addresses: a number, a symbol with its whole size, symbol+offset, or a range of those
+    /// Addresses: a number, a symbol or C++ signature with its whole size, symbol+offset, file:line, or a range of those
     #[arg(long, value_name = "RANGE")]
     addr: Vec<String>,
     /// vCPU numbers

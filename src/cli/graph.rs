@@ -8,12 +8,17 @@ use super::filters::Filters;
 use crate::error::{Error, Result};
 use crate::files;
 
+const EXAMPLES: &str = "Examples:
+  guestflow graph trace.gflow --function parse -o parse.svg
+  guestflow graph trace.gflow --function parse.c:42 | dot -Tpdf > parse.pdf";
+
 #[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
 pub(super) struct Args {
     /// The recording
     #[arg(value_name = "REC")]
     recording: PathBuf,
-    /// The function's name or address
+    /// The function: a name, mangled or not, a C++ signature, an address or a file:line
     #[arg(long, value_name = "F")]
     function: String,
     /// What to write [default: the extension of OUT, else dot]
@@ -22,6 +27,9 @@ pub(super) struct Args {
     /// The file to write, or - for standard output
     #[arg(short, long, value_name = "OUT", default_value = "-")]
     output: PathBuf,
+    /// Draw every block whole; otherwise an SVG of over 40 blocks shows the shape of what ran
+    #[arg(long)]
+    all_blocks: bool,
     #[command(flatten)]
     filters: Filters,
 }
@@ -45,7 +53,8 @@ impl Args {
         let graph = super::open(&self.recording)?.flow_graph(&self.function, &self.filters.into())?;
         files::write_whole(&self.output, |out| match format {
             Format::Dot => graph.write_dot(out),
-            Format::Svg => graph.write_svg(out),
+            Format::Svg if self.all_blocks => graph.write_svg(out),
+            Format::Svg => graph.folded().write_svg(out),
         })?;
         Ok(0)
     }

@@ -5,7 +5,12 @@ use std::path::PathBuf;
 use crate::error::Result;
 use crate::report::{info, timeline};
 
+const EXAMPLES: &str = "Examples:
+  guestflow info trace.gflow
+  guestflow info trace.gflow --json | jq .probes";
+
 #[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
 pub(super) struct Args {
     /// The recording
     #[arg(value_name = "REC")]

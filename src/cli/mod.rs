@@ -15,28 +15,46 @@ use crate::text;
 mod calls;
 mod check;
 #[cfg(feature = "kvm")]
+mod ctl;
+#[cfg(feature = "kvm")]
 mod demo;
+mod disasm;
 #[cfg(feature = "kvm")]
 mod doctor;
 mod export;
 mod filters;
 mod graph;
 mod info;
+mod init;
 pub(crate) mod print;
+mod reference;
+#[cfg(feature = "kvm")]
+mod relay;
 mod report;
 #[cfg(feature = "kvm")]
 mod run;
+#[cfg(feature = "kvm")]
+mod session;
 mod setup;
 mod stats;
+mod symbols;
 #[cfg(feature = "kvm")]
 mod terminal;
+#[cfg(all(test, feature = "kvm"))]
+mod tests;
 
 /// The exit status when guestflow itself fails.
 const FAILURE: u8 = 125;
 
+const EXAMPLES: &str = "Examples:
+  guestflow demo
+  guestflow init kernel.elf && guestflow run -c probes.toml
+  guestflow calls trace.gflow
+  guestflow export trace.gflow -o trace.html";
+
 /// Boots an x86-64 guest under KVM and records what it does at the places you name
 #[derive(Parser)]
-#[command(name = "guestflow", version)]
+#[command(name = "guestflow", version, after_help = EXAMPLES)]
 struct Cli {
     /// Say more about what guestflow does; repeat for more still (RUST_LOG also works)
     #[arg(short, long, global = true, action = ArgAction::Count, display_order = 900)]
@@ -53,9 +71,18 @@ enum Command {
     /// Test what this host's KVM can do
     #[cfg(feature = "kvm")]
     Doctor(doctor::Args),
+    /// Write a commented probe file to start from
+    Init(init::Args),
+    /// List a guest's symbols, with types and source lines
+    Symbols(symbols::Args),
+    /// Show a function's instructions, with offsets and source lines
+    Disasm(disasm::Args),
     /// Boot a guest and record its probes
     #[cfg(feature = "kvm")]
     Run(run::Args),
+    /// Steer a guest while it runs
+    #[cfg(feature = "kvm")]
+    Ctl(ctl::Args),
     /// List each probe's sites without booting
     Check(check::Args),
     /// Show how a recording was made, how the guest ended, and each probe's account
@@ -70,6 +97,19 @@ enum Command {
     Stats(stats::Args),
     /// Draw a function's flow graph, with its code and counts
     Graph(graph::Args),
+    /// Print the JSON Schema of the probe file, for an editor
+    #[command(after_help = "Example:\n  guestflow schema > probes.schema.json")]
+    Schema,
+    /// Print a script that completes guestflow's commands in a shell
+    #[command(after_help = "Example:\n  source <(guestflow completions bash)")]
+    Completions {
+        /// Which shell
+        #[arg(ignore_case = true)]
+        shell: clap_complete::Shell,
+    },
+    /// Print the manual page
+    #[command(after_help = "Example:\n  guestflow man | man -l -")]
+    Man,
 }
 
 impl Command {
@@ -81,6 +121,11 @@ impl Command {
             Self::Doctor(args) => args.run(),
             #[cfg(feature = "kvm")]
             Self::Run(args) => args.run(),
+            #[cfg(feature = "kvm")]
+            Self::Ctl(args) => args.run(),
+            Self::Init(args) => args.run(),
+            Self::Symbols(args) => args.run(),
+            Self::Disasm(args) => args.run(),
             Self::Check(args) => args.run(),
             Self::Info(args) => args.run(),
             Self::Report(args) => args.run(),
@@ -88,6 +133,9 @@ impl Command {
             Self::Calls(args) => args.run(),
             Self::Stats(args) => args.run(),
             Self::Graph(args) => args.run(),
+            Self::Schema => reference::schema(),
+            Self::Completions { shell } => reference::completions(shell),
+            Self::Man => reference::man(),
         }
     }
 }
@@ -135,11 +183,13 @@ fn say(message: &str) {
 
 /// Opens a recording and passes its warnings on.
 fn open(path: &Path) -> Result<Recording> {
-    let recording = Recording::open(path)?;
+    Recording::open(path).inspect(pass_on_warnings)
+}
+
+fn pass_on_warnings(recording: &Recording) {
     for warning in recording.warnings() {
-        say(&format!("warning: {}: {warning}", path.display()));
+        say(&format!("warning: {}: {warning}", recording.name));
     }
-    Ok(recording)
 }
 
 /// Runs `write` on buffered standard output, and gives the exit status of success.

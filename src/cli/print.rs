@@ -1,6 +1,7 @@
 //! What several commands print.
 
 use std::io::Write;
+use std::os::fd::AsFd;
 
 use crate::error::Result;
 use crate::recording::Recording;
@@ -11,7 +12,16 @@ const SUMMARY_PROBES: usize = 30;
 
 /// The columns of the terminal, else COLUMNS. Output that goes elsewhere is not cut to a width.
 pub(crate) fn width() -> Option<usize> {
-    let terminal = terminal_size::terminal_size_of(std::io::stdout()).map(|(width, _)| width.0.into());
+    width_of(std::io::stdout())
+}
+
+/// The same for standard error.
+pub(crate) fn error_width() -> Option<usize> {
+    width_of(std::io::stderr())
+}
+
+fn width_of(stream: impl AsFd) -> Option<usize> {
+    let terminal = terminal_size::terminal_size_of(stream).map(|(width, _)| width.0.into());
     terminal.or_else(|| std::env::var("COLUMNS").ok()?.parse().ok()).filter(|columns| *columns > 0)
 }
 

@@ -1,46 +1,129 @@
 //! `guestflow report`.
 
+use std::io::Write;
 use std::path::PathBuf;
 
 use super::filters::Filters;
 use super::print;
-use crate::error::Result;
-use crate::report::{csv, jsonl};
+use crate::error::{Error, Result, bail};
+use crate::recording::{self, Recording};
+use crate::report::table::Table;
+use crate::report::{Filter, csv, jsonl};
+
+/// The exit status when `--fail-if-any` or `--fail-if-none` applies.
+const ASSERTION_FAILED: u8 = 1;
+
+const EXAMPLES: &str = "Examples:
+  guestflow report trace.gflow --probe alloc --where 'size > 4096'
+  guestflow report trace.gflow --time 1ms..2ms --format jsonl
+  guestflow report trace.gflow --follow
+  guestflow report trace.gflow --where 'retval < 0' --fail-if-any";
 
 #[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
 pub(super) struct Args {
     /// The recording
     #[arg(value_name = "REC")]
     recording: PathBuf,
     /// How to show the records
-    #[arg(long, default_value = "table")]
+    #[arg(long, default_value = "table", ignore_case = true)]
     format: Format,
     /// Print only how many records there are
     #[arg(long)]
     count: bool,
     /// Stop after this many records
     #[arg(long, value_name = "N")]
-    limit: Option<usize>,
+    limit: Option<u64>,
+    /// Go on with new records as they are written, until the run ends
+    #[arg(short, long)]
+    follow: bool,
+    /// Exit with 1 if any record matches
+    #[arg(long, conflicts_with = "fail_if_none")]
+    fail_if_any: bool,
+    /// Exit with 1 if no record matches
+    #[arg(long)]
+    fail_if_none: bool,
     #[command(flatten)]
     filters: Filters,
 }
 
-#[derive(Clone, Copy, clap::ValueEnum)]
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Format {
     Table,
     Jsonl,
     Csv,
 }
 
+/// Records on their way out, in one batch or in many.
+struct Listing {
+    filter: Filter,
+    /// `None` only counts.
+    format: Option<Format>,
+    table: Table,
+    room: u64,
+    listed: u64,
+    /// Whether a record has matched, even one that is not listed.
+    has_match: bool,
+}
+
 impl Args {
     pub fn run(self) -> Result<u8> {
-        let (recording, filter) = (super::open(&self.recording)?, self.filters.into());
-        let limit = self.limit.unwrap_or(usize::MAX);
-        super::to_stdout(|out| match self.format {
-            _ if self.count => Ok(writeln!(out, "{}", recording.count(&filter)?.min(limit as u64))?),
-            Format::Table => print::table(&recording, &filter, limit, out),
-            Format::Jsonl => jsonl::write(recording.records(&filter)?.take(limit), out).map(drop),
-            Format::Csv => csv::write(&recording, recording.records(&filter)?.take(limit), out).map(drop),
-        })
+        let (format, room) = (Some(self.format).filter(|_| !self.count), self.limit.unwrap_or(u64::MAX));
+        if self.follow && format == Some(Format::Csv) {
+            bail!("CSV cannot gain the columns of later probes; follow with --format jsonl");
+        }
+        let (filter, table) = (self.filters.into(), Table::new(print::width()));
+        let (mut listing, mut is_whole) = (Listing { filter, format, table, room, listed: 0, has_match: false }, true);
+        let outcome = super::to_stdout(|out| {
+            if self.follow {
+                let recording = recording::follow(&self.recording, |batch, is_last| {
+                    // Until there are records, the probes that a filter names may be yet to come.
+                    if is_last || batch.record_count() > 0 {
+                        listing.write(batch, out)?;
+                    }
+                    out.flush()?;
+                    Ok(listing.room > 0 || !listing.has_match)
+                })?;
+                super::pass_on_warnings(&recording);
+                is_whole = recording.is_complete();
+            } else {
+                let recording = super::open(&self.recording)?;
+                is_whole = recording.is_complete();
+                listing.write(&recording, out)?;
+            }
+            match format {
+                None => Ok(writeln!(out, "{}", listing.listed)?),
+                Some(Format::Table) => listing.table.finish(out),
+                Some(_) => Ok(()),
+            }
+        });
+        // A reader that leaves early must not turn a failure into a success.
+        let is_judged = outcome.as_ref().err().is_none_or(Error::is_broken_pipe);
+        let complaint = match listing.has_match {
+            true if is_judged && self.fail_if_any => "a record matches, and --fail-if-any allows none",
+            false if is_judged && self.fail_if_none => "no record matches, and --fail-if-none asks for one",
+            false if is_judged && self.fail_if_any && !is_whole => {
+                bail!("no record matches, but the recording is incomplete, so --fail-if-any cannot pass it")
+            }
+            _ => return outcome,
+        };
+        super::say(complaint);
+        Ok(ASSERTION_FAILED)
+    }
+}
+
+impl Listing {
+    fn write(&mut self, recording: &Recording, out: &mut dyn Write) -> Result<()> {
+        let (mut records, mut count) = (recording.records(&self.filter)?.peekable(), 0);
+        self.has_match |= records.peek().is_some();
+        let records = records.take(self.room as usize).inspect(|_| count += 1);
+        match self.format {
+            None => count = recording.count(&self.filter)?.min(self.room),
+            Some(Format::Table) => self.table.write(records, out)?,
+            Some(Format::Jsonl) => _ = jsonl::write(records, out)?,
+            Some(Format::Csv) => _ = csv::write(recording, records, out)?,
+        }
+        (self.room, self.listed) = (self.room - count, self.listed + count);
+        Ok(())
     }
 }

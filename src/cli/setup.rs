@@ -1,10 +1,10 @@
-//! The arguments that say what to boot and probe, which `run` and `check` share.
+//! The arguments that say what to boot and probe, which several commands share.
 
 use std::path::PathBuf;
 use std::time::Duration;
 
 use crate::addr::PhysAddr;
-use crate::config::{self, Config, CpuMode, DEFAULT_MODULE, Mechanism, Module, Probe, Ring, When};
+use crate::config::{self, Config, CpuMode, DEFAULT_MODULE, Guest, Mechanism, Module, Probe, Ring, When};
 use crate::error::Result;
 use crate::units;
 
@@ -63,6 +63,16 @@ struct Machine {
     /// Let the guest change the disk
     #[arg(long)]
     disk_writable: bool,
+    #[command(flatten)]
+    layout: Layout,
+    /// End the run after this long, such as 10s
+    #[arg(long, value_name = "TIME", value_parser = |text: &str| units::parse_duration(text, Duration::from_secs(1)))]
+    timeout: Option<Duration>,
+}
+
+/// Where an image's code lies, and what it is called.
+#[derive(clap::Args)]
+struct Layout {
     /// More symbols: an ELF file, or the text of nm or System.map
     #[arg(long, value_name = "FILE")]
     symbols: Option<PathBuf>,
@@ -75,9 +85,32 @@ struct Machine {
     /// Where a flat binary is loaded and entered (default 0x7c00 in real mode, else 0x100000)
     #[arg(long, value_name = "ADDR", value_parser = units::parse_offset)]
     load_address: Option<u64>,
-    /// End the run after this long, such as 10s
-    #[arg(long, value_name = "TIME", value_parser = |text: &str| units::parse_duration(text, Duration::from_secs(1)))]
-    timeout: Option<Duration>,
+}
+
+impl Layout {
+    fn apply(self, guest: &mut Guest) {
+        override_with(&mut guest.symbols, self.symbols.map(Some));
+        override_with(&mut guest.symbols_offset, self.symbols_offset);
+        override_with(&mut guest.flat, self.flat.map(Some));
+        override_with(&mut guest.load_address, self.load_address.map(|addr| Some(PhysAddr(addr))));
+    }
+}
+
+/// A guest that is only to be looked at.
+#[derive(clap::Args)]
+pub(super) struct Image {
+    /// The guest's image
+    guest: PathBuf,
+    #[command(flatten)]
+    layout: Layout,
+}
+
+impl Image {
+    pub fn into_guest(self) -> Guest {
+        let mut guest = Guest::new(self.guest);
+        self.layout.apply(&mut guest);
+        guest
+    }
 }
 
 impl Setup {
@@ -97,10 +130,7 @@ impl Setup {
         override_with(&mut guest.programs, Some(flags.program).filter(|paths| !paths.is_empty()));
         override_with(&mut guest.disk, flags.disk.map(Some));
         guest.disk_writable |= flags.disk_writable;
-        override_with(&mut guest.symbols, flags.symbols.map(Some));
-        override_with(&mut guest.symbols_offset, flags.symbols_offset);
-        override_with(&mut guest.flat, flags.flat.map(Some));
-        override_with(&mut guest.load_address, flags.load_address.map(|addr| Some(PhysAddr(addr))));
+        flags.layout.apply(guest);
         override_with(&mut guest.timeout, flags.timeout.map(Some));
         config.sample_rate = self.sample;
         for at in self.probe {

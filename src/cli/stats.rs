@@ -8,7 +8,12 @@ use crate::error::Result;
 
 const TABLE_ROWS: usize = 30;
 
+const EXAMPLES: &str = "Examples:
+  guestflow stats trace.gflow
+  guestflow stats trace.gflow --probe alloc --by size";
+
 #[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
 pub(super) struct Args {
     /// The recording
     #[arg(value_name = "REC")]

@@ -31,15 +31,22 @@ impl Drop for RawInput {
 
 /// Standard output. A pipe or file gets the guest's bytes as they are; a terminal gets text, colours and line editing,
 /// and sees every other control sequence spelled out, so that a guest cannot leave it in a strange state.
-pub(super) struct GuestOutput {
+pub(super) struct GuestOutput<W> {
+    out: W,
     is_terminal: bool,
+    has_colours: bool,
     /// The start of an escape sequence or of a UTF-8 character.
     unfinished: Vec<u8>,
 }
 
-impl GuestOutput {
-    pub fn new() -> Self {
-        Self { is_terminal: io::stdout().is_terminal(), unfinished: Vec::new() }
+fn has_colours() -> bool {
+    io::stdout().is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty())
+}
+
+impl<W> GuestOutput<W> {
+    /// `out` leads to standard output.
+    pub fn new(out: W) -> Self {
+        Self { out, is_terminal: io::stdout().is_terminal(), has_colours: has_colours(), unfinished: Vec::new() }
     }
 
     /// Appends to `shown` what a terminal may see, now that `byte` has come.
@@ -52,6 +59,7 @@ impl GuestOutput {
             ([0x1b], _) => return,
             ([0x1b, b'[', parameters @ ..], _) if is_parameters(parameters) => return,
             (_, Err(error)) if error.error_len().is_none() => return,
+            ([0x1b, b'[', .., b'm'], _) if !self.has_colours => {}
             ([0x1b, b'[', .., b'm' | b'K' | b'C' | b'D'] | [b'\r' | 0x08], _) => shown.extend(&self.unfinished),
             (other, _) => shown.extend(text::printable_lines(&text::from_guest(other)).bytes()),
         }
@@ -59,25 +67,25 @@ impl GuestOutput {
     }
 }
 
-impl Write for GuestOutput {
+impl<W: Write> Write for GuestOutput<W> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         if !self.is_terminal {
-            return io::stdout().write(bytes);
+            return self.out.write(bytes);
         }
         let mut shown = Vec::new();
         bytes.iter().for_each(|byte| self.screen(*byte, &mut shown));
-        io::stdout().write_all(&shown).map(|()| bytes.len())
+        self.out.write_all(&shown).map(|()| bytes.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        io::stdout().flush()
+        self.out.flush()
     }
 }
 
 /// Switches off any colour that the guest has left on.
-pub(super) fn reset_colours() {
-    if io::stdout().is_terminal() {
-        let _ = io::stdout().write_all(b"\x1b[m").and_then(|()| io::stdout().flush());
+pub(super) fn reset_colours(out: &mut dyn Write) {
+    if has_colours() {
+        let _ = out.write_all(b"\x1b[m");
     }
 }
 
@@ -85,12 +93,16 @@ pub(super) fn reset_colours() {
 mod tests {
     use super::*;
 
+    fn screened(bytes: impl Iterator<Item = u8>, has_colours: bool) -> String {
+        let mut output = GuestOutput { is_terminal: true, has_colours, ..GuestOutput::new(Vec::new()) };
+        bytes.for_each(|byte| output.write_all(&[byte]).unwrap());
+        String::from_utf8(output.out).unwrap()
+    }
+
     #[test]
     fn a_terminal_gets_colours_but_no_other_control() {
-        let (mut output, mut shown) = (GuestOutput::new(), Vec::new());
-        for byte in "\x1b[1;31mé\r\n\x1b]0;title\x07\x1b[?1049h\u{9b}".bytes().chain([0xff]) {
-            output.screen(byte, &mut shown);
-        }
-        assert_eq!(str::from_utf8(&shown), Ok("\x1b[1;31mé\r\n\\u{1b}]0;title\\u{7}\\u{1b}[?1049h\\u{9b}\\xff"));
+        let shown = screened("\x1b[1;31mé\r\n\x1b]0;title\x07\x1b[?1049h\u{9b}".bytes().chain([0xff]), true);
+        assert_eq!(shown, "\x1b[1;31mé\r\n\\u{1b}]0;title\\u{7}\\u{1b}[?1049h\\u{9b}\\xff");
+        assert_eq!(screened("\x1b[1;31mred\x1b[m\x1b[K".bytes(), false), "red\x1b[K");
     }
 }

@@ -11,6 +11,31 @@ use crate::addr::PhysAddr;
 use crate::error::{Error, Result};
 use crate::{text, units};
 
+// docs/probes.schema.json describes the same keys.
+pub(super) const GUEST_KEYS: &[&str] = &[
+    "image",
+    "cpus",
+    "memory",
+    "ring",
+    "cmdline",
+    "initrd",
+    "kernel_modules",
+    "programs",
+    "disk",
+    "disk_writable",
+    "symbols",
+    "symbols_offset",
+    "flat",
+    "load_address",
+    "timeout",
+];
+pub(super) const MODULE_KEYS: &[&str] = &["common", "vcpus", "max_hits", "max_records", "enabled"];
+#[rustfmt::skip]
+pub(super) const PROBE_KEYS: &[&str] = &[
+    "name", "at", "when", "if", "capture", "capture_entry", "capture_return", "stack", "mechanism", "arm_at",
+    "count_only", "once", "module",
+];
+
 pub(super) fn parse(source: Arc<Source>) -> Result<Config> {
     let root = DeTable::parse(&source.text).map_err(|error| syntax_error(&source, &error))?;
     let mut config =
@@ -78,23 +103,6 @@ fn assign(probes: Vec<(Probe, Option<Text>)>, modules: &mut Vec<Module>) -> Resu
 }
 
 fn guest(table: &Entry<'_>) -> Result<Guest> {
-    const KEYS: &[&str] = &[
-        "image",
-        "cpus",
-        "memory",
-        "ring",
-        "cmdline",
-        "initrd",
-        "kernel_modules",
-        "programs",
-        "disk",
-        "disk_writable",
-        "symbols",
-        "symbols_offset",
-        "flat",
-        "load_address",
-        "timeout",
-    ];
     let mut guest = Guest::default();
     for entry in table.table()? {
         match entry.key {
@@ -115,7 +123,7 @@ fn guest(table: &Entry<'_>) -> Result<Guest> {
             "timeout" => {
                 guest.timeout = Some(entry.parsed(|text| units::parse_duration(text, Duration::from_secs(1)))?)
             }
-            _ => return Err(entry.unknown_key("in [guest]", KEYS)),
+            _ => return Err(entry.unknown_key("in [guest]", GUEST_KEYS)),
         }
         guest.check_limits().map_err(|error| entry.error(error))?;
     }
@@ -135,9 +143,7 @@ fn module(table: &Entry<'_>, module: &mut Module) -> Result<()> {
             "max_records" => module.max_records = limit()?,
             "enabled" => module.enabled = entry.flag()?,
             _ => {
-                return Err(
-                    entry.unknown_key("in a module", &["common", "vcpus", "max_hits", "max_records", "enabled"])
-                );
+                return Err(entry.unknown_key("in a module", MODULE_KEYS));
             }
         }
     }
@@ -146,11 +152,6 @@ fn module(table: &Entry<'_>, module: &mut Module) -> Result<()> {
 
 /// A probe, and the module that it names.
 fn probe(table: &Entry<'_>) -> Result<(Probe, Option<Text>)> {
-    #[rustfmt::skip]
-    const KEYS: &[&str] = &[
-        "name", "at", "when", "if", "capture", "capture_entry", "capture_return", "stack", "mechanism", "arm_at",
-        "count_only", "once", "module",
-    ];
     let (mut probe, mut module) = (Probe::default(), None);
     for entry in table.table()? {
         match entry.key {
@@ -170,7 +171,7 @@ fn probe(table: &Entry<'_>) -> Result<(Probe, Option<Text>)> {
             "count_only" => probe.count_only = entry.flag()?,
             "once" => probe.once = entry.flag()?,
             "module" => module = Some(entry.text()?),
-            _ => return Err(entry.unknown_key("in a probe", KEYS)),
+            _ => return Err(entry.unknown_key("in a probe", PROBE_KEYS)),
         }
     }
     if probe.at.is_empty() {

@@ -8,7 +8,7 @@ mod table;
 #[cfg(test)]
 mod tests;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 pub use guest::{CpuMode, Guest, Ring};
@@ -51,5 +51,18 @@ impl Config {
     /// Parses the text of a probe file. Messages name `path`, and paths in the text are relative to it.
     pub fn parse(text: &str, path: impl AsRef<Path>) -> Result<Self> {
         file::parse(Source::new(path.as_ref(), text))
+    }
+
+    /// The files that a run reads, and so must not overwrite.
+    pub(crate) fn inputs(&self) -> impl Iterator<Item = &PathBuf> {
+        let guest = &self.guest;
+        [&guest.image]
+            .into_iter()
+            .chain(&guest.symbols)
+            .chain(&guest.initrd)
+            .chain(&guest.kernel_modules)
+            .chain(&guest.programs)
+            .chain(&guest.disk)
+            .chain(self.source.as_ref().map(|source| &source.path))
     }
 }

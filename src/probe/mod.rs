@@ -5,5 +5,6 @@ pub(crate) mod live;
 #[cfg(feature = "kvm")]
 pub(crate) mod os;
 pub(crate) mod plan;
+pub(crate) mod starter;
 #[cfg(feature = "kvm")]
 pub(crate) mod trap;

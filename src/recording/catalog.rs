@@ -33,6 +33,8 @@ pub(super) enum Item {
     Absent(ProbeId, Absent),
     End(Box<End>),
     Transition(Transition),
+    /// The names that the linker has for C++ and Rust symbols.
+    Mangled(Vec<(String, VirtAddr)>),
 }
 
 #[derive(Debug, Clone, Encode, Decode)]
@@ -110,6 +112,7 @@ pub(crate) struct Catalog {
     pub stacks: FxHashMap<StackId, Stack>,
     /// Name, address and size.
     pub symbols: Vec<(String, VirtAddr, u64)>,
+    pub mangled: Vec<(String, VirtAddr)>,
     pub images: Vec<ImageInfo>,
     pub graphs: BTreeMap<VirtAddr, FunctionGraph>,
     pub never_returned: FxHashSet<u64>,
@@ -148,6 +151,7 @@ impl Catalog {
                 self.stacks.insert(id, stack);
             }
             Item::Symbols(symbols) => self.symbols.extend(symbols),
+            Item::Mangled(names) => self.mangled.extend(names),
             Item::Image(image) => self.images.push(image),
             Item::Graph(graph) => _ = self.graphs.insert(graph.entry, graph),
             Item::NeverReturned(id) => _ = self.never_returned.insert(id),

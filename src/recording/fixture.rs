@@ -80,6 +80,18 @@ impl Fixture {
         Some(self.registry.place(place(addr, function)))
     }
 
+    pub fn described(&mut self, place: Place) -> Option<PlaceId> {
+        Some(self.registry.place(place))
+    }
+
+    pub fn stack(&mut self, frames: &[(VirtAddr, Option<PlaceId>)]) -> Detail {
+        Detail::Stack(self.registry.stack(frames).unwrap())
+    }
+
+    pub fn mangled(&mut self, name: &str, addr: u64) {
+        self.registry.pending.push(Item::Mangled(vec![(name.into(), VirtAddr(addr))]));
+    }
+
     /// An empty row of a new site at the start of a function of 16 bytes.
     pub fn site(&mut self, probe: ProbeId, addr: u64, function: &str, phase: Phase) -> Row {
         let (place, addr) = (self.place(addr, function), VirtAddr(addr));

@@ -11,6 +11,7 @@ mod cursor;
 mod eviction;
 #[cfg(test)]
 pub(crate) mod fixture;
+mod follow;
 mod frame;
 mod lanes;
 mod model;
@@ -29,6 +30,7 @@ mod writer;
 pub use account::{Account, SiteHits};
 pub(crate) use catalog::{Catalog, Site};
 pub(crate) use cursor::{Cursor, Selection};
+pub(crate) use follow::follow;
 pub use model::{Crash, End, EndReason, ImageInfo, Phase};
 pub(crate) use model::{
     FieldId, FunctionGraph, GraphBlock, GraphInstruction, Header, Inlined, ModuleId, Place, PlaceId, ProbeId,

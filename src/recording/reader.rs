@@ -20,7 +20,9 @@ const MAX_DAMAGE_WARNINGS: usize = 20;
 
 /// A recording, open for reading. Records stay in the file until they are asked for.
 pub struct Recording {
-    file: File,
+    pub(super) file: File,
+    /// The end of the last intact frame, and the number of the next frame of items.
+    scanned: (u64, u64),
     /// `None` for a file without a name.
     pub(crate) path: Option<PathBuf>,
     pub(crate) name: String,
@@ -39,7 +41,7 @@ pub struct Recording {
     /// Bit `min(vcpu, 63)` for each vCPU that has a row.
     pub(crate) vcpus: u64,
     accounts: Vec<Account>,
-    closed: bool,
+    pub(super) closed: bool,
     warnings: Vec<String>,
 }
 
@@ -52,20 +54,24 @@ struct Damage {
 impl Recording {
     /// Opens and checks the file. A damaged or unfinished one opens with [`warnings`](Self::warnings).
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        let path = path.as_ref();
+        Self::open_as(path.as_ref(), false)
+    }
+
+    pub(super) fn open_as(path: &Path, is_live: bool) -> Result<Self> {
         let attempt = format!("cannot read {}", path.display());
         if !fs::metadata(path).context(&attempt)?.is_file() {
             bail!("{attempt}: it is not a regular file");
         }
         let file = File::open(path).context(&attempt)?;
         let length = file.metadata().context(&attempt)?.len();
-        Self::read(file, length, Some(path.into()), false)
+        Self::read(file, length, Some(path.into()), is_live)
     }
 
     /// Reads the first `length` bytes. A recording that `is_live` is expected to lack its end.
     pub(super) fn read(file: File, length: u64, path: Option<PathBuf>, is_live: bool) -> Result<Self> {
         let mut recording = Self {
             file,
+            scanned: (frame::PREAMBLE_SIZE, 0),
             name: name(path.as_deref()),
             path,
             header: Header::default(),
@@ -81,30 +87,42 @@ impl Recording {
             closed: false,
             warnings: Vec::new(),
         };
-        recording.scan(length).context(format_args!("cannot read {}", recording.name))?;
+        recording.scan(length, is_live).context(format_args!("cannot read {}", recording.name))?;
         if recording.has_holes {
             recording
                 .warnings
                 .push("some descriptions of probes and places are lost, with the records that need them".into());
         }
         if !recording.closed && !is_live {
-            let last = recording.last_seq;
-            recording.warnings.push(format!(
-                "the recording is incomplete: it is cut off or still being written, and any records after seq {last} are lost"
-            ));
+            recording.warn_incomplete();
         }
-        let census = eviction::census(&recording)?;
-        recording.accounts = account::settle(&recording.catalog, &census.probes);
-        recording.evicted_rows = census.probes.values().map(|rows| rows.evicted).sum();
-        recording.floors = census.floors;
+        recording.settle()?;
         Ok(recording)
     }
 
-    fn scan(&mut self, length: u64) -> Result<()> {
+    pub(super) fn warn_incomplete(&mut self) {
+        let last = self.last_seq;
+        self.warnings.push(format!(
+            "the recording is incomplete: it is cut off or still being written, and any records after seq {last} are lost"
+        ));
+    }
+
+    /// Works out which rows are evicted, and the accounts.
+    pub(super) fn settle(&mut self) -> Result<()> {
+        let census = eviction::census(self)?;
+        self.accounts = account::settle(&self.catalog, &census.probes);
+        self.evicted_rows = census.probes.values().map(|rows| rows.evicted).sum();
+        self.floors = census.floors;
+        Ok(())
+    }
+
+    /// Takes in the frames that it has not seen yet. The last one of a file that `is_live` may be half written.
+    pub(super) fn scan(&mut self, length: u64, is_live: bool) -> Result<()> {
         frame::check_preamble(&self.file, length)?;
         // Real catalogs compress far less than this; one that is built to fill memory compresses more.
         let mut budget = (32 << 20) + length.saturating_mul(64);
-        let (mut searched, mut intact, mut next_items) = (frame::PREAMBLE_SIZE, frame::PREAMBLE_SIZE, 0u64);
+        let (mut intact, mut next_items) = self.scanned;
+        let (mut searched, is_first_scan) = (intact, intact == frame::PREAMBLE_SIZE);
         let mut damage = Vec::new();
         while let Some(frame) = Frame::find(&self.file, searched, length)?.filter(|frame| frame.end() <= length) {
             searched = frame.end();
@@ -145,13 +163,16 @@ impl Recording {
                 _ => {}
             }
         }
-        if intact < length {
+        self.scanned = (intact, next_items);
+        if intact < length && (self.closed || !is_live) {
             damage.push(Damage { bytes: intact..length, after_seq: self.last_seq });
         }
         self.report(&mut damage, self.closed.then_some(self.last_seq));
         // A last frame of items may be lost without a later one to show the gap.
         self.has_holes |= self.closed && self.catalog.end.is_none();
-        self.header = self.catalog.header.take().ok_or_else(|| Error::new("its header is damaged or cut off"))?;
+        if is_first_scan {
+            self.header = self.catalog.header.take().ok_or_else(|| Error::new("its header is damaged or cut off"))?;
+        }
         Ok(())
     }
 
@@ -232,6 +253,13 @@ impl Recording {
     /// The guest's images, with the generated code that it named.
     pub fn images(&self) -> &[ImageInfo] {
         &self.catalog.images
+    }
+
+    /// Sixteen hex digits that tell this run from others, and that its snapshots and filtered copies share.
+    pub fn run_id(&self) -> String {
+        let Header { started_unix_ns, command_line, properties, exit_cost_ns, .. } = &self.header;
+        let sum = crc32fast::hash(&codec::encode(&(started_unix_ns, command_line, properties, exit_cost_ns)));
+        format!("{:016x}", u64::from(sum) << 32 ^ started_unix_ns)
     }
 
     /// The command that made the recording.

@@ -105,6 +105,10 @@ impl Recorder {
         symbols.chunks(SYMBOLS_PER_ITEM).for_each(|chunk| self.add(Item::Symbols(chunk.into())));
     }
 
+    pub fn add_mangled(&self, names: Vec<(String, VirtAddr)>) {
+        names.chunks(SYMBOLS_PER_ITEM).for_each(|chunk| self.add(Item::Mangled(chunk.into())));
+    }
+
     pub fn add_image(&self, image: ImageInfo) {
         self.add(Item::Image(image));
     }

@@ -79,7 +79,7 @@ impl Row {
     }
 
     /// About how many bytes the row takes in memory.
-    pub(super) fn weight(&self) -> usize {
+    pub fn weight(&self) -> usize {
         let values = self.values.iter().map(|(_, value)| match value {
             Value::Bytes(bytes) => bytes.len(),
             Value::Text(text) | Value::Enum(_, text) => text.len(),

@@ -152,6 +152,8 @@ fn replace(path: Option<&Path>, begin: impl FnOnce(File) -> Result<Writer<File>>
     let Some(path) = path else { return begin(tempfile::tempfile().context(&attempt)?).context(&attempt) };
     let draft = files::draft(path)?;
     let writer = begin(draft.as_file().try_clone()?).context(&attempt)?;
+    // It tells a reader that more is to come. Not every file system has locks.
+    let _ = writer.out.try_lock();
     draft.persist(path).context(&attempt)?;
     Ok(writer)
 }

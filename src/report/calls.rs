@@ -5,8 +5,10 @@ use std::io::Write;
 
 use wildmatch::WildMatch;
 
-use super::matcher::{Matcher, is_named};
-use super::{Filter, table};
+use super::matcher::Matcher;
+use super::names::is_named;
+use super::owner::Owner;
+use super::{Filter, columns, table};
 use crate::error::{Result, bail};
 use crate::recording::{Cursor, Entry, Phase, Record, Recording, Selection, Site, Summary, Task};
 use crate::{text, units};
@@ -15,6 +17,10 @@ use crate::{text, units};
 pub(super) const MAX_OPEN: usize = 1 << 18;
 /// Deeper levels show their number instead of more indentation.
 const MAX_INDENT: u32 = 32;
+
+/// How many enters that fail the filter each tree keeps, in case their returns pass, and how large they may be.
+const MAX_HIDDEN: usize = 256;
+const MAX_HIDDEN_BYTES: usize = 16 << 10;
 
 /// Tasks take turns, so their trees wait in memory. Past this many bytes they are written in instalments.
 const MAX_WAITING: usize = 64 << 20;
@@ -26,6 +32,7 @@ pub struct CallTree {
     filter: Filter,
     depth: Option<u32>,
     function: Option<String>,
+    width: Option<usize>,
 }
 
 impl CallTree {
@@ -42,6 +49,11 @@ impl CallTree {
     /// Keeps only the calls of the functions that match `glob`, and what they call.
     pub fn function(self, glob: impl Into<String>) -> Self {
         Self { function: Some(glob.into()), ..self }
+    }
+
+    /// Wraps lines that are longer than this.
+    pub(crate) fn within(self, width: Option<usize>) -> Self {
+        Self { width, ..self }
     }
 
     /// Writes the tree as text, and returns how many calls it shows.
@@ -65,7 +77,8 @@ impl CallTree {
             let mut cursor = Cursor::new(recording);
             while let Some((entry, site)) = cursor.next(&CallsOn(vcpus))? {
                 let record = Record::new(entry, site, catalog);
-                let tree = trees.entry(Owner::of(&record)).or_default();
+                let tree =
+                    trees.entry(Owner::of(&record)).or_insert_with(|| Tree { width: self.width, ..Tree::default() });
                 let length = tree.text.len();
                 tree.task = record.task().cloned();
                 let outer = record.parent().and_then(|parent| tree.open.get(&parent)).copied().unwrap_or_default();
@@ -75,6 +88,9 @@ impl CallTree {
                     is_inside && self.depth.is_none_or(|depth| level < depth) && matcher.includes(entry, site);
                 let call = Call { level, is_inside, is_shown, enters: 1, is_closed: false };
                 if site.phase == Phase::Enter {
+                    if !is_shown && entry.row.weight() <= MAX_HIDDEN_BYTES {
+                        tree.hide(&record);
+                    }
                     tree.enter(record, call)?
                 } else {
                     tree.leave(&record, call)?
@@ -90,20 +106,6 @@ impl CallTree {
             calls += trees.values().map(|tree| tree.calls).sum::<u64>();
         }
         Ok(calls)
-    }
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Owner {
-    Vcpu(u32),
-    Task { pid: u32, tid: u32 },
-}
-
-impl Owner {
-    fn of(record: &Record) -> Self {
-        // The idle tasks all have the id 0, and each stays on its vCPU.
-        let task = record.task().filter(|task| task.tid != 0);
-        task.map_or(Self::Vcpu(record.vcpu()), |task| Self::Task { pid: task.pid, tid: task.tid })
     }
 }
 
@@ -152,12 +154,21 @@ struct Tree {
     /// As its last record has it.
     task: Option<Task>,
     open: BTreeMap<u64, Call>,
+    hidden: BTreeMap<u64, Record>,
     /// The last enter, held back in case its return can share the line.
     pending: Option<(Record, u32)>,
     calls: u64,
+    width: Option<usize>,
 }
 
 impl Tree {
+    fn hide(&mut self, enter: &Record) {
+        self.hidden.extend(enter.id().map(|id| (id, enter.clone())));
+        if self.hidden.len() > MAX_HIDDEN {
+            self.hidden.pop_first();
+        }
+    }
+
     fn enter(&mut self, record: Record, mut call: Call) -> Result<()> {
         // Without an id, it is a mark of coverage that no return will follow.
         let Some(id) = record.id() else { return Ok(()) };
@@ -183,6 +194,7 @@ impl Tree {
     /// `alone` is how the return would be shown without its enter.
     fn leave(&mut self, record: &Record, alone: Call) -> Result<()> {
         let entered = record.id().and_then(|id| self.open.remove(&id));
+        let hidden = record.id().and_then(|id| self.hidden.remove(&id));
         if let Some((id, call)) = record.id().zip(entered) {
             self.open
                 .extend((call.enters > 1).then_some((id, Call { enters: call.enters - 1, is_closed: true, ..call })));
@@ -199,7 +211,7 @@ impl Tree {
             Some(Call { is_inside: false, .. }) => return Ok(()),
             _ if alone.is_shown => {
                 self.calls += 1;
-                (alone.level, format!("{}(…)", name(record)))
+                (alone.level, hidden.map_or_else(|| format!("{}(…)", name(record)), |enter| invocation(&enter)))
             }
             _ => return Ok(()),
         };
@@ -214,10 +226,13 @@ impl Tree {
     }
 
     fn line(&mut self, duration_ns: Option<u64>, level: u32, text: &str) -> Result<()> {
+        const DURATION_COLUMNS: usize = 11;
+        let deepest = self.width.map_or(MAX_INDENT, |width| (width / 5).min(MAX_INDENT as usize) as u32);
         let (duration, indent) =
-            (duration_ns.map(units::duration).unwrap_or_default(), 2 * level.min(MAX_INDENT) as usize);
-        let number = if level > MAX_INDENT { format!("[{level}] ") } else { String::new() };
-        Ok(writeln!(self.text, "{duration:>9}  {:indent$}{number}{}", "", text::printable(text))?)
+            (duration_ns.map(units::duration).unwrap_or_default(), 2 * level.min(deepest) as usize);
+        let number = if level > deepest { format!("[{level}] ") } else { String::new() };
+        let line = format!("{duration:>9}  {:indent$}{number}{}", "", text::printable(text));
+        columns::wrap(&line, self.width, DURATION_COLUMNS + indent + 4, &mut self.text)
     }
 }
 

@@ -14,7 +14,7 @@ const NARROWEST: usize = 8;
 pub(super) const WIDEST: usize = 100;
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Align {
+pub(crate) enum Align {
     /// Text, which is cut short where there is no room.
     Left,
     /// Numbers, which never are.
@@ -22,7 +22,7 @@ pub(super) enum Align {
 }
 
 /// `text` in at most `width` columns, ending in `…` if it was longer.
-pub(super) fn shorten(text: &str, width: usize) -> String {
+pub(crate) fn shorten(text: &str, width: usize) -> String {
     if text.width() <= width {
         return text.into();
     }
@@ -37,6 +37,22 @@ pub(super) fn split_at_width(text: &str, width: usize) -> (&str, &str) {
         used > width
     });
     text.split_at(overflow.map_or(text.len(), |(position, _)| position))
+}
+
+/// Writes `text` in lines of at most `width` columns, broken at spaces where it can be. Later lines get `indent`.
+pub(crate) fn wrap(text: &str, width: Option<usize>, indent: usize, out: &mut dyn Write) -> Result<()> {
+    let width = width.unwrap_or(usize::MAX).max(2 * NARROWEST);
+    let (mut rest, mut margin) = (text, 0);
+    loop {
+        let (fitting, overflow) = split_at_width(rest, width - margin);
+        let space = fitting.rfind(' ').filter(|space| !overflow.is_empty() && *space > fitting.len() / 2);
+        let (line, more) = rest.split_at(space.unwrap_or(fitting.len()));
+        writeln!(out, "{:margin$}{}", "", line.trim_end())?;
+        (rest, margin) = (more.trim_start(), indent.min(width / 3 * 2));
+        if rest.is_empty() {
+            return Ok(());
+        }
+    }
 }
 
 pub(super) fn pad(text: &str, width: usize, align: Align) -> String {
@@ -55,7 +71,7 @@ pub(super) fn fit(widths: &mut [usize], aligns: &[Align], room: usize) {
 }
 
 /// Writes `rows` under their headings. An empty column is left out, and a first cell with no room gets its own line.
-pub(super) fn write<const N: usize>(
+pub(crate) fn write<const N: usize>(
     columns: [(&str, Align); N],
     rows: impl IntoIterator<Item = [String; N]>,
     width: Option<usize>,
@@ -70,7 +86,7 @@ pub(super) fn write<const N: usize>(
     fit(&mut widths, &aligns, width.unwrap_or(usize::MAX));
     for line in &mut lines {
         if width.is_some() && widths.first().is_some_and(|room| line[0].width() > *room) {
-            writeln!(out, "{}", std::mem::take(&mut line[0]))?;
+            wrap(&std::mem::take(&mut line[0]), width, GAP.len(), out)?;
         }
         let cells = used.iter().zip(&widths).zip(&aligns).map(|((column, room), align)| {
             pad(&shorten(&line[*column], width.map_or(usize::MAX, |_| *room)), *room, *align)

@@ -71,7 +71,9 @@ impl Filter {
         self.with(Test::Addr(inclusive(range)))
     }
 
-    /// Tests the address against `0x1000`, `f`, `f+0x12`, or a range `A..B` of those. A symbol covers its whole size.
+    /// Tests the address against `0x1000`, `f`, `f+0x12`, `heap.c:42`, or a range `A..B` of those.
+    ///
+    /// A symbol covers its whole size, and may be mangled or a C++ signature.
     pub fn at(self, place: impl Into<String>) -> Self {
         self.with(Test::At(place.into()))
     }

@@ -2,8 +2,11 @@
 
 use rustc_hash::FxHashMap;
 
+use super::Filter;
 use super::matcher::Matcher;
-use crate::recording::{Catalog, SiteId};
+use crate::addr::VirtAddr;
+use crate::error::Result;
+use crate::recording::{Catalog, Cursor, GraphBlock, Phase, ProbeId, Recording, SiteId};
 
 /// The counted hits at the sites that pass. A test of time, vCPU or values cannot pass a hit without a record.
 pub(super) fn counted(catalog: &Catalog, matcher: &Matcher) -> FxHashMap<SiteId, u64> {
@@ -11,4 +14,50 @@ pub(super) fn counted(catalog: &Catalog, matcher: &Matcher) -> FxHashMap<SiteId,
     let totals = catalog.totals.iter().filter(|(id, totals)| totals.counted > 0 && passes(*id));
     // Leaves room to add the records, whatever the file claims.
     totals.map(|(id, totals)| (*id, totals.counted.min(u64::MAX / 2))).collect()
+}
+
+/// How often execution reached each watched address, by the probe that saw the most.
+#[derive(Default)]
+pub(super) struct Arrivals {
+    pub reached: FxHashMap<VirtAddr, u64>,
+    /// Of those, how often by a call.
+    pub entered: FxHashMap<VirtAddr, u64>,
+    /// How many records were counted.
+    pub records: u64,
+}
+
+impl Arrivals {
+    pub fn count(recording: &Recording, filter: &Filter) -> Result<Self> {
+        let (catalog, matcher) = (&recording.catalog, Matcher::new(recording, filter)?);
+        let arrives = |phase| matches!(phase, Phase::Before | Phase::Enter | Phase::Block);
+        // A loop back to a function's entry is a `block` at the address of its `enter`.
+        let mut seen = FxHashMap::<(ProbeId, VirtAddr), [u64; 2]>::default();
+        let mut add = |probe, addr, phase, hits: u64| {
+            let [reached, entered] = seen.entry((probe, addr)).or_default();
+            *reached = reached.saturating_add(hits);
+            *entered = entered.saturating_add(if phase == Phase::Block { 0 } else { hits });
+        };
+        let (counted, mut cursor, mut arrivals) = (counted(catalog, &matcher), Cursor::new(recording), Self::default());
+        for (id, site) in catalog.sites.iter().filter(|(_, site)| arrives(site.phase)) {
+            add(site.probe, site.addr, site.phase, counted.get(id).copied().unwrap_or(0));
+        }
+        while let Some((entry, site)) = cursor.next(&matcher)? {
+            if arrives(site.phase) {
+                add(site.probe, entry.row.addr, site.phase, 1);
+                arrivals.records += 1;
+            }
+        }
+        for ((_, addr), counts) in seen {
+            for (table, count) in [&mut arrivals.reached, &mut arrivals.entered].into_iter().zip(counts) {
+                table.entry(addr).and_modify(|most| *most = count.max(*most)).or_insert(count);
+            }
+        }
+        Ok(arrivals)
+    }
+
+    /// `None` if no probe watched the block.
+    pub fn of_block(&self, block: &GraphBlock) -> Option<u64> {
+        let mut addresses = [block.start].into_iter().chain(block.instructions.iter().map(|it| it.addr));
+        addresses.find_map(|addr| self.reached.get(&addr)).copied()
+    }
 }

@@ -15,31 +15,38 @@ use crate::text::{self, printable};
 use crate::units;
 
 pub(crate) fn header(recording: &Recording, out: &mut dyn Write) -> Result<()> {
-    let header = &recording.header;
-    let mut line = |key: &str, value: &str| writeln!(out, "{:<11} {}", printable(key), printable(value));
-    line("recording", &recording.name)?;
-    line("complete", if recording.is_complete() { "yes" } else { "no, the file is incomplete" })?;
-    line("command", &header.command_line.join(" "))?;
-    if let Some((path, _)) = &header.probe_file {
-        line("probe file", path)?;
-    }
-    line("started", &utc(header.started_unix_ns / 1_000_000_000))?;
-    line("machine", &format!("{}, {} of memory", text::count(header.cpus.into(), "vCPU"), units::size(header.memory)))?;
-    for (key, value) in &header.properties {
-        line(key, value)?;
-    }
-    line("exit cost", &units::duration(header.exit_cost_ns))?;
-    for image in recording.images() {
-        let build_id = image.build_id.as_ref().map(|id| format!(", build id {id}")).unwrap_or_default();
-        line("image", &format!("{} at {}, {}{build_id}", image.name, image.base, units::size(image.size)))?;
-    }
-    if recording.has_tasks() {
-        line(
-            "timeline",
-            &format!("{}; --timeline lists them", text::count(recording.timeline().len() as u64, "change")),
-        )?;
+    for (key, value) in facts(recording) {
+        writeln!(out, "{:<11} {}", printable(&key), printable(&value))?;
     }
     Ok(writeln!(out)?)
+}
+
+/// How the recording was made, as keys and values.
+pub(super) fn facts(recording: &Recording) -> Vec<(String, String)> {
+    let (header, mut facts) = (&recording.header, Vec::new());
+    let mut line = |key: &str, value: &str| facts.push((key.into(), value.into()));
+    line("recording", &recording.name);
+    line("run id", &recording.run_id());
+    line("complete", if recording.is_complete() { "yes" } else { "no, the file is incomplete" });
+    line("command", &header.command_line.join(" "));
+    if let Some((path, _)) = &header.probe_file {
+        line("probe file", path);
+    }
+    line("started", &utc(header.started_unix_ns / 1_000_000_000));
+    line("machine", &format!("{}, {} of memory", text::count(header.cpus.into(), "vCPU"), units::size(header.memory)));
+    for (key, value) in &header.properties {
+        line(key, value);
+    }
+    line("exit cost", &units::duration(header.exit_cost_ns));
+    for image in recording.images() {
+        let build_id = image.build_id.as_ref().map(|id| format!(", build id {id}")).unwrap_or_default();
+        line("image", &format!("{} at {}, {}{build_id}", image.name, image.base, units::size(image.size)));
+    }
+    if recording.has_tasks() {
+        let changes = text::count(recording.timeline().len() as u64, "change");
+        line("timeline", &format!("{changes}; `info --timeline` lists them"));
+    }
+    facts
 }
 
 /// The date and time, from seconds since 1970.
@@ -94,7 +101,7 @@ pub(crate) fn summary(
     Ok(())
 }
 
-fn ending(recording: &Recording) -> String {
+pub(super) fn ending(recording: &Recording) -> String {
     let Some(end) = recording.end() else { return "The recording stops before the guest's end".into() };
     let what = match end.reason {
         EndReason::Exit => return format!("The guest exited with code {}", end.code),
@@ -201,6 +208,7 @@ fn header_json(recording: &Recording) -> serde_json::Value {
         |image| json!({"name": image.name, "build_id": image.build_id, "base": Shown(image.base), "size": image.size}),
     );
     json!({
+        "run_id": recording.run_id(),
         "command_line": header.command_line,
         "probe_file": header.probe_file.as_ref().map(|(path, text)| json!({"path": path, "text": text})),
         "started_unix_ns": Shown(header.started_unix_ns),

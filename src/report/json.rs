@@ -28,7 +28,7 @@ pub(super) fn to_bytes(value: &impl Serialize) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-pub(super) fn write_line(out: &mut dyn Write, value: &impl Serialize) -> Result<()> {
+pub(crate) fn write_line(out: &mut dyn Write, value: &impl Serialize) -> Result<()> {
     let mut line = to_bytes(value)?;
     line.push(b'\n');
     Ok(out.write_all(&line)?)

@@ -6,9 +6,10 @@ use rustc_hash::FxHashSet;
 use wildmatch::WildMatch;
 
 use super::filter::{self, Filter};
+use super::names::{self, SourceLine, is_named};
 use super::query::Query;
 use crate::error::{Result, bail};
-use crate::recording::{Catalog, Entry, Phase, ProbeId, Recording, Selection, Site, Summary};
+use crate::recording::{Catalog, Entry, Phase, PlaceId, ProbeId, Recording, Selection, Site, Summary};
 use crate::{text, units};
 
 pub(super) struct Matcher<'a> {
@@ -24,6 +25,8 @@ enum Test<'a> {
     Time(Span),
     /// Several, since static functions may share a name.
     Addr(Vec<Span>),
+    /// The places on a line of source.
+    Place(FxHashSet<PlaceId>),
     Vcpu(Span),
     Probe(FxHashSet<ProbeId>),
     Phase(Phase),
@@ -39,7 +42,10 @@ impl<'a> Matcher<'a> {
                 filter::Test::Time(span) => Test::Time(span),
                 filter::Test::Addr(span) => Test::Addr(vec![span]),
                 filter::Test::Vcpu(span) => Test::Vcpu(span),
-                filter::Test::At(place) => Test::Addr(addresses(catalog, &place)?),
+                filter::Test::At(place) => match SourceLine::parse(&place).filter(|_| split_range(&place).is_none()) {
+                    Some(line) => Test::Place(line.places(catalog)?.into_iter().map(|(id, _)| id).collect()),
+                    None => Test::Addr(addresses(catalog, &place)?),
+                },
                 filter::Test::Probe(glob) => Test::Probe(probes(recording, &glob)?),
                 filter::Test::Phase(phase) => Test::Phase(phase),
                 filter::Test::Condition(text) => Test::Condition(Query::new(catalog, &text)?),
@@ -66,6 +72,7 @@ impl<'a> Matcher<'a> {
     pub fn includes_site(&self, site: &Site) -> Option<bool> {
         self.decide(|test| match test {
             Test::Addr(spans) => Some(spans.iter().any(|span| span.contains(&site.addr.0))),
+            Test::Place(places) => Some(site.place.is_some_and(|place| places.contains(&place))),
             Test::Probe(probes) => Some(probes.contains(&site.probe)),
             Test::Phase(phase) => Some(*phase == site.phase),
             _ => None,
@@ -100,7 +107,7 @@ impl Selection for Matcher<'_> {
             Test::Vcpu(span) => unanimous(bits(summary.vcpus).map(|vcpu| span.contains(&vcpu))),
             Test::Probe(probes) => unanimous(summary.probes.iter().map(|(probe, _)| probes.contains(probe))),
             Test::Phase(phase) => unanimous(bits(summary.phases).map(|bit| bit == *phase as u64)),
-            Test::Condition(_) => None,
+            Test::Place(_) | Test::Condition(_) => None,
         });
         verdict != Some(false)
     }
@@ -111,6 +118,7 @@ impl Selection for Matcher<'_> {
                 Test::Seq(span) => span.contains(&entry.seq),
                 Test::Time(span) => span.contains(&entry.time_ns),
                 Test::Addr(spans) => spans.iter().any(|span| span.contains(&entry.row.addr.0)),
+                Test::Place(places) => entry.row.place.is_some_and(|place| places.contains(&place)),
                 Test::Vcpu(span) => span.contains(&entry.row.vcpu.into()),
                 Test::Probe(probes) => probes.contains(&site.probe),
                 Test::Phase(phase) => *phase == site.phase,
@@ -131,14 +139,15 @@ fn probes(recording: &Recording, glob: &str) -> Result<FxHashSet<ProbeId>> {
     Ok(probes)
 }
 
-/// Whether `name` names the symbol, which may have C++ parameters after it.
-pub(super) fn is_named(symbol: &str, name: &str) -> bool {
-    symbol.strip_prefix(name).is_some_and(|rest| rest.is_empty() || rest.starts_with('('))
+/// The ends of `A..B`. In a path such as `../heap.c:42`, the dots are no range.
+fn split_range(text: &str) -> Option<(&str, &str)> {
+    let mut splits = text.match_indices("..").map(|(position, _)| (&text[..position], &text[position + 2..]));
+    splits.find(|(_, last)| !last.starts_with('/'))
 }
 
 fn addresses(catalog: &Catalog, text: &str) -> Result<Vec<Span>> {
     let whole = extents(catalog, text);
-    let Some((first, last)) = text.split_once("..").filter(|_| whole.is_err()) else { return whole };
+    let Some((first, last)) = split_range(text).filter(|_| whole.is_err()) else { return whole };
     let end = |text: &str| if text.trim().is_empty() { Ok(vec![0..=u64::MAX]) } else { extents(catalog, text) };
     let first = end(first)?.iter().map(|span| *span.start()).min().unwrap_or(0);
     let last = end(last)?.iter().map(|span| *span.end()).max().unwrap_or(u64::MAX);
@@ -148,15 +157,19 @@ fn addresses(catalog: &Catalog, text: &str) -> Result<Vec<Span>> {
     Ok(vec![first..=last])
 }
 
-/// The addresses of a number, a symbol, or a symbol with an offset.
+/// The addresses of a number, a line of source, a symbol, or a symbol with an offset.
 fn extents(catalog: &Catalog, text: &str) -> Result<Vec<Span>> {
     if let Some(addr) = units::parse_number(text) {
         return Ok(vec![addr..=addr]);
+    } else if let Some(line) = SourceLine::parse(text).filter(|_| split_range(text).is_none()) {
+        return Ok(line.places(catalog)?.into_iter().map(|(_, place)| place.addr.0..=place.addr.0).collect());
     }
     let with_offset = text.rsplit_once('+').and_then(|(name, offset)| Some((name, Some(units::parse_number(offset)?))));
     let (name, offset) = with_offset.unwrap_or((text, None));
     let (name, symbols) = (name.trim(), catalog.symbols.iter());
-    let spans = symbols.clone().filter(|(symbol, ..)| is_named(symbol, name)).map(|(_, addr, size)| match offset {
+    let spelled = names::spelled(catalog, name);
+    let named = symbols.clone().filter(|(symbol, addr, _)| is_named(symbol, name) || spelled.contains(addr));
+    let spans = named.map(|(_, addr, size)| match offset {
         Some(offset) => (*addr + offset).0..=(*addr + offset).0,
         None => addr.0..=addr.0.saturating_add(size.saturating_sub(1)),
     });

@@ -1,16 +1,21 @@
 //! Answering questions about a recording.
 
 mod calls;
-mod columns;
+pub(crate) mod columns;
 pub(crate) mod crash;
 mod export;
 mod filter;
 mod graph;
 mod hits;
 pub(crate) mod info;
-mod json;
+pub(crate) mod json;
+mod markup;
 mod matcher;
+mod names;
+mod owner;
+mod profile;
 mod query;
+mod spans;
 mod stats;
 pub(crate) mod table;
 #[cfg(test)]
@@ -22,4 +27,5 @@ pub use export::Format;
 pub(crate) use export::{csv, jsonl};
 pub use filter::{Filter, Records};
 pub use graph::FlowGraph;
+pub use profile::{Profile, Weight};
 pub use stats::{CallStats, Histogram, Stats};

@@ -1,6 +1,6 @@
 //! Expressions over records, for `--where` and `--by`.
 
-use super::matcher::is_named;
+use super::names::is_named;
 use crate::error::{Error, Result};
 use crate::expr::types::Types;
 use crate::expr::{self, Binding, Env, Expr, Scope, Space};

@@ -5,8 +5,9 @@ use std::io::Write;
 use unicode_width::UnicodeWidthStr;
 
 use super::columns::{self, Align, GAP};
+use crate::addr::VirtAddr;
 use crate::error::Result;
-use crate::recording::{Record, StackFrame};
+use crate::recording::{Phase, Record, StackFrame};
 use crate::{text, units};
 
 const HEADINGS: [&str; 6] = ["SEQ", "TIME", "VCPU", "PROBE", "PHASE", "WHERE"];
@@ -25,37 +26,57 @@ struct Line {
     stack: Vec<String>,
 }
 
-/// Writes `records` within `width` columns. Values wrap and are never cut; long names are.
+/// A table that may be written in instalments. Values wrap and are never cut; long names are.
+pub(crate) struct Table {
+    width: Option<usize>,
+    /// What each column has needed so far.
+    needed: [usize; 6],
+    /// The headings, until they have been written.
+    page: Vec<Line>,
+}
+
+/// Writes `records` as one table within `width` columns.
 pub(crate) fn write(
     records: impl Iterator<Item = Result<Record>>,
     width: Option<usize>,
     out: &mut dyn Write,
 ) -> Result<()> {
-    let mut records = records.peekable();
-    let mut page = vec![Line { cells: HEADINGS.map(Into::into), values: vec!["VALUES".into()], stack: Vec::new() }];
-    let (mut needed, mut bytes) = ([0; 6], 0);
-    loop {
-        if let Some(record) = records.next() {
+    let mut table = Table::new(width);
+    table.write(records, out)?;
+    table.finish(out)
+}
+
+impl Table {
+    pub fn new(width: Option<usize>) -> Self {
+        let headings = Line { cells: HEADINGS.map(Into::into), values: vec!["VALUES".into()], stack: Vec::new() };
+        Self { width, needed: [0; 6], page: vec![headings] }
+    }
+
+    pub fn write(&mut self, records: impl Iterator<Item = Result<Record>>, out: &mut dyn Write) -> Result<()> {
+        let (mut records, mut bytes) = (records.peekable(), 0);
+        while let Some(record) = records.next() {
             let line = Line::new(&record?);
             bytes += line.cells.iter().chain(&line.values).chain(&line.stack).map(String::len).sum::<usize>();
-            page.push(line);
-        }
-        let is_last = records.peek().is_none();
-        if is_last || page.len() > PAGE_RECORDS || bytes > PAGE_BYTES {
-            for (column, needed) in needed.iter_mut().enumerate() {
-                *needed =
-                    page.iter().map(|line| line.cells[column].width().min(columns::WIDEST)).fold(*needed, usize::max);
+            self.page.push(line);
+            if records.peek().is_none() || self.page.len() > PAGE_RECORDS || bytes > PAGE_BYTES {
+                self.finish(out)?;
+                bytes = 0;
             }
-            let mut widths = needed;
-            if let Some(width) = width {
-                columns::fit(&mut widths, &ALIGNS, width.saturating_sub(VALUES_ROOM.max(width / 4) + GAP.len()));
-            }
-            page.drain(..).try_for_each(|line| line.write(widths, width, out))?;
-            bytes = 0;
         }
-        if is_last {
-            return Ok(());
+        Ok(())
+    }
+
+    /// Writes the lines that wait, which are the headings if there was no record.
+    pub fn finish(&mut self, out: &mut dyn Write) -> Result<()> {
+        for (column, needed) in self.needed.iter_mut().enumerate() {
+            let cells = self.page.iter().map(|line| line.cells[column].width().min(columns::WIDEST));
+            *needed = cells.fold(*needed, usize::max);
         }
+        let mut widths = self.needed;
+        if let Some(width) = self.width {
+            columns::fit(&mut widths, &ALIGNS, width.saturating_sub(VALUES_ROOM.max(width / 4) + GAP.len()));
+        }
+        self.page.drain(..).try_for_each(|line| line.write(widths, self.width, out))
     }
 }
 
@@ -66,13 +87,26 @@ pub(super) fn values(record: &Record) -> impl Iterator<Item = String> {
 
 /// The symbol, or the address where there is none.
 pub(super) fn position(record: &Record) -> String {
-    record.symbol().map_or_else(|| record.addr().to_string(), |symbol| text::printable(symbol).into())
+    match record.symbol() {
+        Some(symbol) => text::printable(symbol).into(),
+        None => unnamed(record.phase(), record.addr()),
+    }
 }
 
-fn describe(frame: StackFrame) -> String {
-    let name = frame.symbol.map_or_else(|| frame.addr.to_string(), Into::into);
+/// What stands for a place without a symbol. A marker from outside the guest has no address either.
+pub(super) fn unnamed(phase: Phase, addr: VirtAddr) -> String {
+    if phase == Phase::Marker && addr.0 == 0 { "(host)".into() } else { addr.to_string() }
+}
+
+/// A frame's symbol, or its address where there is none.
+pub(super) fn symbol(frame: StackFrame) -> String {
+    frame.symbol.map_or_else(|| frame.addr.to_string(), Into::into)
+}
+
+/// That with its source position.
+pub(super) fn frame(frame: StackFrame) -> String {
     let source = frame.file.zip(frame.line).map(|(file, line)| format!(" {file}:{line}")).unwrap_or_default();
-    text::printable(&format!("at {name}{source}{}", if frame.inlined { " (inlined)" } else { "" })).into()
+    text::printable(&format!("{}{source}{}", symbol(frame), if frame.inlined { " (inlined)" } else { "" })).into()
 }
 
 impl Line {
@@ -96,7 +130,7 @@ impl Line {
                 position(record),
             ],
             values: task.into_iter().chain(values(record)).chain(remarks.into_iter().flatten()).collect(),
-            stack: record.stack().map(describe).collect(),
+            stack: record.stack().map(|it| format!("at {}", frame(it))).collect(),
         }
     }
 

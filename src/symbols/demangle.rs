@@ -35,8 +35,13 @@ pub(super) fn short(raw: &str) -> Option<String> {
     Some(cpp(mangled, DemangleOptions::new().no_params().no_return_type())? + suffix)
 }
 
+/// A C++ function's name with its parameters.
+pub(crate) fn signature(raw: &str) -> Option<String> {
+    cpp(raw, DemangleOptions::new().no_return_type()).filter(|_| rustc_demangle::try_demangle(raw).is_err())
+}
+
 /// Whether `raw` is the C++ function `signature`, spaces aside, with or without its return type.
-pub(super) fn has_signature(raw: &str, signature: &str) -> bool {
+pub(crate) fn has_signature(raw: &str, signature: &str) -> bool {
     let spellings = [DemangleOptions::new(), DemangleOptions::new().no_return_type()];
     spellings
         .into_iter()

@@ -2,7 +2,8 @@
 
 mod abi;
 mod code;
-mod demangle;
+pub(crate) mod demangle;
+mod describe;
 mod dwarf;
 mod elf;
 mod flow;

@@ -26,7 +26,7 @@ pub(crate) struct Symbol {
     pub size: u64,
     pub kind: Kind,
     /// As the linker knows it, if that differs from `name`.
-    pub(super) mangled: Option<String>,
+    pub mangled: Option<String>,
     /// Whether `size` was stated.
     pub(super) is_sized: bool,
     pub(super) is_global: bool,

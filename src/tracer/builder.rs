@@ -52,15 +52,7 @@ impl<'a> TracerBuilder<'a> {
             );
         }
         let plans = plan::plan(config, &program)?;
-        let inputs = [&guest.image]
-            .into_iter()
-            .chain(&guest.symbols)
-            .chain(&guest.initrd)
-            .chain(&guest.kernel_modules)
-            .chain(&guest.programs)
-            .chain(&guest.disk)
-            .chain(config.source.as_ref().map(|source| &source.path));
-        for (input, output) in inputs.filter_map(|input| Some(input).zip(self.output.as_ref())) {
+        for (input, output) in config.inputs().filter_map(|input| Some(input).zip(self.output.as_ref())) {
             files::keep_input(input, output)?;
         }
         let method = Method::choose(guest, &program, host::behaviour(guest.ring)?);
@@ -78,6 +70,7 @@ impl<'a> TracerBuilder<'a> {
         recorder.add_symbols(
             program.symbols().iter().map(|symbol| (symbol.name.clone(), symbol.addr, symbol.size)).collect(),
         );
+        recorder.add_mangled(program.symbols().iter().filter_map(|it| Some((it.mangled.clone()?, it.addr))).collect());
         // Linux needs ticks for little but flushing its console.
         let slowest = if program.image.protocol == Protocol::Linux { 20 } else { 100 };
         let (tick, sample_every) = trap::tick_schedule(config.sample_rate, slowest);

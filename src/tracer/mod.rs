@@ -3,6 +3,7 @@
 mod builder;
 mod ending;
 mod module;
+mod steering;
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;

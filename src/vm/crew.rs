@@ -28,6 +28,7 @@ pub(crate) struct Crew {
     // These mirror `state`, so that a vCPU takes no lock on its way into the guest. They are sequentially consistent with
     // `immediate_exit`: a kicker sets them and then it, a vCPU clears it and then reads them, so no kick is lost.
     is_held: AtomicBool,
+    is_paused: AtomicBool,
     has_ended: AtomicBool,
     members: Vec<Member>,
 }
@@ -87,6 +88,7 @@ impl Crew {
             changed: Condvar::new(),
             ended: Condvar::new(),
             is_held: AtomicBool::new(false),
+            is_paused: AtomicBool::new(false),
             has_ended: AtomicBool::new(false),
             members: (0..vcpus).map(|_| Member::default()).collect(),
         })
@@ -127,18 +129,20 @@ impl Crew {
         self.end_if_all_halted();
     }
 
-    /// Waits out any hold but this vCPU's own. False once the run has ended.
+    /// Waits out a pause, and any hold but this vCPU's own. False once the run has ended.
     pub(super) fn may_enter(&self, holds_itself: bool) -> bool {
-        if !holds_itself && self.is_held.load(SeqCst) {
+        if !holds_itself && (self.is_held.load(SeqCst) || self.is_paused()) {
             let mut state = lock(&self.state);
             state.running -= 1;
             state.parked += 1;
             self.changed.notify_all();
             state = self.wait_until(state, |_| !self.is_held.load(SeqCst));
-            state.running += 1;
             state.parked -= 1;
             state.woke_at = Some(Instant::now());
             self.changed.notify_all();
+            // A paused vCPU is neither running nor parked, so holds come and go around it.
+            state = self.wait_until(state, |_| !self.is_held.load(SeqCst) && (!self.is_paused() || self.has_ended()));
+            state.running += 1;
         }
         !self.has_ended.load(SeqCst)
     }
@@ -168,6 +172,16 @@ impl Crew {
         Hold { crew: self, since }
     }
 
+    /// Keeps every vCPU out of the guest, or lets them back in.
+    pub fn set_paused(&self, paused: bool) {
+        self.is_paused.store(paused, SeqCst);
+        drop(self.hold());
+    }
+
+    pub fn is_paused(&self) -> bool {
+        self.is_paused.load(SeqCst)
+    }
+
     /// Ends the run, unless something else already has.
     pub fn end(&self, ending: Ending) {
         let mut state = lock(&self.state);
@@ -175,13 +189,14 @@ impl Crew {
         self.has_ended.store(true, SeqCst);
         state.kickers.iter().for_each(Kicker::kick);
         self.ended.notify_all();
+        self.changed.notify_all();
     }
 
     pub fn has_ended(&self) -> bool {
         self.has_ended.load(SeqCst)
     }
 
-    pub(super) fn wait_for_end(&self, deadline: Instant) -> Option<Ending> {
+    pub fn wait_for_end(&self, deadline: Instant) -> Option<Ending> {
         let patience = deadline.saturating_duration_since(Instant::now());
         let waited = self.ended.wait_timeout_while(lock(&self.state), patience, |state| state.ending.is_none());
         waited.unwrap_or_else(PoisonError::into_inner).0.ending.clone()

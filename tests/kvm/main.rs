@@ -8,6 +8,7 @@ mod boot;
 mod calls;
 mod captures;
 mod changing_code;
+mod control;
 mod disk;
 mod endings;
 mod exceptions;
@@ -31,6 +32,7 @@ fn main() {
         calls::tests(),
         captures::tests(),
         changing_code::tests(),
+        control::tests(),
         disk::tests(),
         endings::tests(),
         exceptions::tests(),

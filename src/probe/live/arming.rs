@@ -61,6 +61,10 @@ impl Engine {
         lock(&self.arming).modules.iter().map(|state| &state.module).find(|module| module.name == name).cloned()
     }
 
+    pub fn modules(&self) -> Vec<Arc<LiveModule>> {
+        lock(&self.arming).modules.iter().map(|state| state.module.clone()).collect()
+    }
+
     /// Every hook of every module.
     pub(super) fn hooks(&self) -> Vec<Arc<Hook>> {
         let arming = lock(&self.arming);

@@ -6,7 +6,8 @@ use std::io::{self, Write};
 use rustc_hash::FxHashMap;
 
 use crate::error::{Error, Result};
-use crate::recording::{Record, Recording, StackFrame};
+use crate::recording::{Record, Recording};
+use crate::report::table;
 use crate::text;
 use crate::value::Value;
 
@@ -24,11 +25,11 @@ const COLUMNS: &[(&str, Cell)] = &[
     ("id", |record| Some(record.id()?.to_string())),
     ("parent", |record| Some(record.parent()?.to_string())),
     ("depth", |record| Some(record.depth()?.to_string())),
-    ("caller", |record| Some(inert(&frame(record.caller()?)))),
+    ("caller", |record| Some(inert(&table::symbol(record.caller()?)))),
     ("duration_ns", |record| Some(record.duration_ns()?.to_string())),
     ("overhead_ns", |record| Some(record.overhead_ns()?.to_string())),
     ("never_returned", |record| record.never_returned().then(|| "true".into())),
-    ("stack", |record| Some(inert(&record.stack().map(frame).collect::<Vec<_>>().join(";")))),
+    ("stack", |record| Some(inert(&record.stack().map(table::symbol).collect::<Vec<_>>().join(";")))),
     ("range", |record| record.range().map(inert)),
     ("correlation", |record| Some(format!("{:#x}", record.correlation()?))),
     ("error", |record| record.error().map(inert)),
@@ -42,10 +43,6 @@ const TASK_COLUMNS: &[(&str, Cell)] = &[
     ("tid", |record| Some(record.task()?.tid.to_string())),
     ("comm", |record| Some(inert(&record.task()?.comm))),
 ];
-
-fn frame(frame: StackFrame) -> String {
-    frame.symbol.map_or_else(|| frame.addr.to_string(), Into::into)
-}
 
 /// Text that neither steers a terminal nor runs as a formula in a spreadsheet.
 fn inert(text: &str) -> String {

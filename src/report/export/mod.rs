@@ -1,14 +1,20 @@
 //! Writing records for other programs, with one file per format.
 
 pub(crate) mod csv;
+mod flamegraph;
+mod folded;
+mod html;
 pub(crate) mod jsonl;
+mod lcov;
+mod parquet;
+mod perfetto;
 
 use std::io::Write;
 use std::path::Path;
 use std::str::FromStr;
 
-use super::Filter;
 use super::matcher::Matcher;
+use super::{Filter, Profile};
 use crate::error::{Error, Result, bail};
 use crate::files;
 use crate::recording::Recording;
@@ -23,17 +29,49 @@ pub enum Format {
     Jsonl,
     /// A heading, then one row per record.
     Csv,
+    /// A table with a typed column for each captured value, and the run's id.
+    Parquet,
+    /// A trace for Perfetto, with calls and ranges as slices.
+    Perfetto,
+    /// The folded stacks of [`Recording::profile`].
+    Folded,
+    /// The same as a picture, in SVG.
+    Flamegraph,
+    /// The counts of lines and functions, for `genhtml`.
+    Lcov,
+    /// A page that works offline, with at most 200,000 records.
+    Html,
 }
 
-const CHOICES: &str = "gflow, jsonl or csv";
+/// Each format's name, then its other names and extensions.
+const NAMES: &[(Format, &[&str])] = &[
+    (Format::Gflow, &["gflow"]),
+    (Format::Jsonl, &["jsonl", "ndjson"]),
+    (Format::Csv, &["csv"]),
+    (Format::Parquet, &["parquet"]),
+    (Format::Perfetto, &["perfetto", "pftrace", "perfetto-trace"]),
+    (Format::Folded, &["folded"]),
+    (Format::Flamegraph, &["flamegraph", "svg"]),
+    (Format::Lcov, &["lcov", "info"]),
+    (Format::Html, &["html", "htm"]),
+];
 
 impl Format {
     /// The format that the extension of `path` names.
     pub fn of_path(path: impl AsRef<Path>) -> Result<Self> {
-        match path.as_ref().extension() {
+        let (path, choices) = (path.as_ref(), Self::choices());
+        match path.extension() {
             Some(extension) => extension.to_string_lossy().parse(),
-            None => bail!("{} has no extension to name a format; give --format {CHOICES}", path.as_ref().display()),
+            None => bail!("{} has no extension to name a format; give --format with one of {choices}", path.display()),
         }
+    }
+
+    pub(crate) fn choices() -> String {
+        Vec::from_iter(NAMES.iter().map(|(_, names)| names[0])).join(", ")
+    }
+
+    pub(crate) fn is_text(self) -> bool {
+        !matches!(self, Self::Gflow | Self::Parquet | Self::Perfetto)
     }
 }
 
@@ -41,17 +79,22 @@ impl FromStr for Format {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        match name.to_ascii_lowercase().as_str() {
-            "gflow" => Ok(Self::Gflow),
-            "jsonl" | "ndjson" => Ok(Self::Jsonl),
-            "csv" => Ok(Self::Csv),
-            _ => bail!("this guestflow does not export `{name}`; give --format {CHOICES}"),
+        match NAMES.iter().find(|(_, names)| names.iter().any(|known| known.eq_ignore_ascii_case(name.trim()))) {
+            Some((format, _)) => Ok(*format),
+            None => bail!("this guestflow does not export `{name}`; give --format with one of {}", Self::choices()),
         }
     }
 }
 
+impl Profile {
+    /// Writes it as [`Format::Flamegraph`], or else folded, and returns how many records went into it.
+    pub(crate) fn write(&self, format: Format, out: &mut dyn Write) -> Result<u64> {
+        if format == Format::Flamegraph { self.write_svg(out) } else { self.write_folded(out) }.map(|()| self.records)
+    }
+}
+
 impl Recording {
-    /// Writes the records that pass `filter` to `path`, whole or not at all, and returns how many they are.
+    /// Writes the records that pass `filter` to `path`, whole or not at all, and returns how many went into it.
     ///
     /// `-` is standard output. The recording's own file is refused.
     pub fn export(&self, filter: &Filter, format: Format, path: impl AsRef<Path>) -> Result<u64> {
@@ -67,6 +110,11 @@ impl Recording {
             Format::Gflow => self.copy(out, &Matcher::new(self, filter)?),
             Format::Jsonl => jsonl::write(self.records(filter)?, out),
             Format::Csv => csv::write(self, self.records(filter)?, out),
+            Format::Parquet => parquet::write(self, filter, out),
+            Format::Perfetto => perfetto::write(self, filter, out),
+            Format::Folded | Format::Flamegraph => self.profile(filter, None)?.write(format, out),
+            Format::Lcov => lcov::write(self, filter, out),
+            Format::Html => html::write(self, filter, out),
         }
     }
 

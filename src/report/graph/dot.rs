@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use super::FlowGraph;
+use super::{FlowGraph, LineKind};
 use crate::error::Result;
 
 /// Graphviz reads both backslash escapes and HTML entities in a quoted label.
@@ -15,7 +15,10 @@ pub(super) fn write(graph: &FlowGraph, out: &mut dyn Write) -> Result<()> {
     writeln!(out, "  node [shape=box, style=filled, fontname=monospace, fontsize=10];")?;
     for block in &graph.blocks {
         let heading = format!("{}  {}", block.title, block.tally());
-        let lines = block.lines.iter().map(|line| format!("{}{}", if line.is_source { "; " } else { "" }, line.text));
+        let lines = block
+            .lines
+            .iter()
+            .map(|line| format!("{}{}", if line.kind == LineKind::Code { "" } else { "; " }, line.text));
         let label: String = [heading].into_iter().chain(lines).map(|line| escape(line.trim_end()) + "\\l").collect();
         let border = if block.exits { ", peripheries=2" } else { "" };
         writeln!(out, "  \"{}\" [label=\"{label}\", fillcolor=\"{}\"{border}];", block.start, graph.fill(block))?;

@@ -1,6 +1,7 @@
 //! A function's flow graph, with its code and how often each block ran.
 
 mod dot;
+mod fold;
 mod layout;
 mod rank;
 mod svg;
@@ -9,11 +10,12 @@ use std::io::Write;
 
 use rustc_hash::FxHashMap;
 
-use super::matcher::{Matcher, is_named};
-use super::{Filter, columns, hits};
+use super::hits::Arrivals;
+use super::names::{self, Overloads, SourceLine, is_named};
+use super::{Filter, columns};
 use crate::addr::VirtAddr;
 use crate::error::{Result, bail};
-use crate::recording::{Catalog, Cursor, FunctionGraph, GraphBlock, Phase, Recording, SiteId};
+use crate::recording::{Catalog, FunctionGraph, GraphBlock, Recording};
 use crate::{text, units};
 
 /// A longer line of code or source is cut.
@@ -26,9 +28,11 @@ pub struct FlowGraph {
     /// The entry is first.
     blocks: Vec<Block>,
     hottest: u64,
+    /// How many blocks that never ran are left out.
+    folded: usize,
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 struct Block {
     start: VirtAddr,
     title: String,
@@ -45,24 +49,33 @@ struct Block {
 #[derive(Debug, Clone)]
 struct Line {
     text: String,
-    is_source: bool,
+    kind: LineKind,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum LineKind {
+    Code,
+    Source,
+    Remark,
 }
 
 impl Recording {
-    /// The graph of `function`, a name or an address, with the counts of the hits that pass `filter`.
+    /// The graph of `function`, with the counts of the hits that pass `filter`.
+    ///
+    /// It is a name, mangled or not, a C++ signature, an address, or a `file:line` within the function.
     pub fn flow_graph(&self, function: &str, filter: &Filter) -> Result<FlowGraph> {
-        let (graph, matcher) = (find(&self.catalog, function)?, Matcher::new(self, filter)?);
-        let (mut hits, mut cursor) = (hits::counted(&self.catalog, &matcher), Cursor::new(self));
-        while let Some((entry, _)) = cursor.next(&matcher)? {
-            *hits.entry(entry.row.site).or_default() += 1;
-        }
-        Ok(FlowGraph::new(graph, &arrivals(&self.catalog, &hits)))
+        Ok(FlowGraph::new(find(&self.catalog, function)?, &Arrivals::count(self, filter)?))
     }
 }
 
 fn find<'a>(catalog: &'a Catalog, function: &str) -> Result<&'a FunctionGraph> {
+    let (spelled, line) = (names::spelled(catalog, function), SourceLine::parse(function));
     let is_it = |graph: &&FunctionGraph| {
-        is_named(&graph.name, function) || units::parse_number(function) == Some(graph.entry.0)
+        let mut code = graph.blocks.iter().flat_map(|block| &block.instructions);
+        is_named(&graph.name, function)
+            || spelled.contains(&graph.entry)
+            || units::parse_number(function) == Some(graph.entry.0)
+            || line.as_ref().is_some_and(|line| code.any(|it| line.is_at(it.file.as_deref(), it.line)))
     };
     match catalog.graphs.values().filter(is_it).collect::<Vec<_>>()[..] {
         [graph] => Ok(graph),
@@ -71,25 +84,14 @@ fn find<'a>(catalog: &'a Catalog, function: &str) -> Result<&'a FunctionGraph> {
             text::suggestion(function, catalog.graphs.values().map(|graph| &graph.name))
         ),
         [first, second, ..] => {
+            let overloads = Overloads::new(catalog);
+            let [first, second] =
+                [first, second].map(|it| format!("{} for `{}`", it.entry, overloads.at(it.entry, &it.name)));
             bail!(
-                "several functions are named `{function}`; give an address, such as {} or {}",
-                first.entry,
-                second.entry
+                "several functions are named `{function}`; give a signature or an address, such as {first} or {second}"
             )
         }
     }
-}
-
-/// How often execution reached each watched address, by the probe that saw the most.
-fn arrivals(catalog: &Catalog, hits: &FxHashMap<SiteId, u64>) -> FxHashMap<VirtAddr, u64> {
-    let mut arrivals = FxHashMap::default();
-    for (id, site) in
-        catalog.sites.iter().filter(|(_, site)| matches!(site.phase, Phase::Before | Phase::Enter | Phase::Block))
-    {
-        let count = arrivals.entry(site.addr).or_default();
-        *count = hits.get(id).copied().unwrap_or(0).max(*count);
-    }
-    arrivals
 }
 
 fn label(text: &str) -> String {
@@ -98,7 +100,7 @@ fn label(text: &str) -> String {
 }
 
 impl FlowGraph {
-    fn new(graph: &FunctionGraph, arrivals: &FxHashMap<VirtAddr, u64>) -> Self {
+    pub(super) fn new(graph: &FunctionGraph, arrivals: &Arrivals) -> Self {
         let mut sorted: Vec<_> = graph.blocks.iter().collect();
         sorted.sort_by_key(|block| block.start - graph.entry);
         let index: FxHashMap<_, _> = sorted.iter().enumerate().map(|(index, block)| (block.start, index)).collect();
@@ -106,17 +108,13 @@ impl FlowGraph {
             let mut successors: Vec<_> = block.successors.iter().filter_map(|addr| index.get(addr).copied()).collect();
             successors.sort_unstable();
             successors.dedup();
-            let count = [block.start]
-                .into_iter()
-                .chain(block.instructions.iter().map(|it| it.addr))
-                .find_map(|addr| arrivals.get(&addr));
             Block {
                 start: block.start,
                 title: match block.start - graph.entry {
                     0 => format!("{} {}", label(&graph.name), block.start),
                     _ => block.start.to_string(),
                 },
-                count: count.copied(),
+                count: arrivals.of_block(block),
                 lines: lines(block),
                 falls_to: Some(own + 1).filter(|next| successors.len() == 2 && successors.contains(next)),
                 successors,
@@ -127,6 +125,7 @@ impl FlowGraph {
         Self {
             name: label(&graph.name),
             hottest: blocks.iter().filter_map(|block| block.count).max().unwrap_or(0),
+            folded: 0,
             blocks,
         }
     }
@@ -168,10 +167,13 @@ fn lines(block: &GraphBlock) -> Vec<Line> {
         let position = instruction.file.as_deref().zip(instruction.line);
         if let Some((file, line)) = position.filter(|_| position != previous) {
             let (file, source) = (file.rsplit('/').next().unwrap_or(file), instruction.source.as_deref().unwrap_or(""));
-            lines.push(Line { text: label(format!("{file}:{line} {}", source.trim()).trim_end()), is_source: true });
+            lines.push(Line {
+                text: label(format!("{file}:{line} {}", source.trim()).trim_end()),
+                kind: LineKind::Source,
+            });
             previous = position;
         }
-        lines.push(Line { text: label(&instruction.text), is_source: false });
+        lines.push(Line { text: label(&instruction.text), kind: LineKind::Code });
     }
     lines
 }

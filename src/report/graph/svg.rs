@@ -5,8 +5,10 @@ use std::io::Write;
 use unicode_width::UnicodeWidthStr;
 
 use super::layout::{self, Layout, Link};
-use super::{Block, FlowGraph};
+use super::{Block, FlowGraph, LineKind};
 use crate::error::{Result, bail};
+use crate::report::markup::escape;
+use crate::text;
 
 const MAX_BLOCKS: usize = 5000;
 /// Converters to PNG refuse a larger picture, so it asks to be shown smaller.
@@ -21,13 +23,9 @@ const LEGEND: [&str; 2] =
     ["redder: more hits; white: never ran; heavy border: exit", "dashed: branch not taken; blue: leads back up"];
 
 const STYLE: &str = "text{font:12px 'DejaVu Sans Mono',Menlo,Consolas,monospace;fill:#1a1a1a;white-space:pre}\
-    .title{font-weight:bold}.source{fill:#14589c;font-style:italic}.idle text,.legend{fill:#777}\
+    .title{font-weight:bold}.source{fill:#14589c;font-style:italic}.idle text,.legend,.remark{fill:#777}\
     g rect{stroke:#444}.idle rect{stroke:#aaa}.exit rect{stroke-width:3}\
     .edge{fill:none;stroke:#333;stroke-width:1.4}.back{stroke:#1f6fd0}.falls{stroke-dasharray:5 3}.unused{opacity:.3}";
-
-fn escape(text: &str) -> String {
-    text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;")
-}
 
 fn width(block: &Block) -> f64 {
     let columns = block
@@ -128,7 +126,8 @@ impl Picture<'_> {
             writeln!(out, r#"<marker id="{id}" {shape}><path d="M0 0L9 4L0 8z" fill="{colour}"/></marker>"#)?;
         }
         writeln!(out, r#"<rect x="-{MARGIN}" y="-{MARGIN}" width="{width}" height="{height}" fill="white"/>"#)?;
-        for (index, line) in LEGEND.iter().enumerate() {
+        let folded = format!("left out: {} that never ran", text::count(self.graph.folded as u64, "block"));
+        for (index, line) in LEGEND.into_iter().chain((self.graph.folded > 0).then_some(&*folded)).enumerate() {
             writeln!(out, r#"<text class="legend" y="{}">{line}</text>"#, index as f64 * LINE_HEIGHT)?;
         }
         for ((link, ports), is_used) in self.layout.links.iter().zip(&self.ports).zip(self.used_links()) {
@@ -196,8 +195,12 @@ impl Picture<'_> {
             block.tally()
         )?;
         for (number, line) in block.lines.iter().enumerate() {
-            let (y, class) =
-                (baseline + (number + 1) as f64 * LINE_HEIGHT, if line.is_source { r#" class="source""# } else { "" });
+            let y = baseline + (number + 1) as f64 * LINE_HEIGHT;
+            let class = match line.kind {
+                LineKind::Code => "",
+                LineKind::Source => r#" class="source""#,
+                LineKind::Remark => r#" class="remark""#,
+            };
             writeln!(out, r#"<text{class} x="{PADDING}" y="{y}">{}</text>"#, escape(&line.text))?;
         }
         Ok(writeln!(out, "</g>")?)

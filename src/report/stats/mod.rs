@@ -14,6 +14,7 @@ use self::durations::Durations;
 pub use self::histogram::Histogram;
 use super::calls::MAX_OPEN;
 use super::matcher::Matcher;
+use super::names::Overloads;
 use super::{Filter, hits};
 use crate::addr::VirtAddr;
 use crate::error::Result;
@@ -65,10 +66,12 @@ struct Call<'a> {
 
 struct Tally<'a> {
     catalog: &'a Catalog,
+    overloads: &'a Overloads,
     open: BTreeMap<u64, Call<'a>>,
     functions: FxHashMap<Function<'a>, Durations>,
     edges: FxHashMap<(Function<'a>, Function<'a>), Durations>,
-    sites: FxHashMap<SiteId, u64>,
+    /// Markers share a site, and each has an address of its own.
+    sites: FxHashMap<(SiteId, VirtAddr), (Option<PlaceId>, u64)>,
     samples: FxHashMap<&'a str, u64>,
 }
 
@@ -77,7 +80,10 @@ impl Recording {
     pub fn stats(&self, filter: &Filter) -> Result<Stats> {
         let (catalog, matcher) = (&self.catalog, Matcher::new(self, filter)?);
         let (open, functions, edges, samples) = Default::default();
-        let mut tally = Tally { catalog, open, functions, edges, samples, sites: hits::counted(catalog, &matcher) };
+        let counted = hits::counted(catalog, &matcher).into_iter();
+        let sites =
+            counted.map(|(id, hits)| ((id, catalog.sites[&id].addr), (catalog.sites[&id].place, hits))).collect();
+        let mut tally = Tally { catalog, overloads: &Overloads::new(catalog), open, functions, edges, samples, sites };
         // Calls that do not pass still take their time out of their callers' self time.
         let mut cursor = Cursor::new(self);
         while let Some((entry, site)) = cursor.next(&())? {
@@ -89,7 +95,7 @@ impl Recording {
                 (Phase::Sample, _) => {
                     *tally.samples.entry(tally.named(row.place).unwrap_or("(no symbol)")).or_default() += 1
                 }
-                _ => *tally.sites.entry(row.site).or_default() += 1,
+                _ => tally.sites.entry((row.site, row.addr)).or_insert((row.place, 0)).1 += 1,
             }
         }
         Ok(tally.finish())
@@ -98,7 +104,7 @@ impl Recording {
 
 impl<'a> Tally<'a> {
     fn named(&self, place: Option<PlaceId>) -> Option<&'a str> {
-        Some(&self.catalog.place(place)?.function)
+        Some(self.overloads.around(self.catalog.place(place)?))
     }
 
     fn describe(&self, row: &Row, site: &Site) -> Call<'a> {
@@ -158,13 +164,10 @@ impl<'a> Tally<'a> {
 
     fn finish(self) -> Stats {
         let catalog = self.catalog;
-        let sites = self.sites.into_iter().map(|(id, hits)| {
+        let sites = self.sites.into_iter().map(|((id, addr), (place, hits))| {
             let site = &catalog.sites[&id];
-            let symbol = catalog.place(site.place).map(|place| place.symbol.clone());
-            (
-                catalog.probe_of(site).name.clone(),
-                SiteHits { addr: site.addr, symbol, phase: site.phase, hits, armed: true },
-            )
+            let symbol = catalog.place(place).map(|place| place.symbol.clone());
+            (catalog.probe_of(site).name.clone(), SiteHits { addr, symbol, phase: site.phase, hits, armed: true })
         });
         let mut stats = Stats {
             functions: self.functions.into_iter().map(|(function, it)| (function.name(), it.finish())).collect(),

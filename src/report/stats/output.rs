@@ -9,9 +9,10 @@ use super::{CallStats, Histogram, Stats};
 use crate::error::Result;
 use crate::report::columns::{self, Align, Align::*};
 use crate::report::json::{self, Shown};
+use crate::report::table;
 use crate::units;
 
-const BAR_WIDTH: u128 = 30;
+const BAR_WIDTH: usize = 30;
 
 /// Writes tables one below the other.
 struct Tables<'a> {
@@ -69,7 +70,7 @@ impl Stats {
             writeln!(tables.out, "\nTRACER is the share of TOTAL that guestflow itself took.")?;
         }
         let sites = self.sites.iter().map(|(probe, site)| {
-            let place = site.symbol.clone().unwrap_or_else(|| site.addr.to_string());
+            let place = site.symbol.clone().unwrap_or_else(|| table::unnamed(site.phase, site.addr));
             [place, probe.clone(), site.phase.to_string(), site.hits.to_string()]
         });
         tables.write([("SITE", Left), ("PROBE", Left), ("PHASE", Left), ("HITS", Right)], sites)?;
@@ -149,8 +150,9 @@ impl Histogram {
         bars.extend((unlisted > 0).then(|| ("(others)".into(), unlisted)));
 
         let longest = bars.iter().map(|(_, count)| *count).max().unwrap_or(1);
+        let room = width.map_or(BAR_WIDTH, |width| BAR_WIDTH.min(width / 4)) as u128;
         let rows = bars.into_iter().map(|(label, count)| {
-            let bar = "#".repeat((u128::from(count) * BAR_WIDTH).div_ceil(longest.into()) as usize);
+            let bar = "#".repeat((u128::from(count) * room).div_ceil(longest.into()) as usize);
             [label, count.to_string(), share(count, all), bar]
         });
         Tables { out, limit, width, is_first: true }

@@ -60,7 +60,10 @@ fn the_tree_shows_arguments_results_and_durations() {
         ["vCPU 0", "           parse(n=0x2) {", "     50ns    read(n=0x3) = 30", "    300ns  } parse = 20"]
     );
     assert_eq!(lines(CallTree::new(Filter::new().condition("n == 5"))), ["vCPU 0", "     70ns  read(n=0x5) = 50"]);
-    assert_eq!(lines(CallTree::new(Filter::new().condition("retval == 20"))), ["vCPU 0", "    300ns  parse(…) = 20"]);
+    assert_eq!(
+        lines(CallTree::new(Filter::new().condition("retval == 20"))),
+        ["vCPU 0", "    300ns  parse(n=0x2) = 20"]
+    );
 }
 
 #[test]

@@ -73,3 +73,33 @@ fn a_tangle_is_refused_as_svg_and_still_written_as_dot() {
     assert!(graph.write_svg(&mut Vec::new()).unwrap_err().to_string().contains("--format dot"));
     assert_eq!(written(|out| graph.write_dot(out)).matches("label=").count(), 2000);
 }
+
+#[test]
+fn folding_keeps_the_shape_of_what_ran() {
+    // A straight way through the even blocks, each of which could also have gone to an odd one. Block 20 loops.
+    let mut fixture = Fixture::new(Header::default());
+    let probe = fixture.probe("f");
+    let blocks = (0..=60).map(|number| {
+        let site = fixture.site(probe, number, "f", Phase::Block).site;
+        fixture.counted(site, if number == 20 { 7 } else { 1 - number % 2 });
+        let ways = [number + 1, number + 2].into_iter().chain((number == 20).then_some(20));
+        let start = VirtAddr(number);
+        let instruction = GraphInstruction { addr: start, text: "nop".into(), file: None, line: None, source: None };
+        GraphBlock {
+            start,
+            successors: ways.map(VirtAddr).collect(),
+            exits: number == 60,
+            instructions: vec![instruction],
+        }
+    });
+    let graph = FunctionGraph { name: "f".into(), entry: VirtAddr(0), blocks: blocks.collect() };
+    fixture.graph(graph);
+    let folded = fixture.finish().flow_graph("f", &Filter::new()).unwrap().folded();
+    assert_eq!(
+        Vec::from_iter(folded.counts()),
+        [(0, 1), (20, 7), (22, 1)].map(|(at, hits)| (VirtAddr(at), Some(hits)))
+    );
+    let svg = written(|out| folded.write_svg(out));
+    assert!(svg.contains("30 blocks that never ran") && svg.contains("… 6 more lines"));
+    assert_eq!(svg.matches("marker-end").count(), 3);
+}

@@ -1,6 +1,13 @@
 mod calls;
 mod filters;
+mod follow;
 mod graph;
+mod names;
+mod page;
+mod profiles;
+mod readers;
+mod spans;
+mod story;
 mod text;
 
 use std::io::Write;

@@ -1,0 +1,132 @@
+//! `guestflow ctl`.
+
+use std::io::Write;
+use std::path::{PathBuf, absolute};
+
+use super::print;
+use crate::config::Source;
+use crate::control::{self, Reply, Request, Status};
+use crate::error::{Result, bail};
+use crate::report::columns::{self, Align::*};
+use crate::report::json;
+use crate::text;
+
+const EXAMPLES: &str = "Examples:
+  guestflow ctl guest.sock status
+  guestflow ctl guest.sock add heap.toml
+  guestflow ctl guest.sock disable heap
+  guestflow ctl guest.sock snapshot so-far.html";
+
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub(super) struct Args {
+    /// What `guestflow run --control` was given
+    socket: PathBuf,
+    #[command(subcommand)]
+    action: Action,
+}
+
+#[derive(clap::Subcommand)]
+enum Action {
+    /// Show whether the guest runs, and each probe's account so far
+    Status {
+        /// Print one JSON object
+        #[arg(long)]
+        json: bool,
+    },
+    /// Stop every vCPU
+    Pause,
+    /// Let a paused guest go on
+    Resume,
+    /// Add the probes of a probe file, all or none
+    Add {
+        /// The probe file; its guest table is ignored
+        file: PathBuf,
+        /// The module of the probes that name none [default: FILE's name without its extension]
+        #[arg(long, value_name = "NAME")]
+        module: Option<String>,
+    },
+    /// Arm a module's probes
+    Enable {
+        /// Its name
+        module: String,
+    },
+    /// Disarm a module's probes
+    Disable {
+        /// Its name
+        module: String,
+    },
+    /// Evict a module's records so far
+    Clear {
+        /// Its name
+        module: String,
+    },
+    /// Add a marker record
+    Marker {
+        /// What it says
+        #[arg(allow_hyphen_values = true)]
+        text: String,
+    },
+    /// Save the records so far
+    Snapshot {
+        /// The file to write, in the format that its extension names
+        #[arg(value_name = "OUT")]
+        output: PathBuf,
+    },
+    /// End the run, with a complete recording
+    Stop,
+}
+
+impl Args {
+    pub fn run(self) -> Result<u8> {
+        let as_json = matches!(self.action, Action::Status { json: true });
+        match control::ask(&self.socket, &self.action.into_request()?)? {
+            Reply::Refused(reason) => bail!("{reason}"),
+            Reply::Status(status) if as_json => super::to_stdout(|out| json::write_line(out, &status)),
+            Reply::Status(status) => super::to_stdout(|out| write_status(&status, out)),
+            Reply::Done(outcome) => {
+                super::say(&outcome);
+                Ok(0)
+            }
+        }
+    }
+}
+
+impl Action {
+    fn into_request(self) -> Result<Request> {
+        Ok(match self {
+            Self::Status { .. } => Request::Status,
+            Self::Pause => Request::Pause,
+            Self::Resume => Request::Resume,
+            Self::Add { file, module } => Request::Add {
+                text: Source::read(&file)?.text.clone(),
+                module: module.unwrap_or_else(|| file.file_stem().unwrap_or_default().to_string_lossy().into()),
+                path: absolute(file)?,
+            },
+            Self::Enable { module } => Request::Enable { module },
+            Self::Disable { module } => Request::Disable { module },
+            Self::Clear { module } => Request::Clear { module },
+            Self::Marker { text } => Request::Marker { text },
+            Self::Snapshot { output } if output.as_os_str() == "-" => bail!("a snapshot goes to a file; name one"),
+            Self::Snapshot { output } => Request::Snapshot { path: absolute(output)? },
+            Self::Stop => Request::Stop,
+        })
+    }
+}
+
+fn write_status(status: &Status, out: &mut dyn Write) -> Result<()> {
+    let state = if status.paused { "paused" } else { "running" };
+    writeln!(out, "The guest is {state}; {}.", text::count(status.records, "record"))?;
+    let probes = status.modules.iter().flat_map(|module| module.probes.iter().map(move |probe| (module, probe)));
+    let rows = Vec::from_iter(probes.map(|(module, probe)| {
+        let [hits, recorded, filtered, evicted] =
+            [probe.hits, probe.recorded, probe.filtered, probe.evicted].map(|count| count.to_string());
+        let state = if module.enabled { "enabled" } else { "disabled" };
+        let armed = format!("{}/{}", probe.armed, probe.sites);
+        [probe.name.clone(), module.name.clone(), state.into(), armed, hits, recorded, filtered, evicted]
+    }));
+    let mut headings =
+        ["PROBE", "MODULE", "STATE", "ARMED", "HITS", "RECORDED", "FILTERED", "EVICTED"].map(|name| (name, Right));
+    headings[..3].iter_mut().for_each(|(_, align)| *align = Left);
+    if rows.is_empty() { Ok(()) } else { columns::write(headings, rows, print::width(), out) }
+}

@@ -1,0 +1,49 @@
+//! `guestflow symbols`.
+
+use wildmatch::WildMatch;
+
+use super::setup::Image;
+use crate::error::{Result, bail};
+use crate::report::columns::{self, Align::*};
+use crate::symbols::{Kind, Program};
+use crate::text;
+
+const EXAMPLES: &str = "Examples:
+  guestflow symbols kernel.elf
+  guestflow symbols kernel.elf 'heap_*'";
+
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub(super) struct Args {
+    #[command(flatten)]
+    image: Image,
+    /// List only the names that match, with * and ?
+    glob: Option<String>,
+}
+
+impl Args {
+    pub fn run(self) -> Result<u8> {
+        let (program, glob) = (Program::load(&self.image.into_guest())?, self.glob.as_deref().unwrap_or("*"));
+        let pattern = WildMatch::new(glob);
+        let mut symbols = Vec::from_iter(program.symbols().iter().filter(|symbol| pattern.matches(&symbol.name)));
+        if symbols.is_empty() {
+            symbols = program.named(glob);
+        }
+        if program.symbols().is_empty() {
+            bail!("the image has no symbols; give them with --symbols");
+        } else if symbols.is_empty() {
+            bail!("no symbol matches `{glob}`{}", text::suggestion(glob, program.symbols().iter().map(|it| &it.name)));
+        }
+        let rows = symbols.into_iter().map(|symbol| {
+            let kind = match symbol.kind {
+                Kind::Function => "function",
+                Kind::Label => "label",
+                Kind::Data => "data",
+            };
+            let source = program.short_source(symbol.addr).unwrap_or_default();
+            [symbol.addr.to_string(), symbol.size.to_string(), kind.into(), source, program.declaration(symbol)]
+        });
+        let headings = [("ADDRESS", Right), ("SIZE", Right), ("KIND", Left), ("SOURCE", Left), ("NAME", Left)];
+        super::to_stdout(|out| columns::write(headings, rows, None, out))
+    }
+}

@@ -1,0 +1,54 @@
+//! Answering requests while the guest runs.
+
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::sync::{Arc, RwLock};
+use std::thread;
+use std::time::Duration;
+
+use super::actions::Actions;
+use super::{Reply, Socket};
+use crate::error::Result;
+use crate::tracer::Tracer;
+
+/// How long a client may take to say, or to read, the next part of a message.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// Dropping it closes the socket, and waits for the requests that are under way.
+pub(crate) struct Server {
+    _socket: Socket,
+    /// Each request holds it for reading until it has been answered.
+    busy: Arc<RwLock<()>>,
+}
+
+impl Server {
+    /// No snapshot will replace one of `inputs`.
+    pub fn start(socket: Socket, tracer: Arc<Tracer>, inputs: Vec<PathBuf>) -> Result<Self> {
+        let (listener, actions) = (socket.listener.try_clone()?, Arc::new(Actions::new(tracer, inputs)));
+        let server = Self { _socket: socket, busy: Arc::default() };
+        let busy = server.busy.clone();
+        thread::Builder::new().name("control".into()).spawn(move || {
+            for stream in listener.incoming().map_while(Result::ok) {
+                let (actions, busy) = (actions.clone(), busy.clone());
+                // A thread each, so that no silent client or slow request stands in the way of `stop`.
+                let _ = thread::Builder::new().spawn(move || answer(&stream, &actions, &busy));
+            }
+        })?;
+        Ok(server)
+    }
+}
+
+fn answer(stream: &UnixStream, actions: &Actions, busy: &RwLock<()>) -> Result<()> {
+    stream.set_read_timeout(Some(PATIENCE))?;
+    stream.set_write_timeout(Some(PATIENCE))?;
+    let request = super::receive(stream);
+    let _busy = busy.read();
+    let reply = request.and_then(|request| actions.carry_out(request));
+    super::send(stream, &reply.unwrap_or_else(|error| Reply::Refused(error.to_string())))
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        drop(self.busy.write());
+    }
+}

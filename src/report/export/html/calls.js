@@ -1,0 +1,56 @@
+// Each track's calls and ranges as a tree that folds.
+
+class CallTree {
+  static DEEPEST_INDENT = 32;
+
+  constructor() {
+    this.folded = new Set();
+    this.list = new List(find('#calls .list'), {
+      cells: (item) => (item.spans ? ['', '', [this.twisty(item), element('b', item.name)]] : this.cells(item)),
+      recordOf: (item) => item.records?.[0],
+      isChosen: (item) => item === selection.record?.piece,
+      empty: 'There are no calls to show. A probe with when = "call" records them.',
+    });
+  }
+
+  twisty(item) {
+    const isLeaf = !item.spans && !this.parents.has(item);
+    const twisty = element('span.twisty', isLeaf ? '' : this.folded.has(item) ? '▸' : '▾');
+    twisty.style.marginLeft = `${Math.min((item.depth ?? -1) + 1, CallTree.DEEPEST_INDENT) * 16}px`;
+    twisty.onclick = (event) => {
+      event.stopPropagation();
+      if (!this.folded.delete(item)) this.folded.add(item);
+      this.refresh();
+    };
+    return twisty;
+  }
+
+  cells(span) {
+    const [enter, leave] = ['enter', 'return'].map((phase) => span.records.find((record) => record.phase === phase));
+    const call = ['(', enter ? inlineValues(enter, ', ') : '…', ')', leave?.values.length ? [' → ', inlineValues(leave, ', ')] : []];
+    const text = [
+      this.twisty(span), span.depth >= CallTree.DEEPEST_INDENT ? `[${span.depth}] ` : '', swatch(span.name), span.name,
+      enter || leave ? call : element('span.hint', '  range'), span.unfinished ? element('span.bad', '  never ended') : [],
+    ];
+    return [seconds(span.start), span.unfinished ? '' : duration(span.end - span.start), text.flat(3)];
+  }
+
+  // Shows the calls that match, under the calls around them.
+  refresh() {
+    const items = [];
+    this.parents = new Set();
+    for (const track of tracks) {
+      const isWanted = (span) => this.parents.has(span) || pieceMatches(span);
+      track.spans.toReversed().forEach((span) => isWanted(span) && this.parents.add(span.parent));
+      const wanted = track.spans.filter(isWanted);
+      if (wanted.length) items.push(track);
+      let deepest = Infinity;
+      for (const span of this.folded.has(track) ? [] : wanted) {
+        if (span.depth > deepest) continue;
+        deepest = this.folded.has(span) ? span.depth : Infinity;
+        items.push(span);
+      }
+    }
+    this.list.show(items);
+  }
+}

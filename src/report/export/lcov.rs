@@ -1,0 +1,83 @@
+//! An lcov tracefile: how often each line and function ran.
+
+use std::collections::BTreeMap;
+use std::io::Write;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::addr::VirtAddr;
+use crate::error::{Result, bail};
+use crate::recording::{Catalog, Recording};
+use crate::report::Filter;
+use crate::report::hits::Arrivals;
+use crate::report::names::Overloads;
+use crate::text;
+
+#[derive(Default)]
+struct Source {
+    /// The first line and the calls of each function.
+    functions: BTreeMap<String, (u32, u64)>,
+    lines: BTreeMap<u32, u64>,
+}
+
+/// Returns how many records it counted.
+pub(super) fn write(recording: &Recording, filter: &Filter, out: &mut dyn Write) -> Result<u64> {
+    let arrivals = Arrivals::count(recording, filter)?;
+    let sources = gather(&recording.catalog, &arrivals);
+    if sources.is_empty() {
+        bail!("the recording has no lines to cover; build the guest with -g, and probe it with `when = \"blocks\"`");
+    }
+    writeln!(out, "TN:")?;
+    for (file, Source { functions, lines }) in sources {
+        writeln!(out, "SF:{}", text::printable(file))?;
+        functions.iter().try_for_each(|(name, (line, _))| writeln!(out, "FN:{line},{name}"))?;
+        functions.iter().try_for_each(|(name, (_, calls))| writeln!(out, "FNDA:{calls},{name}"))?;
+        writeln!(out, "FNF:{}\nFNH:{}", functions.len(), functions.values().filter(|(_, calls)| *calls > 0).count())?;
+        lines.iter().try_for_each(|(line, count)| writeln!(out, "DA:{line},{count}"))?;
+        writeln!(out, "LF:{}\nLH:{}\nend_of_record", lines.len(), lines.values().filter(|count| **count > 0).count())?;
+    }
+    Ok(arrivals.records)
+}
+
+fn position(file: &Option<String>, line: Option<u32>) -> Option<(&str, u32)> {
+    file.as_deref().zip(line.filter(|line| *line > 0))
+}
+
+/// Within a function, a line ran as often as its busiest block. The functions that share a line add up.
+fn gather<'a>(catalog: &'a Catalog, arrivals: &Arrivals) -> BTreeMap<&'a str, Source> {
+    let (mut sources, overloads) = (BTreeMap::<&str, Source>::new(), Overloads::new(catalog));
+    let mut lines = FxHashMap::<(&str, (&str, u32)), u64>::default();
+    let mut note = |function, position, count: u64| {
+        lines.entry((function, position)).and_modify(|most| *most = count.max(*most)).or_insert(count);
+    };
+    let mut entries = FxHashMap::<VirtAddr, (&str, (&str, u32))>::default();
+    for graph in catalog.graphs.values() {
+        let function = overloads.at(graph.entry, &graph.name);
+        for (block, count) in graph.blocks.iter().filter_map(|block| Some((block, arrivals.of_block(block)?))) {
+            for (addr, at) in block.instructions.iter().filter_map(|it| Some((it.addr, position(&it.file, it.line)?))) {
+                note(function, at, count);
+                entries.extend((addr == graph.entry).then_some((addr, (function, at))));
+            }
+        }
+    }
+    // Sites know the lines of inlined functions too, and need no graph.
+    let places = FxHashSet::from_iter(catalog.sites.values().filter_map(|site| site.place));
+    for place in places.into_iter().filter_map(|id| catalog.place(Some(id))) {
+        let (function, Some(count)) = (overloads.around(place), arrivals.reached.get(&place.addr)) else { continue };
+        let own = position(&place.file, place.line);
+        let inlined = place.inlined.iter().filter_map(|inner| position(&inner.file, inner.line));
+        inlined.chain(own).for_each(|at| note(function, at, *count));
+        entries.extend(own.filter(|_| place.symbol == place.function).map(|at| (place.addr, (function, at))));
+    }
+    for ((_, (file, line)), count) in lines {
+        let total = sources.entry(file).or_default().lines.entry(line).or_default();
+        *total = total.saturating_add(count);
+    }
+    for (entry, (function, (file, line))) in BTreeMap::from_iter(entries) {
+        // A comma would end the name.
+        let name = text::printable(function).replace(',', ";");
+        let (_, calls) = sources.entry(file).or_default().functions.entry(name).or_insert((line, 0));
+        *calls = calls.saturating_add(arrivals.entered.get(&entry).copied().unwrap_or(0));
+    }
+    sources
+}

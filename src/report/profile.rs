@@ -1,0 +1,237 @@
+//! Call paths with weights: what folded stacks and flame graphs show.
+
+use std::collections::BTreeMap;
+
+use rustc_hash::FxHashMap;
+
+use super::Filter;
+use super::calls::MAX_OPEN;
+use super::matcher::Matcher;
+use super::names::Overloads;
+use crate::addr::VirtAddr;
+use crate::error::Result;
+use crate::recording::{Catalog, Cursor, Phase, Place, Recording, Row, Selection, Site};
+
+/// A frame that is deeper than this, or would be one too many, counts as its caller.
+const MAX_DEPTH: u32 = 1000;
+const MAX_FRAMES: usize = 1 << 20;
+pub(super) const ROOT: usize = 0;
+
+/// What a [`Profile`] weighs.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
+#[non_exhaustive]
+pub enum Weight {
+    /// Each sample counts once, under its stack.
+    Samples,
+    /// Each other record with a stack counts once, under that stack.
+    Stacks,
+    /// Each call counts its self time in nanoseconds, under the traced calls around it.
+    Calls,
+    /// Each record but a return counts once, under its function alone.
+    Hits,
+}
+
+impl Weight {
+    /// The first weight that has a use for `row`.
+    fn suited_to(row: &Row, site: &Site) -> Self {
+        match site.phase {
+            Phase::Sample => Self::Samples,
+            _ if row.stack().is_some() => Self::Stacks,
+            Phase::Enter | Phase::Return if row.id().is_some() => Self::Calls,
+            _ => Self::Hits,
+        }
+    }
+
+    fn counts(self, row: &Row, site: &Site) -> bool {
+        if self == Self::Hits { site.phase != Phase::Return } else { self == Self::suited_to(row, site) }
+    }
+}
+
+/// A tree of call paths, each with a weight.
+#[derive(Debug, Clone)]
+pub struct Profile {
+    weight: Weight,
+    /// The root is first, and each frame comes after its parent.
+    pub(super) frames: Vec<Frame>,
+    pub(super) names: Vec<String>,
+    /// How many records went into it.
+    pub(crate) records: u64,
+}
+
+#[derive(Debug, Clone, Default)]
+pub(super) struct Frame {
+    pub name: usize,
+    pub depth: u32,
+    /// Without that of its children.
+    pub own: u64,
+    /// With it.
+    pub total: u64,
+    /// In order of name.
+    pub children: Vec<usize>,
+}
+
+impl Profile {
+    /// What it weighs.
+    pub fn weight(&self) -> Weight {
+        self.weight
+    }
+}
+
+impl Recording {
+    /// The profile of what passes `filter`. Without a `weight`, it takes the first for which there are records.
+    pub fn profile(&self, filter: &Filter, weight: Option<Weight>) -> Result<Profile> {
+        let (catalog, matcher) = (&self.catalog, Matcher::new(self, filter)?);
+        let weight = weight.map_or_else(|| self.first_weight(&matcher), Ok)?;
+        let overloads = Overloads::new(catalog);
+        let profile = Profile { weight, frames: vec![Frame::default()], names: vec!["all".into()], records: 0 };
+        let (names, children, open) = Default::default();
+        let mut tree = Tree { catalog, overloads: &overloads, profile, names, children, open };
+        let mut cursor = Cursor::new(self);
+        if weight == Weight::Calls {
+            // Calls that do not pass are still on the path of those that do.
+            while let Some((entry, site)) = cursor.next(&())? {
+                if let (Phase::Enter | Phase::Return, Some(id)) = (site.phase, entry.row.id()) {
+                    tree.call(id, &entry.row, site, matcher.includes(entry, site));
+                }
+            }
+        } else {
+            while let Some((entry, site)) = cursor.next(&matcher)? {
+                if weight.counts(&entry.row, site) {
+                    tree.hit(&entry.row);
+                }
+            }
+        }
+        Ok(tree.finish())
+    }
+
+    fn first_weight(&self, matcher: &Matcher) -> Result<Weight> {
+        let (mut cursor, mut first) = (Cursor::new(self), Weight::Hits);
+        while first > Weight::Samples
+            && let Some((entry, site)) = cursor.next(matcher)?
+        {
+            first = first.min(Weight::suited_to(&entry.row, site));
+        }
+        Ok(first)
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+struct Call {
+    /// `None` while its enter is unknown.
+    frame: Option<usize>,
+    /// How many probes have recorded its enter and not yet its return.
+    enters: u32,
+    /// The nearest call around this one that will return, and whose self time leaves this one out.
+    payer: Option<u64>,
+    never_returns: bool,
+    children_ns: u64,
+    passes: bool,
+}
+
+struct Tree<'a> {
+    catalog: &'a Catalog,
+    overloads: &'a Overloads,
+    profile: Profile,
+    names: FxHashMap<String, usize>,
+    /// By parent and name.
+    children: FxHashMap<(usize, usize), usize>,
+    open: BTreeMap<u64, Call>,
+}
+
+impl Tree<'_> {
+    fn child(&mut self, parent: usize, name: &str) -> usize {
+        let Profile { frames, names, .. } = &mut self.profile;
+        let (known, depth) = (self.names.get(name).copied(), frames[parent].depth + 1);
+        if let Some(child) = known.and_then(|name| self.children.get(&(parent, name))) {
+            return *child;
+        } else if depth > MAX_DEPTH || frames.len() >= MAX_FRAMES {
+            return parent;
+        }
+        let name = known.unwrap_or_else(|| {
+            self.names.insert(name.into(), names.len());
+            names.push(name.into());
+            names.len() - 1
+        });
+        let child = frames.len();
+        frames.push(Frame { name, depth, ..Frame::default() });
+        frames[parent].children.push(child);
+        self.children.insert((parent, name), child);
+        child
+    }
+
+    fn function(&mut self, parent: usize, addr: VirtAddr, place: Option<&Place>) -> usize {
+        match place {
+            Some(place) => self.child(parent, self.overloads.around(place)),
+            None => self.child(parent, &addr.to_string()),
+        }
+    }
+
+    fn own_function(&mut self, parent: usize, row: &Row) -> usize {
+        self.function(parent, row.addr, self.catalog.place(row.place).map(|place| &**place))
+    }
+
+    /// A task's paths start with its name.
+    fn base(&mut self, row: &Row) -> usize {
+        row.task().map_or(ROOT, |task| self.child(ROOT, &task.comm))
+    }
+
+    fn add(&mut self, frame: usize, weight: u64) {
+        let own = &mut self.profile.frames[frame].own;
+        *own = own.saturating_add(weight);
+    }
+
+    fn hit(&mut self, row: &Row) {
+        let stack = row.stack().filter(|_| self.profile.weight != Weight::Hits);
+        let mut frame = self.base(row);
+        match stack.and_then(|id| self.catalog.stacks.get(&id)).filter(|stack| !stack.is_empty()) {
+            None => frame = self.own_function(frame, row),
+            Some(stack) => {
+                for (addr, place) in stack.iter().rev() {
+                    frame = self.function(frame, *addr, place.as_deref());
+                    let inlined = place.iter().flat_map(|place| place.inlined.iter().rev());
+                    frame = inlined.fold(frame, |frame, inner| self.child(frame, &inner.function));
+                }
+            }
+        }
+        self.profile.records += 1;
+        self.add(frame, 1);
+    }
+
+    fn call(&mut self, id: u64, row: &Row, site: &Site, passes: bool) {
+        self.profile.records += u64::from(passes);
+        let mut call = self.open.remove(&id).unwrap_or_default();
+        call.passes |= passes;
+        if call.frame.is_none() {
+            let parent = row.parent().and_then(|id| self.open.get(&id)).copied().unwrap_or_default();
+            let outer = parent.frame.unwrap_or_else(|| self.base(row));
+            call.frame = Some(self.own_function(outer, row));
+            call.payer = if parent.never_returns { parent.payer } else { row.parent() };
+            call.never_returns = self.catalog.never_returned(row, site);
+        }
+        call.enters = call.enters.saturating_add_signed(if site.phase == Phase::Enter { 1 } else { -1 });
+        if call.enters > 0 {
+            self.open.insert(id, call);
+        } else if let Some((ns, frame)) = row.duration_ns().zip(call.frame) {
+            if let Some(payer) = call.payer.map(|id| self.open.entry(id).or_default()) {
+                payer.children_ns = payer.children_ns.saturating_add(ns);
+            }
+            self.add(frame, if call.passes { ns.saturating_sub(call.children_ns) } else { 0 });
+        }
+        if self.open.len() > MAX_OPEN {
+            self.open.pop_first();
+        }
+    }
+
+    fn finish(self) -> Profile {
+        let mut profile = self.profile;
+        for index in (0..profile.frames.len()).rev() {
+            let mut children = std::mem::take(&mut profile.frames[index].children);
+            children.retain(|child| profile.frames[*child].total > 0);
+            children.sort_by_key(|child| &profile.names[profile.frames[*child].name]);
+            let below = children.iter().map(|child| profile.frames[*child].total).fold(0, u64::saturating_add);
+            let frame = &mut profile.frames[index];
+            (frame.total, frame.children) = (frame.own.saturating_add(below), children);
+        }
+        profile
+    }
+}

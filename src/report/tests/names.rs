@@ -1,0 +1,75 @@
+use super::written;
+use crate::addr::VirtAddr;
+use crate::recording::fixture::{self, Fixture};
+use crate::recording::{Detail, FunctionGraph, GraphBlock, GraphInstruction, Header, Phase, Place, Recording, Row};
+use crate::report::{CallTree, Filter};
+
+/// As g++ mangles them.
+const OVERLOADS: [(&str, u32); 2] = [("_ZN3Box3putEi", 10), ("_ZN3Box3putEPKcm", 20)];
+
+/// Overload `n` is at `n << 8`, is called `n` times, and leaves a marker in each call. The host leaves the last.
+fn recording() -> Recording {
+    let mut fixture = Fixture::new(Header::default());
+    let (probe, markers, text, mut id) = (fixture.probe("put"), fixture.probe("marker"), fixture.field("text"), 0);
+    let marker = Row { place: None, ..fixture.site(markers, 0, "", Phase::Marker) };
+    for (number, (mangled, line)) in (1..).zip(OVERLOADS) {
+        let (start, file) = (VirtAddr(number << 8), Some("/src/lib/box.cc".to_owned()));
+        let place =
+            fixture.described(Place { file: file.clone(), line: Some(line), ..fixture::place(start.0, "Box::put") });
+        fixture.mangled(mangled, start.0);
+        let code = GraphInstruction { addr: start, text: "ret".into(), file, line: Some(line), source: None };
+        let blocks = vec![GraphBlock { start, successors: Vec::new(), exits: true, instructions: vec![code] }];
+        fixture.graph(FunctionGraph { name: "Box::put".into(), entry: start, blocks });
+        let [enter, leave] = [Phase::Enter, Phase::Return].map(|it| fixture.site(probe, start.0, "Box::put", it));
+        let inside =
+            fixture.described(Place { symbol: "Box::put+0x4".into(), ..fixture::place(start.0 + 4, "Box::put") });
+        for _ in 0..number {
+            id += 1;
+            let values = vec![(text, "a long text ".repeat(12).into())];
+            fixture.row(id, Row { place, values, details: vec![Detail::Id(id)], ..enter.clone() });
+            fixture.row(id, Row { addr: start + 4, place: inside, ..marker.clone() });
+            fixture.row(id, Row { place, details: vec![Detail::Id(id), Detail::Duration(5)], ..leave.clone() });
+        }
+    }
+    fixture.row(9, marker);
+    fixture.finish()
+}
+
+#[test]
+fn a_function_is_found_by_signature_mangled_name_or_line() {
+    let recording = recording();
+    let enters = |place: &str| recording.count(&Filter::new().at(place).phase(Phase::Enter));
+    for name in ["Box::put(char const*, unsigned long)", "_ZN3Box3putEPKcm", "box.cc:20", "lib/box.cc:20"] {
+        assert_eq!(enters(name).unwrap(), 2, "{name}");
+        let graph = recording.flow_graph(name, &Filter::new()).unwrap();
+        assert_eq!(Vec::from_iter(graph.counts()), [(VirtAddr(0x200), Some(2))], "{name}");
+    }
+    assert_eq!(["Box::put", "Box::put(int)", "box.cc:10..box.cc:20"].map(|name| enters(name).unwrap()), [3, 1, 3]);
+    assert!(enters("box.cc:19").unwrap_err().to_string().contains("the nearest is `box.cc:20`"));
+    assert!(enters("ox.cc:20").unwrap_err().to_string().contains("did you mean `box.cc`"));
+    assert!(recording.flow_graph("Box::put", &Filter::new()).unwrap_err().to_string().contains("`Box::put(int)`"));
+}
+
+#[test]
+fn statistics_tell_overloads_and_markers_apart() {
+    let stats = recording().stats(&Filter::new()).unwrap();
+    let functions = Vec::from_iter(stats.functions.iter().map(|(name, calls)| (name.as_str(), calls.count)));
+    assert_eq!(functions, [("Box::put(char const*, unsigned long)", 2), ("Box::put(int)", 1)]);
+    assert_eq!(
+        Vec::from_iter(stats.sites.iter().map(|(_, it)| (it.addr.0, it.hits))),
+        [(0x204, 2), (0, 1), (0x104, 1)]
+    );
+    let tables = written(|out| stats.write_tables(9, None, out));
+    assert!(tables.contains("Box::put+0x4") && tables.contains("(host)") && !tables.contains("0x0"), "{tables}");
+}
+
+#[test]
+fn trees_and_histograms_wrap_and_lose_nothing() {
+    let recording = recording();
+    let histogram = recording.histogram(&Filter::new(), "text").unwrap();
+    let tree = written(|out| CallTree::default().within(Some(80)).write(&recording, out));
+    for (text, values) in [(tree, 3), (written(|out| histogram.write_table("text", 9, Some(80), out)), 1)] {
+        assert!(text.lines().all(|line| line.chars().count() <= 80), "{text}");
+        assert_eq!(text.matches("long").count(), 12 * values, "{text}");
+    }
+}
