@@ -14,30 +14,34 @@ const GRACE: Duration = Duration::from_secs(3);
 
 /// Calls `take` with a recording of the records so far, and then of each further batch, for as long as it returns true.
 ///
-/// It also says whether that is the last batch. Each has its probes and places, but not their accounts.
+/// It also says whether that is the last batch. Of a batch's accounts, only `recorded` means anything.
 pub(crate) fn follow(path: &Path, mut take: impl FnMut(&Recording, bool) -> Result<bool>) -> Result<Recording> {
     let (mut recording, mut last_sign_of_life) = (Recording::open_as(path, true)?, Instant::now());
+    let mut wants_more = take(&recording, recording.closed)?;
     let mut length = 0;
-    loop {
-        let is_last = recording.closed || last_sign_of_life.elapsed() > GRACE;
-        if is_last && !recording.closed {
-            recording.warn_incomplete();
-        }
-        if !take(&recording, is_last)? || is_last {
-            return Ok(recording);
-        }
+    while wants_more && !recording.closed {
         std::thread::sleep(POLL_INTERVAL);
-        let inode = recording.file.metadata()?.ino();
-        if fs::metadata(path).is_ok_and(|file| file.ino() != inode) {
-            recording = reopen(path, &recording)?;
-        } else {
-            catch_up(&mut recording)?;
-        }
-        let earlier = std::mem::replace(&mut length, recording.file.metadata()?.len());
-        if earlier != length || has_writer(&recording.file) {
+        let file = recording.file.metadata()?;
+        if has_writer(&recording.file) {
             last_sign_of_life = Instant::now();
         }
+        if fs::metadata(path).is_ok_and(|named| named.ino() != file.ino()) {
+            (recording, length) = (reopen(path, &recording)?, 0);
+        } else if file.len() != length {
+            length = file.len();
+            catch_up(&mut recording, length)?;
+        } else if last_sign_of_life.elapsed() > GRACE {
+            catch_up(&mut recording, length)?;
+            recording.warn_incomplete();
+            take(&recording, true)?;
+            break;
+        } else {
+            continue;
+        }
+        wants_more = take(&recording, recording.closed)?;
+        last_sign_of_life = Instant::now();
     }
+    Ok(recording)
 }
 
 /// A run keeps its recording locked.
@@ -46,9 +50,9 @@ fn has_writer(file: &File) -> bool {
 }
 
 /// Forgets the segments that have been read, and finds those after them.
-fn catch_up(recording: &mut Recording) -> Result<()> {
+fn catch_up(recording: &mut Recording, length: u64) -> Result<()> {
     recording.segments.clear();
-    recording.scan(recording.file.metadata()?.len(), true)?;
+    recording.scan(length, true)?;
     recording.settle()
 }
 
@@ -60,9 +64,8 @@ fn reopen(path: &Path, old: &Recording) -> Result<Recording> {
     }
     // What has been seen is as good as evicted.
     for module in new.catalog.modules.keys() {
-        let floor = new.floors.entry(*module).or_default();
+        let floor = new.catalog.cleared.entry(*module).or_default();
         *floor = old.last_seq.max(*floor);
     }
-    new.evicted_rows = new.evicted_rows.max(1);
-    Ok(new)
+    new.settle().map(|()| new)
 }

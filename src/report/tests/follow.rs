@@ -45,6 +45,7 @@ fn a_follower_goes_on_in_a_rewritten_file_but_not_in_another_run() {
         );
         let mut seen = Vec::new();
         let outcome = follow(&path, |batch, _| {
+            assert_eq!(batch.record_count(), fixture::seqs(batch, &Filter::new()).len() as u64);
             seen.extend(fixture::seqs(batch, &Filter::new()));
             fs::write(&draft, &compacted).and_then(|()| fs::rename(&draft, &path))?;
             Ok(true)

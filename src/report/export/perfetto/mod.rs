@@ -28,7 +28,13 @@ mod packet {
 mod track {
     pub const UUID: u64 = 1;
     pub const NAME: u64 = 2;
+    pub const PROCESS: u64 = 3;
     pub const THREAD: u64 = 4;
+}
+
+mod process {
+    pub const PID: u64 = 1;
+    pub const NAME: u64 = 6;
 }
 
 mod thread {
@@ -96,12 +102,22 @@ impl Trace<'_> {
         let descriptor = match (owner, piece.first.task()) {
             _ if piece.lane > 0 => descriptor.text(track::NAME, &format!("{name}, overlapping")),
             (Owner::Task { pid, tid }, Some(task)) => {
+                if pid == tid {
+                    self.process(pid, &task.comm)?;
+                }
                 let ids = Message::default().number(thread::PID, pid.into()).number(thread::TID, tid.into());
                 descriptor.message(track::THREAD, ids.text(thread::NAME, &task.comm))
             }
             _ => descriptor.text(track::NAME, &name),
         };
         self.packet(Message::default().message(packet::TRACK_DESCRIPTOR, descriptor)).map(|()| uuid)
+    }
+
+    /// A process goes by the name of its first thread.
+    fn process(&mut self, pid: u32, name: &str) -> Result<()> {
+        let process = Message::default().number(process::PID, pid.into()).text(process::NAME, name);
+        let track = Message::default().number(track::UUID, 1 << 62 | u64::from(pid)).message(track::PROCESS, process);
+        self.packet(Message::default().message(packet::TRACK_DESCRIPTOR, track))
     }
 
     fn piece(&mut self, piece: &Piece<'_>) -> Result<()> {
