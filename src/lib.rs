@@ -4,7 +4,7 @@
 //!
 //! ```no_run
 //! # #[cfg(feature = "kvm")] {
-//! use guestflow::{Config, Filter, Guest, Module, Probe, Tracer, When};
+//! use guestflow::{Config, Filter, Format, Guest, Module, Probe, Tracer, When};
 //!
 //! let tracer = Tracer::new(&Config::new(Guest::new("kernel.elf")))?;
 //! let alloc = Probe::at("heap_alloc").when(When::Call).capture(["args"]).capture_return(["retval"]);
@@ -14,6 +14,7 @@
 //! for record in recording.records(&Filter::new().condition("retval == 0"))? {
 //!     println!("out of memory at {} ns", record?.time_ns());
 //! }
+//! recording.export(&Filter::new(), Format::Html, "trace.html")?;
 //! # }
 //! # Ok::<(), guestflow::Error>(())
 //! ```

@@ -43,8 +43,17 @@ pub(crate) fn signature(raw: &str) -> Option<String> {
 /// Whether `raw` is the C++ function `signature`, spaces aside, with or without its return type.
 pub(crate) fn has_signature(raw: &str, signature: &str) -> bool {
     let spellings = [DemangleOptions::new(), DemangleOptions::new().no_return_type()];
-    spellings
-        .into_iter()
-        .filter_map(|options| cpp(raw, options))
-        .any(|full| full.replace(' ', "") == signature.replace(' ', ""))
+    spellings.into_iter().filter_map(|options| cpp(raw, options)).any(|full| comparable(&full) == comparable(signature))
+}
+
+/// Without spaces, and with each `const char *` as `char const *`.
+fn comparable(signature: &str) -> String {
+    let parts = signature.split_inclusive(['(', '<', ',']).map(|part| match part.trim_start().strip_prefix("const ") {
+        Some(rest) => {
+            let (base, declarator) = rest.split_at(rest.find(['*', '&', ',', ')', '>']).unwrap_or(rest.len()));
+            format!("{base}const{declarator}")
+        }
+        None => part.into(),
+    });
+    String::from_iter(parts).replace(' ', "")
 }

@@ -1,5 +1,7 @@
 //! Making a large graph small enough to read.
 
+use rustc_hash::FxHashSet;
+
 use super::{Block, FlowGraph, Line, LineKind};
 use crate::text;
 
@@ -25,13 +27,16 @@ impl FlowGraph {
             block.successors.retain(|next| stays[index] && stays[*next]);
             block.successors.iter().for_each(|next| predecessors[*next] += 1);
         }
-        for index in 0..stays.len() {
-            while let Block { count, exits: false, ref successors, .. } = self.blocks[index]
-                && let [next @ (1..)] = successors[..]
-                && next != index
-                && predecessors[next] == 1
-                && self.blocks[next].count == count
-            {
+        let sequel = |(index, block): (usize, &Block)| match block.successors[..] {
+            [next @ (1..)] if next != index && !block.exits && predecessors[next] == 1 => {
+                Some(next).filter(|next| self.blocks[*next].count == block.count)
+            }
+            _ => None,
+        };
+        let sequels = Vec::from_iter(self.blocks.iter().enumerate().map(sequel));
+        let is_sequel = FxHashSet::from_iter(sequels.iter().flatten());
+        for index in (0..stays.len()).filter(|index| !is_sequel.contains(index)) {
+            for next in std::iter::successors(sequels[index], |next| sequels[*next]) {
                 let Block { lines, successors, falls_to, exits, .. } = std::mem::take(&mut self.blocks[next]);
                 let block = &mut self.blocks[index];
                 block.lines.extend(lines);

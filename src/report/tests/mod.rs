@@ -1,4 +1,5 @@
 mod calls;
+mod extremes;
 mod filters;
 mod follow;
 mod graph;

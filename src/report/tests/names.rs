@@ -39,7 +39,13 @@ fn recording() -> Recording {
 fn a_function_is_found_by_signature_mangled_name_or_line() {
     let recording = recording();
     let enters = |place: &str| recording.count(&Filter::new().at(place).phase(Phase::Enter));
-    for name in ["Box::put(char const*, unsigned long)", "_ZN3Box3putEPKcm", "box.cc:20", "lib/box.cc:20"] {
+    for name in [
+        "Box::put(char const*, unsigned long)",
+        "Box::put(const char *, unsigned long)",
+        "_ZN3Box3putEPKcm",
+        "box.cc:20",
+        "lib/box.cc:20",
+    ] {
         assert_eq!(enters(name).unwrap(), 2, "{name}");
         let graph = recording.flow_graph(name, &Filter::new()).unwrap();
         assert_eq!(Vec::from_iter(graph.counts()), [(VirtAddr(0x200), Some(2))], "{name}");
