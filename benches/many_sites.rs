@@ -3,7 +3,7 @@
 use std::process::Command;
 use std::time::Instant;
 
-use guestflow::{Config, Guest, Module, Probe, Tracer};
+use guestflow::{Config, Guest, Mechanism, Module, Probe, Tracer};
 
 const SOURCE: &str = r#"
 asm(".type idle, @function; idle: .rept 100000; inc %rdi; .endr; .size idle, . - idle");
@@ -22,8 +22,10 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let measure = |sites: &[&str]| -> guestflow::Result<[f64; 2]> {
         let tracer = Tracer::new(&Config::new(Guest::new(folder.path().join("a.out"))))?;
         let started = Instant::now();
-        tracer
-            .add_module(&Module::new("bench").probe(Probe::at_each(sites.iter().copied()).capture(["rdi", "rsi"])))?;
+        tracer.add_module(
+            &Module::new("bench")
+                .probe(Probe::at_each(sites.iter().copied()).capture(["rdi", "rsi"]).mechanism(Mechanism::Trap)),
+        )?;
         let arming = started.elapsed().as_secs_f64();
         let times = tracer
             .run()?

@@ -22,7 +22,8 @@ guests_in = $(patsubst $(1)/%.c,$(OUT)/%.elf,$(wildcard $(1)/*.c))
 FLAT = $(addprefix $(OUT)/,flat_16 flat_32 flat_64 switches_modes)
 COMPILED = $(addprefix interpreter,-O0 -O2 -Os -rust) $(addprefix typed_arguments,-O0 -O2)
 ELF = $(call guests_in,plain) $(call guests_in,kernel) $(call guests_in,boot) $(FLAT:=.elf) \
-	$(COMPILED:%=$(OUT)/%.elf) $(OUT)/multiboot_info_64.elf $(addprefix $(OUT)/zlib,$(addsuffix .elf,-O0 -O2 -Os -short))
+	$(COMPILED:%=$(OUT)/%.elf) $(OUT)/multiboot_info_64.elf $(OUT)/tight_spots_high.elf \
+	$(addprefix $(OUT)/zlib,$(addsuffix .elf,-O0 -O2 -Os -short))
 
 .PHONY: all
 .DELETE_ON_ERROR:
@@ -32,6 +33,9 @@ $(OUT):
 	mkdir -p $@
 
 $(OUT)/%.elf: plain/%.c $(PLAIN) $(COMMON)
+	$(LINK)
+
+$(OUT)/%_high.elf: plain/%.c $(PLAIN) $(COMMON)
 	$(LINK)
 
 $(OUT)/%.elf: kernel/%.c $(KERNEL) $(COMMON)
@@ -55,7 +59,7 @@ $(OUT)/interpreter-rust.elf: compiled/interpreter.rs ../images/markers/guestflow
 $(call guests_in,boot): VARIANT = -m32
 $(OUT)/pvh_info.elf: VARIANT = -DPVH
 $(OUT)/five_levels.elf: VARIANT = -DFIVE_LEVELS
-$(OUT)/high_half.elf: VARIANT = -mcmodel=kernel -DBASE=0xffffffff80000000 -Wl,--defsym=virtual_base=0xffffffff80000000
+$(OUT)/high_half.elf $(OUT)/tight_spots_high.elf: VARIANT = -mcmodel=kernel -DBASE=0xffffffff80000000 -Wl,--defsym=virtual_base=0xffffffff80000000
 
 $(OUT)/%.elf: boot/%.c $(BOOT) $(COMMON)
 	$(LINK)

@@ -56,6 +56,11 @@ static void open_under_kprobes(int count) {
   require(write(enable, "0", 1) == 1, "disabling the kprobes");
 }
 
+// The kernel's copy of the path faults, and its fix-up turns that into an error.
+static void open_nowhere(int count) {
+  for (int i = 0; i < count; i++) require(open((char *)8, O_RDONLY) < 0 && errno == EFAULT, "a bad pointer");
+}
+
 long calls_so_far;
 
 __attribute__((noipa)) long triple(long number) {
@@ -71,8 +76,9 @@ __attribute__((noipa)) void call_triple(int worker, int count) {
 }
 
 int main(int argc, char **argv) {
-  require(argc > 1, "usage: workload open COUNT | call COUNT");
+  require(argc > 1, "usage: workload open COUNT | call COUNT | fault COUNT");
   int count = argc > 2 ? atoi(argv[2]) : 0;
   if (!strcmp(argv[1], "open")) open_under_kprobes(count);
+  if (!strcmp(argv[1], "fault")) open_nowhere(count);
   if (!strcmp(argv[1], "call")) in_workers(call_triple, count);
 }

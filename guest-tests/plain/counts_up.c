@@ -8,6 +8,9 @@ void entry(void)
         bump(0, ++step);
     print("waiting\n");
     read_byte();
-    for (;;)
+    for (;;) {
         bump(0, ++step);
+        /* An exit, or jump probes would make more records than a test wants to read. */
+        has_input();
+    }
 }

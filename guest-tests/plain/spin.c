@@ -12,7 +12,8 @@ void entry(u32 cpu, u32 cpus)
         print("spinning\n");
     do {
         sum = bump(sum, ++counts[cpu]);
-        if (cpu == 0 && counts[cpu] % 16 == 0 && has_input())
+        /* Each look is an exit, which also keeps the records of jump probes few. */
+        if (counts[cpu] % 16 == 0 && has_input())
             stop = true;
     } while (!stop);
     /* Doubled, so that both sides wrap alike in a long run. */

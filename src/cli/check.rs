@@ -38,7 +38,7 @@ impl Args {
             };
             return super::to_stdout(|out| Ok(program.symbols().iter().try_for_each(|symbol| line(out, symbol))?));
         }
-        let plans = plan::plan(&config, &program)?;
+        let plans = plan::plan(&config, &plan::Terrain::new(&config.guest, &program).into())?;
         super::to_stdout(|out| {
             for module in &plans {
                 for probe in &module.probes {
@@ -94,5 +94,12 @@ fn row(probe: &ProbePlan, point: &Point, program: &Program) -> [String; 5] {
         false => (x86::disassemble(&instruction), "stepped, 2 exits"),
     };
     let label = program.label(point.addr).unwrap_or_default();
-    [point.addr.to_string(), label, role.into(), text, format!("{}: {cost}", probe.mechanism())]
+    let mechanism = match &point.jump {
+        Ok(jump) => format!("jump: no exit, {} bytes move from {}", jump.span.bytes.len(), jump.span.range().start),
+        Err(_) if matches!(probe.spec().mechanism, Mechanism::Trap | Mechanism::Hardware) => {
+            format!("{}: {cost}", probe.mechanism())
+        }
+        Err(obstacle) => format!("trap: {cost}; {obstacle}"),
+    };
+    [point.addr.to_string(), label, role.into(), text, mechanism]
 }

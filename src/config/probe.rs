@@ -43,12 +43,12 @@ impl When {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
 #[non_exhaustive]
 pub enum Mechanism {
-    /// The cheapest that is safe.
+    /// A jump wherever that is provably safe, and a trap elsewhere.
     #[default]
     Auto,
     /// A one-byte patch that exits to the VMM.
     Trap,
-    /// A jump to generated code. No site qualifies yet, so asking for it is refused.
+    /// A jump to generated code, with no exit. A probe with a site that cannot have one is refused.
     Jump,
     /// One of the four debug registers, which leaves the guest's code as it is.
     Hardware,

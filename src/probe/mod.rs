@@ -1,5 +1,7 @@
-//! Probes: matched to the guest's code in `plan`, given control by `trap`, and turned into records in `live`.
+//! Probes: matched to the guest's code in `plan`, given control by `trap` or `jump`, and turned into records in `live`.
 
+#[cfg(feature = "kvm")]
+pub(crate) mod jump;
 #[cfg(feature = "kvm")]
 pub(crate) mod live;
 #[cfg(feature = "kvm")]

@@ -2,6 +2,7 @@
 
 use std::io::Write;
 
+use super::cargo::Cargo;
 use super::catalog::{Field, Item, Module, Site, Totals};
 use super::lanes::Batch;
 use super::registry::Registry;
@@ -102,7 +103,8 @@ impl Fixture {
     }
 
     pub fn row(&mut self, time_ns: u64, row: Row) {
-        self.batch.entries.push(Entry { seq: 0, time_ns, row });
+        self.batch.lanes.resize_with(1, Vec::new);
+        self.batch.lanes[0].push((time_ns, Cargo::whole(&mut { row })));
     }
 
     pub fn counted(&mut self, site: SiteId, counted: u64) {
@@ -123,7 +125,9 @@ impl Fixture {
     }
 
     pub fn end_segment(&mut self) {
-        self.sink.write(std::mem::take(&mut self.registry.pending), std::mem::take(&mut self.batch), true).unwrap();
+        self.sink
+            .write(std::mem::take(&mut self.registry.pending), &mut std::mem::take(&mut self.batch), true)
+            .unwrap();
     }
 
     /// The file as it would be if the process were killed now.

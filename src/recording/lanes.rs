@@ -2,22 +2,30 @@
 
 use std::mem;
 use std::sync::{Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
+use super::cargo::Cargo;
 use super::catalog::Totals;
 use super::model::SiteId;
-use super::row::{Detail, Entry, Row, Unrecorded};
+use super::row::Unrecorded;
 use crate::sync::lock;
 
 /// The bytes that may wait in all lanes together.
 const CAPACITY: usize = 16 << 20;
+/// The lane for threads that run no vCPU.
+pub(super) const HOST: u32 = u32::MAX;
+
+/// A row with its time.
+type Stamped = (u64, Cargo);
 
 pub(super) struct Lanes {
     lanes: Box<[Lane]>,
     /// The bytes that may wait in one lane.
     capacity: usize,
+    /// Emptied lists. Fresh memory would cost a page fault for every few rows.
+    spares: Mutex<Vec<Vec<Stamped>>>,
     pub start: OnceLock<Instant>,
 }
 
@@ -31,16 +39,18 @@ struct Lane {
 
 #[derive(Default)]
 pub(super) struct Waiting {
-    entries: Vec<Entry>,
+    rows: Vec<Stamped>,
     weight: usize,
+    /// Rows may yet come from as far back as this, which jump probes have logged.
+    horizon: Option<u64>,
     tallies: FxHashMap<SiteId, Totals>,
     closed: bool,
 }
 
-/// What the lanes held: entries in order of time, still without a seq, and hits without a row.
+/// What the lanes held: each one's rows in order of time, and hits without a row.
 #[derive(Default)]
 pub(super) struct Batch {
-    pub entries: Vec<Entry>,
+    pub lanes: Vec<Vec<Stamped>>,
     pub tallies: Vec<(SiteId, Totals)>,
 }
 
@@ -51,8 +61,9 @@ impl Lanes {
     pub fn new(cpus: u32) -> Self {
         let count = cpus.clamp(1, 256) as usize;
         Self {
-            lanes: (0..count).map(|_| Lane::default()).collect(),
+            lanes: (0..=count).map(|_| Lane::default()).collect(),
             capacity: CAPACITY / count,
+            spares: Mutex::default(),
             start: OnceLock::new(),
         }
     }
@@ -62,79 +73,121 @@ impl Lanes {
     }
 
     fn lane(&self, vcpu: u32) -> &Lane {
-        &self.lanes[vcpu as usize % self.lanes.len()]
+        &self.lanes[(vcpu as usize).min(self.lanes.len() - 1)]
     }
 
-    /// Stamps `row` and returns the time. A lane that is filling up calls `wake`; a full one waits if `may_wait`.
-    pub fn push(&self, mut row: Row, since: Option<u64>, wake: impl Fn(), may_wait: impl Fn() -> bool) -> u64 {
-        let (lane, weight) = (self.lane(row.vcpu), row.weight());
+    /// Adds a row at the given time or now, with a duration if there is a time `since`, and returns its time.
+    ///
+    /// A lane that is filling up calls `wake`; a full one waits if `may_wait`.
+    #[inline]
+    pub fn push(
+        &self,
+        vcpu: u32,
+        mut cargo: Cargo,
+        (time_ns, since): (Option<u64>, Option<u64>),
+        wake: impl Fn(),
+        may_wait: impl Fn() -> bool,
+    ) -> u64 {
+        const RETRY: Duration = Duration::from_millis(2);
+        let (lane, weight) = (self.lane(vcpu), cargo.weight());
         let mut waiting = lock(&lane.waiting);
+        // Its rows may be waiting for another lane's horizon, which wakes nobody as it moves.
         while waiting.weight >= self.capacity && may_wait() {
             wake();
-            waiting = lane.drained.wait(waiting).unwrap_or_else(PoisonError::into_inner);
+            waiting = lane.drained.wait_timeout(waiting, RETRY).unwrap_or_else(PoisonError::into_inner).0;
         }
         // Stamped under the lock, so that `drain` finds every row that is older than its watermark.
-        let time_ns = self.now();
+        let time_ns = time_ns.unwrap_or_else(|| self.now());
+        waiting.horizon = waiting.horizon.and(Some(time_ns));
         if !waiting.closed {
-            row.details.extend(since.map(|since| Detail::Duration(time_ns.saturating_sub(since))));
-            waiting.entries.push(Entry { seq: 0, time_ns, row });
+            since.into_iter().for_each(|since| cargo.add_duration(time_ns.saturating_sub(since)));
+            waiting.rows.push((time_ns, cargo));
             let before = waiting.weight;
             waiting.weight += weight;
-            if (before..waiting.weight).contains(&(self.capacity / 4)) {
+            if (before..waiting.weight).contains(&(self.capacity / 8)) {
                 wake();
             }
         }
         time_ns
     }
 
-    pub fn tally(&self, vcpu: u32, site: SiteId, why: Unrecorded) {
+    /// Puts the lane's horizon at now, or takes it away. Returns the horizon.
+    pub fn set_horizon(&self, vcpu: u32, has_one: bool) -> u64 {
+        let mut waiting = lock(&self.lane(vcpu).waiting);
+        waiting.horizon = has_one.then(|| self.now());
+        waiting.horizon.unwrap_or(u64::MAX)
+    }
+
+    pub fn tally(&self, vcpu: u32, site: SiteId, why: Unrecorded, hits: u64) {
         let mut waiting = lock(&self.lane(vcpu).waiting);
         let totals = waiting.tallies.entry(site).or_default();
-        *match why {
+        let total = match why {
             Unrecorded::Filtered => &mut totals.filtered,
             Unrecorded::ConditionFaulted => &mut totals.condition_faults,
             Unrecorded::Counted => &mut totals.counted,
-        } += 1;
+        };
+        *total = total.saturating_add(hits);
     }
 
-    /// Takes everything up to now, holding one lane at a time.
+    /// Takes every row that no later one can come before, holding one lane at a time.
     pub fn drain(&self) -> Batch {
-        let watermark = self.now();
-        merge(self.lanes.iter().map(|lane| lane.take(&mut lock(&lane.waiting), watermark)))
+        let now = self.now();
+        let watermark = self.lanes.iter().filter_map(|lane| lock(&lane.waiting).horizon).fold(now, u64::min);
+        let mut batch = Batch::default();
+        self.lanes.iter().for_each(|lane| self.take(lane, &mut lock(&lane.waiting), watermark, &mut batch));
+        batch
     }
 
-    /// Takes everything, and keeps new rows out until the guards are dropped.
+    /// As [`Self::drain`], and keeps new rows out until the guards are dropped.
     pub fn hold(&self) -> (Batch, Held<'_>) {
-        let mut held: Held = self.lanes.iter().map(|lane| lock(&lane.waiting)).collect();
-        (merge(self.lanes.iter().zip(&mut held).map(|(lane, waiting)| lane.take(waiting, u64::MAX))), held)
+        let (mut batch, mut held) =
+            (Batch::default(), Held::from_iter(self.lanes.iter().map(|lane| lock(&lane.waiting))));
+        let watermark = held.iter().filter_map(|waiting| waiting.horizon).fold(u64::MAX, u64::min);
+        self.lanes.iter().zip(&mut held).for_each(|(lane, waiting)| self.take(lane, waiting, watermark, &mut batch));
+        (batch, held)
     }
 
     /// Takes everything, and discards whatever comes later.
     pub fn close(&self) -> Batch {
-        let (batch, held) = self.hold();
-        for mut waiting in held {
+        let mut batch = Batch::default();
+        for lane in &self.lanes {
+            let waiting = &mut *lock(&lane.waiting);
             waiting.closed = true;
+            self.take(lane, waiting, u64::MAX, &mut batch);
         }
         batch
     }
-}
 
-impl Lane {
-    fn take(&self, waiting: &mut Waiting, watermark: u64) -> Batch {
-        let later = waiting.entries.split_off(waiting.entries.partition_point(|entry| entry.time_ns <= watermark));
-        waiting.weight = later.iter().map(|entry| entry.row.weight()).sum();
-        self.drained.notify_all();
-        Batch { entries: mem::replace(&mut waiting.entries, later), tallies: waiting.tallies.drain().collect() }
+    fn take(&self, lane: &Lane, waiting: &mut Waiting, watermark: u64, batch: &mut Batch) {
+        batch.tallies.extend(waiting.tallies.drain());
+        let due = waiting.rows.partition_point(|(time_ns, _)| *time_ns <= watermark);
+        if due > 0 {
+            let mut later = lock(&self.spares).pop().unwrap_or_default();
+            later.extend(waiting.rows.drain(due..));
+            waiting.weight = later.iter().map(|(_, cargo)| cargo.weight()).sum();
+            batch.lanes.push(mem::replace(&mut waiting.rows, later));
+            lane.drained.notify_all();
+        }
+    }
+
+    pub fn recycle(&self, mut batch: Batch) {
+        batch.lanes.iter_mut().for_each(Vec::clear);
+        lock(&self.spares).append(&mut batch.lanes);
     }
 }
 
-fn merge(batches: impl Iterator<Item = Batch>) -> Batch {
-    let mut merged = Batch::default();
-    // Collected first, so that no lane waits for another's rows to be copied.
-    for batch in batches.collect::<Vec<_>>() {
-        merged.entries.extend(batch.entries);
-        merged.tallies.extend(batch.tallies);
+impl Batch {
+    /// Visits the rows of all lanes in order of time.
+    pub fn try_for_each<E>(&mut self, mut visit: impl FnMut(u64, &mut Cargo) -> Result<(), E>) -> Result<(), E> {
+        let mut lanes = Vec::from_iter(self.lanes.iter_mut().map(Vec::as_mut_slice).filter(|rows| !rows.is_empty()));
+        while !lanes.is_empty() {
+            lanes.sort_by_key(|rows| rows[0].0);
+            let limit = lanes.get(1).map_or(u64::MAX, |rows| rows[0].0);
+            while lanes[0].first().is_some_and(|(time_ns, _)| *time_ns <= limit) {
+                lanes[0].split_off_first_mut().map_or(Ok(()), |(time_ns, cargo)| visit(*time_ns, cargo))?;
+            }
+            lanes.retain(|rows| !rows.is_empty());
+        }
+        Ok(())
     }
-    merged.entries.sort_by_key(|entry| entry.time_ns);
-    merged
 }

@@ -4,6 +4,7 @@
 //! rows, which refer to those items by id.
 
 mod account;
+mod cargo;
 mod catalog;
 mod codec;
 mod copy;

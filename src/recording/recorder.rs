@@ -8,13 +8,14 @@ use std::thread::{self, JoinHandle, Thread};
 use std::time::{Duration, Instant};
 use std::{io, mem};
 
+use super::cargo::Cargo;
 use super::catalog::{Field, Item, Module, Site};
-use super::lanes::{Batch, Lanes};
+use super::lanes::{Batch, HOST, Lanes};
 use super::model::*;
 use super::reader::Recording;
 use super::record::Record;
 use super::registry::Registry;
-use super::row::{Detail, Row, Unrecorded};
+use super::row::{Row, Unrecorded};
 use super::sink::Sink;
 use super::timeline::{Change, Transition};
 use crate::addr::VirtAddr;
@@ -23,8 +24,6 @@ use crate::sync::lock;
 
 /// How long a row may wait before it is in the file.
 const FLUSH_INTERVAL: Duration = Duration::from_millis(200);
-/// A mebibyte of captures, with room for their bookkeeping.
-const MAX_ROW_WEIGHT: usize = 3 << 19;
 const SYMBOLS_PER_ITEM: usize = 1024;
 
 type Subscriber = Box<dyn FnMut(&[Record]) + Send>;
@@ -77,6 +76,11 @@ impl Recorder {
 
     pub fn add_probe(&self, probe: ProbeInfo) -> ProbeId {
         lock(&self.shared.registry).probe(probe)
+    }
+
+    /// Replaces what was said of the probe.
+    pub fn describe_probe(&self, id: ProbeId, probe: ProbeInfo) {
+        self.add(Item::Probe(id, probe));
     }
 
     pub fn field(&self, name: &str, type_name: Option<&str>) -> FieldId {
@@ -138,20 +142,51 @@ impl Recorder {
         lock(&self.shared.registry).note(note);
     }
 
-    /// Stamps `row` and returns its time; `since` gives it a duration. Blocks while the disk is behind.
-    pub fn record(&self, mut row: Row, since: Option<u64>) -> u64 {
-        if row.weight() > MAX_ROW_WEIGHT {
-            row.values.clear();
-            row.details.retain(|detail| !matches!(detail, Detail::Range(_) | Detail::Error(_)));
-            row.details.push(Detail::Error("the values of one record may take at most 1 MiB".into()));
-        }
+    /// Nanoseconds since the guest started.
+    pub fn now(&self) -> u64 {
+        self.shared.lanes.now()
+    }
+
+    /// Stamps `row`, on its vCPU's thread. Like the next two, it blocks while the disk is behind.
+    pub fn record(&self, mut row: Row) {
+        self.push(row.vcpu, Cargo::whole(&mut row), None, None);
+    }
+
+    /// Stamps `row`, on any thread.
+    pub fn record_from_host(&self, mut row: Row) {
+        self.push(HOST, Cargo::whole(&mut row), None, None);
+    }
+
+    /// Records a row at its site's address, at `time_ns` or now, and returns that time. `since` gives it a duration.
+    pub fn record_hit(&self, row: &mut Row, time_ns: Option<u64>, since: Option<u64>) -> u64 {
+        let vcpu = row.vcpu;
+        let cargo = Cargo::slim(row).filter(|_| since.is_none()).unwrap_or_else(|| Cargo::whole(row));
+        self.push(vcpu, cargo, time_ns, since)
+    }
+
+    #[inline]
+    fn push(&self, lane: u32, cargo: Cargo, time_ns: Option<u64>, since: Option<u64>) -> u64 {
         // A subscriber that leaves a marker must not wait for its own thread.
-        self.shared.lanes.push(row, since, || self.thread.unpark(), || thread::current().id() != self.thread.id())
+        let may_wait = || thread::current().id() != self.thread.id();
+        self.shared.lanes.push(lane, cargo, (time_ns, since), || self.thread.unpark(), may_wait)
+    }
+
+    /// Holds back all later rows, since `vcpu` may come with rows from as far back as now. Returns that time.
+    pub fn expect_rows(&self, vcpu: u32) -> u64 {
+        self.shared.lanes.set_horizon(vcpu, true)
+    }
+
+    pub fn expect_no_rows(&self, vcpu: u32) {
+        self.shared.lanes.set_horizon(vcpu, false);
     }
 
     /// Accounts for a hit that has no row.
     pub fn tally(&self, vcpu: u32, site: SiteId, why: Unrecorded) {
-        self.shared.lanes.tally(vcpu, site, why);
+        self.tally_many(vcpu, site, why, 1);
+    }
+
+    pub fn tally_many(&self, vcpu: u32, site: SiteId, why: Unrecorded, hits: u64) {
+        self.shared.lanes.tally(vcpu, site, why, hits);
     }
 
     /// Evicts all of the module's records so far.
@@ -240,9 +275,11 @@ impl Shared {
     }
 
     /// The items are taken after the rows were, so they include all that the rows refer to.
-    fn write(&self, sink: &mut Sink, batch: Batch, flush: bool) -> io::Result<()> {
+    fn write(&self, sink: &mut Sink, mut batch: Batch, flush: bool) -> io::Result<()> {
         let items = mem::take(&mut lock(&self.registry).pending);
-        sink.write(items, batch, flush)
+        sink.write(items, &mut batch, flush)?;
+        self.lanes.recycle(batch);
+        Ok(())
     }
 
     /// Runs `work` unless a write has failed before. The first failure ends the recording.

@@ -11,6 +11,7 @@ use super::lanes::Batch;
 use super::model::{End, Header, ModuleId, SiteId};
 use super::reader::{Recording, name};
 use super::record::Record;
+use super::row::Entry;
 use super::writer::Writer;
 use crate::error::{Context, Result, bail};
 use crate::files;
@@ -53,28 +54,30 @@ impl Sink {
     }
 
     /// Writes `items`, then the rows of `batch`. Totals and a part-filled segment wait for a `flush`.
-    pub fn write(&mut self, items: Vec<Item>, mut batch: Batch, flush: bool) -> io::Result<()> {
+    pub fn write(&mut self, items: Vec<Item>, batch: &mut Batch, flush: bool) -> io::Result<()> {
         for item in items {
             self.item(item)?;
         }
-        for (site, totals) in batch.tallies {
-            self.unreported.entry(site).or_default().add(totals);
+        for (site, totals) in &batch.tallies {
+            self.unreported.entry(*site).or_default().add(*totals);
         }
-        for entry in &batch.entries {
-            self.unreported.entry(entry.row.site).or_default().rows += 1;
+        for run in batch.lanes.iter().flat_map(|lane| lane.chunk_by(|a, b| a.1.site() == b.1.site())) {
+            self.unreported.entry(run[0].1.site()).or_default().rows += run.len() as u64;
         }
         if flush {
             self.write_totals()?;
         }
-        for entry in &mut batch.entries {
-            let Some(site) = self.catalog.sites.get(&entry.row.site) else { continue };
+        let mut entry = Entry::default();
+        batch.try_for_each(|time_ns, cargo| -> io::Result<()> {
+            let Some(site) = self.catalog.sites.get(&cargo.site()) else { return Ok(()) };
             self.last_seq += 1;
-            entry.seq = self.last_seq;
-            self.writer.row(entry, site)?;
+            (entry.seq, entry.time_ns) = (self.last_seq, time_ns);
+            cargo.unload(site, &mut entry.row);
             if let Some(outbox) = &mut self.outbox {
-                outbox.push(Record::new(entry, site, &self.catalog));
+                outbox.push(Record::new(&entry, site, &self.catalog));
             }
-        }
+            self.writer.row(&entry, site)
+        })?;
         if flush { self.writer.flush() } else { Ok(()) }
     }
 

@@ -34,7 +34,7 @@ impl Program {
         self.text.get(self.text.partition_point(|range| range.end <= addr)).filter(|range| range.contains(&addr))
     }
 
-    pub(super) fn is_text(&self, addr: VirtAddr) -> bool {
+    pub fn is_text(&self, addr: VirtAddr) -> bool {
         self.text_around(addr).is_some()
     }
 
@@ -44,11 +44,7 @@ impl Program {
         &bytes[..bytes.len().min((range.end - range.start) as usize)]
     }
 
-    pub(super) fn listing(
-        &self,
-        range: &Range<VirtAddr>,
-        bitness: Bitness,
-    ) -> impl Iterator<Item = Instruction> + use<'_> {
+    pub fn listing(&self, range: &Range<VirtAddr>, bitness: Bitness) -> impl Iterator<Item = Instruction> + use<'_> {
         x86::sweep(self.bytes_in(range), range.start, bitness)
     }
 
@@ -79,7 +75,7 @@ impl Program {
         candidates.into_iter().find(decodes).unwrap_or(self.bitness)
     }
 
-    pub(super) fn sized_function(&self, addr: VirtAddr) -> Option<&Symbol> {
+    pub fn sized_function(&self, addr: VirtAddr) -> Option<&Symbol> {
         self.containing(addr).filter(|symbol| symbol.is_sized && symbol.kind != Kind::Data)
     }
 

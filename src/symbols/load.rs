@@ -83,6 +83,7 @@ impl Program {
             returns: Default::default(),
             rules: Default::default(),
             sources: Default::default(),
+            survey: Default::default(),
         };
         program.bitness = program.main_bitness();
         program

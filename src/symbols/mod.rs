@@ -14,6 +14,7 @@ mod prologue;
 mod signature;
 mod sites;
 mod source;
+mod survey;
 mod system;
 mod table;
 #[cfg(test)]
@@ -24,11 +25,12 @@ mod unwind;
 use std::collections::HashMap;
 use std::hash::Hash;
 use std::ops::Range;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 pub(crate) use linux::{KernelModule, Thunk};
 pub(crate) use signature::{Home, Signature};
 pub(crate) use sites::Want;
+pub(crate) use survey::switches_stack;
 pub(crate) use table::{Kind, Symbol};
 
 use crate::addr::{PhysAddr, VirtAddr};
@@ -54,6 +56,7 @@ pub(crate) struct Program {
     returns: Memo<VirtAddr, bool>,
     rules: Memo<(VirtAddr, bool, u8), Option<unwind::Rule>>,
     sources: source::Sources,
+    survey: OnceLock<survey::Survey>,
 }
 
 impl Program {
@@ -105,6 +108,10 @@ impl Program {
     /// The symbols called `name`, plainly, mangled or by C++ signature; absolute ones too.
     pub fn named(&self, name: &str) -> Vec<&Symbol> {
         self.table.named(name)
+    }
+
+    pub fn address(&self, name: &str) -> Option<VirtAddr> {
+        self.named(name).first().map(|symbol| symbol.addr)
     }
 
     pub fn containing(&self, addr: VirtAddr) -> Option<&Symbol> {

@@ -10,6 +10,8 @@ use crate::addr::VirtAddr;
 pub(crate) struct TableUse {
     /// It has `lidt`, `sidt`, `lgdt`, `ltr`, or a write to cr0 or cr3.
     pub manages_tables: bool,
+    /// It reads or writes cr3.
+    pub touches_page_tables: bool,
     /// It writes dr7.
     pub sets_debug_registers: bool,
     /// The places that surely hold an `lidt`.
@@ -25,7 +27,7 @@ impl Program {
         for text in &self.text {
             // Decoding only around the opcodes in question keeps this quick for a large kernel.
             let pairs = self.bytes_in(text).windows(2).enumerate();
-            let opcodes = pairs.filter(|(_, pair)| matches!(pair, [0x0f, 0x00 | 0x01 | 0x22 | 0x23]));
+            let opcodes = pairs.filter(|(_, pair)| matches!(pair, [0x0f, 0x00 | 0x01 | 0x20 | 0x22 | 0x23]));
             let mut swept = text.start;
             for addr in opcodes.map(|(offset, _)| text.start + offset as u64) {
                 let Some(stretch) = self.stretch(addr).filter(|_| addr >= swept) else { continue };
@@ -51,6 +53,7 @@ impl Program {
 
 impl TableUse {
     fn note(&mut self, instruction: &Instruction) {
+        self.touches_page_tables |= [instruction.op0_register(), instruction.op1_register()].contains(&Register::CR3);
         match (instruction.mnemonic(), instruction.op0_register()) {
             (Mnemonic::Lidt | Mnemonic::Sidt | Mnemonic::Lgdt | Mnemonic::Ltr, _)
             | (Mnemonic::Mov, Register::CR0 | Register::CR3) => self.manages_tables = true,

@@ -51,7 +51,8 @@ impl<'a> TracerBuilder<'a> {
                 "this host's KVM emulates ring 0, and cannot run Linux; use a host with VT-x or AMD-V, or put `scripts/rigs/on-kvm-amd` before this command"
             );
         }
-        let plans = plan::plan(config, &program)?;
+        let terrain = Arc::new(plan::Terrain::new(guest, &program));
+        let plans = plan::plan(config, &terrain)?;
         for (input, output) in config.inputs().filter_map(|input| Some(input).zip(self.output.as_ref())) {
             files::keep_input(input, output)?;
         }
@@ -61,7 +62,7 @@ impl<'a> TracerBuilder<'a> {
             return Err(probe.error(plan::NO_HARDWARE_BREAKPOINTS));
         }
         tracing::info!(protocol = ?program.image.protocol, route = method.route(), "loading {}", guest.image.display());
-        let (vm, booted) = Vm::new(guest, &program.image, self.serial)?;
+        let (vm, booted) = Vm::new(guest, &program.image, terrain.ground.is_ok(), self.serial)?;
         let (vm, images) = (Arc::new(vm), vec![program.image.describe()]);
 
         let stopped = vm.clone();
@@ -74,7 +75,7 @@ impl<'a> TracerBuilder<'a> {
         // Linux needs ticks for little but flushing its console.
         let slowest = if program.image.protocol == Protocol::Linux { 20 } else { 100 };
         let (tick, sample_every) = trap::tick_schedule(config.sample_rate, slowest);
-        let engine = Engine::new(vm, program, recorder, method, config.sample_rate.map(|_| sample_every));
+        let engine = Engine::new(vm, terrain, recorder, method, config.sample_rate.map(|_| sample_every));
         engine.os.attach(&engine)?;
         let tracer = Tracer { engine: engine.into(), booted: Some(booted).into(), images, tick, guest: guest.clone() };
         for plan in plans {

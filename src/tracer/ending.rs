@@ -29,7 +29,8 @@ pub(super) fn describe(engine: &Engine, ending: &Ending) -> End {
 }
 
 fn report(engine: &Engine, crash: &vm::Crash) -> Crash {
-    let (program, cpu) = (&engine.program, crash.cpu.as_ref());
+    let cpu = crash.cpu.as_ref().map(|cpu| engine.jumps.without_stubs(cpu).unwrap_or_else(|| cpu.clone()));
+    let (program, cpu) = (&engine.program, cpu.as_ref());
     let source = |addr| {
         let location = program.locate(addr);
         location.file.zip(location.line).map(|(file, line)| format!("{file}:{line}"))

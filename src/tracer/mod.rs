@@ -48,7 +48,7 @@ impl Tracer {
         if self.module(&module.name).is_some() {
             bail!("there is a module called `{}` already; choose another name", module.name);
         }
-        self.install(plan::plan_module(module, &self.engine.program, &self.guest)?)
+        self.install(plan::plan_module(module, &self.engine.terrain, &self.guest)?)
     }
 
     fn install(&self, plan: plan::ModulePlan) -> Result<ModuleHandle> {
@@ -112,6 +112,7 @@ impl Tracer {
 
     /// The recording so far.
     pub fn snapshot(&self) -> Result<Recording> {
+        self.engine.collect_logs();
         self.engine.recorder.snapshot()
     }
 
@@ -132,6 +133,7 @@ impl Tracer {
             lock(&self.booted).take().ok_or_else(|| Error::new("a tracer runs its guest once; build another"))?;
         self.images.iter().for_each(|image| engine.announce("load", image));
         engine.recorder.start_clock();
+        engine.jumps.start();
         let ending = engine.vm.run(booted, self.tick, self.guest.timeout, |vcpu| Runner::new(engine, vcpu).run());
         engine.vm.devices.serial.flush();
         engine.abandon_calls();

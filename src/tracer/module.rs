@@ -25,7 +25,7 @@ impl ModuleHandle {
 
     /// Whether its probes fire.
     pub fn is_enabled(&self) -> bool {
-        self.engine.is_enabled(&self.module)
+        self.module.is_enabled()
     }
 
     /// Arms all its sites, or none if that fails. `max_hits` counts afresh.
@@ -40,11 +40,13 @@ impl ModuleHandle {
 
     /// Discards its records so far. They count as evicted.
     pub fn clear(&self) {
+        self.engine.collect_logs();
         self.engine.recorder.clear(self.module.id);
     }
 
     /// Its records so far, as a recording of their own.
     pub fn snapshot(&self) -> Result<Recording> {
+        self.engine.collect_logs();
         self.engine.recorder.snapshot()?.of_module(self.name())
     }
 }

@@ -192,6 +192,10 @@ impl Crew {
         self.changed.notify_all();
     }
 
+    pub(super) fn is_held(&self) -> bool {
+        self.is_held.load(SeqCst)
+    }
+
     pub fn has_ended(&self) -> bool {
         self.has_ended.load(SeqCst)
     }

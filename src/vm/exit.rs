@@ -25,6 +25,8 @@ pub(crate) enum Exit {
     DiskRequests,
     /// The periodic interruption.
     Tick,
+    /// Another thread wants a hold, which this vCPU waits out when it is next run.
+    Held,
     /// This vCPU will not run again.
     Stop,
 }

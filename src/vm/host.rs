@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use kvm_bindings::{KVM_CAP_SET_GUEST_DEBUG2, KVM_GUESTDBG_BLOCKIRQ};
 use kvm_ioctls::{Cap, Kvm};
 
-use super::{Exit, Vcpu, Vm};
+use super::{Exit, Layout, Vcpu, Vm};
 use crate::addr::{PhysAddr, VirtAddr};
 use crate::config::{Guest, Ring};
 use crate::error::{Error, Result, bail};
@@ -85,7 +85,7 @@ fn test(ring: Ring) -> Result<Behaviour> {
         setup_header: Vec::new(),
     };
     let guest = Guest { memory: 2 << 20, ring, ..Guest::default() };
-    let vm = Vm::without_vcpus(&guest, &image, Box::new(std::io::sink()))?;
+    let vm = Vm::without_vcpus(&guest, Layout::new(&guest, &image, false), Box::new(std::io::sink()))?;
     let mut vcpu = Vcpu::new(&vm, vm.boot(&guest, &image)?.0.remove(0), 0)?;
     let run_from = |vcpu: &mut Vcpu<'_>, rip: u64| {
         let started = Instant::now();

@@ -5,6 +5,7 @@
 #![allow(unsafe_code)]
 
 mod boot;
+mod clock;
 mod cpuid;
 mod crew;
 mod devices;
@@ -24,7 +25,7 @@ use kvm_bindings::{
 };
 use kvm_ioctls::{VcpuFd, VmFd};
 
-pub(crate) use self::boot::Layout;
+pub(crate) use self::boot::{LARGE_PAGE, Layout, OWN_LOG};
 pub(crate) use self::crew::{Crew, Hold};
 pub(crate) use self::devices::{Devices, MARKER_PORT, is_kernel_port};
 pub(crate) use self::exit::{Crash, Ending, Exit};
@@ -39,6 +40,7 @@ pub(crate) struct Vm {
     fd: Arc<VmFd>,
     pub ram: Ram,
     pub crew: Crew,
+    pub clock: clock::Clock,
     pub layout: Layout,
 }
 
@@ -47,14 +49,14 @@ pub(crate) struct Booted(Vec<VcpuFd>);
 
 impl Vm {
     /// Loads `image` into a new machine whose serial port writes to `serial`.
-    pub fn new(guest: &Guest, image: &Image, serial: Box<dyn Write + Send>) -> Result<(Self, Booted)> {
-        let vm = Self::without_vcpus(guest, image, serial)?;
+    pub fn new(guest: &Guest, image: &Image, has_jumps: bool, serial: Box<dyn Write + Send>) -> Result<(Self, Booted)> {
+        let vm = Self::without_vcpus(guest, Layout::new(guest, image, has_jumps), serial)?;
         devices::create_interrupt_controllers(&vm.fd)?;
         let booted = vm.boot(guest, image)?;
         Ok((vm, booted))
     }
 
-    fn without_vcpus(guest: &Guest, image: &Image, serial: Box<dyn Write + Send>) -> Result<Self> {
+    fn without_vcpus(guest: &Guest, layout: Layout, serial: Box<dyn Write + Send>) -> Result<Self> {
         let fd = Arc::new(host::open()?.create_vm().context("KVM cannot create a VM")?);
         fd.set_tss_address(boot::KVM_TSS).context("KVM_SET_TSS_ADDR failed")?;
         // Without the first, KVM turns its own shortcomings in ring 3 into #UD; the second makes every `out` exit alike.
@@ -64,9 +66,15 @@ impl Vm {
             let request = kvm_enable_cap { cap, args: [argument.into(), 0, 0, 0], ..Default::default() };
             fd.enable_cap(&request).context(format_args!("KVM lacks capability {cap}"))?;
         }
-        let layout = Layout::new(guest, image);
         let ram = Ram::new(&fd, &layout.regions())?;
-        Ok(Self { devices: Devices::new(fd.clone(), guest, serial)?, fd, ram, crew: Crew::new(guest.cpus)?, layout })
+        Ok(Self {
+            devices: Devices::new(fd.clone(), guest, serial)?,
+            fd,
+            ram,
+            crew: Crew::new(guest.cpus)?,
+            clock: clock::Clock::new(),
+            layout,
+        })
     }
 
     fn boot(&self, guest: &Guest, image: &Image) -> Result<Booted> {
@@ -78,6 +86,9 @@ impl Vm {
         let create = |index: u32| {
             let fd = self.fd.create_vcpu(index.into()).context(format_args!("KVM cannot create vCPU {index}"))?;
             features.apply(&fd, index, guest.cpus)?;
+            if self.layout.has_jumps {
+                self.clock.share(&fd);
+            }
             if image.protocol == Protocol::Linux {
                 registers::set_like_firmware(&fd, &features)?;
             }

@@ -47,30 +47,30 @@ impl<'vm> Vcpu<'vm> {
     }
 
     /// Runs the guest up to the next exit that is not a device's. `before_entry` runs after any wait for another's hold.
-    pub fn run(
-        &mut self,
-        hold: Option<&Hold<'_>>,
-        mut before_entry: impl FnMut(&mut Self) -> Result<()>,
-    ) -> Result<Exit> {
-        self.store();
+    pub fn run(&mut self, hold: Option<&Hold<'_>>, before_entry: impl FnOnce(&mut Self) -> Result<()>) -> Result<Exit> {
         let crew = &self.vm.crew;
+        if !crew.may_enter(hold.is_some()) {
+            return Ok(Exit::Stop);
+        }
+        before_entry(self)?;
+        self.store();
         loop {
             self.immediate_exit().store(0, SeqCst);
-            if !crew.may_enter(hold.is_some()) {
+            let is_held = hold.is_none() && crew.is_held();
+            if crew.has_ended() {
                 return Ok(Exit::Stop);
             }
-            before_entry(self)?;
-            // A tick goes through KVM too, which first finishes any port or MMIO access that is half done.
-            if crew.tick_due(self.index).load(SeqCst) {
+            // These go through KVM too, which first finishes any port or MMIO access that is half done.
+            if is_held || crew.tick_due(self.index).load(SeqCst) {
                 self.immediate_exit().store(1, SeqCst);
             }
-            if let Some(exit) = self.enter()? {
+            if let Some(exit) = self.enter(is_held)? {
                 return Ok(exit);
             }
         }
     }
 
-    fn enter(&mut self) -> Result<Option<Exit>> {
+    fn enter(&mut self, is_held: bool) -> Result<Option<Exit>> {
         let vm = self.vm;
         let exit = match self.fd.run() {
             Ok(VcpuExit::IoIn(..) | VcpuExit::IoOut(..)) => return self.port_access(),
@@ -99,6 +99,7 @@ impl<'vm> Vcpu<'vm> {
             }
             Err(error) => match error.errno() {
                 libc::EINTR if vm.crew.tick_due(self.index).swap(false, SeqCst) => return self.tick().map(Some),
+                libc::EINTR if is_held => Exit::Held,
                 libc::EINTR | libc::EAGAIN => return Ok(None),
                 libc::EFAULT => Exit::Protected,
                 _ => bail!("KVM_RUN failed: {error}"),
@@ -214,7 +215,7 @@ impl<'vm> Vcpu<'vm> {
             Exit::PortWrite { port, size, value } => self.write_port(port, &value.to_le_bytes()[..size]),
             Exit::RamWrite { addr, ref bytes } => self.vm.ram.load(addr, bytes)?,
             Exit::DiskRequests => self.vm.devices.serve_disk(memory, |addr, bytes| memory.write(addr, bytes))?,
-            Exit::Tick | Exit::Stop => {}
+            Exit::Tick | Exit::Held | Exit::Stop => {}
         }
         Ok(())
     }
@@ -252,7 +253,10 @@ impl<'vm> Vcpu<'vm> {
             self.fd.set_sync_dirty_reg(SyncReg::Register);
         }
         if cpu.segments != synced.segments {
-            registers::write_segments(cpu, &mut self.fd.sync_regs_mut().sregs);
+            let sregs = &mut self.fd.sync_regs_mut().sregs;
+            registers::write_segments(cpu, sregs);
+            // KVM only ever sets these bits, and would deliver an interrupt of some earlier exit again.
+            sregs.interrupt_bitmap = [0; 4];
             self.fd.set_sync_dirty_reg(SyncReg::SystemRegister);
         }
         if cpu.interrupt_shadow != synced.interrupt_shadow {

@@ -12,6 +12,6 @@ pub(crate) mod tables;
 
 pub(crate) use cpu::{Bitness, Cpu, Segment, Table, cr0, cr4, efer, flags};
 pub(crate) use decode::{MAX_INSTRUCTION, decode, disassemble, fetch, sweep};
-pub(crate) use emulate::{Emulated, emulate, is_emulated};
+pub(crate) use emulate::{Emulated, emulate, holds, is_emulated};
 pub(crate) use paging::Memory;
 pub(crate) use register::Register;

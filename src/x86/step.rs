@@ -100,15 +100,20 @@ pub(crate) fn casts_shadow(instruction: &Instruction) -> bool {
     matches!(instruction.mnemonic(), Mnemonic::Mov | Mnemonic::Pop) && instruction.op0_register() == Register::SS
 }
 
-/// A copy of the 64-bit `instruction` that does the same at any address, if there is one.
-pub(crate) fn movable_copy(instruction: &Instruction, bytes: &[u8]) -> Option<Vec<u8>> {
+/// Whether an instruction that is no branch could behave differently, or be seen to, if it ran at another address.
+pub(crate) fn is_tied_to_its_address(instruction: &Instruction) -> bool {
     // The x87 unit remembers the address of its last instruction.
     let is_x87 = instruction
         .cpuid_features()
         .iter()
         .any(|feature| matches!(feature, CpuidFeature::FPU | CpuidFeature::FPU287 | CpuidFeature::FPU387));
-    let changes_the_machine = instruction.is_privileged() || instruction.code() == Code::Popfq;
-    if instruction.flow_control() != FlowControl::Next || is_x87 || changes_the_machine || casts_shadow(instruction) {
+    let changes_the_machine = instruction.is_privileged() || matches!(instruction.code(), Code::Popfq | Code::Popfw);
+    is_x87 || changes_the_machine || casts_shadow(instruction)
+}
+
+/// A copy of the 64-bit `instruction` that does the same at any address, if there is one.
+pub(crate) fn movable_copy(instruction: &Instruction, bytes: &[u8]) -> Option<Vec<u8>> {
+    if instruction.flow_control() != FlowControl::Next || is_tied_to_its_address(instruction) {
         return None;
     } else if !instruction.is_ip_rel_memory_operand() {
         return Some(bytes[..instruction.len()].to_vec());

@@ -90,6 +90,6 @@ fn check_lists_sites_without_booting() {
     check.current_dir(&folder).arg("check").arg(built(GUEST)).args(["-c", "probes.toml"]);
     let output = Process::start(&mut check).finish();
     assert_eq!(output.code, 0, "{output}");
-    assert_contains(&output.stdout, &[&format!("{:#x}", symbol(GUEST, "bump")), "lea rax", "trap"]);
+    assert_contains(&output.stdout, &[&format!("{:#x}", symbol(GUEST, "bump")), "lea rax", "jump: no exit"]);
     assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
 }

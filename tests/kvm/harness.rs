@@ -6,6 +6,7 @@ mod images;
 mod process;
 mod run;
 
+use std::cell::Cell;
 use std::panic::{self, AssertUnwindSafe};
 
 pub use guest::Guest;
@@ -49,6 +50,16 @@ impl std::fmt::Display for Ring {
     }
 }
 
+thread_local! {
+    /// Whether probes that name no mechanism are to be traps: in the tests being listed, and then in the one that runs.
+    static TRAPS_ONLY: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Each of the tests as it is, with `auto`, and once more with `trap`.
+pub fn with_traps_too(tests: fn() -> Vec<Trial>) -> Vec<Trial> {
+    [true, false].into_iter().flat_map(|traps_only| (TRAPS_ONLY.set(traps_only), tests()).1).collect()
+}
+
 struct Skipped(String);
 
 /// Ends the test as ignored, with `reason` shown, unless the host `can` run it.
@@ -60,9 +71,11 @@ pub fn skip_unless(can: bool, reason: &str) {
 
 /// A test that fails by panicking, and is skipped on a host without KVM unless it boots nothing.
 pub fn test(name: impl Into<String>, body: impl FnOnce() + Send + 'static) -> Trial {
-    let name = name.into();
+    let traps_only = TRAPS_ONLY.get();
+    let name = name.into() + if traps_only { "::traps_only" } else { "" };
     let needs_kvm = !name.starts_with("bad_input::");
     Trial::ignorable_test(name, move || {
+        TRAPS_ONLY.set(traps_only);
         let outcome = panic::catch_unwind(AssertUnwindSafe(|| {
             if needs_kvm {
                 skip_unless(

@@ -16,6 +16,7 @@ use crate::harness::{Ring, Trial, built, scaled, symbol, wait_until};
 pub fn tests() -> Vec<Trial> {
     tests![
         switching_a_module_a_thousand_times_never_disturbs_the_guest[Ring0, Ring3],
+        switching_jumps_never_disturbs_the_guest["spin", "own_interrupts"],
         one_of_two_modules_on_an_address_can_be_disabled,
         a_module_that_fails_to_enable_leaves_nothing_armed,
         a_module_is_added_cleared_and_read_while_the_guest_runs,
@@ -118,6 +119,27 @@ fn switching_a_module_a_thousand_times_never_disturbs_the_guest(ring: Ring) {
     let afters = records(&recording, Filter::new().phase(Phase::After));
     assert_eq!([2 * afters.len() as u64, recording.record_count()], [hits.load(SeqCst); 2]);
     assert!(afters.iter().all(|after| int(after, "rax") == int(after, "rdi").wrapping_add(int(after, "rsi"))));
+}
+
+/// The second guest may sit interrupted in a stub, or among the instructions that a jump is about to replace.
+fn switching_jumps_never_disturbs_the_guest(guest: &str) {
+    let (ring, sites) =
+        if guest == "spin" { (Ring3, &["bump"][..]) } else { (Ring0, &["work", "work_add", "work_long"][..]) };
+    let module = |site: &&str| Module::new(*site).probe(Probe::at(*site).count_only());
+    let (tracer, console) = tracer(guest, ring, 4, sites.iter().map(module));
+    let recording = while_spinning(&tracer, &console, || {
+        let mut rng = fastrand::Rng::with_seed(1);
+        for _ in 0..scaled(1000) {
+            let module = tracer.module(sites[rng.usize(..sites.len())]).unwrap();
+            module.disable().unwrap();
+            std::thread::sleep(Duration::from_micros(rng.u64(..200)));
+            module.enable().unwrap();
+            std::thread::sleep(Duration::from_micros(rng.u64(..1000)));
+        }
+    });
+    let last = recording.account(sites[sites.len() - 1]).unwrap();
+    assert_eq!(last.mechanism, "jump");
+    assert!((1..=console.total()).contains(&last.hits), "{last:?}");
 }
 
 fn one_of_two_modules_on_an_address_can_be_disabled() {

@@ -11,6 +11,7 @@ use crate::harness::{Guest, Process, Run, Trial, assert_contains, guestflow, hos
 const OPTIONS: &str = "quiet cryptomgr.notests no-kvmclock tsc=reliable tsc_early_khz=20000000";
 const WORKERS: u64 = 4;
 const ENOENT: i64 = -2;
+const EFAULT: i64 = -14;
 
 pub fn tests() -> Vec<Trial> {
     tests![
@@ -57,6 +58,10 @@ fn lines(run: &Run, args: &[&str]) -> Vec<Value> {
     run.ask(args).lines().map(|line| serde_json::from_str(line).unwrap()).collect()
 }
 
+fn of<'a>(run: &'a Run, probe: &str) -> Vec<&'a Value> {
+    run.whole_records().iter().filter(|record| record["probe"] == probe).collect()
+}
+
 fn assert_healthy(run: &Run) {
     assert_contains(&run.stdout, &["tainted=0"]);
     for complaint in ["WARNING:", "BUG:", "Oops", "Call Trace", "ftrace failed", "FAILED"] {
@@ -72,7 +77,7 @@ fn is_traced_from_boot_to_power_off(kernel: &str) {
     let commands = format!(
         "open-paths 250 5; dd if=/proc/kallsyms of=/dev/vda bs=1M iflag=fullblock conv=fsync; \
          {MODULE_COMMANDS}; bystander call 3; workload call 5; workload-pie call 7; \
-         cat /bin/workload-pie | md5sum; md5sum /bin/workload-pie; workload-pie call 2"
+         cat /bin/workload-pie | md5sum; md5sum /bin/workload-pie; workload-pie call 2; workload fault 9; cat /proc/self/stack"
     );
     let disk = tempfile::NamedTempFile::new().unwrap();
     disk.as_file().set_len(16 << 20).unwrap();
@@ -80,6 +85,9 @@ fn is_traced_from_boot_to_power_off(kernel: &str) {
         .flag("--disk", disk.path())
         .config("[guest]\ndisk_writable = true\n")
         .cpus(2)
+        .probe("at = 'strncpy_from_user', when = 'blocks', capture_return = ['rax'], if = 'comm == \"workload\"'")
+        .probe("at = 'vfs_read+*', count_only = true")
+        .probe("name = 'jumped', at = '__x64_sys_sched_setaffinity', mechanism = 'jump', capture = ['rdi']")
         .probe("name = 'all', at = ['vfs_*', '__x64_sys_*'], when = 'call'")
         .probe(
             "name = 'fixed', at = 'workload:triple', when = 'call', capture = ['number'], capture_return = ['retval']",
@@ -96,6 +104,7 @@ fn is_traced_from_boot_to_power_off(kernel: &str) {
     check_pairs(&run);
     check_module(&run);
     check_programs(&run);
+    check_jumps(&run);
 }
 
 fn gives_exact_counts_in_a_short_run() {
@@ -115,7 +124,7 @@ fn gives_exact_counts_in_a_short_run() {
 }
 
 fn check_opens(run: &Run, each: u64, vcpus: usize) {
-    let all = run.json(&["--probe", "open"]);
+    let all = of(run, "open");
     let returns = all.iter().filter(|record| record["phase"] == "return");
     let results: HashMap<_, _> = returns.map(|record| (number(&record["id"]), record)).collect();
     let is_known =
@@ -128,18 +137,18 @@ fn check_opens(run: &Run, each: u64, vcpus: usize) {
         let result: i64 = exit["values"]["retval"].as_str().unwrap().parse().unwrap();
         (path.to_owned(), number(&enter["pid"]), result)
     };
-    let mut seen = Vec::from_iter(all.iter().filter(is_known).map(describe));
+    let mut seen = Vec::from_iter(all.iter().copied().filter(is_known).map(describe));
     let mut expected = Vec::new();
     for worker in 0..WORKERS {
         let (pid, first) = (run.said(&format!("pid.{worker}")), run.said(&format!("first_fd.{worker}")));
         let result = |index: u64| if index % 2 == 1 { ENOENT } else { (first + index / 2) as i64 };
         expected.extend((0..each).map(|index| (format!("/tmp/known-{worker}-{index}"), pid, result(index))));
-        let filter = format!("pid == {pid} && phase == \"enter\"");
-        assert_eq!(run.json(&["--probe", "open", "--where", &filter]).len() as u64, each);
     }
     seen.sort();
     expected.sort();
     assert_eq!(seen, expected);
+    let filter = format!("pid == {} && phase == \"enter\"", run.said("pid.1"));
+    assert_eq!(run.json(&["--probe", "open", "--where", &filter]).len() as u64, each);
     assert_eq!([run.said("kprobe.entry"), run.said("kprobe.inside")], [seen.len() as u64; 2]);
     assert!(run.said("ftrace") >= seen.len() as u64);
 
@@ -147,7 +156,7 @@ fn check_opens(run: &Run, each: u64, vcpus: usize) {
     let timeline = lines(run, &["info", "trace.gflow", "--timeline", "--json"]);
     let switches = timeline.iter().filter(|entry| entry["change"] == "switch");
     let tasks = BTreeMap::from_iter(switches.map(|entry| ([&entry["vcpu"], &entry["time_ns"]].map(number), entry)));
-    for record in &all {
+    for &record in &all {
         let (_, running) = tasks.range(..=[&record["vcpu"], &record["time_ns"]].map(number)).next_back().unwrap();
         assert_eq!([&running["vcpu"], &running["tid"]], [&record["vcpu"], &record["tid"]]);
     }
@@ -168,8 +177,8 @@ fn check_symbols(run: &Run, kernel: &str, disk: &Path) {
 
 fn check_pairs(run: &Run) {
     let (mut open, mut migrations) = (HashMap::new(), 0);
-    let all = run.json(&["--probe", "all"]);
-    for record in &all {
+    let all = of(run, "all");
+    for &record in &all {
         if record["phase"] == "enter" {
             if let Some(parent) = open.get(&record["parent"].as_u64()) {
                 let parent: &&Value = parent;
@@ -200,9 +209,10 @@ fn with_module_probes(guest: Guest) -> Guest {
 }
 
 fn check_module(run: &Run) {
-    assert_eq!(run.phases("dummy:dummy_init_module"), ["enter", "return"].repeat(2));
+    let phases = Vec::from_iter(of(run, "dummy:dummy_init_module").into_iter().map(|record| &record["phase"]));
+    assert_eq!(phases, ["enter", "return"].repeat(2));
     assert_eq!(run.account("dummy:dummy_setup", ["hits"]), [3 + 2]);
-    for record in run.json(&["--probe", "dummy:dummy_setup"]) {
+    for record in of(run, "dummy:dummy_setup") {
         assert_eq!([&record["symbol"], &record["comm"]], ["dummy_setup", "insmod"]);
         assert_contains(&record["stack"].to_string(), &["alloc_netdev_mqs"]);
     }
@@ -214,8 +224,8 @@ fn check_module(run: &Run) {
 fn check_programs(run: &Run) {
     for (probe, comm, runs) in [("fixed", "workload", &[5][..]), ("moved", "workload-pie", &[7, 2])] {
         let mut numbers = HashMap::new();
-        let all = run.json(&["--probe", probe]);
-        for record in &all {
+        let all = of(run, probe);
+        for &record in &all {
             assert_eq!([&record["comm"], &record["symbol"]], [comm, "triple"]);
             let value = |name: &str| record["values"][name].as_str().unwrap().parse::<i64>().unwrap();
             if record["phase"] == "return" {
@@ -236,6 +246,24 @@ fn check_programs(run: &Run) {
     let md5sum = std::process::Command::new("md5sum").arg(built("workload-pie")).output().unwrap();
     let sum = String::from_utf8(md5sum.stdout[..32].into()).unwrap();
     assert_eq!(run.stdout.matches(&sum).count(), 2, "the guest read a patch in its file: {}", **run);
+}
+
+fn check_jumps(run: &Run) {
+    for probe in ["all", "strncpy_from_user", "vfs_read+*", "jumped"] {
+        assert_contains(run.probe(probe)["mechanism"].as_str().unwrap(), &["jump"]);
+    }
+    let is_fault = |record: &&&Value| record["values"]["rax"].as_str() == Some(&format!("{:#x}", EFAULT));
+    assert_eq!(of(run, "strncpy_from_user").iter().filter(is_fault).count(), 9);
+    // The kernel's own unwinder has come through a call that was moved.
+    assert_contains(&run.stdout, &["] vfs_read+", "] do_syscall_64+"]);
+
+    // A worker moves before every 25th open, and before each call.
+    let mut moves = BTreeMap::new();
+    for record in of(run, "jumped") {
+        *moves.entry(record["comm"].as_str().unwrap()).or_insert(0) += 1;
+    }
+    let expected = [("bystander", 3), ("workload", 250 / 25 + 5), ("workload-pie", 7 + 2)];
+    assert_eq!(moves, BTreeMap::from(expected.map(|(comm, each)| (comm, each * WORKERS))));
 }
 
 fn a_vmlinux_that_panics_ends_with_a_crash() {

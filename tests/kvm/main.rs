@@ -16,6 +16,7 @@ mod flow;
 mod hostile;
 mod instructions;
 mod interruptions;
+mod jumps;
 mod library;
 mod linux;
 mod modules;
@@ -25,29 +26,32 @@ mod sites;
 mod vcpus;
 mod zlib;
 
+use harness::with_traps_too;
+
 fn main() {
     let tests = [
         bad_input::tests(),
         boot::tests(),
-        calls::tests(),
-        captures::tests(),
-        changing_code::tests(),
+        with_traps_too(calls::tests),
+        with_traps_too(captures::tests),
+        with_traps_too(changing_code::tests),
         control::tests(),
         disk::tests(),
         endings::tests(),
         exceptions::tests(),
-        flow::tests(),
+        with_traps_too(flow::tests),
         hostile::tests(),
-        instructions::tests(),
+        with_traps_too(instructions::tests),
         interruptions::tests(),
+        jumps::tests(),
         library::tests(),
         linux::tests(),
-        modules::tests(),
+        with_traps_too(modules::tests),
         paging::tests(),
-        saturation::tests(),
+        with_traps_too(saturation::tests),
         sites::tests(),
-        vcpus::tests(),
-        zlib::tests(),
+        with_traps_too(vcpus::tests),
+        with_traps_too(zlib::tests),
     ];
     libtest_mimic::run(&libtest_mimic::Arguments::from_args(), tests.into_iter().flatten().collect()).exit();
 }

@@ -33,7 +33,6 @@ pub(super) struct Arming {
 
 struct ModuleState {
     module: Arc<LiveModule>,
-    is_enabled: bool,
     /// Hooks whose location is known. They are in the site table while the module is enabled and they are not spent.
     located: Vec<(Location, Arc<Hook>)>,
     /// Hooks that wait for their probe's `arm_at`.
@@ -53,7 +52,16 @@ impl ModuleState {
 }
 
 fn tenants(hooks: &[(Location, Arc<Hook>)]) -> impl Iterator<Item = (Location, Tenant)> {
-    hooks.iter().map(|(location, hook)| (*location, Tenant::Hook(hook.clone())))
+    hooks.iter().flat_map(|(location, hook)| {
+        let spanned = hook.point.jump.iter().flat_map(|jump| jump.span.addrs());
+        let anchors = spanned.filter_map(move |addr| match location {
+            Location::Memory(site) => Some(Location::Memory(*site + (addr - hook.point.stop))),
+            Location::DebugRegister(_) => None,
+        });
+        anchors
+            .map(|location| (location, Tenant::Anchor(hook.clone())))
+            .chain([(*location, Tenant::Hook(hook.clone()))])
+    })
 }
 
 impl Engine {
@@ -86,9 +94,9 @@ impl Engine {
             vcpus: plan.vcpus,
             max_hits: plan.spec.max_hits,
             allowance: 0.into(),
+            is_enabled: false.into(),
         });
-        let mut state =
-            ModuleState { module: module.clone(), is_enabled: false, located: Vec::new(), waiting: Vec::new() };
+        let mut state = ModuleState { module: module.clone(), located: Vec::new(), waiting: Vec::new() };
         for probe in plan.probes {
             let (probe, triggers, hooks) = self.add_probe(&module, probe);
             if probe.part.is_some() {
@@ -123,7 +131,8 @@ impl Engine {
         };
         self.record_graphs(&mut plan.planner.graphs, &program);
         let probe = Arc::new(LiveProbe {
-            id: self.recorder.add_probe(info),
+            id: self.recorder.add_probe(info.clone()),
+            description: (info, [0; 2]).into(),
             name: plan.name,
             part: plan.part,
             module: module.clone(),
@@ -132,10 +141,9 @@ impl Engine {
             planner: plan.planner.into(),
             recorder: self.recorder.clone(),
         });
-        let triggers = plan
-            .triggers
-            .into_iter()
-            .map(|addr| self.hook(&probe, &program, Point { addr, role: Role::Trigger, captures: Arc::default() }));
+        let triggers = plan.triggers.into_iter().map(|addr| {
+            self.hook(&probe, &program, Point::new(&program, addr, Role::Trigger, probe.spec.when, Arc::default()))
+        });
         (
             probe.clone(),
             triggers.collect(),
@@ -167,15 +175,26 @@ impl Engine {
         let [first, second] = phases.map(|phase| Some(self.recorder.add_site(probe.id, point.addr, place, phase?)));
         let awaits_its_code =
             probe.part.is_none() && probe.spec.arm_at.is_none() && !self.program.is_in_image(point.addr);
-        let is_first_step =
-            matches!((&point.role, second), (Role::Entry(_), _) | (Role::Instruction | Role::Trigger, None));
-        let stop = if is_first_step { self.os.stop_for(program, point.addr) } else { point.addr };
-        Arc::new(Hook { probe: probe.clone(), point, stop, place, first, second, awaits_its_code, spent: false.into() })
+        if !matches!(point.role, Role::Trigger) {
+            probe.recount(|counts| counts[usize::from(point.jump.is_err())] += 1);
+        }
+        let [spent, is_early, has_fallen_back] = Default::default();
+        Arc::new(Hook {
+            probe: probe.clone(),
+            point,
+            place,
+            first,
+            second,
+            awaits_its_code,
+            spent,
+            is_early,
+            has_fallen_back,
+        })
     }
 
     /// Through the page tables of `cpu` if there is one, else through the image.
     fn locate(&self, hook: &Hook, cpu: Option<&Cpu>) -> Option<Location> {
-        let addr = hook.stop;
+        let addr = hook.point.stop;
         if hook.probe.spec.mechanism == Mechanism::Hardware && !matches!(hook.point.role, Role::Trigger) {
             return Some(Location::DebugRegister(addr));
         }
@@ -206,6 +225,7 @@ impl Engine {
         if let Err(error) = self.sites.add(hold, &self.vm.ram, tenants(hooks).chain(idt_loads)) {
             return self.sites.remove(hold, &self.vm.ram, tenants(hooks)).and(Err(error));
         }
+        hooks.iter().for_each(|(_, hook)| hook.is_early.store(!self.jumps.has_started(), Relaxed));
         hooks
             .iter()
             .filter(|(location, hook)| !hook.awaits_its_code || matches!(location, Location::DebugRegister(_)))
@@ -213,19 +233,15 @@ impl Engine {
         Ok(())
     }
 
-    pub fn is_enabled(&self, module: &LiveModule) -> bool {
-        lock(&self.arming).modules[module.index].is_enabled
-    }
-
     pub fn enable(&self, module: &LiveModule) -> Result<()> {
         let hold = self.vm.crew.hold();
         let arming = &mut *lock(&self.arming);
         let state = &arming.modules[module.index];
-        if !state.is_enabled {
+        if !module.is_enabled() {
             let hooks = state.unspent();
             self.place_hooks(&hold, arming, &hooks)?;
             module.allowance.store(module.max_hits.unwrap_or(0), Relaxed);
-            arming.modules[module.index].is_enabled = true;
+            module.is_enabled.store(true, Relaxed);
         }
         Ok(())
     }
@@ -233,8 +249,8 @@ impl Engine {
     /// Disables `module` if, with every vCPU held, it still `should` be.
     pub fn disable(&self, module: &LiveModule, should: impl FnOnce() -> bool) -> Result<()> {
         let hold = self.vm.crew.hold();
-        let state = &mut lock(&self.arming).modules[module.index];
-        if !should() || !std::mem::take(&mut state.is_enabled) {
+        let state = &lock(&self.arming).modules[module.index];
+        if !should() || !module.is_enabled.swap(false, Relaxed) {
             return Ok(());
         }
         self.calls.abandon(&self.recorder, |hook| hook.probe.module.index == module.index);
@@ -254,7 +270,7 @@ impl Engine {
             return self.extend_program(hold, arming, hooks);
         }
         let located = Vec::from_iter(hooks.into_iter().filter_map(|hook| Some((self.locate(&hook, Some(cpu))?, hook))));
-        if arming.modules[module.index].is_enabled {
+        if module.is_enabled() {
             self.place_hooks(hold, arming, &located)?;
         }
         arming.modules[module.index].located.extend(located);
@@ -282,7 +298,7 @@ impl Engine {
     /// Takes away `once` hooks that have fired at the instruction at `phys`.
     pub(super) fn retire(&self, hooks: impl Iterator<Item = (PhysAddr, Arc<Hook>)>) -> Result<()> {
         let both = |(phys, hook): (PhysAddr, Arc<Hook>)| {
-            [Location::Memory(phys), Location::DebugRegister(hook.stop)]
+            [Location::Memory(phys), Location::DebugRegister(hook.point.stop)]
                 .map(|location| (location, Tenant::Hook(hook.clone())))
         };
         self.sites.remove(&self.vm.crew.hold(), &self.vm.ram, hooks.flat_map(both))

@@ -5,7 +5,7 @@
 //! after a `longjmp`, never returned.
 
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
@@ -37,7 +37,6 @@ pub(super) struct Recorded {
     /// Of several probes that record one call, the first keeps the chain.
     pub is_in_chain: bool,
     pub time_ns: u64,
-    pub at: Instant,
     pub vcpu: u32,
     /// The vCPU's tracing overhead so far.
     pub overhead: Duration,

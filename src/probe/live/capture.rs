@@ -4,7 +4,8 @@ use super::Engine;
 use crate::addr::{PhysAddr, VirtAddr};
 use crate::expr::{Env, Space};
 use crate::hit::Stopped;
-use crate::probe::plan::Input;
+use crate::probe::plan::{Input, Load};
+use crate::recording::Task;
 use crate::value::{Fault, FaultKind, Value};
 use crate::vm::Vcpu;
 use crate::x86::{Cpu, Register, paging};
@@ -21,6 +22,28 @@ pub(super) struct Moment<'a> {
     pub entry: Option<&'a [u64; 16]>,
     /// How far the probed program lies from where it was linked.
     pub slide: u64,
+    /// Set if the vCPU has moved on since the hit.
+    pub logged: Option<&'a Logged<'a>>,
+}
+
+/// What a jump probe has kept of a hit, beside registers.
+pub(crate) struct Logged<'a> {
+    pub time_ns: u64,
+    pub top_of_stack: Option<u64>,
+    pub loads: &'a [Load],
+    pub values: &'a [[u8; 8]],
+    pub task: Option<&'a Task>,
+}
+
+impl<'a> Moment<'a> {
+    pub fn of(engine: &'a Engine, vcpu: &'a Vcpu<'a>, cpu: &'a Cpu) -> Self {
+        Self { engine, vcpu, cpu, entry: None, slide: 0, logged: None }
+    }
+
+    pub fn top_of_stack(&self) -> Option<u64> {
+        let read = || paging::read_int(self.cpu, &self.engine.view(), self.cpu.stack_top(), self.cpu.bitness().word());
+        self.logged.map_or_else(read, |logged| logged.top_of_stack)
+    }
 }
 
 impl Stopped for Moment<'_> {
@@ -33,6 +56,12 @@ impl Stopped for Moment<'_> {
     }
 
     fn read(&self, space: Space, addr: u64, bytes: &mut [u8]) -> Result<(), Fault> {
+        if let Some(Logged { loads, values, .. }) = self.logged {
+            let wanted = Load { addr: VirtAddr(addr), size: bytes.len() };
+            let value = loads.iter().zip(*values).find(|(load, _)| **load == wanted).ok_or(FaultKind::Unavailable)?.1;
+            bytes.copy_from_slice(&value[..wanted.size]);
+            return Ok(());
+        }
         match space {
             Space::Physical => paging::read_physical(&self.engine.view(), PhysAddr(addr), bytes),
             Space::Virtual if !bytes.is_empty() && self.engine.vm.layout.is_null(self.cpu, VirtAddr(addr)) => {
@@ -51,7 +80,8 @@ impl Env<Input> for Moment<'_> {
             (Input::Vcpu, _) => Ok(Value::Unsigned(self.vcpu.index.into())),
             (Input::Slide, _) => Ok(Value::Unsigned(self.slide)),
             (Input::Task(field), _) => {
-                let task = self.engine.os.running(self.engine, self.vcpu.index, self.cpu).task;
+                let present = || self.engine.os.running(self.engine, self.vcpu.index, self.cpu).task;
+                let task = self.logged.map_or_else(present, |logged| logged.task.cloned());
                 task.map(field).ok_or(FaultKind::Unavailable.into())
             }
             (Input::Register(register), _) => Ok(self.register(register)),

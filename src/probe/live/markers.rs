@@ -85,7 +85,7 @@ impl Engine {
     /// A marker from the host's side.
     pub fn add_marker(&self, text: &str) {
         let values = [("op", "text".into()), ("text", String::from_iter(text.chars().take(MAX_TEXT)).into())];
-        self.recorder.record(self.marker_row(0, VirtAddr(0), &values), None);
+        self.recorder.record_from_host(self.marker_row(0, VirtAddr(0), &values));
         self.subscribers.notify(Event { arguments: &arguments(&values), ..Event::new(Kind::Marker, "text") });
     }
 
@@ -118,7 +118,7 @@ impl Firing<'_> {
         let Some(&operation) = OPERATIONS.get((number as usize).wrapping_sub(1)) else {
             return engine.warn_once("the guest wrote an unknown operation to the marker port", addr);
         };
-        let now = Moment { engine, vcpu, cpu: &cpu, entry: None, slide: 0 };
+        let now = Moment::of(engine, vcpu, &cpu);
         let hit = Hit { stopped: &now, vcpu: self.index, addr, added: Vec::new() };
         let [pointer, number, size] =
             [Register::RSI, Register::RDI, Register::RCX].map(|register| cpu.get(register) & cpu.bitness().mask());
@@ -155,7 +155,7 @@ impl Firing<'_> {
         let mut row = engine.marker_row(self.index, addr, &values);
         row.place = self.place(addr, false);
         self.context.stamp(&mut row);
-        engine.recorder.record(row, None);
+        engine.recorder.record(row);
         self.notify(Event { arguments: &arguments(&values), hit: Some(&hit), ..Event::new(Kind::Marker, operation) });
     }
 
@@ -182,11 +182,12 @@ impl Firing<'_> {
         if !is_due || vcpu.is_dormant() || engine.vm.layout.is_vector_stub(cpu, cpu.pc()) {
             return;
         }
+        let Some(cpu) = &engine.jumps.without_stubs(cpu) else { return };
         let mut row = Row::new(self.index, engine.builtin(Phase::Sample), cpu.pc(), self.place(cpu.pc(), false));
         self.add_stack(&mut row, cpu, SAMPLE_FRAMES);
         self.context.stamp(&mut row);
-        engine.recorder.record(row, None);
-        let now = Moment { engine, vcpu, cpu, entry: None, slide: 0 };
+        engine.recorder.record(row);
+        let now = Moment::of(engine, vcpu, cpu);
         let hit = Hit { stopped: &now, vcpu: self.index, addr: cpu.pc(), added: Vec::new() };
         self.notify(Event { hit: Some(&hit), ..Event::new(Kind::Sample, "sample") });
     }

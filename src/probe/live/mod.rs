@@ -16,13 +16,16 @@ use std::time::Duration;
 
 use self::arming::Arming;
 use self::calls::OpenCalls;
+pub(crate) use self::capture::Logged;
 pub(crate) use self::firing::Firing;
 pub(crate) use self::hook::{Hook, LiveModule};
 use self::markers::Builtins;
 use self::places::Places;
 use self::subscriber::Subscribers;
 pub use self::subscriber::{Event, Kind, Subscription};
+use super::jump::Jumps;
 use super::os::{self, Os};
+use super::plan::Terrain;
 use super::trap::{Patch, Sites, View};
 use crate::addr::VirtAddr;
 use crate::config::{CpuMode, Guest, Ring};
@@ -40,6 +43,8 @@ pub(crate) struct Engine {
     pub os: Box<dyn Os>,
     pub recorder: Arc<Recorder>,
     pub sites: Sites,
+    pub terrain: Arc<Terrain>,
+    pub jumps: Jumps,
     pub exit_cost: Duration,
     /// KVM runs the guest's ring 0 in its instruction emulator.
     pub host_emulates: bool,
@@ -94,12 +99,15 @@ impl Method {
 impl Engine {
     pub fn new(
         vm: Arc<Vm>,
-        program: Arc<Program>,
+        terrain: Arc<Terrain>,
         recorder: Recorder,
         method: Method,
         sample_every: Option<u32>,
     ) -> Self {
+        let program = terrain.program.clone();
         Self {
+            terrain,
+            jumps: Jumps::default(),
             sites: Sites::new(method.patch, &vm.ram),
             exit_cost: method.host.exit_cost,
             host_emulates: method.host.route == Route::EmulationFailure,
@@ -129,6 +137,13 @@ impl Engine {
         if lock(&self.warned).insert(warning) {
             self.recorder
                 .note(format!("{warning} (first at {})", self.program.label(addr).unwrap_or_else(|| addr.to_string())));
+        }
+    }
+
+    /// Gets all that jump probes have logged so far to the recorder. Each vCPU reads its log before it waits out a hold.
+    pub fn collect_logs(&self) {
+        if self.jumps.are_in_use() {
+            drop(self.vm.crew.hold());
         }
     }
 

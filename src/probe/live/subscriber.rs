@@ -138,6 +138,11 @@ impl Subscribers {
         lock(&self.0).push(Arc::new(Subscriber { subscription, callback }));
     }
 
+    /// Whether any subscriber may want the events of `hook`.
+    pub fn cover(&self, hook: &Hook) -> bool {
+        lock(&self.0).iter().any(|subscriber| subscriber.subscription.kinds.contains(&Kind::of(hook)))
+    }
+
     pub(super) fn list(&self) -> Vec<Arc<Subscriber>> {
         lock(&self.0).clone()
     }

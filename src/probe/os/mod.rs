@@ -3,7 +3,7 @@
 mod linux;
 
 use super::live::Engine;
-use crate::addr::{PhysAddr, VirtAddr};
+use crate::addr::PhysAddr;
 use crate::error::Result;
 use crate::image::Protocol;
 use crate::recording::Task;
@@ -39,11 +39,6 @@ pub(crate) trait Os: Send + Sync {
 
     fn running(&self, _: &Engine, _vcpu: u32, cpu: &Cpu) -> Running {
         Running { space: cpu.page_table_root().page(), ..Running::default() }
-    }
-
-    /// Where to stop for the instruction at `addr`: there, or past a prologue that changes nothing.
-    fn stop_for(&self, _: &Program, addr: VirtAddr) -> VirtAddr {
-        addr
     }
 
     /// Whether the guest has given the image's memory at `addr` to other uses.

@@ -1,6 +1,7 @@
 //! From probes as described to the instructions at which to stop. It needs no KVM, and finds every mistake before a boot.
 
 mod captures;
+mod jumps;
 mod parts;
 mod points;
 mod scope;
@@ -9,6 +10,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 pub(crate) use self::captures::Captures;
+pub(crate) use self::jumps::{Ground, JUMP_LENGTH, Load, Needs, Obstacle, Span, Terrain, constant};
 pub(crate) use self::parts::Part;
 use self::parts::Parts;
 pub(crate) use self::points::{Planner, Point, Role};
@@ -16,7 +18,7 @@ pub(crate) use self::scope::Input;
 use crate::addr::VirtAddr;
 use crate::config::{Config, Guest, MAX_STACK, Mechanism, Module, Probe, Text, When};
 use crate::error::{Error, Result, bail};
-use crate::symbols::{Program, Want};
+use crate::symbols::Want;
 use crate::units;
 
 const MAX_PROBES: usize = 100_000;
@@ -46,7 +48,7 @@ pub(crate) struct ProbePlan {
 }
 
 /// Plans every module of `config`.
-pub(crate) fn plan(config: &Config, program: &Arc<Program>) -> Result<Vec<ModulePlan>> {
+pub(crate) fn plan(config: &Config, terrain: &Arc<Terrain>) -> Result<Vec<ModulePlan>> {
     let guest = &config.guest;
     guest.check_limits()?;
     if guest.load_address.is_some() && guest.flat.is_none() {
@@ -63,9 +65,10 @@ pub(crate) fn plan(config: &Config, program: &Arc<Program>) -> Result<Vec<Module
     if let Some(twice) = config.modules.iter().find(|module| !names.insert(&module.name)) {
         bail!("two modules are called `{}`; rename one", twice.name);
     }
-    let mut parts = Parts::new(&config.guest, program);
+    let mut parts = Parts::new(&config.guest, terrain);
     let plans = config.modules.iter().map(|module| plan_within(module, &mut parts, &mut budget));
-    let plans = plans.collect::<Result<Vec<_>>>()?;
+    let mut plans = plans.collect::<Result<Vec<_>>>()?;
+    jumps::reconcile(&mut plans)?;
     let mut registers = BTreeSet::new();
     for probe in
         plans.iter().filter(|plan| plan.spec.enabled).flat_map(|plan| &plan.probes).filter(|probe| probe.is_hardware())
@@ -79,9 +82,10 @@ pub(crate) fn plan(config: &Config, program: &Arc<Program>) -> Result<Vec<Module
 }
 
 /// Plans a module that joins a guest later.
-pub(crate) fn plan_module(module: &Module, program: &Arc<Program>, guest: &Guest) -> Result<ModulePlan> {
+pub(crate) fn plan_module(module: &Module, terrain: &Arc<Terrain>, guest: &Guest) -> Result<ModulePlan> {
     check_probe_count(std::slice::from_ref(module))?;
-    plan_within(module, &mut Parts::new(guest, program), &mut Budget(MAX_POINTS))
+    let mut plan = plan_within(module, &mut Parts::new(guest, terrain), &mut Budget(MAX_POINTS))?;
+    jumps::reconcile(std::slice::from_mut(&mut plan)).map(|()| plan)
 }
 
 pub(crate) fn too_many_breakpoints(needed: usize) -> String {
@@ -122,12 +126,11 @@ fn plan_within(module: &Module, parts: &mut Parts<'_>, budget: &mut Budget) -> R
         Some(vcpus) => vcpus.iter().try_fold(0, |mask, vcpu| Ok::<u64, Error>(mask | bit(vcpu)?))?,
         None => u64::MAX,
     };
-    let probes =
-        module.probes.iter().map(|probe| plan_probe(probe, &module.common, parts, budget)).collect::<Result<_>>()?;
+    let probes = module.probes.iter().map(|probe| plan_probe(probe, module, parts, budget)).collect::<Result<_>>()?;
     Ok(ModulePlan { spec: Module { probes: Vec::new(), ..module.clone() }, vcpus, probes })
 }
 
-fn plan_probe(spec: &Probe, common: &[Text], parts: &mut Parts<'_>, budget: &mut Budget) -> Result<ProbePlan> {
+fn plan_probe(spec: &Probe, module: &Module, parts: &mut Parts<'_>, budget: &mut Budget) -> Result<ProbePlan> {
     let Some(first) = spec.at.first() else { bail!("a probe needs at least one site") };
     check_keys(spec, first)?;
     let (part, named) = parts.of(spec)?;
@@ -142,7 +145,9 @@ fn plan_probe(spec: &Probe, common: &[Text], parts: &mut Parts<'_>, budget: &mut
     let trigger = |at| program.sites(at, Want { functions: false, anywhere: false });
     let triggers = spec.arm_at.as_ref().map(trigger).transpose()?.unwrap_or_default();
     let site_count = sites.len();
-    let (planner, points) = Planner::new(spec, common, sites, program)?;
+    let jumps =
+        jumps::probe_obstacle(spec, module, parts.terrain, part.is_some()).map_or(Ok(parts.terrain.clone()), Err);
+    let (planner, points) = Planner::new(spec, &module.common, sites, program, jumps)?;
     budget.take_points(points.len().saturating_sub(site_count), first)?;
     Ok(ProbePlan { name: name(spec), part, points, triggers, planner })
 }
@@ -154,8 +159,6 @@ fn check_keys(spec: &Probe, at: &Text) -> Result<()> {
         Err(capture.error("`capture_entry` and `capture_return` need when = \"call\" or \"blocks\""))
     } else if spec.stack > MAX_STACK {
         Err(at.error(format_args!("this probe's `stack` is past the limit of {MAX_STACK} frames")))
-    } else if spec.mechanism == Mechanism::Jump {
-        Err(at.error("this version has no jump probes; use mechanism = \"auto\" or \"trap\""))
     } else if spec.mechanism == Mechanism::Hardware && spec.when == When::Blocks {
         Err(at.error("four debug registers cannot cover a function's blocks; use mechanism = \"auto\""))
     } else {
@@ -172,6 +175,15 @@ fn name(spec: &Probe) -> String {
     spec.name.as_ref().filter(|name| !name.text.is_empty()).map_or_else(sites, |name| name.text.clone())
 }
 
+/// What a probe with so many sites of each kind is said to use.
+pub(crate) fn mechanism(jumps: usize, traps: usize) -> &'static str {
+    match (jumps, traps) {
+        (0, _) => "trap",
+        (_, 0) => "jump",
+        _ => "jump+trap",
+    }
+}
+
 impl ProbePlan {
     pub fn spec(&self) -> &Probe {
         &self.planner.spec
@@ -182,7 +194,8 @@ impl ProbePlan {
     }
 
     pub fn mechanism(&self) -> &'static str {
-        if self.is_hardware() { "hardware" } else { "trap" }
+        let jumps = self.points.iter().filter(|point| point.jump.is_ok()).count();
+        if self.is_hardware() { "hardware" } else { mechanism(jumps, self.points.len() - jumps) }
     }
 
     /// An error that points at the probe's first site.

@@ -4,6 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use super::Terrain;
 use crate::config::{Guest, Mechanism, Probe, Text};
 use crate::error::{Context, Result};
 use crate::image::Protocol;
@@ -25,12 +26,13 @@ pub(crate) struct Part {
 pub(super) struct Parts<'a> {
     pub guest: &'a Guest,
     pub kernel: &'a Arc<Program>,
+    pub terrain: &'a Arc<Terrain>,
     opened: Vec<Arc<Part>>,
 }
 
 impl<'a> Parts<'a> {
-    pub fn new(guest: &'a Guest, kernel: &'a Arc<Program>) -> Self {
-        Self { guest, kernel, opened: Vec::new() }
+    pub fn new(guest: &'a Guest, terrain: &'a Arc<Terrain>) -> Self {
+        Self { guest, kernel: &terrain.program, terrain, opened: Vec::new() }
     }
 
     /// The part that the probe's sites lie in, if any, and the sites without its name.

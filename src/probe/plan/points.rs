@@ -3,6 +3,7 @@
 //! A call is followed by stopping at its function's own `ret`s, and at those of whatever it tail-calls. So the guest's
 //! return addresses stay untouched, and a `longjmp` is never taken for a return.
 
+use std::cell::OnceCell;
 use std::collections::BTreeSet;
 use std::mem::{Discriminant, discriminant};
 use std::sync::Arc;
@@ -10,6 +11,7 @@ use std::sync::Arc;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::captures::{Captures, Stage};
+use super::jumps::{Jump, Needs, Obstacle, Terrain};
 use crate::addr::VirtAddr;
 use crate::config::{Probe, Text, When};
 use crate::error::Result;
@@ -19,8 +21,21 @@ use crate::x86::graph::{Departure, Extent, Graph, SeenTargets};
 #[derive(Clone)]
 pub(crate) struct Point {
     pub addr: VirtAddr,
+    /// Where the patch goes: at `addr`, or past a prologue that changes nothing.
+    pub stop: VirtAddr,
     pub role: Role,
     pub captures: Arc<Captures>,
+    pub jump: std::result::Result<Jump, Obstacle>,
+}
+
+impl Point {
+    /// A trap, until the planner finds that it can be a jump.
+    pub fn new(program: &Program, addr: VirtAddr, role: Role, when: When, captures: Arc<Captures>) -> Self {
+        let is_first_step =
+            matches!((&role, when), (Role::Entry(_) | Role::Trigger, _) | (Role::Instruction, When::Before));
+        let stop = if is_first_step { program.stop_for(addr) } else { addr };
+        Self { addr, stop, role, captures, jump: Err("it is one of guestflow's own stops") }
+    }
 }
 
 #[derive(Clone)]
@@ -40,6 +55,9 @@ pub(crate) struct Planner {
     pub spec: Probe,
     /// The code that the points lie in.
     pub program: Arc<Program>,
+    /// Where the points may be jumps, or why none of them can.
+    pub(super) terrain: std::result::Result<Arc<Terrain>, Obstacle>,
+    pub(super) needs_at_return: OnceCell<std::result::Result<Needs, Obstacle>>,
     common: Vec<Text>,
     sites: BTreeSet<VirtAddr>,
     /// Functions that have been looked at, the probe's own and those that they tail-call.
@@ -58,10 +76,13 @@ impl Planner {
         common: &[Text],
         sites: BTreeSet<VirtAddr>,
         program: &Arc<Program>,
+        terrain: std::result::Result<Arc<Terrain>, Obstacle>,
     ) -> Result<(Self, Vec<Point>)> {
         let mut planner = Self {
             spec: spec.clone(),
             program: program.clone(),
+            terrain,
+            needs_at_return: OnceCell::new(),
             common: common.into(),
             visited: sites.iter().copied().collect(),
             sites: sites.clone(),
@@ -74,11 +95,9 @@ impl Planner {
             planner.cover(program, sites.into_iter().rev().collect())?
         } else {
             let point = |addr| {
-                Ok(Point {
-                    addr,
-                    role: Role::Instruction,
-                    captures: planner.captures(program, Stage::Instruction, addr)?,
-                })
+                let captures = planner.captures(program, Stage::Instruction, addr)?;
+                let point = Point::new(program, addr, Role::Instruction, spec.when, captures);
+                Ok(Point { jump: planner.jump(&point, false), ..point })
             };
             sites.into_iter().map(point).collect::<Result<_>>()?
         };
@@ -90,7 +109,8 @@ impl Planner {
         let want = Want { functions: self.spec.when.covers_functions(), anywhere: false };
         let sites =
             super::parts::sites_within(&self.spec).map(|at| placed.sites(&at, want)).collect::<Result<Vec<_>>>()?;
-        let (planner, points) = Self::new(&self.spec, &self.common, sites.into_iter().flatten().collect(), &placed)?;
+        let (planner, points) =
+            Self::new(&self.spec, &self.common, sites.into_iter().flatten().collect(), &placed, self.terrain.clone())?;
         *self = planner;
         Ok(points)
     }
@@ -126,6 +146,12 @@ impl Planner {
         }
     }
 
+    /// All that a call's exit may have to capture, since a tail call can lead there from any of the functions.
+    pub(super) fn return_captures(&self) -> impl Iterator<Item = &Arc<Captures>> {
+        let is_wanted = |stage: Stage| stage == Stage::Return && self.spec.when == When::Call;
+        self.compiled.iter().filter(move |((stage, _), _)| is_wanted(*stage)).map(|(_, captures)| captures)
+    }
+
     fn captures(&mut self, program: &Program, stage: Stage, addr: VirtAddr) -> Result<Arc<Captures>> {
         let is_entry = program.containing(addr).is_some_and(|symbol| symbol.addr == addr);
         let signature = (is_entry && stage != Stage::Block).then(|| program.signature(addr)).flatten();
@@ -139,16 +165,13 @@ impl Planner {
     }
 
     fn cover(&mut self, program: &Program, mut functions: Vec<VirtAddr>) -> Result<Vec<Point>> {
-        let mut points = Vec::new();
-        let has_blocks = self.spec.when == When::Blocks;
+        let (mut points, mut reentered, when) = (Vec::new(), FxHashSet::default(), self.spec.when);
+        let has_blocks = when == When::Blocks;
+        let point = |addr, role, captures| Point::new(program, addr, role, when, captures);
         while let Some(entry) = functions.pop() {
             if self.sites.contains(&entry) {
                 let later = self.captures(program, if has_blocks { Stage::Block } else { Stage::Return }, entry)?;
-                points.push(Point {
-                    addr: entry,
-                    role: Role::Entry(later),
-                    captures: self.captures(program, Stage::Entry, entry)?,
-                });
+                points.push(point(entry, Role::Entry(later), self.captures(program, Stage::Entry, entry)?));
             }
             let Some(graph) = program.graph(entry, &self.seen) else {
                 if self.sites.contains(&entry) {
@@ -159,11 +182,7 @@ impl Planner {
             let extent = Arc::new(graph.extent.clone());
             for (&start, block) in &graph.blocks {
                 if has_blocks && start != entry {
-                    points.push(Point {
-                        addr: start,
-                        role: Role::Block,
-                        captures: self.captures(program, Stage::Block, start)?,
-                    });
+                    points.push(point(start, Role::Block, self.captures(program, Stage::Block, start)?));
                 }
                 let stops = match block.departure {
                     _ if block.successors.contains(&entry) && !self.spec.once => true,
@@ -175,7 +194,8 @@ impl Planner {
                     let stage =
                         if block.departure == Some(Departure::Return) { Stage::Return } else { Stage::TailCall };
                     let captures = if has_blocks { self.captures(program, stage, entry)? } else { Arc::default() };
-                    points.push(Point { addr: VirtAddr(block.last().ip()), role, captures });
+                    points.push(point(VirtAddr(block.last().ip()), role, captures));
+                    reentered.insert(entry);
                 }
                 if let Some(Departure::TailCall(target)) = block.departure
                     && !has_blocks
@@ -188,6 +208,9 @@ impl Planner {
             self.graphs.extend(has_blocks.then_some(graph));
         }
         points.retain(|point| self.planned.insert((point.addr, discriminant(&point.role))));
+        for point in &mut points {
+            point.jump = self.jump(point, reentered.contains(&point.addr));
+        }
         Ok(points)
     }
 }

@@ -17,10 +17,13 @@ use iced_x86::Instruction;
 use rustc_hash::FxHashMap;
 
 use self::route::Gate;
-pub(crate) use self::sites::{Location, Patch, Sites, Tenant};
+use self::sites::Way;
+pub(crate) use self::sites::{Detour, Fallback, Location, Patch, Sites, Tenant};
 use self::step::Outcome;
 pub(crate) use self::view::View;
+use super::jump::Log;
 use super::live::{Engine, Firing, Hook};
+use super::plan::Span;
 use crate::addr::{PhysAddr, VirtAddr};
 use crate::error::Result;
 use crate::vm::{Exit, Hold, MARKER_PORT, Vcpu};
@@ -34,6 +37,10 @@ struct Site {
     hooks: Vec<Arc<Hook>>,
     loads_idt: bool,
     concerns_os: bool,
+    /// The span that is waiting for its jump, or has one.
+    span: Option<Arc<Span>>,
+    /// Set for a trap in generated code.
+    fallback: Option<Fallback>,
 }
 
 /// One vCPU's loop.
@@ -41,11 +48,12 @@ pub(crate) struct Runner<'e> {
     engine: &'e Engine,
     vcpu: Vcpu<'e>,
     firing: Firing<'e>,
+    log: Log,
     /// Spares hits the lock on the shared table. It is valid for one generation of that table.
     cache: FxHashMap<(PhysAddr, u64, u32), Rc<Site>>,
     cached_generation: u64,
-    /// The generation whose hardware breakpoints this vCPU has.
-    breakpoints_generation: Option<u64>,
+    /// The generation whose hardware breakpoints this vCPU has, and whose jumps it is known not to stand in.
+    applied_generation: Option<u64>,
     gate: Gate,
 }
 
@@ -54,24 +62,32 @@ impl<'e> Runner<'e> {
         let firing = Firing::new(engine, vcpu.index);
         Self {
             engine,
+            log: Log::new(engine, vcpu.index),
             vcpu,
             firing,
             cache: FxHashMap::default(),
             cached_generation: 0,
-            breakpoints_generation: None,
+            applied_generation: None,
             gate: Gate::default(),
         }
     }
 
     pub fn run(mut self) -> Result<()> {
         loop {
-            let exit = self.resume()?;
-            let stopped_at = Instant::now();
+            let exit = self.resume();
+            let (stopped_at, engine) = (Instant::now(), self.engine);
+            self.log.fire(&mut self.firing, engine, &self.vcpu);
+            if engine.jumps.are_in_use() && matches!(exit, Ok(Exit::Tick | Exit::Held | Exit::Stop) | Err(_)) {
+                self.log.tally(engine, self.vcpu.index);
+            }
+            let exit = exit?;
             match exit {
-                Exit::Stop => return Ok(()),
+                Exit::Stop => return self.firing.finish(&self.vcpu.cpu),
+                Exit::Held => continue,
                 Exit::Tick => {
                     self.watch_gate()?;
                     self.firing.tick(&self.vcpu);
+                    self.firing.finish(&self.vcpu.cpu)?;
                     continue;
                 }
                 _ if self.rewind_to_trap(&exit) => self.arrive()?,
@@ -79,8 +95,9 @@ impl<'e> Runner<'e> {
                 Exit::Protected | Exit::CannotEmulate => self.touched_watched_page(&exit)?,
                 _ => self.serve(&exit, None)?,
             }
+            self.firing.finish(&self.vcpu.cpu)?;
             self.spare_stack()?;
-            self.firing.add_overhead(stopped_at.elapsed() + self.engine.exit_cost);
+            self.firing.add_overhead(stopped_at.elapsed() + engine.exit_cost);
         }
     }
 
@@ -98,10 +115,19 @@ impl<'e> Runner<'e> {
     }
 
     fn resume(&mut self) -> Result<Exit> {
-        let (sites, applied) = (&self.engine.sites, &mut self.breakpoints_generation);
-        self.vcpu.run(None, |vcpu| match applied.replace(sites.generation()) {
-            before if before == *applied || !sites.ever_had_breakpoints() => Ok(()),
-            _ => vcpu.set_breakpoints(sites.breakpoints()),
+        let (engine, sites, applied, log) =
+            (self.engine, &self.engine.sites, &mut self.applied_generation, &mut self.log);
+        self.vcpu.run(None, |vcpu| {
+            log.expect(engine, vcpu.index);
+            if applied.replace(sites.generation()) == *applied {
+                return Ok(());
+            }
+            let (pc, cpu) = (vcpu.cpu.pc(), &mut vcpu.cpu);
+            let phys = engine.jumps.are_in_use().then(|| paging::translate(cpu, &engine.view(), pc)).flatten();
+            if let Some(Way::Stub(entry)) = phys.map(|phys| sites.way(phys, pc)) {
+                cpu.rip = entry.0;
+            }
+            if sites.ever_had_breakpoints() { vcpu.set_breakpoints(sites.breakpoints()) } else { Ok(()) }
         })
     }
 
@@ -137,8 +163,11 @@ impl<'e> Runner<'e> {
         let (is_patched, tenants) = sites.at(phys, addr);
         let loads_idt = tenants.iter().any(|tenant| matches!(tenant, Tenant::IdtLoad));
         let concerns_os = tenants.iter().any(|tenant| matches!(tenant, Tenant::Os(_)));
+        let span = tenants.iter().find_map(|tenant| Some(tenant.as_anchor()?.point.jump.as_ref().ok()?.span.clone()));
+        let (span, fallback) = (span.filter(|span| span.range().contains(&addr)), sites.fallback(phys));
+        let is_patched = is_patched || fallback.is_some();
         let hooks = Vec::from_iter(tenants.into_iter().filter_map(Tenant::into_hook));
-        let site = Rc::new(Site { instruction, bytes, is_patched, hooks, loads_idt, concerns_os });
+        let site = Rc::new(Site { instruction, bytes, is_patched, hooks, loads_idt, concerns_os, span, fallback });
         // Only writes to the bytes of a patched instruction on its own page start a new generation.
         if is_patched && !instruction.is_invalid() && (addr + (instruction.len() as u64 - 1)).page() == addr.page() {
             self.cache.insert(key, site.clone());
@@ -146,9 +175,32 @@ impl<'e> Runner<'e> {
         Some(site)
     }
 
-    /// Fires the probes at rip, around carrying out the instruction there.
+    /// Deals with the site at rip, or hands it to its stub.
     fn arrive(&mut self) -> Result<()> {
-        let Some(mut site) = self.site(self.vcpu.cpu.rip) else { return Ok(()) };
+        let (engine, pc) = (self.engine, self.vcpu.cpu.pc());
+        let Some(site) = self.site(self.vcpu.cpu.rip) else { return Ok(()) };
+        if let Some(fallback) = site.fallback {
+            self.log.rewind(&engine.vm.ram);
+            self.vcpu.cpu.rip = fallback.site.0;
+            self.site(fallback.site.0).map_or(Ok(()), |site| self.trap(site))?;
+            if let Some((_, entry)) = fallback.next.filter(|(next, _)| *next == self.vcpu.cpu.pc()) {
+                self.vcpu.cpu.rip = entry.0;
+            }
+            return Ok(());
+        }
+        let Some((span, phys)) = site.span.as_ref().and_then(|span| Some((span, self.physical(pc)?))) else {
+            return self.trap(site);
+        };
+        match engine.sites.way(phys, pc) {
+            Way::Trap => return self.trap(site),
+            Way::Stub(entry) => self.vcpu.cpu.rip = entry.0,
+            Way::Promote => engine.jumps.promote(engine, &self.vcpu, span, phys + (span.range().start - pc))?,
+        }
+        Ok(())
+    }
+
+    /// Fires the probes of `site`, around carrying out its instruction.
+    fn trap(&mut self, mut site: Rc<Site>) -> Result<()> {
         let mut next = None;
         if site.concerns_os {
             next = self.engine.os.reached(self.engine, &mut self.vcpu)?;
@@ -170,7 +222,7 @@ impl<'e> Runner<'e> {
         if site.loads_idt {
             self.watch_gate()?;
         }
-        self.firing.finish(&self.vcpu.cpu)
+        Ok(())
     }
 
     /// The guest ran into a page that is protected because it holds probes, or KVM cannot run its instruction.

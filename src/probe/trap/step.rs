@@ -146,7 +146,7 @@ impl Runner<'_> {
         let traps = BTreeSet::from_iter(stops.filter_map(|addr| self.physical(addr)));
         engine.sites.begin_step(hold, ram, bare, traps.clone());
         self.vcpu.set_breakpoints([])?;
-        self.breakpoints_generation = None;
+        self.applied_generation = None;
         self.vcpu.block_interrupts(true)?;
         loop {
             let exit = self.proceed(Some(hold))?;

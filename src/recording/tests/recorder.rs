@@ -42,7 +42,7 @@ fn four_vcpus_lose_nothing_and_seq_follows_time() {
                 for number in 0..EACH {
                     let row = row(vcpu, number.into());
                     recorder.tally(vcpu, row.site, Unrecorded::Filtered);
-                    recorder.record(row, None);
+                    recorder.record(row);
                 }
             });
         }
@@ -69,11 +69,11 @@ fn a_row_reaches_the_file_by_itself() {
     let (recorder, (sender, delivered)) = (create(Some(&path)), mpsc::channel());
     recorder.subscribe(Box::new(move |_| sender.send(()).unwrap()));
     let row = rows(&recorder, None);
-    let first = recorder.record(row(0, 1u64.into()), None);
+    let first = recorder.record_hit(&mut row(0, 1u64.into()), None, None);
     delivered.recv().unwrap();
     let unfinished = Recording::open(&path).unwrap();
     assert_eq!((unfinished.record_count(), unfinished.is_complete()), (1, false));
-    let second = recorder.record(row(0, 2u64.into()), Some(first));
+    let second = recorder.record_hit(&mut row(0, 2u64.into()), None, Some(first));
     let last = recorder.finish(EXIT).unwrap().records(&Filter::new()).unwrap().last().unwrap().unwrap();
     assert_eq!((last.time_ns(), last.duration_ns()), (second, Some(second - first)));
 }
@@ -85,7 +85,7 @@ fn max_records_bounds_the_file_while_the_guest_runs() {
     let recorder = create(Some(&path));
     let row = rows(&recorder, Some(3));
     for seed in 0..100 {
-        recorder.record(row(0, noise(1 << 20, seed)), None);
+        recorder.record(row(0, noise(1 << 20, seed)));
         assert!(fs::metadata(&path).unwrap().len() < 64 << 20);
     }
     let recording = recorder.finish(EXIT).unwrap();
@@ -104,11 +104,11 @@ fn a_full_disk_is_reported_once_and_leaves_a_readable_file() {
     let on_failure = Box::new(move || _ = counter.fetch_add(1, Relaxed));
     let recorder = Recorder::create(Some(&path), Header::default(), on_failure).unwrap();
     let row = rows(&recorder, None);
-    recorder.record(row(0, 1u64.into()), None);
+    recorder.record(row(0, 1u64.into()));
     recorder.snapshot().unwrap();
     lock(&recorder.shared.sink).writer.out = File::options().write(true).open("/dev/full").unwrap();
     for _ in 0..100 {
-        recorder.record(row(0, Value::Bytes(vec![0; 1 << 20])), None);
+        recorder.record(row(0, Value::Bytes(vec![0; 1 << 20])));
     }
     let error = recorder.finish(EXIT).unwrap_err().to_string();
     assert!(error.contains("out.gflow") && error.contains("No space left"), "{error}");
@@ -129,9 +129,9 @@ fn clearing_evicts_the_rows_that_still_wait() {
     let recorder = create(None);
     let module = recorder.add_module("m", None);
     let site = recorder.add_site(recorder.add_probe(probe_info(module, "p")), VirtAddr(1), None, Phase::Before);
-    recorder.record(Row::new(1, site, VirtAddr(1), None), None);
+    recorder.record(Row::new(1, site, VirtAddr(1), None));
     recorder.clear(module);
-    recorder.record(Row::new(0, site, VirtAddr(1), None), None);
+    recorder.record(Row::new(0, site, VirtAddr(1), None));
     for recording in [recorder.snapshot().unwrap(), recorder.finish(EXIT).unwrap()] {
         assert_eq!((seqs(&recording, &Filter::new()), account(&recording, "p")), (vec![2], [2, 1, 0, 1, 0]));
     }

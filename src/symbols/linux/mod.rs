@@ -6,6 +6,7 @@ mod kallsyms;
 mod module;
 mod names;
 mod orc;
+mod prologue;
 #[cfg(test)]
 mod tests;
 mod types;

@@ -3,6 +3,7 @@
 //! ```text
 //! 0x0          the guest's RAM, up to 3 GiB; boot information at 0x9000, ACPI tables at 0xe0000
 //! end of RAM   the VMM's area: stubs, IDT, page tables, and per vCPU a GDT and TSS, a scratch page and two stacks
+//!              then, at a multiple of 2 MiB, the code of jump probes and a log per vCPU
 //! 0xfe000000   the disk's registers
 //! 0xfec00000   I/O APIC, local APIC, KVM's own pages
 //! 4 GiB        the rest of the guest's RAM
@@ -30,6 +31,11 @@ pub(super) const HIGH_RAM: PhysAddr = PhysAddr(1 << 32);
 const PAGE_TABLES_SIZE: u64 = 8 << 20;
 const STACK_SIZE: u64 = 1 << 20;
 const PER_VCPU_SIZE: u64 = 6 * PAGE_SIZE + STACK_SIZE;
+pub(crate) const LARGE_PAGE: u64 = 2 << 20;
+const GENERATED_CODE_SIZE: u64 = 16 << 20;
+
+/// Where each vCPU of a guest that keeps the VMM's page tables sees its own log.
+pub(crate) const OWN_LOG: VirtAddr = VirtAddr(0x7e80_0000_0000);
 
 /// Each stub is an `out` to this port; its address tells which stub it is.
 pub(in crate::vm) const STUB_PORT: u16 = 0xeb;
@@ -52,16 +58,23 @@ pub(crate) struct Layout {
     /// Where the guest's low RAM ends.
     area: PhysAddr,
     pub(super) image_has_page_zero: bool,
+    /// The guest may get jump probes.
+    pub(in crate::vm) has_jumps: bool,
+    /// Where the image's code starts.
+    text: (VirtAddr, PhysAddr),
 }
 
 impl Layout {
-    pub(in crate::vm) fn new(guest: &Guest, image: &Image) -> Self {
+    pub(in crate::vm) fn new(guest: &Guest, image: &Image, has_jumps: bool) -> Self {
+        let text = image.segments.iter().find(|segment| segment.executable);
         let image_has_page_zero = image.segments.iter().any(|segment| segment.virt.0 < PAGE_SIZE);
         Self {
             memory: guest.memory,
             vcpus: guest.cpus,
             area: PhysAddr(guest.memory.min(LOW_RAM_LIMIT)),
             image_has_page_zero,
+            has_jumps,
+            text: text.map(|segment| (segment.virt, segment.phys)).unwrap_or_default(),
         }
     }
 
@@ -79,7 +92,30 @@ impl Layout {
     }
 
     pub fn area(&self) -> Range<PhysAddr> {
-        self.area..self.gdt(self.vcpus)
+        self.area..self.generated_code().end + LARGE_PAGE
+    }
+
+    pub fn generated_code(&self) -> Range<PhysAddr> {
+        let start = PhysAddr(self.gdt(self.vcpus).0.next_multiple_of(LARGE_PAGE));
+        start..start + GENERATED_CODE_SIZE
+    }
+
+    /// Where the VMM's page tables map it, which must be within a near jump of the image.
+    pub fn generated_code_address(&self) -> VirtAddr {
+        const REACH: u64 = 3 << 29;
+        let ((virt, phys), own) = (self.text, self.generated_code().start);
+        // Shifted like the image, it also serves code that runs at its physical address.
+        let alike = virt + (own - phys);
+        let beside = if virt.0 >> 32 == 0 { virt + REACH.wrapping_neg() } else { virt + REACH / 2 };
+        if own.0.abs_diff(phys.0) < REACH && alike.0 >> 47 == virt.0 >> 47 { alike } else { beside.page() }
+    }
+
+    pub fn log_size(&self) -> u64 {
+        LARGE_PAGE / u64::from(self.vcpus.next_power_of_two())
+    }
+
+    pub fn log(&self, vcpu: u32) -> PhysAddr {
+        self.generated_code().end + u64::from(vcpu) * self.log_size()
     }
 
     pub(super) fn stubs(&self) -> PhysAddr {
@@ -129,12 +165,12 @@ impl Layout {
 
     /// Whether `cpu` still runs on the page tables and the IDT that the VMM supplied.
     pub fn supplies_tables(&self, cpu: &Cpu) -> bool {
-        cpu.is_long_mode() && cpu.page_table_root().page() == self.page_tables().start && cpu.idt.base.0 == self.idt().0
+        cpu.is_long_mode() && self.page_tables().contains(&cpu.page_table_root()) && cpu.idt.base.0 == self.idt().0
     }
 
     /// Whether `addr` is a null pointer, which only the VMM's identity mapping makes readable.
     pub fn is_null(&self, cpu: &Cpu, addr: VirtAddr) -> bool {
-        addr.0 < PAGE_SIZE && !self.image_has_page_zero && cpu.page_table_root().page() == self.page_tables().start
+        addr.0 < PAGE_SIZE && !self.image_has_page_zero && self.page_tables().contains(&cpu.page_table_root())
     }
 
     /// Whether `addr` is in one of the stubs that the VMM's vectors lead to.

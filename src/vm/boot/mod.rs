@@ -7,8 +7,8 @@ mod linux;
 mod page_tables;
 mod start;
 
-pub(crate) use self::layout::Layout;
 pub(super) use self::layout::{KVM_TSS, STUB_PORT, Stub};
+pub(crate) use self::layout::{LARGE_PAGE, Layout, OWN_LOG};
 use super::Ram;
 use super::devices::SERIAL_PORTS;
 use crate::addr::PhysAddr;

@@ -1,6 +1,6 @@
 //! The page tables of a guest that starts in long mode.
 
-use super::layout::{HIGH_RAM, Layout};
+use super::layout::{HIGH_RAM, LARGE_PAGE, Layout, OWN_LOG};
 use crate::addr::{PAGE_SIZE, PhysAddr, VirtAddr};
 use crate::error::{Result, bail};
 use crate::image::Image;
@@ -8,19 +8,25 @@ use crate::vm::Ram;
 use crate::x86::paging::entry::{ACCESSED, DIRTY, FRAME, LARGE, NO_EXECUTE, PRESENT, USER, WRITABLE};
 use crate::x86::{Cpu, paging};
 
-const LARGE_PAGE: u64 = 2 << 20;
+/// A root, and the three tables that lead to a log.
+const MAX_TABLES_PER_VCPU: u64 = 4;
 /// Already marked, so that no access has to be left to the CPU just to mark it.
 const OPEN: u64 = PRESENT | WRITABLE | USER | ACCESSED;
 
-/// Maps the low 4 GiB and all RAM to themselves and each segment at its virtual address, and returns the root.
-pub(super) fn build(image: &Image, layout: &Layout, ram: &Ram, vcpus: u32) -> Result<PhysAddr> {
+/// Maps the low 4 GiB and all RAM to themselves and each segment at its virtual address, and returns each vCPU's root.
+pub(super) fn build(image: &Image, layout: &Layout, ram: &Ram, has_jumps: bool) -> Result<Vec<PhysAddr>> {
     let (room, name) = (layout.page_tables(), image.path.display());
-    let mut tables = Tables { base: room.start, list: vec![[0; 512]] };
+    let mut tables = Tables { base: room.start, list: vec![[0; 512]], root: 0 };
     tables.map(VirtAddr(0), PhysAddr(0), ram.end().max(HIGH_RAM).0);
     // A call through a null pointer then crashes at once, with its caller on top of the stack.
     *tables.entry(VirtAddr(0), 0) |= if layout.image_has_page_zero { 0 } else { NO_EXECUTE };
-    for vcpu in 0..vcpus {
+    for vcpu in 0..layout.vcpus {
         *tables.entry(VirtAddr(layout.stack_guard(vcpu).0), 0) = 0;
+    }
+    let (code, code_address) = (layout.generated_code(), layout.generated_code_address());
+    let is_taken = |addr: VirtAddr| addr.0 < ram.end().max(HIGH_RAM).0 || !paging::is_canonical(&Cpu::default(), addr);
+    if has_jumps && !is_taken(code_address) && !is_taken(code_address + (code.end - code.start)) {
+        tables.map(code_address, code.start, code.end - code.start);
     }
     for segment in image.segments.iter().filter(|segment| segment.virt.0 != segment.phys.0) {
         let (virt, end) = (segment.virt, segment.virt + segment.size);
@@ -35,17 +41,31 @@ pub(super) fn build(image: &Image, layout: &Layout, ram: &Ram, vcpus: u32) -> Re
             bail!("{name} has a segment at {virt}, where the stacks lie just past the end of RAM; change --memory");
         }
         tables.map(virt.page(), segment.phys.page(), segment.size + virt.page_offset());
-        if tables.list.len() as u64 * PAGE_SIZE > room.end - room.start {
+        if (tables.list.len() as u64 + MAX_TABLES_PER_VCPU * u64::from(layout.vcpus)) * PAGE_SIZE
+            > room.end - room.start
+        {
             bail!("{name} needs too many page tables; align its large segments to 2M");
         }
     }
+    let mut roots = vec![room.start; layout.vcpus as usize];
+    // A guest that never looks at cr3 cannot tell that each vCPU has a root of its own.
+    let shared = tables.list[0];
+    for vcpu in (0..layout.vcpus).filter(|_| has_jumps && shared[(OWN_LOG.0 >> 39) as usize] == 0) {
+        if vcpu > 0 {
+            tables.root = tables.list.len();
+            tables.list.push(shared);
+        }
+        tables.map(OWN_LOG, layout.log(vcpu), layout.log_size());
+        roots[vcpu as usize] = room.start + tables.root as u64 * PAGE_SIZE;
+    }
     ram.load(room.start, &Vec::from_iter(tables.list.as_flattened().iter().flat_map(|entry| entry.to_le_bytes())))?;
-    Ok(room.start)
+    Ok(roots)
 }
 
 struct Tables {
     base: PhysAddr,
     list: Vec<[u64; 512]>,
+    root: usize,
 }
 
 impl Tables {
@@ -62,7 +82,7 @@ impl Tables {
     /// The entry for `virt` at `level`, 0 being the last. Tables on the way are made, and a large page is split.
     fn entry(&mut self, virt: VirtAddr, level: u32) -> &mut u64 {
         let index = |level: u32| (virt.0 >> (12 + 9 * level) & 511) as usize;
-        let mut table = 0;
+        let mut table = self.root;
         for above in (level + 1..4).rev() {
             let old = self.list[table][index(above)];
             if old & (PRESENT | LARGE) != PRESENT {

@@ -7,7 +7,7 @@ use super::page_tables;
 use crate::addr::{PhysAddr, VirtAddr};
 use crate::config::{Guest, Ring};
 use crate::error::Result;
-use crate::image::Image;
+use crate::image::{Image, Protocol};
 use crate::vm::Ram;
 use crate::x86::{Cpu, Segment, Table, cr0, cr4, efer, flags, tables};
 
@@ -91,19 +91,19 @@ pub(super) fn protected_mode(entry: u64, layout: &Layout, ram: &Ram) -> Result<C
 pub(super) fn long_mode(guest: &Guest, image: &Image, layout: &Layout, ram: &Ram, has_xsave: bool) -> Result<Vec<Cpu>> {
     let in_user_mode = guest.ring == Ring::User;
     let (code, data) = if in_user_mode { (USER_CODE, USER_DATA) } else { (KERNEL_CODE, KERNEL_DATA) };
+    let roots = page_tables::build(image, layout, ram, layout.has_jumps && image.protocol != Protocol::Linux)?;
     let common = Cpu {
         rip: image.entry,
         rflags: flags::FIXED | if in_user_mode { flags::IOPL } else { 0 },
         segments: flat_segments(&GDT_64, code, data),
         cr0: cr0::PE | cr0::MP | cr0::ET | cr0::NE | cr0::WP | cr0::PG,
-        cr3: page_tables::build(image, layout, ram, guest.cpus)?.0,
         cr4: cr4::PAE | cr4::OSFXSR | cr4::OSXMMEXCPT | if has_xsave { cr4::OSXSAVE } else { 0 },
         efer: efer::LME | efer::LMA | efer::NXE,
         idt: load_idt(layout, ram, 16)?,
         ..Cpu::default()
     };
     let start = |index: u32| {
-        let mut cpu = Cpu { gdt: load_task_state(layout, ram, index)?, ..common.clone() };
+        let mut cpu = Cpu { cr3: roots[index as usize].0, gdt: load_task_state(layout, ram, index)?, ..common.clone() };
         let return_slot = PhysAddr(layout.stack_top(index).0 - 8);
         ram.load(return_slot, &(layout.stubs().0 + RETURN_STUB * STUB_SIZE).to_le_bytes())?;
         cpu.set(Register::RSP, return_slot.0);

@@ -89,7 +89,7 @@ impl Binary {
 }
 
 /// Whether `condition` holds; having none counts as holding.
-pub(super) fn holds(condition: ConditionCode, rflags: u64) -> bool {
+pub(crate) fn holds(condition: ConditionCode, rflags: u64) -> bool {
     let set = |flags| rflags & flags != 0;
     let less = set(SF) != set(OF);
     match condition {

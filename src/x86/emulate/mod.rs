@@ -10,6 +10,7 @@ mod tests;
 
 use iced_x86::{Code, FlowControl, Instruction, Mnemonic, OpKind, Register};
 
+pub(crate) use self::alu::holds;
 use self::alu::{Binary, Width};
 use self::operands::Operands;
 use super::{Bitness, Cpu, Memory, cr4, flags, paging};

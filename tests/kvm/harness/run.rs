@@ -54,6 +54,7 @@ pub struct Run {
     /// What `info --json` says.
     pub info: Value,
     records: OnceCell<Vec<Record>>,
+    whole_records: OnceCell<Vec<Value>>,
 }
 
 impl Deref for Run {
@@ -68,7 +69,13 @@ impl Run {
     /// Waits for the end, and asserts that the recording opens and accounts for every hit.
     #[track_caller]
     pub fn finish(process: Process, folder: TempDir) -> Self {
-        let mut run = Self { output: process.finish(), folder, info: Value::Null, records: OnceCell::new() };
+        let mut run = Self {
+            output: process.finish(),
+            folder,
+            info: Value::Null,
+            records: OnceCell::new(),
+            whole_records: OnceCell::new(),
+        };
         run.info = serde_json::from_str(&run.ask(&["info", "trace.gflow", "--json"])).unwrap();
         for probe in run.probes() {
             let fates = ["recorded", "filtered", "evicted", "dropped"].map(|fate| number(&probe[fate]));
@@ -144,6 +151,11 @@ impl Run {
             assert_eq!(self.probes().iter().map(|probe| number(&probe["recorded"])).sum::<u64>(), records.len() as u64);
             records
         })
+    }
+
+    /// Every record, with all its fields.
+    pub fn whole_records(&self) -> &[Value] {
+        self.whole_records.get_or_init(|| self.json(&[]))
     }
 
     /// One probe's records.

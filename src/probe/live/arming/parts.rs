@@ -55,13 +55,14 @@ impl Engine {
 
     /// The pages of the program `name` that have hooks, at the addresses that it was linked for.
     pub fn probed_pages(&self, name: &str) -> FxHashSet<VirtAddr> {
-        lock(&self.arming).hooks_in_program(name).map(|hook| hook.stop.page()).collect()
+        lock(&self.arming).hooks_in_program(name).map(|hook| hook.point.stop.page()).collect()
     }
 
     /// Arms the hooks on `page` of the program `name`, whose code lies in `frame`.
     pub fn arm_page(&self, hold: &Hold<'_>, name: &str, page: VirtAddr, frame: PhysAddr) -> Result<()> {
         let arming = &mut *lock(&self.arming);
-        let hooks = Vec::from_iter(arming.hooks_in_program(name).filter(|hook| hook.stop.page() == page).cloned());
+        let hooks =
+            Vec::from_iter(arming.hooks_in_program(name).filter(|hook| hook.point.stop.page() == page).cloned());
         hooks.into_iter().try_for_each(|hook| self.place_in_frame(hold, arming, hook, frame))
     }
 
@@ -71,7 +72,9 @@ impl Engine {
         let mut has_placed_all = true;
         for hook in hooks {
             let frame = |(location, other): &(Location, Arc<Hook>)| match location {
-                Location::Memory(addr) if other.probe.id == hook.probe.id && other.stop.page() == hook.stop.page() => {
+                Location::Memory(addr)
+                    if other.probe.id == hook.probe.id && other.point.stop.page() == hook.point.stop.page() =>
+                {
                     Some(addr.page())
                 }
                 _ => None,
@@ -89,8 +92,8 @@ impl Engine {
 
     fn place_in_frame(&self, hold: &Hold<'_>, arming: &mut Arming, hook: Arc<Hook>, frame: PhysAddr) -> Result<()> {
         let index = hook.probe.module.index;
-        let located = [(Location::Memory(frame + hook.stop.page_offset()), hook)];
-        if arming.modules[index].is_enabled && !located[0].1.spent.load(std::sync::atomic::Ordering::Relaxed) {
+        let located = [(Location::Memory(frame + hook.point.stop.page_offset()), hook)];
+        if arming.modules[index].module.is_enabled() && !located[0].1.spent.load(std::sync::atomic::Ordering::Relaxed) {
             self.place_hooks(hold, arming, &located)?;
         }
         arming.modules[index].located.extend(located);

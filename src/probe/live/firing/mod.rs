@@ -2,6 +2,7 @@
 
 mod pairing;
 mod record;
+mod replay;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -9,6 +10,7 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
+use self::replay::Unfinished;
 use super::calls::Chain;
 use super::capture::Moment;
 use super::markers::Context;
@@ -18,7 +20,7 @@ use crate::addr::{PhysAddr, VirtAddr};
 use crate::config::When;
 use crate::error::Result;
 use crate::probe::plan::{Captures, Role};
-use crate::recording::{Detail, Phase, PlaceId, SiteId, Unrecorded};
+use crate::recording::{Detail, Phase, PlaceId, Row, SiteId, Unrecorded};
 use crate::symbols::Program;
 use crate::vm::Vcpu;
 use crate::x86::graph::Extent;
@@ -30,9 +32,10 @@ pub(crate) struct Firing<'e> {
     pub(super) subscribers: Vec<Arc<Subscriber>>,
     pub(super) context: Context,
     pub(super) ticks: u32,
-    /// The hooks of the present hit that wait for its instruction to complete, and the registers before it.
-    pending: Vec<Pending>,
-    before: Cpu,
+    hit: Unfinished,
+    logged_hit: Unfinished,
+    /// Kept from one record to the next for its memory.
+    row: Row,
     /// The user program that the present hit is in, and its slide.
     pub(super) user: Option<(Arc<Program>, u64)>,
     /// Changes to the sites, which wait until the hit is over.
@@ -50,6 +53,8 @@ struct Pending {
     hook: Arc<Hook>,
     /// With `both`: the id and user data of the recorded `before`, or `None` if it was not recorded.
     pair: Option<(u64, UserData)>,
+    /// Why it was not.
+    why_not: Unrecorded,
 }
 
 /// One record about to be made.
@@ -77,8 +82,9 @@ impl<'e> Firing<'e> {
             subscribers: engine.subscribers.list(),
             context: Context::default(),
             ticks: 0,
-            pending: Vec::new(),
-            before: Cpu::default(),
+            hit: Unfinished::default(),
+            logged_hit: Unfinished::default(),
+            row: Row::default(),
             user: None,
             spent: Vec::new(),
             exhausted: Vec::new(),
@@ -103,69 +109,67 @@ impl<'e> Firing<'e> {
 
     /// Execution has reached the instruction of `hooks`.
     pub fn before(&mut self, hooks: &[Arc<Hook>], vcpu: &Vcpu<'_>) {
-        self.user =
-            hooks.iter().find_map(|hook| Some((hook.probe.user_program()?.program.clone(), vcpu.cpu.pc() - hook.stop)));
-        let now =
-            Moment { engine: self.engine, vcpu, cpu: &vcpu.cpu, entry: Some(&vcpu.cpu.general), slide: self.slide() };
+        self.user = hooks
+            .iter()
+            .find_map(|hook| Some((hook.probe.user_program()?.program.clone(), vcpu.cpu.pc() - hook.point.stop)));
         if !hooks.is_empty() {
             self.observe(&vcpu.cpu);
         }
+        let now = Moment::of(self.engine, vcpu, &vcpu.cpu);
+        self.fire_before(hooks.iter(), Moment { entry: Some(&vcpu.cpu.general), slide: self.slide(), ..now });
+    }
+
+    fn fire_before<'h>(&mut self, hooks: impl Iterator<Item = &'h Arc<Hook>>, now: Moment<'_>) {
         let mut call = None;
-        self.pending.clear();
-        for hook in hooks.iter().filter(|hook| !hook.probe.module.is_exhausted()) {
-            let mut pair = None;
+        self.hit.pending.clear();
+        for hook in hooks.filter(|hook| !hook.probe.module.is_exhausted()) {
+            let (mut pair, mut why_not) = (None, Unrecorded::Filtered);
             match (&hook.point.role, hook.first) {
                 (Role::Entry(later), Some(site)) => self.enter(hook, site, later, now, &mut call),
                 (_, None) => {}
                 (_, Some(_)) if !self.takes_turn(hook, now) => continue,
-                (role, Some(site)) if self.admits(hook, site, &hook.point.captures, now) => {
-                    let mut shot =
-                        Shot::new(hook, site, if matches!(role, Role::Block) { Phase::Block } else { Phase::Before });
-                    let (id, mut user_data) = (hook.second.map(|_| self.next_id()), UserData::default());
-                    shot.details.extend(id.map(Detail::Id));
-                    self.record(shot, now, &mut user_data);
-                    pair = id.map(|id| (id, user_data));
-                }
-                (_, Some(_)) => {}
+                (role, Some(site)) => match self.turns_away(hook, site, &hook.point.captures, now) {
+                    Some(Unrecorded::Counted) => why_not = Unrecorded::Counted,
+                    None if self.claims(hook) => {
+                        let phase = if matches!(role, Role::Block) { Phase::Block } else { Phase::Before };
+                        let mut shot = Shot::new(hook, site, phase);
+                        let (id, mut user_data) = (hook.second.map(|_| self.next_id()), UserData::default());
+                        shot.details.extend(id.map(Detail::Id));
+                        self.record(shot, now, &mut user_data);
+                        pair = id.map(|id| (id, user_data));
+                    }
+                    _ => {}
+                },
             }
-            match hook.point.role {
-                Role::Exit(..) => self.pending.push(Pending { hook: hook.clone(), pair }),
-                Role::Instruction if hook.second.is_some() => self.pending.push(Pending { hook: hook.clone(), pair }),
-                _ => {}
+            if hook.waits_for_completion() {
+                self.hit.pending.push(Pending { hook: hook.clone(), pair, why_not });
             }
         }
-        if !self.pending.is_empty() || self.user.is_some() {
-            self.before.clone_from(&vcpu.cpu);
+        if !self.hit.pending.is_empty() || self.user.is_some() {
+            self.hit.before.clone_from(now.cpu);
         }
     }
 
     /// The instruction has completed, leaving the registers `cpu`.
     pub fn after(&mut self, vcpu: &Vcpu<'_>, cpu: &Cpu) {
-        if self.pending.is_empty() {
-            return;
+        if !self.hit.pending.is_empty() {
+            self.fire_after(Moment { slide: self.slide(), ..Moment::of(self.engine, vcpu, cpu) });
         }
-        let (mut pending, before) = (std::mem::take(&mut self.pending), self.before.clone());
-        let now = Moment { engine: self.engine, vcpu, cpu, entry: Some(&before.general), slide: self.slide() };
+    }
+
+    fn fire_after(&mut self, now: Moment<'_>) {
+        let (mut pending, before) = (std::mem::take(&mut self.hit.pending), self.hit.before.clone());
+        let now = Moment { entry: Some(&before.general), ..now };
         let then = Moment { cpu: &before, ..now };
-        for Pending { hook, pair } in pending.drain(..).filter(|pending| !pending.hook.probe.module.is_exhausted()) {
+        for Pending { hook, pair, why_not } in pending.drain(..).filter(|it| !it.hook.probe.module.is_exhausted()) {
             match (&hook.point.role, hook.second, pair) {
                 (Role::Exit(departure, extent), ..) => self.exit(&hook, *departure, extent, then, now),
                 (_, Some(site), Some((id, mut user_data))) if self.claims(&hook) => {
-                    self.record(
-                        Shot { details: vec![Detail::Id(id)], ..Shot::new(&hook, site, Phase::After) },
-                        now,
-                        &mut user_data,
-                    );
+                    let shot = Shot { details: vec![Detail::Id(id)], ..Shot::new(&hook, site, Phase::After) };
+                    self.record(shot, now, &mut user_data);
                 }
                 (_, Some(site), None) if hook.when() == When::Both => {
-                    let holds = || {
-                        hook.point
-                            .captures
-                            .condition
-                            .as_ref()
-                            .is_none_or(|condition| condition.holds(&then) == Ok(true))
-                    };
-                    self.pass_over(&hook, site, hook.probe.spec.count_only && holds());
+                    self.engine.recorder.tally(self.index, site, why_not)
                 }
                 (_, Some(site), None)
                     if self.takes_turn(&hook, then) && self.admits(&hook, site, &hook.point.captures, now) =>
@@ -175,7 +179,7 @@ impl<'e> Firing<'e> {
                 _ => {}
             }
         }
-        self.pending = pending;
+        self.hit.pending = pending;
     }
 
     /// Makes the changes to the sites that this hit has called for.
@@ -203,27 +207,22 @@ impl<'e> Firing<'e> {
         is_first
     }
 
-    /// Whether this hit gets a record. If not, it is counted.
+    /// Whether this hit gets a record.
     fn admits(&mut self, hook: &Hook, site: SiteId, captures: &Captures, now: Moment<'_>) -> bool {
+        self.turns_away(hook, site, captures, now).is_none() && self.claims(hook)
+    }
+
+    /// Counts a hit that is to have no record, and says why.
+    fn turns_away(&self, hook: &Hook, site: SiteId, captures: &Captures, now: Moment<'_>) -> Option<Unrecorded> {
         let holds = || captures.condition.as_ref().map_or(Ok(true), |condition| condition.holds(&now));
         let why_not = match hook.probe.module.includes(self.index).then(holds) {
-            Some(Ok(true)) if !hook.probe.spec.count_only => return self.claims(hook),
+            Some(Ok(true)) if !hook.probe.spec.count_only => return None,
             Some(Ok(true)) => Unrecorded::Counted,
             Some(Err(_)) => Unrecorded::ConditionFaulted,
             Some(Ok(false)) | None => Unrecorded::Filtered,
         };
         self.engine.recorder.tally(self.index, site, why_not);
-        false
-    }
-
-    /// Counts the second half of a pair whose first was not recorded.
-    fn pass_over(&self, hook: &Hook, site: SiteId, counts: bool) {
-        let was_counted = counts && hook.probe.module.includes(self.index);
-        self.engine.recorder.tally(
-            self.index,
-            site,
-            if was_counted { Unrecorded::Counted } else { Unrecorded::Filtered },
-        );
+        Some(why_not)
     }
 
     /// False if the module has just reached `max_hits` on another vCPU, and so is as good as disabled.

@@ -1,7 +1,6 @@
 //! Hits at a function's entry and exits.
 
 use std::sync::Arc;
-use std::time::Instant;
 
 use iced_x86::FlowControl;
 
@@ -32,7 +31,7 @@ impl Firing<'_> {
     pub fn expect_retry(&self, hooks: &[Arc<Hook>]) {
         let is_call = |hook: &&Arc<Hook>| matches!(hook.point.role, Role::Entry(_)) && hook.probe.pairs_calls;
         for hook in hooks.iter().filter(is_call).filter(|_| self.user.is_some()) {
-            self.engine.calls.jump(self.slot(hook, &self.before, 0), Jump::Loop);
+            self.engine.calls.jump(self.slot(hook, &self.hit.before, 0), Jump::Loop);
         }
     }
 
@@ -47,8 +46,7 @@ impl Firing<'_> {
     ) {
         let (engine, cpu) = (self.engine, now.cpu);
         let key = self.slot(hook, cpu, 0);
-        let return_address = paging::read_int(cpu, &engine.view(), cpu.stack_top(), cpu.bitness().word());
-        let caller = cpu.code_address(return_address.unwrap_or(0));
+        let caller = cpu.code_address(now.top_of_stack().unwrap_or(0));
         let jump = engine.calls.arrive(&engine.recorder, key, caller);
         if jump == Some(Jump::Loop) {
             if let Some(site) = hook.second.filter(|site| {
@@ -80,15 +78,7 @@ impl Firing<'_> {
             });
             shot.details = self.call_details(&nesting, caller);
             let time_ns = self.record(shot, now, &mut user_data);
-            Recorded {
-                nesting,
-                is_in_chain,
-                time_ns,
-                at: Instant::now(),
-                vcpu: self.index,
-                overhead: self.overhead,
-                user_data,
-            }
+            Recorded { nesting, is_in_chain, time_ns, vcpu: self.index, overhead: self.overhead, user_data }
         });
         if !engine.calls.enter(
             &engine.recorder,
@@ -191,9 +181,11 @@ impl Firing<'_> {
             }
             let Some(shot) = &mut shot else { return self.engine.recorder.never_returned(recorded.nesting.own.id) };
             (shot.details, shot.since) = (self.call_details(&recorded.nesting, caller), Some(recorded.time_ns));
-            let overhead =
-                (recorded.vcpu == self.index).then(|| (self.overhead - recorded.overhead).min(recorded.at.elapsed()));
-            shot.details.extend(overhead.map(|overhead| Detail::Overhead(overhead.as_nanos() as u64)));
+            if recorded.vcpu == self.index {
+                let time_ns = now.logged.map_or_else(|| self.engine.recorder.now(), |logged| logged.time_ns);
+                let overhead_ns = (self.overhead - recorded.overhead).as_nanos() as u64;
+                shot.details.push(Detail::Overhead(overhead_ns.min(time_ns.saturating_sub(recorded.time_ns))));
+            }
             user_data = recorded.user_data;
         }
         if let Some(shot) = shot {

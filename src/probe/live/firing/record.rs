@@ -17,9 +17,11 @@ impl Firing<'_> {
     /// Returns the record's time.
     pub(super) fn record(&mut self, shot: Shot<'_>, now: Moment<'_>, user_data: &mut UserData) -> u64 {
         let (engine, hook, spec) = (self.engine, shot.hook, &shot.hook.probe.spec);
-        let (mut row, mut room) = (Row::new(self.index, shot.site, hook.point.addr, hook.place), Room::default());
-        row.details = shot.details;
-        let is_past_prologue = hook.stop != hook.point.addr && now.cpu.pc() == hook.stop;
+        let (mut values, mut room) = (std::mem::take(&mut self.row.values), Room::default());
+        values.clear();
+        let mut row =
+            Row { values, details: shot.details, ..Row::new(self.index, shot.site, hook.point.addr, hook.place) };
+        let is_past_prologue = hook.point.stop != hook.point.addr && now.cpu.pc() == hook.point.stop;
         let at_entry = is_past_prologue.then(|| Cpu { rip: hook.point.addr.0, ..now.cpu.clone() });
         let now = Moment { cpu: at_entry.as_ref().unwrap_or(now.cpu), ..now };
         for capture in &shot.captures.values {
@@ -54,7 +56,9 @@ impl Firing<'_> {
             );
         }
         self.context.stamp(&mut row);
-        engine.recorder.record(row, shot.since)
+        let time_ns = engine.recorder.record_hit(&mut row, now.logged.map(|logged| logged.time_ns), shot.since);
+        self.row = row;
+        time_ns
     }
 
     pub(in crate::probe::live) fn add_stack(&mut self, row: &mut Row, cpu: &Cpu, depth: usize) {

@@ -4,7 +4,6 @@ mod guard;
 mod modules;
 mod patchers;
 mod programs;
-mod prologue;
 mod stopped;
 mod tasks;
 
@@ -34,6 +33,8 @@ use crate::x86::Cpu;
 #[derive(Clone, Copy)]
 enum Stop {
     Switch,
+    /// Hits that jump probes have logged are read here, while the task still has its old name.
+    Rename,
     Patch(Patcher),
     Module(Stage),
     FreeInit,
@@ -44,6 +45,7 @@ enum Stop {
 
 const STOPS: &[(&str, Stop)] = &[
     ("__switch_to", Stop::Switch),
+    ("__set_task_comm", Stop::Rename),
     ("free_initmem", Stop::FreeInit),
     ("arch_install_hw_breakpoint", Stop::Debug),
     ("panic", Stop::Panic),
@@ -56,7 +58,6 @@ const WATCHER: Tenant = Tenant::Os(0);
 
 pub(super) struct Linux {
     stops: FxHashMap<VirtAddr, Stop>,
-    fentry: Option<VirtAddr>,
     tasks: Option<Tasks>,
     guards: Guards,
     modules: Modules,
@@ -72,10 +73,6 @@ pub(super) struct Linux {
     panic: Mutex<Option<Crash>>,
 }
 
-fn address(kernel: &Program, name: &str) -> Option<VirtAddr> {
-    kernel.named(name).first().map(|symbol| symbol.addr)
-}
-
 fn watch<'a>(engine: &Engine, stops: impl Iterator<Item = &'a VirtAddr>) -> Result<()> {
     let stops = stops.filter_map(|addr| engine.program.physical(*addr));
     engine.sites.add(&engine.vm.crew.hold(), &engine.vm.ram, stops.map(|addr| (Location::Memory(addr), WATCHER)))
@@ -83,14 +80,12 @@ fn watch<'a>(engine: &Engine, stops: impl Iterator<Item = &'a VirtAddr>) -> Resu
 
 impl Linux {
     pub fn new(kernel: &Program, vcpus: u32) -> Self {
-        let fentry = address(kernel, "__fentry__");
         let patchers = patchers::ALL.iter().map(|(name, patcher)| (*name, Stop::Patch(*patcher)));
         let modules = modules::STOPS.iter().map(|(name, stage)| (*name, Stop::Module(*stage)));
         let stops = STOPS.iter().copied().chain(patchers).chain(modules);
-        let located = |(name, stop)| Some((prologue::stop(kernel, address(kernel, name)?, fentry), stop));
+        let located = |(name, stop)| Some((kernel.stop_for(kernel.address(name)?), stop));
         Self {
             stops: stops.filter_map(located).collect(),
-            fentry,
             tasks: Tasks::new(kernel, vcpus),
             guards: Guards::default(),
             modules: Modules::default(),
@@ -105,7 +100,7 @@ impl Linux {
 
     fn free_init_text(&self, engine: &Engine) -> Result<()> {
         let kernel = &engine.program;
-        let physical = |name| kernel.physical(address(kernel, name)?);
+        let physical = |name| kernel.physical(kernel.address(name)?);
         let Some((start, end)) = physical("_sinittext").zip(physical("_einittext")) else { return Ok(()) };
         engine.vacate(&engine.vm.crew.hold(), self.freed.get_or_init(|| start..end).clone())
     }
@@ -129,8 +124,7 @@ impl Os for Linux {
         let Some(programs) = Programs::new(kernel) else {
             bail!("probes in user space need Linux 5.17 or later, with BTF and CONFIG_KALLSYMS_ALL");
         };
-        let located =
-            |(name, what): &(&str, Use)| Some((prologue::stop(kernel, address(kernel, name)?, self.fentry), *what));
+        let located = |(name, what): &(&str, Use)| Some((kernel.stop_for(kernel.address(name)?), *what));
         watch(
             engine,
             self.programs.get_or_init(|| (programs, programs::STOPS.iter().filter_map(located).collect())).1.keys(),
@@ -156,7 +150,10 @@ impl Os for Linux {
             Some(Stop::Patch(patcher)) => self.guard_patcher(*patcher, at, vcpu)?,
             Some(Stop::Module(stage)) => self.modules.reached(*stage, at)?,
             Some(Stop::FreeInit) => self.free_init_text(engine)?,
-            Some(Stop::Debug) => self.may_debug.store(true, Relaxed),
+            // A breakpoint on an instruction would miss its copy.
+            Some(Stop::Debug) if !self.may_debug.swap(true, Relaxed) => {
+                engine.sites.remove_detours(&engine.vm.crew.hold(), &engine.vm.ram)
+            }
             Some(Stop::Panic) => {
                 let advice = Some("The kernel's own report is at the end of its console output.");
                 let crash = Crash { cause: "kernel panic".into(), advice, vcpu: vcpu.index, cpu: Some(cpu.clone()) };
@@ -165,7 +162,7 @@ impl Os for Linux {
             Some(Stop::Restart) => {
                 lock(&self.panic).take().into_iter().for_each(|crash| engine.vm.crew.end(Ending::Crash(crash.into())))
             }
-            None => {}
+            Some(Stop::Rename | Stop::Debug) | None => {}
         }
         Ok(None)
     }
@@ -173,10 +170,6 @@ impl Os for Linux {
     fn running(&self, engine: &Engine, vcpu: u32, cpu: &Cpu) -> Running {
         let known = self.tasks.as_ref().and_then(|tasks| tasks.current(Stopped { engine, cpu }, vcpu));
         known.unwrap_or_else(|| Running { space: cpu.page_table_root().page(), ..Running::default() })
-    }
-
-    fn stop_for(&self, program: &Program, addr: VirtAddr) -> VirtAddr {
-        prologue::stop(program, addr, self.fentry)
     }
 
     fn has_freed(&self, addr: PhysAddr) -> bool {

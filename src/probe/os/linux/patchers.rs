@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::guard::Cover;
-use super::{Linux, Stop, Stopped, address, prologue};
+use super::{Linux, Stop, Stopped};
 use crate::addr::VirtAddr;
 use crate::error::Result;
 use crate::vm::Vcpu;
@@ -89,8 +89,9 @@ impl Linux {
         let code = match patcher {
             Patcher::Table(first, entries) => table(at, at.argument(first)..at.argument(first + 1), entries),
             // An entry is two offsets. The second leads to data, where there is no site.
-            Patcher::StaticCalls => address(kernel, "__start_static_call_sites")
-                .zip(address(kernel, "__stop_static_call_sites"))
+            Patcher::StaticCalls => kernel
+                .address("__start_static_call_sites")
+                .zip(kernel.address("__stop_static_call_sites"))
                 .and_then(|(start, end)| table(at, start..end, Entries::Offsets)),
             Patcher::Branch => Some(vec![span(at.argument(0), BRANCH)]),
             Patcher::Branches => Some(vec![span(at.argument(0), BRANCH), span(at.argument(1), BRANCH)]),
@@ -126,9 +127,10 @@ impl Linux {
     fn lift(&self, code: Vec<Range<VirtAddr>>, at: Stopped<'_>, vcpu: &mut Vcpu<'_>) -> Result<()> {
         let (kernel, sites) = (&at.engine.program, &at.engine.sites);
         let touched = Vec::from_iter(code.iter().flat_map(|code| at.sites(code.clone())));
-        let entries = touched.iter().filter(|(_, site)| sites.has_hooks(*site)).filter_map(|(addr, _)| {
-            kernel.physical(prologue::end(kernel, kernel.containing(*addr)?.addr, self.fentry))
-        });
+        let entries = touched
+            .iter()
+            .filter(|(_, site)| sites.has_hooks(*site))
+            .filter_map(|(addr, _)| kernel.physical(kernel.past_prologue(kernel.containing(*addr)?.addr)));
         let inner_patchers = self.stops.iter().filter(|(_, stop)| matches!(stop, Stop::Patch(_)));
         let needless =
             inner_patchers.filter_map(|(addr, _)| kernel.physical(*addr)).filter(|site| !sites.has_hooks(*site));

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 
+use super::Stopped;
 use super::guard::{Cover, Guards};
-use super::{Stopped, address};
 use crate::addr::{PAGE_SIZE, PhysAddr, VirtAddr};
 use crate::error::Result;
 use crate::probe::plan::Part;
@@ -94,7 +94,7 @@ pub(super) struct Programs {
 impl Programs {
     /// `None` if the kernel lacks a type or a function that is needed.
     pub fn new(kernel: &Program) -> Option<Self> {
-        STOPS[..3].iter().try_for_each(|(name, _)| address(kernel, name).map(drop))?;
+        STOPS[..3].iter().try_for_each(|(name, _)| kernel.address(name).map(drop))?;
         let area = |member| kernel.member_offset("vm_area_struct", member);
         let layout = Layout {
             fault_area: kernel.member_offset("vm_fault", "vma")?,
@@ -109,7 +109,7 @@ impl Programs {
             entry_name: kernel.member_offset("dentry", "d_name.name")?,
             page_head: kernel.member_offset("page", "compound_head")?,
             page_size: kernel.struct_size("page").filter(|size| (1..PAGE_SIZE).contains(size))?,
-            pages: address(kernel, "vmemmap_base")?,
+            pages: kernel.address("vmemmap_base")?,
         };
         Some(Self { layout, frames: Mutex::default() })
     }

@@ -4,7 +4,7 @@ use std::sync::Mutex;
 
 use iced_x86::Register;
 
-use super::{Stopped, address};
+use super::Stopped;
 use crate::addr::{PAGE_SIZE, VirtAddr};
 use crate::probe::os::Running;
 use crate::recording::Task;
@@ -37,7 +37,7 @@ impl Tasks {
         let member = |name| kernel.member_offset("task_struct", name);
         Some(Self {
             // Where there is a `pcpu_hot`, the pointer is its first member.
-            current: address(kernel, "current_task").or_else(|| address(kernel, "pcpu_hot"))?.0,
+            current: kernel.address("current_task").or_else(|| kernel.address("pcpu_hot"))?.0,
             tgid: member("tgid")?,
             pid: member("pid")?,
             comm: member("comm")?,

@@ -30,6 +30,10 @@ impl Cover {
         self.displaced.contains(&site) || self.lifted.as_ref().is_some_and(|bare| bare.contains(&site))
     }
 
+    pub fn is_lifted(&self) -> bool {
+        self.lifted.is_some()
+    }
+
     pub fn opens(&self, page: PhysAddr) -> bool {
         self.lifted.is_some() && !self.pins(page)
     }
@@ -76,6 +80,7 @@ impl Sites {
         self.change(hold, |table| {
             let displaced = &mut table.cover.displaced;
             if if is_displaced { displaced.insert(site) } else { displaced.remove(&site) } {
+                self.undo_detour(table, ram, site);
                 self.settle(table, ram, site);
             }
         });
@@ -87,6 +92,7 @@ impl Sites {
             for site in Vec::from_iter(table.sites(range)) {
                 table.tenants.remove(&Location::Memory(site));
                 table.cover.displaced.remove(&site);
+                self.undo_detour(table, ram, site);
                 self.settle(table, ram, site);
                 if table.sites(site.page()..site.page() + crate::addr::PAGE_SIZE).next().is_none() {
                     table.pages.remove(&site.page());

@@ -3,6 +3,7 @@
 //! Everything changes under a [`Hold`], so a vCPU never sees the table change while it handles an exit.
 
 mod cover;
+mod detour;
 mod patch;
 mod watch;
 
@@ -13,6 +14,7 @@ use std::sync::{Arc, Mutex};
 
 use rustc_hash::FxHashMap;
 
+pub(crate) use self::detour::{Detour, Fallback, Way};
 pub(crate) use self::patch::Patch;
 use crate::addr::{PAGE_SIZE, PhysAddr, VirtAddr};
 use crate::error::Result;
@@ -31,6 +33,8 @@ pub(crate) enum Location {
 #[derive(Clone)]
 pub(crate) enum Tenant {
     Hook(Arc<Hook>),
+    /// An instruction in the span of a hook that can be a jump.
+    Anchor(Arc<Hook>),
     /// The #GP handler of this vCPU.
     Gate(u32),
     /// An `lidt`, after which the #GP handler may be another.
@@ -44,9 +48,13 @@ impl Tenant {
         if let Self::Hook(hook) = self { Some(hook) } else { None }
     }
 
+    pub fn as_anchor(&self) -> Option<&Arc<Hook>> {
+        if let Self::Anchor(hook) = self { Some(hook) } else { None }
+    }
+
     fn is(&self, other: &Self) -> bool {
         match (self, other) {
-            (Self::Hook(one), Self::Hook(other)) => Arc::ptr_eq(one, other),
+            (Self::Hook(one), Self::Hook(other)) | (Self::Anchor(one), Self::Anchor(other)) => Arc::ptr_eq(one, other),
             (Self::Gate(one), Self::Gate(other)) => one == other,
             (Self::Os(one), Self::Os(other)) => one == other,
             _ => false,
@@ -69,10 +77,28 @@ pub(crate) struct Sites {
 struct Table {
     tenants: BTreeMap<Location, Vec<Tenant>>,
     pages: FxHashMap<PhysAddr, Page>,
-    /// The guest's own byte under each patch.
-    originals: BTreeMap<PhysAddr, u8>,
+    /// The guest's own byte under each patched one.
+    originals: BTreeMap<PhysAddr, (u8, Patched)>,
+    detours: BTreeMap<PhysAddr, Detour>,
+    fallbacks: FxHashMap<PhysAddr, Fallback>,
     step: Step,
     cover: cover::Cover,
+}
+
+/// A byte that guestflow has written.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Patched {
+    Trap(Patch),
+    Jump(u8),
+}
+
+impl Patched {
+    fn byte(self) -> u8 {
+        match self {
+            Self::Trap(patch) => patch.opcode(),
+            Self::Jump(byte) => byte,
+        }
+    }
 }
 
 #[derive(Default)]
@@ -110,7 +136,34 @@ impl Table {
     }
 
     fn own_byte(&self, ram: &Ram, addr: PhysAddr) -> Option<u8> {
-        self.originals.get(&addr).copied().or_else(|| byte_at(ram, addr))
+        self.originals.get(&addr).map(|(own, _)| *own).or_else(|| byte_at(ram, addr))
+    }
+
+    fn patched(&self, addr: PhysAddr) -> Option<Patched> {
+        self.originals.get(&addr).map(|(_, patched)| *patched)
+    }
+
+    fn is_patchable(&self, addr: PhysAddr) -> bool {
+        self.pages.get(&addr.page()).is_some_and(|page| page.is_live && page.opened.is_none())
+    }
+
+    /// Writes a patch at `addr`, or the guest's own byte.
+    fn put(&mut self, ram: &Ram, addr: PhysAddr, wanted: Option<Patched>) {
+        let (Some(own), present) = (self.own_byte(ram, addr), self.patched(addr)) else { return };
+        match wanted {
+            _ if wanted == present => {}
+            Some(patched) => {
+                self.originals.insert(addr, (own, patched));
+                ram.write(addr, &[patched.byte()]);
+            }
+            None => {
+                self.originals.remove(&addr);
+                // If the patch is gone, a stepped instruction has written over it, and its byte stays.
+                if byte_at(ram, addr) == present.map(Patched::byte) {
+                    ram.write(addr, &[own]);
+                }
+            }
+        }
     }
 }
 
@@ -157,7 +210,8 @@ impl Sites {
     }
 
     pub fn is_patched(&self, addr: PhysAddr) -> bool {
-        lock(&self.table).originals.contains_key(&addr)
+        let table = lock(&self.table);
+        table.originals.contains_key(&addr) || table.fallbacks.contains_key(&addr)
     }
 
     /// Whether `phys` is patched, and the tenants of the instruction there, which runs at `virt`.
@@ -181,7 +235,7 @@ impl Sites {
 
     /// Puts the guest's own bytes in place of the patches in `bytes`, which were read from `addr`.
     pub fn unpatch(&self, addr: PhysAddr, bytes: &mut [u8]) {
-        for (patched, original) in lock(&self.table).originals.range(addr..addr + bytes.len() as u64) {
+        for (patched, (original, _)) in lock(&self.table).originals.range(addr..addr + bytes.len() as u64) {
             bytes[(*patched - addr) as usize] = *original;
         }
     }
@@ -207,8 +261,10 @@ impl Sites {
                 table.tenants.entry(location).or_default().push(tenant);
                 let Location::Memory(addr) = location else {
                     self.ever_had_breakpoints.store(true, Relaxed);
+                    self.undo_detours(table, ram);
                     continue;
                 };
+                self.undo_detour(table, ram, addr);
                 if !table.pages.contains_key(&addr.page()) {
                     self.ever_had_patches.store(true, Relaxed);
                     self.watch(addr);
@@ -235,6 +291,7 @@ impl Sites {
                     table.tenants.remove(&location);
                 }
                 let Location::Memory(addr) = location else { continue };
+                self.undo_detour(table, ram, addr);
                 self.settle(table, ram, addr);
                 if table.sites(addr.page()..addr.page() + PAGE_SIZE).next().is_none() {
                     table.pages.remove(&addr.page());
@@ -245,24 +302,19 @@ impl Sites {
         })
     }
 
-    /// Brings the byte at `addr` in line with the table. Where the byte after a patch collides, it is patched too.
-    fn settle(&self, table: &mut Table, ram: &Ram, mut addr: PhysAddr) {
-        while let Some(own) = table.own_byte(ram, addr) {
-            let is_live = table.pages.get(&addr.page()).is_some_and(|page| page.is_live && page.opened.is_none());
-            let shields = self.patch.collides(addr, own) && table.originals.contains_key(&(addr + u64::MAX));
-            let is_wanted = shields
-                || table.step.traps.contains(&addr)
-                || is_live && table.tenants.contains_key(&Location::Memory(addr)) && !table.cover.bares(addr);
-            if is_wanted && !table.step.bare.contains(&addr) {
-                if table.originals.insert(addr, own).is_none() {
-                    ram.write(addr, &[self.patch.opcode()]);
-                }
-                if shields {
-                    self.watch(addr);
-                }
-            } else if table.originals.remove(&addr).is_some() && byte_at(ram, addr) == Some(self.patch.opcode()) {
-                // If it is not, a stepped instruction has written over a trap, and its byte stays.
-                ram.write(addr, &[own]);
+    /// Brings the byte at `addr` in line with the table's traps. Where the byte after one collides, it is patched too.
+    fn settle_trap(&self, table: &mut Table, ram: &Ram, mut addr: PhysAddr) {
+        let trap = Some(Patched::Trap(self.patch));
+        while let Some(own) =
+            table.own_byte(ram, addr).filter(|_| table.patched(addr).is_none_or(|it| Some(it) == trap))
+        {
+            let shields = self.patch.collides(addr, own) && table.patched(addr + u64::MAX) == trap;
+            let is_site = table.tenants.contains_key(&Location::Memory(addr)) && !table.cover.bares(addr);
+            let is_wanted = (shields || table.step.traps.contains(&addr) || is_site && table.is_patchable(addr))
+                && !table.step.bare.contains(&addr);
+            table.put(ram, addr, trap.filter(|_| is_wanted));
+            if is_wanted && shields {
+                self.watch(addr);
             }
             addr = addr + 1;
             if !table.own_byte(ram, addr).is_some_and(|next| self.patch.collides(addr, next)) {

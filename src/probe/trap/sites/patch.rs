@@ -19,6 +19,12 @@ impl Patch {
         }
     }
 
+    /// The trap as an instruction by itself.
+    pub fn alone(self) -> &'static [u8] {
+        const UNUSED_PORT: u8 = 0xe0;
+        if self == Self::Int3 { &[0xcc] } else { &[0xe7, UNUSED_PORT] }
+    }
+
     pub fn length(self) -> usize {
         if self == Self::Int3 { 1 } else { 2 }
     }

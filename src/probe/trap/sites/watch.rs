@@ -95,7 +95,7 @@ impl Sites {
         let mut table = lock(&self.table);
         for (addr, byte) in (0..).map(|offset| addr + offset).zip(bytes) {
             match table.originals.get_mut(&addr) {
-                Some(original) => *original = *byte,
+                Some((original, _)) => *original = *byte,
                 None => _ = ram.write(addr, &[*byte]),
             }
         }

@@ -1,0 +1,100 @@
+//! One run of each contender. Each is checked to have seen every hit, and gives its seconds.
+
+use std::fs;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use guestflow::Recording;
+
+use crate::measure::run;
+use crate::shop::{Guest, SOURCES, Shop};
+
+pub const TWO_REGISTERS: &str = "capture = ['rdi', 'rsi']";
+
+/// A run of guestflow, with at most one probe, on `work`.
+#[derive(Clone, Copy)]
+pub struct Trace<'a> {
+    pub shop: &'a Shop,
+    pub guest: &'a Guest,
+    pub ring: &'a str,
+    pub cpus: u64,
+}
+
+impl<'a> Trace<'a> {
+    pub fn new(shop: &'a Shop, guest: &'a Guest, ring: &'a str) -> Self {
+        Self { shop, guest, ring, cpus: 1 }
+    }
+
+    pub fn command(self, keys: Option<&str>) -> Command {
+        let probes = keys.map(|keys| format!("probe = [{{ at = 'work', {keys} }}]")).unwrap_or_default();
+        fs::write(self.shop.path("probes.toml"), probes).unwrap();
+        // Freeing the last run's file is not this run's cost.
+        let _ = fs::remove_file(self.shop.path("trace.gflow"));
+        let cpus = self.cpus.to_string();
+        let mut command = self.shop.guestflow(&["run", "-c", "probes.toml", "--ring", self.ring, "--cpus", &cpus]);
+        command.arg(&self.guest.elf);
+        command
+    }
+
+    pub fn unprobed(self) -> f64 {
+        run(&mut self.command(None)).seconds
+    }
+
+    /// `hits` is how many each call makes.
+    pub fn probed(self, keys: &str, hits: u64) -> f64 {
+        let seconds = run(&mut self.command(Some(keys))).seconds;
+        let recording = Recording::open(self.shop.path("trace.gflow")).unwrap();
+        let account = &recording.accounts()[0];
+        assert_eq!([account.hits, account.dropped, account.evicted], [hits * self.cpus * self.guest.calls, 0, 0]);
+        assert!(keys.contains(&format!("'{}'", account.mechanism)), "{keys} got a {}", account.mechanism);
+        seconds
+    }
+
+    /// The seconds that the probe adds to each call.
+    pub fn cost(self, keys: &str, hits: u64) -> f64 {
+        (self.probed(keys, hits) - self.unprobed()) / (self.cpus * self.guest.calls) as f64
+    }
+}
+
+/// Runs `command`, a VMM, and counts its exits from outside.
+pub fn exits(shop: &Shop, command: &mut Command) -> f64 {
+    let stdout = run(command.env("LD_PRELOAD", shop.path("count_exits.so"))).stdout;
+    stdout.lines().last().unwrap().parse().unwrap()
+}
+
+pub fn floor(shop: &Shop, guest: &Guest, ring: &str, exits: u64) -> f64 {
+    shop.run("objcopy", &["-O", "binary", guest.elf.to_str().unwrap(), "flat"]);
+    let finished = run(&mut shop.command("./floor", &["flat", &guest.entry.to_string(), ring]));
+    assert_eq!(finished.stdout.trim(), exits.to_string());
+    finished.seconds
+}
+
+/// `accelerator` is `kvm` or `tcg`.
+pub fn qemu_and_gdb(shop: &Shop, guest: &Guest, accelerator: &str, is_probed: bool) -> f64 {
+    let elf = guest.elf.to_str().unwrap();
+    shop.run("gcc", &["-c", &format!("-DENTRY={}", guest.entry), &format!("{SOURCES}/firmware.S")]);
+    shop.run("objcopy", &["-O", "binary", "-j", ".text", "firmware.o", "firmware"]);
+    let kind = if accelerator == "kvm" { "hbreak" } else { "break" };
+    let probe = format!("{kind} *work\ncommands\nsilent\nprintf \"hit %lx %lx\\n\", $rdi, $rsi\ncontinue\nend\n");
+    let tuning = "set pagination off\nset breakpoint always-inserted on\nset trust-readonly-sections on\n";
+    let script = format!("{tuning}target remote socket\n{}continue\n", if is_probed { &probe } else { "" });
+    fs::write(shop.path("script"), script).unwrap();
+    let _ = fs::remove_file(shop.path("socket"));
+
+    let options = format!(
+        "-nodefaults -display none -M microvm -m 16 -accel {accelerator} -cpu max -bios firmware -S \
+         -device isa-debug-exit,iobase=0xf4 -gdb unix:socket,server,nowait -device"
+    );
+    let mut qemu = shop.command("qemu-system-x86_64", &Vec::from_iter(options.split_whitespace()));
+    let started = Instant::now();
+    let mut qemu = qemu.arg(format!("loader,file={elf}")).stderr(Stdio::null()).spawn().unwrap();
+    while !shop.path("socket").exists() && qemu.try_wait().unwrap().is_none() {
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    // GDB takes the guest's end for a lost connection, and fails.
+    let gdb = shop.command("gdb", &["-nx", "-batch", "-x", "script", elf]).output().unwrap();
+    let (status, seconds) = (qemu.wait().unwrap(), started.elapsed().as_secs_f64());
+    let hits = String::from_utf8_lossy(&gdb.stdout).lines().filter(|line| line.starts_with("hit ")).count() as u64;
+    assert_eq!((status.code(), hits), (Some(1), if is_probed { guest.calls } else { 0 }), "{gdb:?}");
+    seconds
+}

@@ -1,0 +1,34 @@
+//! guestflow beside the floors and QEMU + GDB, on the same guest work. docs/performance.md has the method.
+//!
+//! Arguments choose sections by name.
+
+mod contenders;
+mod measure;
+mod reading;
+mod shop;
+mod tracing;
+
+use shop::Shop;
+
+type Section = (&'static str, fn(&Shop));
+
+const SECTIONS: [Section; 7] = [
+    ("traps", tracing::traps),
+    ("exits", tracing::exits),
+    ("peers", tracing::peers),
+    ("jumps", tracing::jumps),
+    ("bystanders", tracing::bystanders),
+    ("scaling", tracing::scaling),
+    ("reading", reading::all),
+];
+
+fn main() {
+    let chosen = Vec::from_iter(std::env::args().skip(1).filter(|argument| !argument.starts_with('-')));
+    let shop = Shop::new();
+    for (name, section) in SECTIONS {
+        if chosen.is_empty() || chosen.iter().any(|choice| choice == name) {
+            println!("\n{name}");
+            section(&shop);
+        }
+    }
+}

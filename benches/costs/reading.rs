@@ -1,0 +1,89 @@
+//! The size of a recording, and the time and memory that making and reading it take.
+
+use std::process::Command;
+
+use guestflow::Recording;
+
+use crate::contenders::{TWO_REGISTERS, Trace};
+use crate::measure::Target::{AtLeast, AtMost};
+use crate::measure::{medians, run, show, time};
+use crate::shop::Shop;
+
+const SMALL: u64 = 10_000_000;
+const LARGE: u64 = 100_000_000;
+const STREAMING: [&str; 4] = ["jsonl", "csv", "parquet", "perfetto"];
+
+/// The most memory that `command` had at once, in MB, as GNU time sees it.
+fn peak(shop: &Shop, command: &Command) -> f64 {
+    let mut timed = shop.command("sh", &["-c", "exec time -f %M -o peak \"$@\" >/dev/null", "sh"]);
+    run(timed.arg(command.get_program()).args(command.get_args()));
+    std::fs::read_to_string(shop.path("peak")).unwrap().trim().parse::<f64>().unwrap() / 1e3
+}
+
+/// Records `calls` hits, and gives the peak memory of that and of each reader.
+fn peaks(shop: &Shop, calls: u64) -> Vec<(String, f64)> {
+    let guest = shop.guest("PLAIN", calls);
+    let mut peaks = vec![("run".into(), peak(shop, &Trace::new(shop, &guest, "3").command(Some(TWO_REGISTERS))))];
+    assert_eq!(Recording::open(shop.path("trace.gflow")).unwrap().record_count(), calls);
+    for reader in ["report", "stats"] {
+        peaks.push((reader.into(), peak(shop, &shop.guestflow(&[reader, "trace.gflow"]))));
+    }
+    for format in STREAMING {
+        let export = shop.guestflow(&["export", "trace.gflow", "--format", format, "-o", "-"]);
+        peaks.push((format!("export {format}"), peak(shop, &export)));
+    }
+    peaks
+}
+
+fn count(shop: &Shop, filter: [&str; 2], expected: u64) -> f64 {
+    let finished = run(shop.guestflow(&["report", "trace.gflow", "--count"]).args(filter));
+    assert_eq!(finished.stdout.trim(), expected.to_string());
+    finished.seconds
+}
+
+pub fn all(shop: &Shop) {
+    let small = peaks(shop, SMALL);
+    let size = shop.path("trace.gflow").metadata().unwrap().len();
+    show("bytes per record of two registers", size as f64 / SMALL as f64, AtMost(12.0), "");
+
+    run(&mut shop.guestflow(&["export", "trace.gflow", "-o", "records.jsonl"]));
+    let program = "reduce (inputs | select(.values.rsi == \"0x1234\")) as $_ (0; . + 1)";
+    let jq = run(&mut shop.command("jq", &["-n", program, "records.jsonl"]));
+    assert_eq!(jq.stdout.trim(), "1");
+    std::fs::remove_file(shop.path("records.jsonl")).unwrap();
+    let [ours] = medians([&|| count(shop, ["--where", "rsi == 0x1234"], 1)]);
+    show(
+        "jq / report --where --count",
+        jq.seconds / ours,
+        AtLeast(20.0),
+        format_args!("{} / {}", time(jq.seconds), time(ours)),
+    );
+
+    let large = peaks(shop, LARGE);
+    let [middle] = Vec::from_iter(
+        Recording::open(shop.path("trace.gflow"))
+            .unwrap()
+            .records(&guestflow::Filter::new().seq(LARGE / 2..=LARGE / 2))
+            .unwrap(),
+    )
+    .try_into()
+    .unwrap();
+    let moment = middle.unwrap().time_ns().to_string();
+    let [scan, by_seq, by_time] = medians([
+        &|| count(shop, ["--where", "rsi == 0x1234"], 1),
+        &|| count(shop, ["--seq", "50000001..50001000"], 1000),
+        &|| count(shop, ["--time", &moment], 1),
+    ]);
+    for (name, narrow) in [("--seq", by_seq), ("--time", by_time)] {
+        let name = format!("full scan / a narrow {name}");
+        show(&name, scan / narrow, AtLeast(50.0), format_args!("{} / {}", time(scan), time(narrow)));
+    }
+    for ((name, small), (_, large)) in small.into_iter().zip(large) {
+        show(
+            &format!("peak MB of {name}"),
+            large,
+            AtMost(256.0),
+            format_args!("{small:.0} MB at a tenth of the records"),
+        );
+    }
+}

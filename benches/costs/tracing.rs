@@ -1,0 +1,124 @@
+//! What a hit costs.
+
+use guestflow::Recording;
+
+use crate::contenders::{self, TWO_REGISTERS, Trace, floor, qemu_and_gdb};
+use crate::measure::Target::{self, AtLeast, AtMost};
+use crate::measure::{medians, show, time};
+use crate::shop::Shop;
+
+const TRAPS: u64 = 100_000;
+const JUMPS: u64 = 50_000_000;
+const PEER_HITS: u64 = 2_000;
+const WHENS: [(&str, u64); 3] = [("before", 1), ("after", 1), ("both", 2)];
+
+fn trap(when: &str) -> String {
+    format!("mechanism = 'trap', when = '{when}', {TWO_REGISTERS}")
+}
+
+fn jump(keys: &str) -> String {
+    format!("mechanism = 'jump', {keys}")
+}
+
+pub fn traps(shop: &Shop) {
+    let [plain, broken] = ["PLAIN", "BREAKPOINT"].map(|variant| shop.guest(variant, TRAPS));
+    for ring in ["0", "3"] {
+        let bare = || (floor(shop, &broken, ring, TRAPS) - floor(shop, &plain, ring, 0)) / TRAPS as f64;
+        let trace = Trace::new(shop, &plain, ring);
+        let [before, after, both] = WHENS.map(|(when, hits)| move || trace.cost(&trap(when), hits));
+        let [bare, costs @ ..] = medians([&bare, &before, &after, &both]);
+        for ((when, _), cost) in WHENS.into_iter().zip(costs) {
+            let name = format!("trap, ring {ring}, {when} / bare exit");
+            show(&name, cost / bare, AtMost(1.3), format_args!("{} / {}", time(cost), time(bare)));
+        }
+    }
+}
+
+pub fn exits(shop: &Shop) {
+    let plain = shop.guest("PLAIN", TRAPS);
+    let trace = Trace::new(shop, &plain, "0");
+    let unprobed = contenders::exits(shop, &mut trace.command(None));
+    for (when, _) in WHENS {
+        let exits = contenders::exits(shop, &mut trace.command(Some(&trap(when)))) - unprobed;
+        show(&format!("exits per trap, {when}"), exits / TRAPS as f64, AtMost(1.001), "");
+    }
+
+    let text = &std::fs::read("/usr/share/common-licenses/GPL-3").unwrap()[..2000];
+    std::fs::write(shop.path("text"), text).unwrap();
+    let [image, text] =
+        [("IMAGE", "zlib.elf"), ("TEXT", "text")].map(|(key, name)| format!("{key}={}", shop.path(name).display()));
+    shop.run("make", &["-C", concat!(env!("CARGO_MANIFEST_DIR"), "/images/zlib"), &image, &text]);
+    let zlib = ["run", "zlib.elf", "--ring", "3", "--mechanism", "trap"];
+    let unprobed = contenders::exits(shop, &mut shop.guestflow(&zlib));
+    let exits = contenders::exits(shop, shop.guestflow(&zlib).args(["-p", "*+*"])) - unprobed;
+    let hits = Recording::open(shop.path("trace.gflow")).unwrap().accounts()[0].hits as f64;
+    let detail = format!("{exits} exits for {hits} hits");
+    show("% of hits with a second exit, zlib saturated", 100.0 * (exits - hits) / hits, AtMost(10.0), detail);
+}
+
+pub fn peers(shop: &Shop) {
+    let [few, traps, jumps, one] = [PEER_HITS, TRAPS, JUMPS, 1].map(|calls| shop.guest("PLAIN", calls));
+    let peer = |accelerator| {
+        (qemu_and_gdb(shop, &few, accelerator, true) - qemu_and_gdb(shop, &few, accelerator, false)) / PEER_HITS as f64
+    };
+    let [kvm, tcg, trapped, jumped] = medians([
+        &|| peer("kvm"),
+        &|| peer("tcg"),
+        &|| Trace::new(shop, &traps, "0").cost(&trap("before"), 1),
+        &|| Trace::new(shop, &jumps, "3").cost(&jump(TWO_REGISTERS), 1),
+    ]);
+    let versus = |name, theirs: f64, ours: f64, target| {
+        show(name, theirs / ours, AtLeast(target), format_args!("{} / {}", time(theirs), time(ours)));
+    };
+    versus("GDB + QEMU/KVM / trap in ring 0", kvm, trapped, 100.0);
+    versus("GDB + QEMU at its best / jump", kvm.min(tcg), jumped, 10_000.0);
+
+    let [kvm, tcg, ours] =
+        medians([&|| qemu_and_gdb(shop, &one, "kvm", true), &|| qemu_and_gdb(shop, &one, "tcg", true), &|| {
+            Trace::new(shop, &one, "0").probed(&jump(TWO_REGISTERS), 1)
+        }]);
+    versus("a run of one hit: GDB + QEMU / guestflow", kvm.min(tcg), ours, 5.0);
+}
+
+pub fn jumps(shop: &Shop) {
+    let [plain, logging] = ["PLAIN", "TRAMPOLINE"].map(|variant| shop.guest(variant, JUMPS));
+    let trace = Trace::new(shop, &plain, "3");
+    let [trampoline, filtered, counted, recorded] = medians([
+        &|| (Trace::new(shop, &logging, "3").unprobed() - trace.unprobed()) / JUMPS as f64,
+        &|| trace.cost(&jump(&format!("if = 'rdi == 0 && rsi > 4096', {TWO_REGISTERS}")), 1),
+        &|| trace.cost(&jump("count_only = true"), 1),
+        &|| trace.cost(&jump(TWO_REGISTERS), 1),
+    ]);
+    let cases = [
+        ("false condition", filtered, AtMost(1.0)),
+        ("count_only", counted, AtMost(1.0)),
+        ("recorded", recorded, Target::None),
+    ];
+    for (name, cost, target) in cases {
+        let name = format!("jump, {name} / trampoline");
+        show(&name, cost / trampoline, target, format_args!("{} / {}", time(cost), time(trampoline)));
+    }
+    let fewer = shop.guest("PLAIN", JUMPS / 25);
+    let [call] = medians([&|| Trace::new(shop, &fewer, "3").cost(&jump("when = 'call', capture = ['rdi', 'rsi']"), 2)]);
+    show("ns for a call's enter and return, by jumps", call * 1e9, Target::None, "");
+}
+
+pub fn bystanders(shop: &Shop) {
+    let idle = shop.guest("IDLE", 1_000_000_000);
+    let trace = Trace::new(shop, &idle, "3");
+    let [unprobed, probed] = medians([&|| trace.unprobed(), &|| trace.probed(&jump(TWO_REGISTERS), 0)]);
+    let detail = format!("{} / {}", time(probed), time(unprobed));
+    show("work away from the probe / unprobed", probed / unprobed, AtMost(1.02), detail);
+}
+
+pub fn scaling(shop: &Shop) {
+    let plain = shop.guest("PLAIN", TRAPS);
+    for ring in ["0", "3"] {
+        let trace = Trace::new(shop, &plain, ring);
+        let [one, two] =
+            [1, 2].map(|cpus| move || (cpus * TRAPS) as f64 / Trace { cpus, ..trace }.probed(&trap("before"), 1));
+        let [one, two] = medians([&one, &two]);
+        let name = format!("traps a second, ring {ring}: 2 vCPUs / 1");
+        show(&name, two / one, Target::None, format_args!("{two:.0} / {one:.0}"));
+    }
+}

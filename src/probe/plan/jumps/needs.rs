@@ -1,0 +1,92 @@
+//! What generated code must log, so that a hit's expressions can be evaluated after the guest has moved on.
+
+use super::{Obstacle, Terrain};
+use crate::addr::VirtAddr;
+use crate::expr::{Env, Expr, Space};
+use crate::probe::plan::{Captures, Input};
+use crate::value::{Fault, FaultKind, Value};
+use crate::x86::Register;
+
+const MAX_LOADS: usize = 64;
+
+/// An integer at a fixed address.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Load {
+    pub addr: VirtAddr,
+    pub size: usize,
+}
+
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Needs {
+    /// A bit for each general register, in encoding order.
+    pub registers: u16,
+    pub flags: bool,
+    pub top_of_stack: bool,
+    pub loads: Vec<Load>,
+}
+
+impl Needs {
+    pub(super) fn add(&mut self, captures: &Captures, terrain: &Terrain) -> Result<(), Obstacle> {
+        let values = captures.values.iter().map(|capture| &capture.compiled.expr);
+        captures.condition.iter().chain(values).try_for_each(|expr| self.add_expr(expr, terrain))
+    }
+
+    pub fn merge(&mut self, other: &Self) {
+        self.registers |= other.registers;
+        self.flags |= other.flags;
+        self.top_of_stack |= other.top_of_stack;
+        other.loads.iter().for_each(|load| self.add_load(*load));
+    }
+
+    fn add_load(&mut self, load: Load) {
+        if !self.loads.contains(&load) {
+            self.loads.push(load);
+        }
+    }
+
+    fn add_expr(&mut self, expr: &Expr<Input>, terrain: &Terrain) -> Result<(), Obstacle> {
+        match expr {
+            Expr::Input(Input::Register(register) | Input::AtEntry(register)) => match register {
+                Register::General(register) => self.registers |= 1 << register.full_register().number(),
+                Register::Flags(_) => self.flags = true,
+                Register::Ip(_) => {}
+                _ => return Err("it reads a segment, control or vector register"),
+            },
+            Expr::Constant(_) | Expr::Input(_) => {}
+            Expr::Unary(_, inner) | Expr::Cast(_, inner) | Expr::Float(_, inner) | Expr::Enum(_, inner) => {
+                self.add_expr(inner, terrain)?
+            }
+            Expr::Binary(_, operands) => operands.iter().try_for_each(|inner| self.add_expr(inner, terrain))?,
+            Expr::Choice(parts) => parts.iter().try_for_each(|inner| self.add_expr(inner, terrain))?,
+            Expr::Load(size, addr) => {
+                let addr = constant(addr).and_then(|addr| addr.as_u64()).map(VirtAddr);
+                let addr = addr.filter(|addr| terrain.is_data(*addr, *size)).ok_or("it reads memory that may fault")?;
+                self.add_load(Load { addr, size: *size });
+                if self.loads.len() > MAX_LOADS {
+                    return Err("it reads more than 64 variables");
+                }
+            }
+            Expr::Bytes(..) | Expr::String(_) => return Err("it reads a string or a block of memory"),
+        }
+        Ok(())
+    }
+}
+
+/// The value of `expr`, if that is the same at every hit.
+pub(crate) fn constant(expr: &Expr<Input>) -> Option<Value> {
+    struct Nowhere;
+
+    impl Env<Input> for Nowhere {
+        const LENIENT: bool = false;
+
+        fn input(&self, _: &Input) -> Result<Value, Fault> {
+            Err(FaultKind::Unavailable.into())
+        }
+
+        fn read(&self, _: Space, _: u64, _: &mut [u8]) -> Result<(), Fault> {
+            Err(FaultKind::Unavailable.into())
+        }
+    }
+
+    expr.evaluate(&Nowhere).ok()
+}

@@ -1,0 +1,93 @@
+//! What kind of guest generated code would run in.
+
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+
+use rustc_hash::FxHashMap;
+
+use super::{Obstacle, Span};
+use crate::addr::{PhysAddr, VirtAddr};
+use crate::config::{CpuMode, Guest, Ring};
+use crate::image::Protocol;
+use crate::symbols::Program;
+use crate::x86::Bitness;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Ground {
+    /// The guest keeps the VMM's page tables and IDT, so nothing interrupts it and any fault ends the run.
+    Quiet,
+    /// It keeps the page tables, but has handlers of its own.
+    Interrupted,
+    Linux {
+        /// Where gs has the number of the CPU.
+        cpu_number: u64,
+        /// The page tables that map the kernel alone.
+        root: PhysAddr,
+        /// The table for the last GiB of addresses, whose end the kernel leaves unused.
+        last_table: PhysAddr,
+    },
+}
+
+pub(crate) struct Terrain {
+    pub ground: Result<Ground, Obstacle>,
+    pub vcpus: u32,
+    pub program: Arc<Program>,
+    /// Memory that is mapped for the whole run.
+    data: Vec<Range<VirtAddr>>,
+    /// The spans of each function that has been looked at, in order.
+    pub(super) spans: Mutex<FxHashMap<VirtAddr, Cut>>,
+}
+
+type Cut = Result<Vec<Arc<Span>>, Obstacle>;
+
+impl Terrain {
+    pub fn new(guest: &Guest, program: &Arc<Program>) -> Self {
+        let (ground, data) = if program.image.protocol == Protocol::Linux {
+            // The rest is code, or is freed after the boot.
+            let bounds = [("__start_rodata", "__end_rodata"), ("_sdata", "_edata"), ("__bss_start", "__bss_stop")];
+            let range = |(start, end)| Some(program.address(start)?..program.address(end)?);
+            let ground = linux(program).ok_or("the kernel lacks the symbols of its data (CONFIG_KALLSYMS_ALL)");
+            (ground, bounds.into_iter().filter_map(range).collect())
+        } else {
+            let segments = program.image.segments.iter().map(|segment| segment.virt..segment.virt + segment.size);
+            (bare_metal(guest, program), segments.collect())
+        };
+        Self { ground, vcpus: guest.cpus, program: program.clone(), data, spans: Mutex::default() }
+    }
+
+    /// Whether these bytes can always be read, and hold no patch.
+    pub(super) fn is_data(&self, addr: VirtAddr, size: usize) -> bool {
+        let ends = [addr, addr + (size.max(1) as u64 - 1)];
+        self.data.iter().any(|data| ends.iter().all(|end| data.contains(end)))
+            && !ends.iter().any(|end| self.program.is_text(*end))
+    }
+}
+
+fn bare_metal(guest: &Guest, program: &Program) -> Result<Ground, Obstacle> {
+    const OWN_TABLES: Obstacle = "the guest has page tables of its own";
+    if !matches!(program.image.protocol, Protocol::Elf64 | Protocol::Flat(CpuMode::Long)) {
+        return Err(OWN_TABLES);
+    } else if program.bitness() != Bitness::Bits64 {
+        return Err("the code is not 64-bit");
+    } else if guest.ring == Ring::User {
+        return Ok(Ground::Quiet);
+    }
+    match program.table_instructions() {
+        found if found.touches_page_tables => Err(OWN_TABLES),
+        found if found.sets_debug_registers => Err("the guest has breakpoints of its own"),
+        _ if guest.symbols.is_some() => Err("code that is unpacked later may bring page tables of its own"),
+        found if !found.manages_tables => Ok(Ground::Quiet),
+        _ if program.steps_itself() => Err("the guest single-steps itself"),
+        _ => Ok(Ground::Interrupted),
+    }
+}
+
+fn linux(kernel: &Program) -> Option<Ground> {
+    let in_hot_data = || Some(kernel.address("pcpu_hot")? + kernel.member_offset("pcpu_hot", "cpu_number")?);
+    let physical = |name| kernel.physical(kernel.address(name)?);
+    Some(Ground::Linux {
+        cpu_number: kernel.address("cpu_number").or_else(in_hot_data)?.0,
+        root: physical("init_top_pgt")?,
+        last_table: physical("level2_fixmap_pgt")?,
+    })
+}

@@ -1,0 +1,116 @@
+//! What must be known of a whole program before any of its instructions is moved.
+
+use iced_x86::{Instruction, Mnemonic, OpKind, Register};
+use rustc_hash::FxHashSet;
+
+use super::Program;
+use crate::addr::VirtAddr;
+use crate::x86::flags;
+use crate::x86::graph::{Departure, Graph};
+
+/// What one pass over the whole program finds.
+#[derive(Default)]
+pub(super) struct Survey {
+    /// Every address in code that an instruction or an aligned word of data mentions.
+    mentioned: FxHashSet<VirtAddr>,
+    switches_stacks: bool,
+    steps_itself: bool,
+}
+
+/// Whether `instruction` may put rsp on another stack, or on none.
+pub(crate) fn switches_stack(instruction: &Instruction) -> bool {
+    let is_stack = |register: Register| register.full_register() == Register::RSP;
+    let is_frame = |register| matches!(register, Register::RSP | Register::RBP);
+    match instruction.mnemonic() {
+        Mnemonic::Xchg => is_stack(instruction.op0_register()) || is_stack(instruction.op1_register()),
+        _ if !is_stack(instruction.op0_register()) => false,
+        Mnemonic::Add | Mnemonic::Sub | Mnemonic::And | Mnemonic::Cmp | Mnemonic::Test | Mnemonic::Push => false,
+        Mnemonic::Lea => !is_frame(instruction.memory_base()),
+        Mnemonic::Mov => !is_frame(instruction.op1_register()),
+        _ => true,
+    }
+}
+
+/// Whether `instruction` puts in place a bit that, in the flags, would be the trap flag.
+fn sets_bit_8(instruction: &Instruction) -> bool {
+    let Some(Ok(bits)) = instruction.op_count().checked_sub(1).map(|last| instruction.try_immediate(last)) else {
+        return false;
+    };
+    let is_high_byte = (Register::AH..=Register::BH).contains(&instruction.op0_register());
+    match instruction.mnemonic() {
+        Mnemonic::Bts | Mnemonic::Btc => bits == 8,
+        Mnemonic::Or | Mnemonic::Xor if is_high_byte || instruction.memory_size().size() == 1 => bits & 1 != 0,
+        Mnemonic::Or | Mnemonic::Xor | Mnemonic::Push => bits & flags::TF != 0,
+        _ => false,
+    }
+}
+
+fn mentions(instruction: &Instruction) -> impl Iterator<Item = VirtAddr> {
+    let operand = move |index| match instruction.op_kind(index) {
+        OpKind::Memory => Some(instruction.memory_displacement64()),
+        OpKind::NearBranch64 => Some(instruction.near_branch_target()),
+        _ => instruction.try_immediate(index).ok(),
+    };
+    (0..instruction.op_count()).filter_map(operand).map(VirtAddr)
+}
+
+impl Program {
+    fn survey(&self) -> &Survey {
+        self.survey.get_or_init(|| {
+            let mut survey = Survey::default();
+            let mut mention = |addr| survey.mentioned.extend(self.is_text(addr).then_some(addr));
+            let (mut switches_stacks, mut steps_itself) = (false, false);
+            for text in &self.text {
+                let mut next = text.start;
+                while let Some(stretch) = self.stretch(next).filter(|stretch| next < text.end && stretch.end > next) {
+                    let (mut loads_flags, mut has_trap_flag) = (false, false);
+                    for instruction in self.listing(&(next..stretch.end), self.bitness) {
+                        mentions(&instruction).for_each(&mut mention);
+                        switches_stacks |= switches_stack(&instruction);
+                        loads_flags |=
+                            matches!(instruction.mnemonic(), Mnemonic::Popf | Mnemonic::Popfq | Mnemonic::Iretq);
+                        has_trap_flag |= sets_bit_8(&instruction);
+                    }
+                    steps_itself |= loads_flags && has_trap_flag;
+                    next = stretch.end;
+                }
+            }
+            for segment in &self.image.segments {
+                let aligned = segment.bytes.get((segment.virt.0.wrapping_neg() % 8) as usize..).unwrap_or_default();
+                aligned.as_chunks().0.iter().for_each(|word| mention(VirtAddr(u64::from_le_bytes(*word))));
+            }
+            Survey { switches_stacks, steps_itself, ..survey }
+        })
+    }
+
+    /// Whether a call may end on another vCPU than it began on, with no switch of tasks to show it.
+    pub fn switches_stacks(&self) -> bool {
+        self.linux.is_none() && self.survey().switches_stacks
+    }
+
+    /// Whether some function looks as if it turns single-stepping on.
+    pub fn steps_itself(&self) -> bool {
+        self.survey().steps_itself
+    }
+
+    /// A test for the addresses in and just after the function of `graph` that something may branch to.
+    pub fn landings(&self, graph: &Graph) -> impl Fn(VirtAddr) -> bool + use<'_> {
+        let is_cold = self.containing(graph.extent.entry).is_some_and(|symbol| symbol.cold_part_of().is_some());
+        let (mut targets, mut may_be_anywhere) = (FxHashSet::default(), is_cold);
+        for block in graph.blocks.values() {
+            let last = block.last();
+            let runs_on = |target: &&VirtAddr| target.0 == last.next_ip() && !last.is_jmp_near_indirect();
+            targets.extend(block.successors.iter().filter(|target| !runs_on(target)));
+            targets.insert(VirtAddr(last.near_branch_target()));
+            may_be_anywhere |= last.is_jmp_near_indirect() && block.departure == Some(Departure::Unknown);
+        }
+        let extent = graph.extent.clone();
+        move |addr| {
+            may_be_anywhere && extent.contains(addr)
+                || targets.contains(&addr)
+                || self.table.at(addr).next().is_some()
+                // Linux's build checks that the functions' own branches and its tables are all the ways in.
+                || self.linux.is_none() && self.survey().mentioned.contains(&addr)
+        }
+    }
+}

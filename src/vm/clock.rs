@@ -1,0 +1,77 @@
+//! From a guest's TSC to the run's time. The guest is given the host's own TSC, so the two can be compared.
+
+use std::os::fd::AsRawFd;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Instant;
+
+use kvm_bindings::{KVM_VCPU_TSC_CTRL, KVM_VCPU_TSC_OFFSET, kvm_device_attr};
+use kvm_ioctls::VcpuFd;
+
+const KVM_SET_DEVICE_ATTR: libc::Ioctl = 0x4018_aee1;
+
+pub(crate) struct Clock {
+    /// Set while the vCPUs are made, before any of them runs.
+    is_shared: AtomicBool,
+    origin: (u64, Instant),
+}
+
+/// The TSC at a known time.
+pub(crate) struct Reading {
+    tsc: u64,
+    pub ns: u64,
+    /// With 32 bits after the point.
+    ns_per_tick: u64,
+}
+
+/// The TSC and `time`, read together. Of a few tries, the one that was least disturbed counts.
+fn pair<T>(time: impl Fn() -> T) -> (u64, T) {
+    // SAFETY: every x86-64 CPU has the instruction, and it touches no memory.
+    let tsc = || unsafe { std::arch::x86_64::_rdtsc() };
+    let attempt = || {
+        let (before, time) = (tsc(), time());
+        let took = tsc().wrapping_sub(before);
+        (took, before.wrapping_add(took / 2), time)
+    };
+    let (_, tsc, time) = std::cmp::min_by_key(attempt(), attempt(), |(took, ..)| *took);
+    (tsc, time)
+}
+
+impl Clock {
+    pub(super) fn new() -> Self {
+        Self { is_shared: false.into(), origin: pair(Instant::now) }
+    }
+
+    /// Gives `vcpu` the host's TSC, if KVM can.
+    pub(super) fn share(&self, vcpu: &VcpuFd) {
+        let offset = 0_u64;
+        let attribute = kvm_device_attr {
+            group: KVM_VCPU_TSC_CTRL,
+            attr: KVM_VCPU_TSC_OFFSET.into(),
+            addr: &raw const offset as u64,
+            flags: 0,
+        };
+        // SAFETY: the request reads the attribute and the eight bytes that it points to, which both outlive the call.
+        let status = unsafe { libc::ioctl(vcpu.as_raw_fd(), KVM_SET_DEVICE_ATTR, &raw const attribute) };
+        self.is_shared.store(status == 0, Relaxed);
+    }
+
+    pub fn is_shared(&self) -> bool {
+        self.is_shared.load(Relaxed)
+    }
+
+    /// `now` gives the run's time.
+    pub fn read(&self, now: impl Fn() -> u64) -> Reading {
+        let (tsc, ns) = pair(now);
+        let (later, age) = pair(|| self.origin.1.elapsed());
+        let ns_per_tick = (age.as_nanos() << 32) / u128::from(later.wrapping_sub(self.origin.0).max(1));
+        Reading { tsc, ns, ns_per_tick: ns_per_tick as u64 }
+    }
+}
+
+impl Reading {
+    /// The time of `tsc`, which was a moment ago.
+    pub fn time_of(&self, tsc: u64) -> u64 {
+        let age = (u128::from(self.tsc.saturating_sub(tsc)) * u128::from(self.ns_per_tick)) >> 32;
+        self.ns.saturating_sub(age.try_into().unwrap_or(u64::MAX))
+    }
+}

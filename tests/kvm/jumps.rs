@@ -1,0 +1,131 @@
+//! Jump probes, against the guest's own counts and against traps.
+
+use std::collections::BTreeMap;
+
+use serde_json::Value;
+
+use crate::harness::Ring::{self, Ring0, Ring3};
+use crate::harness::{Guest, Run, Trial, assert_contains, instructions, number, symbol};
+
+pub fn tests() -> Vec<Trial> {
+    tests![
+        conditions_agree_with_the_guests_own_arithmetic[Ring0, Ring3],
+        records_are_those_of_traps["before", "after", "both", "call", "blocks"],
+        tight_spots_are_left_intact[Ring0, Ring3],
+        a_crash_in_a_moved_instruction_names_its_own_address,
+        interrupts_and_nmis_hit_the_same_site,
+        jumps_and_traps_of_two_vcpus_merge_in_order,
+        code_far_from_the_end_of_ram_gets_jumps["tight_spots", "tight_spots_high"],
+    ]
+}
+
+/// Asserts that each of `probes` stayed a jump, at all its sites.
+#[track_caller]
+fn assert_jumps(run: &Run, probes: &[&str]) {
+    assert_eq!(run.info["notes"], serde_json::json!([]));
+    probes.iter().for_each(|probe| assert_eq!(run.probe(probe)["mechanism"], "jump", "{probe}"));
+}
+
+fn conditions_agree_with_the_guests_own_arithmetic(ring: Ring) {
+    let source = include_str!("../../guest-tests/plain/tests_conditions.c");
+    let conditions =
+        source.lines().filter(|line| line.starts_with("    X(")).map(|line| line.split('"').nth(1).unwrap());
+    let conditions = Vec::from_iter(conditions.enumerate());
+    let add = |guest: Guest, (index, text): &(usize, &str)| {
+        guest.probe(format!("at = 'site_{index}', if = '{text}', mechanism = 'jump', count_only = {}", index % 2 == 1))
+    };
+    let run = conditions.iter().fold(Guest::plain("tests_conditions", ring), add).passes();
+    assert!(conditions.len() > 10);
+    for (index, text) in conditions {
+        let (probe, holds) = (format!("site_{index}"), run.said(&format!("holds.{index}")));
+        let [hits, recorded, counted] = run.account(&probe, ["hits", "recorded", "counted"]);
+        assert_eq!([hits, recorded + counted], [run.said("visits"), holds], "{text}");
+        assert!(0 < holds && holds < hits, "{text} shows nothing");
+        assert_jumps(&run, &[&probe]);
+    }
+}
+
+fn records_are_those_of_traps(when: &str) {
+    let name = "interpreter-O2";
+    let every = Vec::from_iter(instructions(name).iter().map(|(address, _)| format!("{address:#x}"))).join(", ");
+    let registers = "'rax', 'rbx', 'rcx', 'rdx', 'rsi', 'rdi', 'rsp', 'rbp', 'r8', 'r15', 'rip', 'carry=rflags & 1'";
+    let probe = match when {
+        "call" | "blocks" => format!("at = '*', capture_return = [{registers}]"),
+        _ => format!("at = [{every}]"),
+    };
+    let guest =
+        Guest::plain(name, Ring3).probe(format!("name = 'all', when = '{when}', capture = [{registers}], {probe}"));
+    let [trapped, jumped] = ["trap", "auto"].map(|mechanism| guest.clone().flag("--mechanism", mechanism).passes());
+    let timeless = |run: &Run| {
+        let mut records = run.json(&[]);
+        let times = ["time_ns", "duration_ns", "overhead_ns"];
+        records.iter_mut().for_each(|record| record.as_object_mut().unwrap().retain(|key, _| !times.contains(&&**key)));
+        records
+    };
+    let (expected, found) = (timeless(&trapped), timeless(&jumped));
+    assert!(expected.len() > 20);
+    assert_eq!(expected.iter().zip(&found).find(|(expected, found)| expected != found), None);
+    assert_eq!((found.len(), &jumped.stdout), (expected.len(), &trapped.stdout));
+    assert_eq!(trapped.probe("all")["mechanism"], "trap");
+    assert_contains(jumped.probe("all")["mechanism"].as_str().unwrap(), &["jump"]);
+}
+
+fn tight_spots_are_left_intact(ring: Ring) {
+    let jumps = ["cramped", "no_stack", "still_none", "caller_of", "peek"];
+    let guest = Guest::plain("tight_spots", ring).input("q").around(&jumps, &["rsp", "rflags"]);
+    let run = guest.around(&["loops_at_once", "entered_midway"], &["rdi"]).passes();
+    assert_jumps(&run, &jumps);
+    for probe in jumps.iter().chain(&["loops_at_once", "entered_midway"]) {
+        assert_eq!(run.pairs(probe).len(), 5, "{probe}");
+    }
+    let (overflow, downwards) = (1 << 11, 1 << 10);
+    for (before, after) in run.pairs("still_none") {
+        assert_eq!([before.int("rsp"), after.int("rsp")], [1, 2]);
+        assert_eq!(after.int("rflags") & (overflow | downwards), overflow | downwards);
+    }
+    assert_eq!(["loops_at_once", "entered_midway"].map(|probe| &run.probe(probe)["mechanism"]), ["trap"; 2]);
+}
+
+fn a_crash_in_a_moved_instruction_names_its_own_address() {
+    let run = Guest::plain("tight_spots", Ring3).input("c").around(&["peek+1"], &["rdi"]).run();
+    run.assert_end("crash", 134);
+    assert_jumps(&run, &["peek+1"]);
+    assert_eq!(number(&run.info["end"]["crash"]["addr"]), symbol("tight_spots", "peek") + 1);
+    let last = run.records().last().unwrap();
+    assert_eq!((last.phase.as_str(), last.int("rdi"), run.records().len()), ("before", 1 << 40, 11));
+}
+
+fn interrupts_and_nmis_hit_the_same_site() {
+    let guest = Guest::plain("own_interrupts", Ring0).cpus(2).input("q").timeout("240s");
+    let guest = guest.around(&["work_add"], &["rdi", "rax"]).probe("at = 'work_long', count_only = true");
+    let run = guest.passes();
+    assert_jumps(&run, &["work_add", "work_long"]);
+    let mut calls = BTreeMap::<u64, u64>::new();
+    for (before, after) in run.pairs("work_add") {
+        let (argument, count) =
+            (before.int("rdi"), calls.entry(3 * before.vcpu + (before.int("rdi") >> 32)).or_default());
+        assert_eq!([argument & 0xffff_ffff, after.int("rax")], [*count, 2 * argument + 1]);
+        *count += 1;
+    }
+    for index in 0..6 {
+        assert_eq!(calls.get(&index).copied().unwrap_or(0), run.said(&format!("calls.{index}")), "calls.{index}");
+    }
+    assert_eq!(run.account("work_long", ["hits"]), [calls.values().sum::<u64>()]);
+    assert!(calls[&1] >= 10 && calls.contains_key(&2) || calls.contains_key(&5), "{calls:?}");
+}
+
+fn jumps_and_traps_of_two_vcpus_merge_in_order() {
+    let guest = Guest::plain("takes_turns", Ring3).cpus(2).timeout("240s");
+    let guest = guest.probe("at = 'easy', capture = ['rdi'], mechanism = 'jump'");
+    let run = guest.probe("at = 'hard', capture = ['rdi'], mechanism = 'trap'").passes();
+    assert_jumps(&run, &["easy"]);
+    assert_eq!([number(&run.info["records"]), run.account("hard", ["hits"])[0]], [run.said("numbers"), 20]);
+    let strays: Vec<Value> = run.json(&["--where", "rdi + 1 != seq", "--limit", "4"]);
+    assert_eq!(strays, [Value::Null; 0]);
+}
+
+fn code_far_from_the_end_of_ram_gets_jumps(name: &str) {
+    let run = Guest::plain(name, Ring0).input("q").flag("--memory", "3G").around(&["caller_of", "peek"], &[]).passes();
+    assert_jumps(&run, &["caller_of", "peek"]);
+    assert_eq!(run.records().len(), 20);
+}
