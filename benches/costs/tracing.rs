@@ -7,7 +7,7 @@ use crate::measure::Target::{self, AtLeast, AtMost};
 use crate::measure::{medians, show, time};
 use crate::shop::Shop;
 
-const TRAPS: u64 = 100_000;
+const TRAPS: u64 = 30_000;
 const JUMPS: u64 = 50_000_000;
 const PEER_HITS: u64 = 2_000;
 const WHENS: [(&str, u64); 3] = [("before", 1), ("after", 1), ("both", 2)];

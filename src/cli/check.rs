@@ -7,7 +7,7 @@ use crate::config::Mechanism;
 use crate::error::Result;
 use crate::probe::plan::{self, Point, ProbePlan, Role};
 use crate::report::columns;
-use crate::symbols::{Program, Symbol};
+use crate::symbols::Program;
 use crate::text::{self, printable};
 use crate::x86::{self, graph::Departure};
 
@@ -21,9 +21,6 @@ const EXAMPLES: &str = "Examples:
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(super) struct Args {
-    /// Print the address and name of every symbol instead
-    #[arg(long)]
-    list_symbols: bool,
     #[command(flatten)]
     setup: Setup,
 }
@@ -32,12 +29,6 @@ impl Args {
     pub fn run(self) -> Result<u8> {
         let config = self.setup.into_config()?;
         let program = std::sync::Arc::new(Program::load(&config.guest)?);
-        if self.list_symbols {
-            let line = |out: &mut dyn Write, symbol: &Symbol| {
-                writeln!(out, "{:016x} {}", symbol.addr.0, printable(&symbol.name))
-            };
-            return super::to_stdout(|out| Ok(program.symbols().iter().try_for_each(|symbol| line(out, symbol))?));
-        }
         let plans = plan::plan(&config, &plan::Terrain::new(&config.guest, &program).into())?;
         super::to_stdout(|out| {
             for module in &plans {

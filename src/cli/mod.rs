@@ -10,6 +10,7 @@ use tracing_subscriber::EnvFilter;
 
 use crate::error::Result;
 use crate::recording::Recording;
+use crate::report::Filter;
 use crate::text;
 
 mod calls;
@@ -27,6 +28,7 @@ mod graph;
 mod info;
 mod init;
 pub(crate) mod print;
+mod progress;
 mod reference;
 #[cfg(feature = "kvm")]
 mod relay;
@@ -158,7 +160,9 @@ pub fn main() -> ExitCode {
         }
     };
     start_logging(cli.verbose);
-    match cli.command.run() {
+    let outcome = cli.command.run();
+    progress::clear();
+    match outcome {
         Ok(code) => code.into(),
         Err(error) if error.is_broken_pipe() => ExitCode::SUCCESS,
         Err(error) => {
@@ -178,12 +182,20 @@ fn start_logging(verbosity: u8) {
 
 /// Writes guestflow's own words to standard error, which may be closed.
 fn say(message: &str) {
-    let _ = writeln!(io::stderr(), "guestflow: {}", text::printable_lines(message));
+    let _ = progress::around(|| writeln!(io::stderr(), "guestflow: {}", text::printable_lines(message)));
 }
 
 /// Opens a recording and passes its warnings on.
 fn open(path: &Path) -> Result<Recording> {
-    Recording::open(path).inspect(pass_on_warnings)
+    open_for(path, &Filter::new())
+}
+
+/// The same, but quick for a narrow range, since damage outside the range goes unnoticed.
+fn open_for(path: &Path, filter: &Filter) -> Result<Recording> {
+    let mut recording = Recording::open_as(path, false, &|summary| filter.may_reach(summary))?;
+    pass_on_warnings(&recording);
+    recording.progress = progress::show;
+    Ok(recording)
 }
 
 fn pass_on_warnings(recording: &Recording) {
@@ -194,7 +206,7 @@ fn pass_on_warnings(recording: &Recording) {
 
 /// Runs `write` on buffered standard output, and gives the exit status of success.
 fn to_stdout<T>(write: impl FnOnce(&mut dyn Write) -> Result<T>) -> Result<u8> {
-    let mut out = BufWriter::with_capacity(1 << 16, io::stdout().lock());
+    let mut out = BufWriter::with_capacity(1 << 16, progress::Stdout(io::stdout().lock()));
     write(&mut out)?;
     out.flush()?;
     Ok(0)

@@ -87,7 +87,7 @@ impl Args {
                 super::pass_on_warnings(&recording);
                 is_whole = recording.is_complete();
             } else {
-                let recording = super::open(&self.recording)?;
+                let recording = super::open_for(&self.recording, &listing.filter)?;
                 is_whole = recording.is_complete();
                 listing.write(&recording, out)?;
             }
@@ -114,14 +114,19 @@ impl Args {
 
 impl Listing {
     fn write(&mut self, recording: &Recording, out: &mut dyn Write) -> Result<()> {
-        let (mut records, mut count) = (recording.records(&self.filter)?.peekable(), 0);
-        self.has_match |= records.peek().is_some();
-        let records = records.take(self.room as usize).inspect(|_| count += 1);
-        match self.format {
-            None => count = recording.count(&self.filter)?.min(self.room),
-            Some(Format::Table) => self.table.write(records, out)?,
-            Some(Format::Jsonl) => _ = jsonl::write(records, out)?,
-            Some(Format::Csv) => _ = csv::write(recording, records, out)?,
+        let mut count = 0;
+        if let Some(format) = self.format {
+            let mut records = recording.records(&self.filter)?.peekable();
+            self.has_match |= records.peek().is_some();
+            let records = records.take(self.room as usize).inspect(|_| count += 1);
+            match format {
+                Format::Table => self.table.write(records, out)?,
+                Format::Jsonl => _ = jsonl::write(records, out)?,
+                Format::Csv => _ = csv::write(recording, records, out)?,
+            }
+        } else {
+            let matches = recording.count(&self.filter)?;
+            (self.has_match, count) = (self.has_match || matches > 0, matches.min(self.room));
         }
         (self.room, self.listed) = (self.room - count, self.listed + count);
         Ok(())

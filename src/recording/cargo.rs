@@ -11,41 +11,63 @@ const SLIM_VALUES: usize = 4;
 /// A mebibyte of captures, with room for their bookkeeping.
 const MAX_WEIGHT: usize = 3 << 19;
 
+/// A row of a few integers, at its site's own address.
+#[derive(Clone, Copy)]
+pub(crate) struct Slim {
+    pub(super) site: SiteId,
+    count: u8,
+    /// A bit for each value.
+    signed: u8,
+    fields: [FieldId; SLIM_VALUES],
+    pub bits: [u64; SLIM_VALUES],
+}
+
+impl Slim {
+    pub fn new(site: SiteId) -> Self {
+        Self { site, count: 0, signed: 0, fields: [FieldId(0); SLIM_VALUES], bits: [0; SLIM_VALUES] }
+    }
+
+    /// `None` if there is no room.
+    pub fn add(&mut self, field: FieldId, bits: u64, is_signed: bool) -> Option<()> {
+        let index = usize::from(self.count);
+        (*self.fields.get_mut(index)?, self.bits[index]) = (field, bits);
+        (self.count, self.signed) = (self.count + 1, self.signed | u8::from(is_signed) << index);
+        Some(())
+    }
+
+    pub(super) fn of(row: &Row) -> Option<Self> {
+        let mut slim = row.details.is_empty().then(|| Self::new(row.site))?;
+        for (field, value) in &row.values {
+            match *value {
+                Value::Unsigned(bits) => slim.add(*field, bits, false)?,
+                Value::Signed(number) => slim.add(*field, number as u64, true)?,
+                _ => return None,
+            }
+        }
+        Some(slim)
+    }
+
+    /// Each value's field and bits, and whether it is signed.
+    #[inline]
+    pub(super) fn values(&self) -> impl Iterator<Item = (FieldId, u64, bool)> {
+        let value = |index: usize| (self.fields[index], self.bits[index], self.signed >> index & 1 == 1);
+        (0..usize::from(self.count).min(SLIM_VALUES)).map(value)
+    }
+
+    pub(super) fn to_row(self, vcpu: u32, site: &Site) -> Row {
+        let value = |bits, is_signed| if is_signed { Value::Signed(bits as i64) } else { Value::Unsigned(bits) };
+        let values = self.values().map(|(field, bits, is_signed)| (field, value(bits, is_signed))).collect();
+        Row { values, ..Row::new(vcpu, self.site, site.addr, site.place) }
+    }
+}
+
 pub(super) enum Cargo {
-    /// A few integers at the site's own address.
-    Slim {
-        site: SiteId,
-        vcpu: u8,
-        count: u8,
-        signed: u8,
-        fields: [FieldId; SLIM_VALUES],
-        bits: [u64; SLIM_VALUES],
-    },
+    /// With its vCPU.
+    Slim(u8, Slim),
     Whole(Box<Row>),
 }
 
 impl Cargo {
-    #[inline]
-    pub fn slim(row: &Row) -> Option<Self> {
-        if !row.details.is_empty() || row.values.len() > SLIM_VALUES {
-            return None;
-        }
-        let (mut signed, mut fields, mut bits) = (0, [FieldId(0); SLIM_VALUES], [0; SLIM_VALUES]);
-        for (index, (field, value)) in row.values.iter().enumerate() {
-            fields[index] = *field;
-            bits[index] = match *value {
-                Value::Unsigned(bits) => bits,
-                Value::Signed(number) => {
-                    signed |= 1 << index;
-                    number as u64
-                }
-                _ => return None,
-            };
-        }
-        let (vcpu, count) = (row.vcpu.try_into().ok()?, row.values.len() as u8);
-        Some(Self::Slim { site: row.site, vcpu, count, signed, fields, bits })
-    }
-
     /// Takes the contents of `row`.
     pub fn whole(row: &mut Row) -> Self {
         if row.weight() > MAX_WEIGHT {
@@ -58,7 +80,7 @@ impl Cargo {
 
     pub fn site(&self) -> SiteId {
         match self {
-            Self::Slim { site, .. } => *site,
+            Self::Slim(_, slim) => slim.site,
             Self::Whole(row) => row.site,
         }
     }
@@ -71,24 +93,6 @@ impl Cargo {
     pub fn add_duration(&mut self, ns: u64) {
         if let Self::Whole(row) = self {
             row.details.push(Detail::Duration(ns));
-        }
-    }
-
-    /// Moves its contents to `row`.
-    #[inline]
-    pub fn unload(&mut self, at: &Site, row: &mut Row) {
-        match self {
-            Self::Whole(whole) => mem::swap(row, whole),
-            Self::Slim { site, vcpu, count, signed, fields, bits } => {
-                (row.vcpu, row.site, row.addr, row.place) = ((*vcpu).into(), *site, at.addr, at.place);
-                row.details.clear();
-                row.values.clear();
-                for (index, (field, bits)) in fields.iter().zip(*bits).enumerate().take((*count).into()) {
-                    let is_signed = *signed >> index & 1 == 1;
-                    row.values
-                        .push((*field, if is_signed { Value::Signed(bits as i64) } else { Value::Unsigned(bits) }));
-                }
-            }
         }
     }
 }

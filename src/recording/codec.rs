@@ -33,12 +33,24 @@ pub(super) fn decode<T: Decode<()>>(bytes: &[u8]) -> Result<T, Undecodable> {
 }
 
 /// Appends unsigned LEB128.
+#[inline]
 pub(super) fn put_number(out: &mut Vec<u8>, mut number: u64) {
     while number >= 0x80 {
         out.push(number as u8 | 0x80);
         number >>= 7;
     }
     out.push(number as u8);
+}
+
+/// The same at `at`, in a buffer with room for it. Returns where it ends.
+#[inline(always)]
+pub(super) fn put_number_at(out: &mut [u8], mut at: usize, mut number: u64) -> usize {
+    while number >= 0x80 {
+        out[at] = number as u8 | 0x80;
+        (at, number) = (at + 1, number >> 7);
+    }
+    out[at] = number as u8;
+    at + 1
 }
 
 pub(super) fn put_sized(out: &mut Vec<u8>, bytes: &[u8]) {
@@ -66,12 +78,14 @@ pub(super) fn take_sized<'a>(input: &mut &'a [u8]) -> Option<&'a [u8]> {
 }
 
 /// The step from `previous` to `next`, folded so that a small one in either direction is a small number.
+#[inline]
 pub(super) fn step(previous: &mut u64, next: u64) -> u64 {
     let difference = next.wrapping_sub(std::mem::replace(previous, next)) as i64;
     (difference << 1 ^ difference >> 63) as u64
 }
 
 /// The inverse of [`step`].
+#[inline]
 pub(super) fn follow(previous: &mut u64, step: u64) -> u64 {
     *previous = previous.wrapping_add(step >> 1 ^ (step & 1).wrapping_neg());
     *previous

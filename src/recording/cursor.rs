@@ -59,6 +59,8 @@ impl<'a> Cursor<'a> {
                 self.current = None;
             }
             let Some(frame) = self.remaining.split_off_first() else { return Ok(None) };
+            let total = recording.segments.len() as u64;
+            (recording.progress)(total - self.remaining.len() as u64, total);
             let summary = recording.summary(frame)?;
             if selection.may_be_in(&summary) && !self.is_all_evicted(&summary) {
                 self.current = Some((frame, Decoder::new(recording.body(frame)?)));

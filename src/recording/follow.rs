@@ -16,7 +16,7 @@ const GRACE: Duration = Duration::from_secs(3);
 ///
 /// It also says whether that is the last batch. Of a batch's accounts, only `recorded` means anything.
 pub(crate) fn follow(path: &Path, mut take: impl FnMut(&Recording, bool) -> Result<bool>) -> Result<Recording> {
-    let (mut recording, mut last_sign_of_life) = (Recording::open_as(path, true)?, Instant::now());
+    let (mut recording, mut last_sign_of_life) = (Recording::open_as(path, true, &|_| true)?, Instant::now());
     let mut wants_more = take(&recording, recording.closed)?;
     let mut length = 0;
     while wants_more && !recording.closed {
@@ -52,13 +52,13 @@ fn has_writer(file: &File) -> bool {
 /// Forgets the segments that have been read, and finds those after them.
 fn catch_up(recording: &mut Recording, length: u64) -> Result<()> {
     recording.segments.clear();
-    recording.scan(length, true)?;
+    recording.scan(length, true, &|_| true)?;
     recording.settle()
 }
 
 /// A run replaces its file to be rid of evicted records.
 fn reopen(path: &Path, old: &Recording) -> Result<Recording> {
-    let mut new = Recording::open_as(path, true)?;
+    let mut new = Recording::open_as(path, true, &|_| true)?;
     if new.run_id() != old.run_id() {
         bail!("another run has replaced {}; start again to follow that one", path.display());
     }

@@ -15,6 +15,9 @@ const HEAD_SIZE: usize = 32;
 /// The limit for a summary, and for a body both before and after compression.
 const MAX_PART: u32 = 64 << 20;
 
+/// One of zstd's quick levels, since jump probes can make rows as fast as it packs them.
+const LEVEL: i32 = -1;
+
 /// Catalog items. The summary is the frame's number among its kind.
 pub(super) const ITEMS: u32 = 1;
 /// A segment of rows.
@@ -59,6 +62,7 @@ fn head_checksum(offset: u64, head: &[u8]) -> u32 {
 }
 
 /// A frame's body, compressed.
+#[derive(Default)]
 pub(super) struct Body {
     stored: Vec<u8>,
     raw_size: usize,
@@ -66,7 +70,7 @@ pub(super) struct Body {
 
 impl Body {
     pub fn compress(raw: &[u8]) -> io::Result<Self> {
-        Ok(Self { stored: zstd::bulk::compress(raw, 1)?, raw_size: raw.len() })
+        Ok(Self { stored: zstd::bulk::compress(raw, LEVEL)?, raw_size: raw.len() })
     }
 
     pub fn expand(&self) -> Option<Vec<u8>> {

@@ -2,6 +2,7 @@
 
 use std::mem;
 use std::sync::{Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
@@ -47,6 +48,18 @@ pub(super) struct Waiting {
     closed: bool,
 }
 
+impl Waiting {
+    #[inline]
+    pub fn extend(&mut self, rows: impl Iterator<Item = Stamped>) {
+        if !self.closed {
+            let mut weight = 0;
+            self.rows.extend(rows.inspect(|(_, cargo)| weight += cargo.weight()));
+            self.weight += weight;
+            self.horizon = self.horizon.and(self.rows.last().map(|(time_ns, _)| *time_ns));
+        }
+    }
+}
+
 /// What the lanes held: each one's rows in order of time, and hits without a row.
 #[derive(Default)]
 pub(super) struct Batch {
@@ -76,39 +89,23 @@ impl Lanes {
         &self.lanes[(vcpu as usize).min(self.lanes.len() - 1)]
     }
 
-    /// Adds a row at the given time or now, with a duration if there is a time `since`, and returns its time.
-    ///
-    /// A lane that is filling up calls `wake`; a full one waits if `may_wait`.
+    /// Lets `add` put rows in a lane once that has room, and wakes the `drainer` as it fills up.
     #[inline]
-    pub fn push(
-        &self,
-        vcpu: u32,
-        mut cargo: Cargo,
-        (time_ns, since): (Option<u64>, Option<u64>),
-        wake: impl Fn(),
-        may_wait: impl Fn() -> bool,
-    ) -> u64 {
+    pub fn fill<T>(&self, vcpu: u32, drainer: &Thread, add: impl FnOnce(&mut Waiting) -> T) -> T {
         const RETRY: Duration = Duration::from_millis(2);
-        let (lane, weight) = (self.lane(vcpu), cargo.weight());
+        let lane = self.lane(vcpu);
         let mut waiting = lock(&lane.waiting);
-        // Its rows may be waiting for another lane's horizon, which wakes nobody as it moves.
-        while waiting.weight >= self.capacity && may_wait() {
-            wake();
+        // A subscriber that leaves a marker must not wait for its own thread.
+        while waiting.weight >= self.capacity && thread::current().id() != drainer.id() {
+            drainer.unpark();
+            // The rows may be waiting for another lane's horizon, which wakes nobody as it moves.
             waiting = lane.drained.wait_timeout(waiting, RETRY).unwrap_or_else(PoisonError::into_inner).0;
         }
-        // Stamped under the lock, so that `drain` finds every row that is older than its watermark.
-        let time_ns = time_ns.unwrap_or_else(|| self.now());
-        waiting.horizon = waiting.horizon.and(Some(time_ns));
-        if !waiting.closed {
-            since.into_iter().for_each(|since| cargo.add_duration(time_ns.saturating_sub(since)));
-            waiting.rows.push((time_ns, cargo));
-            let before = waiting.weight;
-            waiting.weight += weight;
-            if (before..waiting.weight).contains(&(self.capacity / 8)) {
-                wake();
-            }
+        let (before, result) = (waiting.weight, add(&mut waiting));
+        if (before..waiting.weight).contains(&(self.capacity / 8)) {
+            drainer.unpark();
         }
-        time_ns
+        result
     }
 
     /// Puts the lane's horizon at now, or takes it away. Returns the horizon.

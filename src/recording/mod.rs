@@ -29,6 +29,7 @@ mod timeline;
 mod writer;
 
 pub use account::{Account, SiteHits};
+pub(crate) use cargo::Slim;
 pub(crate) use catalog::{Catalog, Site};
 pub(crate) use cursor::{Cursor, Selection};
 pub(crate) use follow::follow;

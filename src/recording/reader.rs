@@ -43,7 +43,11 @@ pub struct Recording {
     accounts: Vec<Account>,
     pub(super) closed: bool,
     warnings: Vec<String>,
+    /// Is told, as a cursor moves on, how many segments lie behind it and how many there are.
+    pub(crate) progress: fn(u64, u64),
 }
+
+type Wanted<'a> = &'a dyn Fn(&Summary) -> bool;
 
 /// Unreadable bytes, and the last seq before them.
 struct Damage {
@@ -54,21 +58,26 @@ struct Damage {
 impl Recording {
     /// Opens and checks the file. A damaged or unfinished one opens with [`warnings`](Self::warnings).
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        Self::open_as(path.as_ref(), false)
+        Self::open_as(path.as_ref(), false, &|_| true)
     }
 
-    pub(super) fn open_as(path: &Path, is_live: bool) -> Result<Self> {
+    /// Checks only the segments that are `wanted`, and takes the others to be intact.
+    pub(crate) fn open_as(path: &Path, is_live: bool, wanted: Wanted<'_>) -> Result<Self> {
         let attempt = format!("cannot read {}", path.display());
         if !fs::metadata(path).context(&attempt)?.is_file() {
             bail!("{attempt}: it is not a regular file");
         }
         let file = File::open(path).context(&attempt)?;
         let length = file.metadata().context(&attempt)?.len();
-        Self::read(file, length, Some(path.into()), is_live)
+        Self::read_some(file, length, Some(path.into()), is_live, wanted)
     }
 
     /// Reads the first `length` bytes. A recording that `is_live` is expected to lack its end.
     pub(super) fn read(file: File, length: u64, path: Option<PathBuf>, is_live: bool) -> Result<Self> {
+        Self::read_some(file, length, path, is_live, &|_| true)
+    }
+
+    fn read_some(file: File, length: u64, path: Option<PathBuf>, is_live: bool, wanted: Wanted<'_>) -> Result<Self> {
         let mut recording = Self {
             file,
             scanned: (frame::PREAMBLE_SIZE, 0),
@@ -86,8 +95,9 @@ impl Recording {
             accounts: Vec::new(),
             closed: false,
             warnings: Vec::new(),
+            progress: |_, _| {},
         };
-        recording.scan(length, is_live).context(format_args!("cannot read {}", recording.name))?;
+        recording.scan(length, is_live, wanted).context(format_args!("cannot read {}", recording.name))?;
         if recording.has_holes {
             recording
                 .warnings
@@ -117,7 +127,7 @@ impl Recording {
     }
 
     /// Takes in the frames that it has not seen yet. The last one of a file that `is_live` may be half written.
-    pub(super) fn scan(&mut self, length: u64, is_live: bool) -> Result<()> {
+    pub(super) fn scan(&mut self, length: u64, is_live: bool, wanted: Wanted<'_>) -> Result<()> {
         frame::check_preamble(&self.file, length)?;
         // Real catalogs compress far less than this; one that is built to fill memory compresses more.
         let mut budget = (32 << 20) + length.saturating_mul(64);
@@ -126,7 +136,12 @@ impl Recording {
         let mut damage = Vec::new();
         while let Some(frame) = Frame::find(&self.file, searched, length)?.filter(|frame| frame.end() <= length) {
             searched = frame.end();
-            let (Some(summary), Some(body)) = (frame.summary(&self.file)?, frame.body(&self.file)?) else { continue };
+            let Some(summary) = frame.summary(&self.file)? else { continue };
+            let is_unwanted =
+                frame.kind == frame::ROWS && codec::decode(&summary).is_ok_and(|summary| !wanted(&summary));
+            let Some(body) = (if is_unwanted { Some(Body::default()) } else { frame.body(&self.file)? }) else {
+                continue;
+            };
             if frame.offset > intact {
                 damage.push(Damage { bytes: intact..frame.offset, after_seq: self.last_seq });
             }

@@ -8,7 +8,7 @@ use std::thread::{self, JoinHandle, Thread};
 use std::time::{Duration, Instant};
 use std::{io, mem};
 
-use super::cargo::Cargo;
+use super::cargo::{Cargo, Slim};
 use super::catalog::{Field, Item, Module, Site};
 use super::lanes::{Batch, HOST, Lanes};
 use super::model::*;
@@ -147,7 +147,7 @@ impl Recorder {
         self.shared.lanes.now()
     }
 
-    /// Stamps `row`, on its vCPU's thread. Like the next two, it blocks while the disk is behind.
+    /// Stamps `row`, on its vCPU's thread. Like the next three, it blocks while the disk is behind.
     pub fn record(&self, mut row: Row) {
         self.push(row.vcpu, Cargo::whole(&mut row), None, None);
     }
@@ -160,15 +160,25 @@ impl Recorder {
     /// Records a row at its site's address, at `time_ns` or now, and returns that time. `since` gives it a duration.
     pub fn record_hit(&self, row: &mut Row, time_ns: Option<u64>, since: Option<u64>) -> u64 {
         let vcpu = row.vcpu;
-        let cargo = Cargo::slim(row).filter(|_| since.is_none()).unwrap_or_else(|| Cargo::whole(row));
-        self.push(vcpu, cargo, time_ns, since)
+        let slim = Slim::of(row).filter(|_| since.is_none());
+        self.push(vcpu, slim.map_or_else(|| Cargo::whole(row), |slim| Cargo::Slim(vcpu as u8, slim)), time_ns, since)
     }
 
+    /// Records some rows, each with its time.
     #[inline]
-    fn push(&self, lane: u32, cargo: Cargo, time_ns: Option<u64>, since: Option<u64>) -> u64 {
-        // A subscriber that leaves a marker must not wait for its own thread.
-        let may_wait = || thread::current().id() != self.thread.id();
-        self.shared.lanes.push(lane, cargo, (time_ns, since), || self.thread.unpark(), may_wait)
+    pub fn record_slim(&self, vcpu: u32, rows: impl Iterator<Item = (u64, Slim)>) {
+        let rows = rows.map(|(time_ns, slim)| (time_ns, Cargo::Slim(vcpu as u8, slim)));
+        self.shared.lanes.fill(vcpu, &self.thread, |lane| lane.extend(rows));
+    }
+
+    fn push(&self, lane: u32, mut cargo: Cargo, time_ns: Option<u64>, since: Option<u64>) -> u64 {
+        self.shared.lanes.fill(lane, &self.thread, |lane| {
+            // Stamped under the lane's lock, so that a drain finds every row that is older than its watermark.
+            let time_ns = time_ns.unwrap_or_else(|| self.now());
+            since.into_iter().for_each(|since| cargo.add_duration(time_ns.saturating_sub(since)));
+            lane.extend([(time_ns, cargo)].into_iter());
+            time_ns
+        })
     }
 
     /// Holds back all later rows, since `vcpu` may come with rows from as far back as now. Returns that time.

@@ -1,10 +1,10 @@
 //! Rows as bytes. Each segment decodes by itself, and its summary lets a filter pass it by.
 
 use bincode::{Decode, Encode};
-use rustc_hash::FxHashMap;
 
+use super::cargo::Slim;
 use super::catalog::{Catalog, Site};
-use super::codec::{self, follow, put_number, put_sized, step, take_number, take_sized};
+use super::codec::{self, follow, put_number, put_number_at, put_sized, step, take_number, take_sized};
 use super::model::{FieldId, PlaceId, ProbeId, SiteId, StackId};
 use super::row::{Detail, Entry, Row};
 use super::timeline::Task;
@@ -76,6 +76,7 @@ impl Default for Previous {
 
 impl Previous {
     /// Fields that share a slot only compress less well.
+    #[inline]
     fn value(&mut self, vcpu: u32, field: FieldId) -> &mut u64 {
         &mut self.values[(field.0.wrapping_add(vcpu << 6) % 4096) as usize]
     }
@@ -87,7 +88,6 @@ pub(super) struct Encoder {
     row: Vec<u8>,
     previous: Previous,
     summary: Summary,
-    probes: FxHashMap<ProbeId, u32>,
 }
 
 impl Encoder {
@@ -98,21 +98,46 @@ impl Encoder {
     pub fn push(&mut self, entry: &Entry, site: &Site) {
         let Entry { seq, time_ns, ref row } = *entry;
         self.encode_row(row, site);
-        put_number(&mut self.body, HIT);
-        put_number(&mut self.body, seq.wrapping_sub(self.previous.seq));
-        put_number(&mut self.body, time_ns.wrapping_sub(self.previous.time_ns));
+        for number in self.begin((seq, time_ns), row.vcpu, row.addr, site) {
+            put_number(&mut self.body, number);
+        }
         put_sized(&mut self.body, &self.row);
-        (self.previous.seq, self.previous.time_ns) = (seq, time_ns);
+    }
 
+    /// The same bytes as [`Self::push`] gives, written in one pass.
+    #[inline]
+    pub fn push_slim(&mut self, stamp: (u64, u64), vcpu: u32, slim: &Slim, site: &Site) {
+        /// So little that the row's size is a number of one byte.
+        const ROOM: usize = 128;
+        let (head, start) = (self.begin(stamp, vcpu, site.addr, site), self.body.len());
+        self.body.extend_from_slice(&[0; ROOM]);
+        let Some(out) = self.body.last_chunk_mut::<ROOM>() else { return };
+        let size_at = head.into_iter().fold(0, |at, number| put_number_at(out, at, number));
+        let mut end = put_number_at(out, size_at + 1, vcpu.into());
+        end = put_number_at(out, end, slim.site.0.into());
+        for (field, bits, is_signed) in slim.values() {
+            end = put_number_at(out, end, u64::from(field.0) << 3 | if is_signed { SIGNED } else { UNSIGNED });
+            end = put_number_at(out, end, step(self.previous.value(vcpu, field), bits));
+        }
+        out[size_at] = (end - size_at - 1) as u8;
+        self.body.truncate(start + end);
+    }
+
+    /// Adds a row to the summary, and gives the numbers that come before its size.
+    #[inline(always)]
+    fn begin(&mut self, (seq, time_ns): (u64, u64), vcpu: u32, addr: VirtAddr, site: &Site) -> [u64; 3] {
         let summary = &mut self.summary;
-        for (range, number) in
-            [(&mut summary.seq, seq), (&mut summary.time_ns, time_ns), (&mut summary.addr, row.addr.0)]
-        {
+        for (range, number) in [(&mut summary.seq, seq), (&mut summary.time_ns, time_ns), (&mut summary.addr, addr.0)] {
             *range = (range.0.min(number), range.1.max(number));
         }
-        summary.vcpus |= 1 << row.vcpu.min(63);
+        summary.vcpus |= 1 << vcpu.min(63);
         summary.phases |= 1 << site.phase as u32;
-        *self.probes.entry(site.probe).or_default() += 1;
+        match summary.probes.last_mut() {
+            Some((probe, rows)) if *probe == site.probe => *rows += 1,
+            _ => summary.probes.push((site.probe, 1)),
+        }
+        let since = |previous: &mut u64, number: u64| number.wrapping_sub(std::mem::replace(previous, number));
+        [HIT, since(&mut self.previous.seq, seq), since(&mut self.previous.time_ns, time_ns)]
     }
 
     fn encode_row(&mut self, row: &Row, site: &Site) {
@@ -168,8 +193,9 @@ impl Encoder {
     }
 
     pub fn finish(mut self) -> (Summary, Vec<u8>) {
-        self.summary.probes.extend(self.probes);
         self.summary.probes.sort_unstable();
+        let runs = self.summary.probes.chunk_by(|a, b| a.0 == b.0);
+        self.summary.probes = runs.map(|runs| (runs[0].0, runs.iter().map(|(_, rows)| rows).sum())).collect();
         (self.summary, self.body)
     }
 }

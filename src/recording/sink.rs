@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use rustc_hash::FxHashMap;
 
+use super::cargo::Cargo;
 use super::catalog::{Catalog, Item, Totals};
 use super::lanes::Batch;
 use super::model::{End, Header, ModuleId, SiteId};
@@ -67,12 +68,17 @@ impl Sink {
         if flush {
             self.write_totals()?;
         }
-        let mut entry = Entry::default();
         batch.try_for_each(|time_ns, cargo| -> io::Result<()> {
             let Some(site) = self.catalog.sites.get(&cargo.site()) else { return Ok(()) };
             self.last_seq += 1;
-            (entry.seq, entry.time_ns) = (self.last_seq, time_ns);
-            cargo.unload(site, &mut entry.row);
+            let row = match cargo {
+                Cargo::Slim(vcpu, slim) if self.outbox.is_none() => {
+                    return self.writer.slim_row((self.last_seq, time_ns), (*vcpu).into(), slim, site);
+                }
+                Cargo::Slim(vcpu, slim) => slim.to_row((*vcpu).into(), site),
+                Cargo::Whole(row) => std::mem::take(&mut **row),
+            };
+            let entry = Entry { seq: self.last_seq, time_ns, row };
             if let Some(outbox) = &mut self.outbox {
                 outbox.push(Record::new(&entry, site, &self.catalog));
             }

@@ -3,6 +3,7 @@
 use std::io::{self, Write};
 use std::mem;
 
+use super::cargo::Slim;
 use super::catalog::{Item, Site};
 use super::codec;
 use super::frame::{self, Body};
@@ -40,6 +41,13 @@ impl<W: Write> Writer<W> {
 
     pub fn row(&mut self, entry: &Entry, site: &Site) -> io::Result<()> {
         self.rows.push(entry, site);
+        if self.rows.size() >= FRAME_TARGET { self.flush() } else { Ok(()) }
+    }
+
+    /// As [`Self::row`], given the seq and the time.
+    #[inline]
+    pub fn slim_row(&mut self, stamp: (u64, u64), vcpu: u32, slim: &Slim, site: &Site) -> io::Result<()> {
+        self.rows.push_slim(stamp, vcpu, slim, site);
         if self.rows.size() >= FRAME_TARGET { self.flush() } else { Ok(()) }
     }
 

@@ -4,7 +4,7 @@ use std::ops::{Bound, RangeBounds, RangeInclusive};
 
 use super::matcher::Matcher;
 use crate::error::Result;
-use crate::recording::{Cursor, Phase, Record, Recording};
+use crate::recording::{Cursor, Phase, Record, Recording, Summary};
 
 /// Which records are wanted: those that pass every test, or all of them if there is none.
 ///
@@ -46,6 +46,17 @@ fn inclusive<T: Copy + Into<u64>>(range: impl RangeBounds<T>) -> RangeInclusive<
 }
 
 impl Filter {
+    /// False only if a segment lies outside the filter's ranges of seq and time.
+    pub(crate) fn may_reach(&self, summary: &Summary) -> bool {
+        let meets = |span: &RangeInclusive<u64>, (least, greatest)| *span.start() <= greatest && least <= *span.end();
+        let may_pass = |test: &Test| match test {
+            Test::Seq(span) => meets(span, summary.seq),
+            Test::Time(span) => meets(span, summary.time_ns),
+            _ => true,
+        };
+        self.any || self.invert || self.tests.iter().all(may_pass)
+    }
+
     /// The filter that every record passes.
     pub fn new() -> Self {
         Self::default()

@@ -45,7 +45,7 @@ impl Tracer {
         if let Some(taken) = modules.iter().find(|module| !names.insert(module.name.clone())) {
             bail!("there is a module called `{}` already; choose another name", taken.name);
         }
-        let plans = modules.iter().map(|module| plan::plan_module(module, &self.engine.program, &self.guest));
+        let plans = modules.iter().map(|module| plan::plan_module(module, &self.engine.terrain, &self.guest));
         let plans = plans.collect::<Result<Vec<_>>>()?;
         self.check_debug_registers(&plans)?;
         let was_paused = self.is_paused();

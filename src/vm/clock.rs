@@ -70,6 +70,7 @@ impl Clock {
 
 impl Reading {
     /// The time of `tsc`, which was a moment ago.
+    #[inline]
     pub fn time_of(&self, tsc: u64) -> u64 {
         let age = (u128::from(self.tsc.saturating_sub(tsc)) * u128::from(self.ns_per_tick)) >> 32;
         self.ns.saturating_sub(age.try_into().unwrap_or(u64::MAX))

@@ -25,6 +25,8 @@ pub(crate) enum Access {
 pub(crate) struct Ram {
     memory: GuestMemoryMmap,
     aliases: Vec<Alias>,
+    /// Where the region at address 0 is mapped, and its size.
+    low: (usize, u64),
 }
 
 /// KVM's mapping of one region.
@@ -76,7 +78,8 @@ impl Ram {
                 .push(GuestRegionMmap::new(mapping, GuestAddress(range.start.0)).ok_or_else(|| Error::new(ATTEMPT))?);
             aliases.push(alias);
         }
-        Ok(Self { memory: GuestMemoryMmap::from_regions(regions).context(ATTEMPT)?, aliases })
+        let low = regions.first().map_or((0, 0), |region| (region.as_ptr() as usize, region.size() as u64));
+        Ok(Self { low, memory: GuestMemoryMmap::from_regions(regions).context(ATTEMPT)?, aliases })
     }
 
     pub fn contains(&self, addr: PhysAddr) -> bool {
@@ -114,7 +117,17 @@ impl Ram {
 }
 
 impl Memory for Ram {
+    #[inline]
     fn read(&self, addr: PhysAddr, bytes: &mut [u8]) -> bool {
+        // Page walks make most reads, and the general way costs them several times over.
+        if let Ok(word) = <&mut [u8; 8]>::try_from(&mut *bytes)
+            && addr.0 < self.low.1
+            && addr.0.is_multiple_of(8)
+        {
+            // SAFETY: the word is aligned, and lies in a mapping of whole pages that lasts as long as `self.memory`.
+            *word = unsafe { ((self.low.0 + addr.0 as usize) as *const u64).read_volatile() }.to_le_bytes();
+            return true;
+        }
         self.memory.get_slice(GuestAddress(addr.0), bytes.len()).is_ok_and(|slice| slice.read_slice(bytes, 0).is_ok())
     }
 

@@ -156,7 +156,7 @@ impl<'vm> Vcpu<'vm> {
             self.cpu.is_protected() && matches!(vector, 8 | 10..=14 | 17 | 21)
         };
         let error_code =
-            x86::paging::read_int(&self.cpu, &self.vm.ram, self.cpu.stack_top(), 4).filter(|_| has_error_code);
+            has_error_code.then(|| x86::paging::read_int(&self.cpu, &self.vm.ram, self.cpu.stack_top(), 4)).flatten();
         if let Some(interrupted) = tables::interrupted(&self.cpu, &self.vm.ram, has_error_code) {
             self.cpu = interrupted;
         }

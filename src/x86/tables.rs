@@ -77,9 +77,17 @@ pub(crate) fn handler(cpu: &Cpu, memory: &impl Memory, vector: u8) -> Option<Vir
 /// The registers that were interrupted, given those at the first instruction of a handler.
 pub(crate) fn interrupted(cpu: &Cpu, memory: &impl Memory, has_error_code: bool) -> Option<Cpu> {
     let width = if cpu.is_protected() { cpu.bitness() } else { Bitness::Bits16 };
-    let first = usize::from(has_error_code);
+    let (first, mut frame) = (usize::from(has_error_code), [0; 5 * 8]);
+    let start = cpu.stack_top() + (first * width.word()) as u64;
+    let readable = paging::read_some(cpu, memory, start, &mut frame[..5 * width.word()]);
     let slot = |index: usize| {
-        paging::read_int(cpu, memory, cpu.stack_top() + ((first + index) * width.word()) as u64, width.word())
+        Some(
+            frame[..readable]
+                .chunks_exact(width.word())
+                .nth(index)?
+                .iter()
+                .rfold(0, |word, byte| word << 8 | u64::from(*byte)),
+        )
     };
     let mut before = cpu.clone();
     let code = segment(cpu, memory, slot(1)? as u16)?;

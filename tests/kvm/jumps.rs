@@ -11,6 +11,7 @@ pub fn tests() -> Vec<Trial> {
     tests![
         conditions_agree_with_the_guests_own_arithmetic[Ring0, Ring3],
         records_are_those_of_traps["before", "after", "both", "call", "blocks"],
+        plain_integers_are_those_of_traps,
         tight_spots_are_left_intact[Ring0, Ring3],
         a_crash_in_a_moved_instruction_names_its_own_address,
         interrupts_and_nmis_hit_the_same_site,
@@ -68,6 +69,16 @@ fn records_are_those_of_traps(when: &str) {
     assert_eq!((found.len(), &jumped.stdout), (expected.len(), &trapped.stdout));
     assert_eq!(trapped.probe("all")["mechanism"], "trap");
     assert_contains(jumped.probe("all")["mechanism"].as_str().unwrap(), &["jump"]);
+}
+
+fn plain_integers_are_those_of_traps() {
+    let lists = ["'rsi', 'edi', 'i8(rcx)', 'i16(dx)'", "'i32[limit]', 'u8[limit + 3]', 'rsp'", "'dh', 'i64(esi)'", ""];
+    let add = |guest: Guest, (index, list)| guest.probe(format!("at = 'site_{index}', capture = [{list}]"));
+    let guest = lists.into_iter().enumerate().fold(Guest::plain("tests_conditions", Ring3), add);
+    let [trapped, jumped] = ["trap", "jump"].map(|mechanism| guest.clone().flag("--mechanism", mechanism).passes());
+    let values = |run: &Run| Vec::from_iter(run.records().iter().map(|record| (record.addr, record.values.clone())));
+    assert_eq!(values(&jumped), values(&trapped));
+    assert_eq!(jumped.records().len() as u64, 4 * jumped.said("visits"));
 }
 
 fn tight_spots_are_left_intact(ring: Ring) {

@@ -165,14 +165,22 @@ fn check_opens(run: &Run, each: u64, vcpus: usize) {
 
 /// The guest has copied its /proc/kallsyms to `disk`.
 fn check_symbols(run: &Run, kernel: &str, disk: &Path) {
-    let listing = run.ask(&["check", "--list-symbols", built(kernel).join("vmlinuz").to_str().unwrap()]);
-    let ours = BTreeSet::from_iter(listing.lines().map(|line| line.split_once(' ').unwrap()));
+    let listing = run.ask(&["symbols", built(kernel).join("vmlinuz").to_str().unwrap()]);
+    let mut ours = HashMap::<_, Vec<_>>::new();
+    for (addr, rest) in listing.lines().filter_map(|line| line.strip_prefix("0x")?.split_once(' ')) {
+        ours.entry(addr).or_default().push(rest);
+    }
     let kallsyms = std::fs::read_to_string(disk).unwrap();
     // Modules have a tag, and per-CPU offsets are no addresses.
     let core = kallsyms.lines().filter(|line| line.starts_with('f') && !line.contains('['));
     let theirs = BTreeSet::from_iter(core.map(|line| (&line[..16], &line[19..])));
+    for (addr, name) in &theirs {
+        // A function's name stands in its declaration.
+        let has_name = |row: &&str| row.split([' ', '*', '(']).any(|word| word == *name);
+        assert!(ours.get(addr).is_some_and(|rows| rows.iter().any(has_name)), "{addr} {name}: {:?}", ours.get(addr));
+    }
     assert!(theirs.len() > 50_000);
-    assert_eq!(Vec::from_iter(ours.symmetric_difference(&theirs).take(20)), [&("", ""); 0]);
+    assert_eq!(ours.values().map(Vec::len).sum::<usize>(), theirs.len());
 }
 
 fn check_pairs(run: &Run) {

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use iced_x86::Instruction;
 
 use super::Annex;
+use super::shortcut::Shortcut;
 use crate::addr::PhysAddr;
 use crate::probe::live::{Engine, Firing, Hook, Logged};
 use crate::probe::plan::Needs;
@@ -25,6 +26,9 @@ pub(super) const SAVED: u64 = 16;
 pub(super) const SPILLED: u64 = 128;
 /// Words that count hits with no record. They fill the first quarter, and entries the rest.
 pub(super) const COUNTERS: u64 = 512;
+
+/// How many entries of one kind go to the recorder together.
+const RUN: usize = 1024;
 
 pub(super) fn entries(annex: &Annex) -> u64 {
     annex.log_size / 4
@@ -52,6 +56,7 @@ pub(crate) struct Event {
     pub hooks: Vec<Arc<Hook>>,
     pub needs: Needs,
     pub half: Half,
+    pub(super) shortcut: Option<Shortcut>,
 }
 
 impl Event {
@@ -65,8 +70,7 @@ impl Event {
     }
 
     pub(super) fn size(&self) -> u64 {
-        let Needs { registers, flags, top_of_stack, loads } = &self.needs;
-        8 * (2 + u64::from(registers.count_ones()) + u64::from(*flags) + u64::from(*top_of_stack) + loads.len() as u64)
+        8 * (2 + self.needs.words() as u64)
     }
 }
 
@@ -129,6 +133,17 @@ impl Log {
                 self.events.extend_from_slice(&lock(&engine.jumps.built).events[self.events.len()..]);
             }
             let event = self.events.get(number)?;
+            if let Some(shortcut) = event.shortcut.as_ref().filter(|_| replay.has_nothing_to_add(event)) {
+                let entries = words.chunks_exact(event.size() as usize / 8).take(RUN);
+                let run = entries.take_while(|entry| u64::from_le_bytes(entry[1]) == number as u64).count();
+                let entries = words.split_off(..run.max(1) * event.size() as usize / 8)?;
+                let rows = entries.chunks_exact(event.size() as usize / 8).map(|entry| {
+                    time_ns = reading.time_of(u64::from_le_bytes(entry[0])).max(time_ns);
+                    (time_ns, shortcut.record(&entry[2..]))
+                });
+                engine.recorder.record_slim(vcpu.index, rows);
+                continue;
+            }
             let mut logged = words.split_off(..event.size() as usize / 8)?[2..].iter();
             let mut next = || logged.next().map_or(0, |word| u64::from_le_bytes(*word));
             event.registers().for_each(|index| cpu.general[index] = next());

@@ -10,6 +10,7 @@ mod condition;
 mod frame;
 mod log;
 mod promote;
+mod shortcut;
 mod stub;
 
 use std::ops::Range;

@@ -9,6 +9,7 @@ use iced_x86::{Code, FlowControl, Instruction};
 use super::assembler::{Assembler, Label, at, emit};
 use super::frame::{Frame, fetch_variable};
 use super::log::{self, COUNTERS, Event, Half, LENGTH};
+use super::shortcut::Shortcut;
 use super::{Annex, Built, condition};
 use crate::addr::VirtAddr;
 use crate::probe::live::Hook;
@@ -122,17 +123,19 @@ impl Builder<'_> {
         let has_two_halves = waits && instruction.flow_control() == FlowControl::Next;
         needs.flags |= waits && instruction.is_jcc_short_or_near();
         needs.top_of_stack |= waits && instruction.flow_control() == FlowControl::Return;
-        let event = |half| Event { instruction: *instruction, hooks: hooks.into(), needs: needs.clone(), half };
+        let event =
+            |half| Event { instruction: *instruction, hooks: hooks.into(), needs: needs.clone(), half, shortcut: None };
 
         frame.open(&mut self.code, needs.flags, refusals.refused);
         let done = self.code.label();
-        let is_settled = if let [hook] = hooks { self.settle(hook, done) } else { false };
-        if !is_settled {
+        let sifted = hooks.first().filter(|hook| hooks.len() == 1 && self.sift(hook, done));
+        if !sifted.is_some_and(|hook| hook.probe.spec.count_only) {
             let room = log::capacity(self.annex) - 2 * event(Half::Whole).size();
             emit!(self.code, Mov_r32_rm32, ECX, at(RBX, LENGTH));
             emit!(self.code, Cmp_rm32_imm32, ECX, room as u32);
             self.code.branch(Code::Ja_rel32_64, refusals.full);
-            self.log(event(if has_two_halves { Half::First } else { Half::Whole }))?;
+            let shortcut = sifted.and_then(|hook| Shortcut::of(hook, &needs));
+            self.log(Event { shortcut, ..event(if has_two_halves { Half::First } else { Half::Whole }) })?;
         }
         let mut copy = None;
         if has_two_halves {
@@ -148,15 +151,15 @@ impl Builder<'_> {
         Some(copy.unwrap_or_else(|| self.copy(instruction)))
     }
 
-    /// Counts the hits of `hook` that get no record, and sends them to `done`. True if that is all of them.
-    fn settle(&mut self, hook: &Hook, done: Label) -> bool {
+    /// Counts the hits of `hook` that get no record, and sends them to `done`. False if that is left to the host.
+    fn sift(&mut self, hook: &Hook, done: Label) -> bool {
         let (frame, condition) = (Frame(self.annex), hook.point.captures.condition.as_ref());
         let is_compiled = |condition| condition::compile(condition, frame, &mut Assembler::default()).is_some();
-        let can_settle = hook.point.jump.as_ref().is_ok_and(|jump| jump.is_independent)
+        let can_sift = hook.point.jump.as_ref().is_ok_and(|jump| jump.is_independent)
             && hook.probe.module.takes_every_hit()
             && self.built.counters.len() + 2 <= log::counters(self.annex)
             && condition.is_none_or(is_compiled);
-        let Some(site) = hook.first.filter(|_| can_settle) else { return false };
+        let Some(site) = hook.first.filter(|_| can_sift) else { return false };
         if let Some(condition) = condition {
             let holds = self.code.label();
             condition::compile(condition, frame, &mut self.code);
@@ -169,7 +172,7 @@ impl Builder<'_> {
         if hook.probe.spec.count_only {
             self.count(site, Unrecorded::Counted);
         }
-        hook.probe.spec.count_only
+        true
     }
 
     fn count(&mut self, site: SiteId, why: Unrecorded) {

@@ -42,6 +42,10 @@ pub(super) struct Context {
 }
 
 impl Context {
+    pub fn is_empty(&self) -> bool {
+        self.running.task.is_none() && self.ranges.is_empty() && self.correlations.is_empty()
+    }
+
     pub fn stamp(&self, row: &mut Row) {
         row.details.extend(self.running.task.clone().map(Detail::Task));
         row.details.extend(self.ranges.back().cloned().map(Detail::Range));

@@ -40,6 +40,11 @@ impl Drop for Replay<'_, '_> {
 }
 
 impl Replay<'_, '_> {
+    /// Whether the records of `event` would be just their captures.
+    pub fn has_nothing_to_add(&self, event: &Event) -> bool {
+        self.firing.context.is_empty() && event.hooks.iter().all(|hook| hook.probe.module.is_enabled())
+    }
+
     /// `cpu` has the registers that `event` logs.
     pub fn fire(&mut self, event: &Event, cpu: &mut Cpu, logged: Logged<'_>) {
         let (firing, instruction) = (&mut *self.firing, &event.instruction);

@@ -31,6 +31,14 @@ impl Needs {
         captures.condition.iter().chain(values).try_for_each(|expr| self.add_expr(expr, terrain))
     }
 
+    /// How many words that is in a log.
+    pub fn words(&self) -> usize {
+        self.registers.count_ones() as usize
+            + usize::from(self.flags)
+            + usize::from(self.top_of_stack)
+            + self.loads.len()
+    }
+
     pub fn merge(&mut self, other: &Self) {
         self.registers |= other.registers;
         self.flags |= other.flags;
