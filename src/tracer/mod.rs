@@ -98,15 +98,19 @@ impl Tracer {
 
     /// Sends `input` to the guest's serial port, waiting while its FIFO is full. False if the run ended first.
     pub fn send_serial(&self, mut input: &[u8]) -> bool {
-        let vm = &self.engine.vm;
+        const BRIEF: Duration = Duration::from_millis(1);
+        const LONGEST: Duration = Duration::from_millis(200);
+        let (vm, mut pause) = (&self.engine.vm, BRIEF);
         loop {
-            if self.engine.program.image.protocol != Protocol::Linux || vm.devices.serial.is_open() {
-                input = &input[vm.devices.serial.receive(input)..];
-            }
+            let is_ready = self.engine.program.image.protocol != Protocol::Linux || vm.devices.serial.is_open();
+            let taken = if is_ready { vm.devices.serial.receive(input) } else { 0 };
+            input = &input[taken..];
             if input.is_empty() || vm.crew.has_ended() {
                 return input.is_empty();
             }
-            std::thread::sleep(Duration::from_millis(1));
+            // Waking often would slow a guest that shares its CPU with this thread.
+            pause = if taken > 0 { BRIEF } else { LONGEST.min(pause + pause / 2) };
+            std::thread::sleep(pause);
         }
     }
 

@@ -51,13 +51,18 @@ impl std::fmt::Display for Ring {
 }
 
 thread_local! {
-    /// Whether probes that name no mechanism are to be traps: in the tests being listed, and then in the one that runs.
-    static TRAPS_ONLY: Cell<bool> = const { Cell::new(false) };
+    /// For probes that name no mechanism: in the tests that are being listed, and then in the one that runs.
+    static MECHANISM: Cell<Option<&'static str>> = const { Cell::new(None) };
 }
 
-/// Each of the tests as it is, with `auto`, and once more with `trap`.
-pub fn with_traps_too(tests: fn() -> Vec<Trial>) -> Vec<Trial> {
-    [true, false].into_iter().flat_map(|traps_only| (TRAPS_ONLY.set(traps_only), tests()).1).collect()
+/// Each of the tests twice, with its name ending in `::by_trap` and in `::by_auto`.
+pub fn by_each_mechanism(tests: fn() -> Vec<Trial>) -> Vec<Trial> {
+    let all = ["trap", "auto"].map(|mechanism| {
+        MECHANISM.set(Some(mechanism));
+        tests()
+    });
+    MECHANISM.set(None);
+    all.into_iter().flatten().collect()
 }
 
 struct Skipped(String);
@@ -71,11 +76,11 @@ pub fn skip_unless(can: bool, reason: &str) {
 
 /// A test that fails by panicking, and is skipped on a host without KVM unless it boots nothing.
 pub fn test(name: impl Into<String>, body: impl FnOnce() + Send + 'static) -> Trial {
-    let traps_only = TRAPS_ONLY.get();
-    let name = name.into() + if traps_only { "::traps_only" } else { "" };
+    let mechanism = MECHANISM.get();
+    let name = name.into() + &mechanism.map(|mechanism| format!("::by_{mechanism}")).unwrap_or_default();
     let needs_kvm = !name.starts_with("bad_input::");
     Trial::ignorable_test(name, move || {
-        TRAPS_ONLY.set(traps_only);
+        MECHANISM.set(mechanism);
         let outcome = panic::catch_unwind(AssertUnwindSafe(|| {
             if needs_kvm {
                 skip_unless(

@@ -26,32 +26,32 @@ mod sites;
 mod vcpus;
 mod zlib;
 
-use harness::with_traps_too;
+use harness::by_each_mechanism;
 
 fn main() {
     let tests = [
         bad_input::tests(),
         boot::tests(),
-        with_traps_too(calls::tests),
-        with_traps_too(captures::tests),
-        with_traps_too(changing_code::tests),
+        by_each_mechanism(calls::tests),
+        by_each_mechanism(captures::tests),
+        by_each_mechanism(changing_code::tests),
         control::tests(),
         disk::tests(),
         endings::tests(),
         exceptions::tests(),
-        with_traps_too(flow::tests),
+        by_each_mechanism(flow::tests),
         hostile::tests(),
-        with_traps_too(instructions::tests),
+        by_each_mechanism(instructions::tests),
         interruptions::tests(),
         jumps::tests(),
         library::tests(),
         linux::tests(),
-        with_traps_too(modules::tests),
+        by_each_mechanism(modules::tests),
         paging::tests(),
-        with_traps_too(saturation::tests),
+        by_each_mechanism(saturation::tests),
         sites::tests(),
-        with_traps_too(vcpus::tests),
-        with_traps_too(zlib::tests),
+        by_each_mechanism(vcpus::tests),
+        by_each_mechanism(zlib::tests),
     ];
     libtest_mimic::run(&libtest_mimic::Arguments::from_args(), tests.into_iter().flatten().collect()).exit();
 }

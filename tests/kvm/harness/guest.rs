@@ -7,7 +7,7 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
-use super::{Process, Ring, Run, TRAPS_ONLY, built, guestflow, skip_unless};
+use super::{MECHANISM, Process, Ring, Run, built, guestflow, skip_unless};
 
 /// The exit code of a guest that finds the CPU lacking.
 const SKIPPED: i32 = 77;
@@ -90,8 +90,9 @@ impl Guest {
 
         let mut command = guestflow();
         command.current_dir(&folder).arg("run").arg(&self.image).args(&self.args);
-        if TRAPS_ONLY.get() && !self.probes.iter().any(|keys| keys.contains("mechanism")) {
-            command.args(["--mechanism", "trap"]);
+        if let Some(mechanism) = MECHANISM.get().filter(|_| !self.probes.iter().any(|keys| keys.contains("mechanism")))
+        {
+            command.args(["--mechanism", mechanism]);
         }
         let mut process = Process::start_with(command.args(["-c", "probes.toml", "--timeout", self.timeout]), adjust);
         process.send(&self.input);

@@ -99,7 +99,8 @@ impl Terrain {
             while !run.is_empty() {
                 let enough = (1..run.len()).find(|count| length(&run[..*count]) >= JUMP_LENGTH);
                 // A rest that is too short by itself stays with the instructions before it.
-                let is_long = |rest: &[Instruction]| length(&rest[..rest.len().min(5)]) >= JUMP_LENGTH;
+                let is_long =
+                    |rest: &[Instruction]| rest.len() as u64 >= JUMP_LENGTH || self.bytes(rest, &is_landing).is_some();
                 let (taken, rest) = run.split_at(enough.filter(|count| is_long(&run[*count..])).unwrap_or(run.len()));
                 let bytes = self.bytes(taken, &is_landing);
                 spans.extend(bytes.map(|bytes| Arc::new(Span { instructions: taken.into(), bytes, has_steady_stack })));
