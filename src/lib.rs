@@ -35,6 +35,7 @@ mod files;
 mod hit;
 mod image;
 mod probe;
+pub mod pt;
 mod recording;
 mod report;
 mod symbols;
@@ -49,7 +50,7 @@ mod vm;
 mod x86;
 
 pub use addr::{PhysAddr, VirtAddr};
-pub use config::{Config, CpuMode, Guest, Mechanism, Module, Probe, Ring, When};
+pub use config::{Config, CpuMode, Flow, Guest, Mechanism, Module, Probe, Ring, When};
 pub use error::{Error, Result};
 pub use hit::{CallbackResult, Hit};
 #[cfg(feature = "kvm")]

@@ -23,10 +23,11 @@ const PAGES: &[(&str, &str, bool)] = &[
     ("docs/tutorial.md", RELAY, true),
     ("docs/live.md", RELAY, true),
     ("docs/exports.md", "guestflow demo", true),
+    ("docs/branch-traces.md", KERNEL, false),
     ("docs/reports.md", "guestflow demo && mv demo.gflow trace.gflow", true),
 ];
 /// The pages whose probe files are for kernel.elf.
-const PROBE_FILES: &[&str] = &["README.md", "docs/probes.md", "docs/exports.md"];
+const PROBE_FILES: &[&str] = &["README.md", "docs/probes.md", "docs/exports.md", "docs/branch-traces.md"];
 
 fn main() {
     let commands = PAGES.iter().map(|&(page, setup, is_fixed)| {

@@ -28,7 +28,7 @@ pub(super) struct Args {
 
 impl Args {
     pub fn run(self) -> Result<u8> {
-        let recording = super::open(&self.recording)?;
+        let recording = super::open_calls(&self.recording)?;
         let tree = self.depth.into_iter().fold(CallTree::new(self.filters.into()), CallTree::depth);
         let tree = self.function.into_iter().fold(tree, CallTree::function).within(super::print::width());
         super::to_stdout(|out| {

@@ -29,8 +29,16 @@ impl Args {
     pub fn run(self) -> Result<u8> {
         let config = self.setup.into_config()?;
         let program = std::sync::Arc::new(Program::load(&config.guest)?);
-        let plans = plan::plan(&config, &plan::Terrain::new(&config.guest, &program).into())?;
+        let plans = plan::plan(&config, &plan::Terrain::of(&config, &program).into())?;
+        let flow = plan::FlowPlan::new(&config, &program)?;
         super::to_stdout(|out| {
+            if let Some(flow) = &flow {
+                writeln!(out, "branch trace:")?;
+                for range in flow.spans.iter().map(|span| &span.range) {
+                    let label = program.label(range.start).unwrap_or_default();
+                    writeln!(out, "  {}..{}  {}", range.start, range.end + u64::MAX, printable(&label))?;
+                }
+            }
             for module in &plans {
                 for probe in &module.probes {
                     list(&module.spec.name, probe, &probe.planner.program, out)?;

@@ -7,6 +7,7 @@ use serde_json::json;
 use super::FAILURE;
 use crate::config::Ring;
 use crate::error::Result;
+use crate::probe::flow::{self, Source};
 use crate::units;
 use crate::vm::host::{self, Behaviour, Route};
 
@@ -38,10 +39,20 @@ fn print_json(found: &Result<[Behaviour; 2]>, out: &mut dyn Write) -> Result<()>
             "hardware_breakpoints": kernel.has_hardware_breakpoints,
             "hardware_breakpoints_ring3": user.has_hardware_breakpoints,
             "emulates_ring0": emulates_ring_0(kernel),
+            "flow_sources": flow::sources().map(|source| source_json(&*source)),
         }),
         Err(error) => json!({ "kvm": false, "problem": error.to_string() }),
     };
     Ok(writeln!(out, "{findings}")?)
+}
+
+fn source_json(source: &dyn Source) -> serde_json::Value {
+    let settings = source.schema().iter().map(|setting| {
+        let (least, most) = setting.range;
+        json!({"name": setting.name, "about": setting.about, "default": setting.default, "min": least, "max": most})
+    });
+    let problem = source.check().err().map(|error| error.to_string());
+    json!({"name": source.name(), "works": problem.is_none(), "problem": problem, "settings": Vec::from_iter(settings)})
 }
 
 fn print_text(found: &Result<[Behaviour; 2]>, out: &mut dyn Write) -> Result<()> {
@@ -62,7 +73,12 @@ fn print_text(found: &Result<[Behaviour; 2]>, out: &mut dyn Write) -> Result<()>
         let breakpoints = if behaviour.has_hardware_breakpoints { "work" } else { "do not fire" };
         writeln!(out, "ring {ring}  traps by {}, {cost} an exit; hardware breakpoints {breakpoints}", behaviour.route)?;
     }
+    for source in flow::sources() {
+        let state = source.check().map_or_else(|why| format!("cannot be used: {why}"), |()| "can be used".into());
+        writeln!(out, "flow    the {} source {state}", source.name())?;
+    }
     writeln!(out, "\nThis host can run and trace guests.")?;
+    writeln!(out, "The hardware source of branch traces is untested on hardware; `source = \"software\"` avoids it.")?;
     if emulates_ring_0(&rings[0]) {
         writeln!(
             out,

@@ -13,6 +13,7 @@ const EXAMPLES: &str = "Examples:
   guestflow export trace.gflow -o trace.pftrace --vcpu 0
   guestflow export trace.gflow -o flames.svg --weight calls
   guestflow export trace.gflow -o coverage.info
+  guestflow export trace.gflow -o bundle --format lldb --compact
   guestflow export trace.gflow -o - --format folded";
 
 #[derive(clap::Args)]
@@ -29,6 +30,9 @@ pub(super) struct Args {
     /// What folded and flamegraph add up [default: the first that there are records for]
     #[arg(long, ignore_case = true)]
     weight: Option<Weight>,
+    /// With --format lldb: put only the code that ran in the bundle
+    #[arg(long)]
+    compact: bool,
     #[command(flatten)]
     filters: Filters,
 }
@@ -36,6 +40,11 @@ pub(super) struct Args {
 impl Args {
     pub fn run(self) -> Result<u8> {
         let format = self.format.map_or_else(|| Format::of_path(&self.output), Ok)?;
+        let format = match format {
+            Format::Lldb if self.compact => Format::CompactLldb,
+            _ if self.compact => bail!("--compact is for --format lldb; leave it out"),
+            format => format,
+        };
         let (to_stdout, is_profile) =
             (self.output.as_os_str() == "-", matches!(format, Format::Folded | Format::Flamegraph));
         if to_stdout && !format.is_text() && io::stdout().is_terminal() {
@@ -43,9 +52,15 @@ impl Args {
         } else if self.weight.is_some() && !is_profile {
             bail!("--weight is for the formats folded and flamegraph");
         }
-        let (recording, filter) = (super::open(&self.recording)?, self.filters.into());
+        // What stands in for the recording is a temporary file, which cannot protect this one.
+        files::keep_input(&self.recording, &self.output)?;
+        let open = match format {
+            Format::Lcov => super::open_calls,
+            Format::Perfetto | Format::Folded | Format::Flamegraph => super::open_records,
+            _ => super::open,
+        };
+        let (recording, filter) = (open(&self.recording)?, self.filters.into());
         let what = if is_profile {
-            recording.protect(&self.output)?;
             let profile = recording.profile(&filter, self.weight)?;
             files::write_whole(&self.output, |out| profile.write(format, out))?;
             format!("a profile of {}, by {},", text::count(profile.records, "record"), profile.weight().meaning())
@@ -56,6 +71,7 @@ impl Args {
                 Format::Html if records < recording.count(&filter)? => {
                     format!("the first {records} records, which is all that a page holds,")
                 }
+                _ if format.is_branch_trace() => text::count(records, "instruction"),
                 _ => text::count(records, "record"),
             }
         };

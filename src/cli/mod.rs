@@ -9,7 +9,7 @@ use tracing::level_filters::LevelFilter;
 use tracing_subscriber::EnvFilter;
 
 use crate::error::Result;
-use crate::recording::Recording;
+use crate::recording::{Phase, Recording};
 use crate::report::Filter;
 use crate::text;
 
@@ -24,7 +24,9 @@ mod disasm;
 mod doctor;
 mod export;
 mod filters;
+mod flow;
 mod graph;
+mod import;
 mod info;
 mod init;
 pub(crate) mod print;
@@ -99,6 +101,10 @@ enum Command {
     Stats(stats::Args),
     /// Draw a function's flow graph, with its code and counts
     Graph(graph::Args),
+    /// List the instructions that ran, from the branch trace
+    Flow(flow::Args),
+    /// Make a recording of an Intel PT trace from LLDB, perf or elsewhere
+    Import(import::Args),
     /// Print the JSON Schema of the probe file, for an editor
     #[command(after_help = "Example:\n  guestflow schema > probes.schema.json")]
     Schema,
@@ -135,6 +141,8 @@ impl Command {
             Self::Calls(args) => args.run(),
             Self::Stats(args) => args.run(),
             Self::Graph(args) => args.run(),
+            Self::Flow(args) => args.run(),
+            Self::Import(args) => args.run(),
             Self::Schema => reference::schema(),
             Self::Completions { shell } => reference::completions(shell),
             Self::Man => reference::man(),
@@ -202,6 +210,27 @@ fn pass_on_warnings(recording: &Recording) {
     for warning in recording.warnings() {
         say(&format!("warning: {}: {warning}", recording.name));
     }
+}
+
+/// As [`open`], for a command that sums up records. In a run without probes, those of the branch trace stand in.
+fn open_records(path: &Path) -> Result<Recording> {
+    let recording = open(path)?;
+    if recording.has_branch_trace() && recording.accounts().is_empty() {
+        recording.branch_trace()?.to_records()
+    } else {
+        Ok(recording)
+    }
+}
+
+/// As [`open`], for a command about calls or blocks. Where no probe records any, those of the branch trace stand in.
+fn open_calls(path: &Path) -> Result<Recording> {
+    let recording = open(path)?;
+    if !recording.has_branch_trace() || recording.catalog.sites.values().any(|site| site.phase == Phase::Enter) {
+        return Ok(recording);
+    } else if !recording.accounts().is_empty() {
+        say("no probe records calls or blocks, so these come from the branch trace");
+    }
+    recording.branch_trace()?.to_records()
 }
 
 /// Runs `write` on buffered standard output, and gives the exit status of success.

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use crate::addr::PhysAddr;
-use crate::config::{self, Config, CpuMode, DEFAULT_MODULE, Guest, Mechanism, Module, Probe, Ring, When};
+use crate::config::{self, Config, CpuMode, DEFAULT_MODULE, Flow, Guest, Mechanism, Module, Probe, Ring, When};
 use crate::error::Result;
 use crate::units;
 
@@ -27,6 +27,9 @@ pub(super) struct Setup {
     /// How every probe gets control: auto, trap or hardware
     #[arg(long, value_parser = |name: &str| config::choose("mechanism", name, Mechanism::NAMES))]
     mechanism: Option<Mechanism>,
+    /// Record a branch trace of these functions, or of the addresses A..B; may be repeated
+    #[arg(long, value_name = "GLOB")]
+    flow: Vec<String>,
     /// Take rip and the stack of each vCPU this many times a second
     #[arg(long, value_name = "RATE")]
     sample: Option<u32>,
@@ -133,6 +136,10 @@ impl Setup {
         flags.layout.apply(guest);
         override_with(&mut guest.timeout, flags.timeout.map(Some));
         config.sample_rate = self.sample;
+        if !self.flow.is_empty() {
+            let flags = Flow::ranges(self.flow);
+            config.flow = Some(Flow { ranges: flags.ranges.clone(), ..config.flow.unwrap_or(flags) });
+        }
         for at in self.probe {
             let mut probe = Probe::at(at).when(self.when.unwrap_or_default());
             if probe.when == When::Call {

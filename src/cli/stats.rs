@@ -33,7 +33,7 @@ pub(super) struct Args {
 
 impl Args {
     pub fn run(self) -> Result<u8> {
-        let (recording, filter) = (super::open(&self.recording)?, self.filters.into());
+        let (recording, filter) = (super::open_records(&self.recording)?, self.filters.into());
         let histogram = self.by.as_ref().map(|by| recording.histogram(&filter, by)).transpose()?.unwrap_or_default();
         let limit = self.limit.unwrap_or(if self.json { usize::MAX } else { TABLE_ROWS });
         super::to_stdout(|out| match &self.by {

@@ -33,7 +33,7 @@ pub(super) const MODULE_KEYS: &[&str] = &["common", "vcpus", "max_hits", "max_re
 #[rustfmt::skip]
 pub(super) const PROBE_KEYS: &[&str] = &[
     "name", "at", "when", "if", "capture", "capture_entry", "capture_return", "stack", "mechanism", "arm_at",
-    "count_only", "once", "module",
+    "count_only", "once", "module", "flow",
 ];
 
 pub(super) fn parse(source: Arc<Source>) -> Result<Config> {
@@ -45,6 +45,7 @@ pub(super) fn parse(source: Arc<Source>) -> Result<Config> {
         match entry.key {
             "guest" => config.guest = guest(&entry)?,
             "trace" => module(&entry, &mut config.modules[0])?,
+            "flow" => config.flow = Some(super::Flow::parse(&entry)?),
             "module" => {
                 for named in entry.table()? {
                     let index = if named.key == DEFAULT_MODULE { 0 } else { config.modules.len() };
@@ -53,7 +54,9 @@ pub(super) fn parse(source: Arc<Source>) -> Result<Config> {
                 }
             }
             "probe" => probes = entry.items().iter().map(probe).collect::<Result<_>>()?,
-            _ => return Err(entry.unknown_key("at the top of the file", &["guest", "trace", "module", "probe"])),
+            _ => {
+                return Err(entry.unknown_key("at the top of the file", &["guest", "trace", "module", "probe", "flow"]));
+            }
         }
     }
     assign(probes, &mut config.modules)?;
@@ -170,6 +173,7 @@ fn probe(table: &Entry<'_>) -> Result<(Probe, Option<Text>)> {
             "arm_at" => probe.arm_at = Some(entry.text()?),
             "count_only" => probe.count_only = entry.flag()?,
             "once" => probe.once = entry.flag()?,
+            "flow" => probe.flow = Some(entry.choice(&[("start", true), ("stop", false)])?),
             "module" => module = Some(entry.text()?),
             _ => return Err(entry.unknown_key("in a probe", PROBE_KEYS)),
         }

@@ -1,6 +1,7 @@
 //! What to run and what to probe: built by a program, or read from a probe file.
 
 mod file;
+mod flow;
 mod guest;
 mod probe;
 mod source;
@@ -11,6 +12,7 @@ mod tests;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+pub use flow::Flow;
 pub use guest::{CpuMode, Guest, Ring};
 pub use probe::{Mechanism, Module, Probe, When};
 pub(crate) use source::{Source, Text};
@@ -34,6 +36,8 @@ pub struct Config {
     pub modules: Vec<Module>,
     /// Samples to take per second and vCPU, if any.
     pub sample_rate: Option<u32>,
+    /// The branch trace to record, if any.
+    pub flow: Option<Flow>,
     pub(crate) source: Option<Arc<Source>>,
 }
 

@@ -75,6 +75,8 @@ pub struct Probe {
     pub(crate) arm_at: Option<Text>,
     pub(crate) count_only: bool,
     pub(crate) once: bool,
+    /// Whether it starts or stops the branch trace.
+    pub(crate) flow: Option<bool>,
     pub(crate) callback: Option<Callback>,
 }
 
@@ -149,6 +151,11 @@ impl Probe {
     /// Removes each site after its first hit.
     pub fn once(self) -> Self {
         Self { once: true, ..self }
+    }
+
+    /// Starts or stops the branch trace of the vCPU at each record.
+    pub fn flow(self, starts: bool) -> Self {
+        Self { flow: Some(starts), ..self }
     }
 
     /// Runs `callback` on the vCPU's thread for each record, after the captures.

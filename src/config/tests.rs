@@ -145,7 +145,9 @@ fn mutated_files_are_read_or_refused_with_a_line() {
 fn the_schema_has_the_keys_and_choices_that_the_parser_has() {
     let schema: serde_json::Value = serde_json::from_str(include_str!("../../docs/probes.schema.json")).unwrap();
     let properties = |table: &str| schema["definitions"][table]["properties"].as_object().unwrap();
-    for (table, keys) in [("guest", file::GUEST_KEYS), ("module", file::MODULE_KEYS), ("probe", file::PROBE_KEYS)] {
+    for (table, keys) in
+        [("guest", file::GUEST_KEYS), ("module", file::MODULE_KEYS), ("probe", file::PROBE_KEYS), ("flow", flow::KEYS)]
+    {
         assert_eq!(Vec::from_iter(properties(table).keys()), keys, "{table}");
     }
     fn names<T>(choices: &[(&str, T)]) -> serde_json::Value {

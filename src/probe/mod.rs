@@ -1,6 +1,8 @@
 //! Probes: matched to the guest's code in `plan`, given control by `trap` or `jump`, and turned into records in `live`.
 
 #[cfg(feature = "kvm")]
+pub(crate) mod flow;
+#[cfg(feature = "kvm")]
 pub(crate) mod jump;
 #[cfg(feature = "kvm")]
 pub(crate) mod live;

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use bincode::{Decode, Encode};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::branches::{Branches, Fact};
 use super::model::*;
 use super::row::{Detail, Row};
 use super::timeline::Transition;
@@ -35,6 +36,7 @@ pub(super) enum Item {
     Transition(Transition),
     /// The names that the linker has for C++ and Rust symbols.
     Mangled(Vec<(String, VirtAddr)>),
+    Branches(Fact),
 }
 
 #[derive(Debug, Clone, Encode, Decode)]
@@ -122,6 +124,7 @@ pub(crate) struct Catalog {
     pub absent: FxHashMap<ProbeId, Absent>,
     pub end: Option<End>,
     pub timeline: Vec<Transition>,
+    pub branches: Branches,
 }
 
 impl Catalog {
@@ -161,6 +164,7 @@ impl Catalog {
             Item::Absent(probe, absent) => _ = self.absent.insert(probe, absent),
             Item::End(end) => self.end = Some(*end),
             Item::Transition(transition) => self.timeline.push(transition),
+            Item::Branches(fact) => self.branches.apply(fact)?,
         }
         Some(())
     }

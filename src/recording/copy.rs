@@ -65,6 +65,8 @@ impl Recording {
             writer.item(&Item::Totals(*site, *totals))?;
         }
 
+        self.copy_chunks(&mut writer)?;
+
         let (mut cursor, mut copied) = (Cursor::new(self), FxHashMap::<ProbeId, u64>::default());
         while let Some((entry, site)) = cursor.next(selection)? {
             if let Some(id) = entry.row.id().filter(|_| self.catalog.never_returned(&entry.row, site)) {

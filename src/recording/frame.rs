@@ -24,6 +24,8 @@ pub(super) const ITEMS: u32 = 1;
 pub(super) const ROWS: u32 = 2;
 /// The last frame of a finished recording. The summary is the last seq.
 pub(super) const CLOSE: u32 = 3;
+/// Some of one stream of the branch trace. The summary says which.
+pub(super) const BRANCHES: u32 = 4;
 
 pub(super) fn preamble(version: u32) -> Vec<u8> {
     let mut bytes = [&MAGIC[..], &version.to_le_bytes()].concat();

@@ -4,9 +4,11 @@
 //! rows, which refer to those items by id.
 
 mod account;
+pub(crate) mod branches;
 mod cargo;
 mod catalog;
 mod codec;
+mod composer;
 mod copy;
 mod cursor;
 mod eviction;
@@ -31,6 +33,7 @@ mod writer;
 pub use account::{Account, SiteHits};
 pub(crate) use cargo::Slim;
 pub(crate) use catalog::{Catalog, Site};
+pub(crate) use composer::Composer;
 pub(crate) use cursor::{Cursor, Selection};
 pub(crate) use follow::follow;
 pub use model::{Crash, End, EndReason, ImageInfo, Phase};

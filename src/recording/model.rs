@@ -32,6 +32,11 @@ pub(crate) struct Header {
     pub exit_cost_ns: u64,
 }
 
+impl Header {
+    /// The property that names the file of an imported trace.
+    pub const IMPORTED: &str = "imported";
+}
+
 /// A piece of code that the guest had in memory.
 #[derive(Debug, Clone, PartialEq, Eq, Encode, Decode)]
 #[non_exhaustive]

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use rustc_hash::FxHashMap;
 
 use super::account::{self, Account};
+use super::branches::Chunks;
 use super::catalog::{Catalog, Item};
 use super::codec::{self, Undecodable};
 use super::eviction;
@@ -31,6 +32,7 @@ pub struct Recording {
     /// The intact frames of each kind.
     pub(super) item_frames: Vec<Frame>,
     pub(super) segments: Vec<Frame>,
+    pub(super) chunks: Chunks,
     /// Some items are lost, so rows may refer to what is not there.
     pub(super) has_holes: bool,
     /// Each module's rows up to this seq are evicted.
@@ -87,6 +89,7 @@ impl Recording {
             catalog: Catalog::default(),
             item_frames: Vec::new(),
             segments: Vec::new(),
+            chunks: Chunks::default(),
             has_holes: false,
             floors: FxHashMap::default(),
             evicted_rows: 0,
@@ -169,6 +172,7 @@ impl Recording {
                     self.vcpus |= summary.vcpus;
                     self.segments.push(frame);
                 }
+                frame::BRANCHES => self.chunks.add(frame, &summary).ok_or(Undecodable::Malformed).map_err(malformed)?,
                 frame::CLOSE => {
                     let last_seq = codec::decode(&summary).map_err(malformed)?;
                     self.report(&mut damage, Some(last_seq));
@@ -223,6 +227,11 @@ impl Recording {
     pub(super) fn summary(&self, frame: &Frame) -> Result<Summary> {
         let bytes = frame.summary(&self.file).context(format_args!("cannot read {}", self.name))?;
         bytes.and_then(|bytes| codec::decode(&bytes).ok()).ok_or_else(|| self.unreadable(frame))
+    }
+
+    /// The seq of the first and last row of each segment.
+    pub(crate) fn seq_ranges(&self) -> impl DoubleEndedIterator<Item = Result<std::ops::RangeInclusive<u64>>> {
+        self.segments.iter().map(|frame| self.summary(frame).map(|summary| summary.seq.0..=summary.seq.1))
     }
 
     pub(super) fn body(&self, frame: &Frame) -> Result<Vec<u8>> {

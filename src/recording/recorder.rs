@@ -8,6 +8,7 @@ use std::thread::{self, JoinHandle, Thread};
 use std::time::{Duration, Instant};
 use std::{io, mem};
 
+use super::branches::{ChunkHead, Fact};
 use super::cargo::{Cargo, Slim};
 use super::catalog::{Field, Item, Module, Site};
 use super::lanes::{Batch, HOST, Lanes};
@@ -131,6 +132,19 @@ impl Recorder {
         // Stamped under the lock, so that the timeline is in order.
         let mut registry = lock(&self.shared.registry);
         registry.transition(Transition { time_ns: self.shared.lanes.now(), vcpu, change });
+    }
+
+    pub fn add_fact(&self, fact: Fact) {
+        self.add(Item::Branches(fact));
+    }
+
+    /// Writes some of a stream of the branch trace, after the facts that it needs. Blocks while the disk is behind.
+    pub fn add_chunk(&self, head: ChunkHead, bytes: &[u8]) {
+        // `finish` reports a failure.
+        let _ = self.shared.with_sink(|sink| {
+            self.shared.write(sink, Batch::default(), true)?;
+            sink.writer.chunk(head, bytes)
+        });
     }
 
     fn add(&self, item: Item) {

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use rustc_hash::FxHashMap;
 
+use super::branches::Fact;
 use super::cargo::Cargo;
 use super::catalog::{Catalog, Item, Totals};
 use super::lanes::Batch;
@@ -28,6 +29,8 @@ pub(super) struct Sink {
     /// Hits that the file's totals do not show yet.
     unreported: FxHashMap<SiteId, Totals>,
     pub last_seq: u64,
+    /// Some stream of the branch trace keeps only its newest bytes.
+    evicts_chunks: bool,
     /// The length at which to look for evicted rows again.
     pub compact_at: u64,
     /// Records on their way to subscribers, if there are any.
@@ -47,7 +50,16 @@ impl Sink {
             Ok(writer)
         })?;
         let (catalog, unreported) = Default::default();
-        Ok(Self { path, writer, catalog, unreported, last_seq: 0, compact_at: COMPACTION_FLOOR, outbox: None })
+        Ok(Self {
+            path,
+            writer,
+            catalog,
+            unreported,
+            last_seq: 0,
+            evicts_chunks: false,
+            compact_at: COMPACTION_FLOOR,
+            outbox: None,
+        })
     }
 
     pub fn name(&self) -> String {
@@ -89,6 +101,7 @@ impl Sink {
 
     pub fn item(&mut self, item: Item) -> io::Result<()> {
         self.writer.item(&item)?;
+        self.evicts_chunks |= matches!(&item, Item::Branches(Fact::Stream(_, info)) if info.keep.is_some());
         // Only what rows refer to has to stay in memory.
         if let Item::Module(..)
         | Item::Probe(..)
@@ -123,7 +136,7 @@ impl Sink {
     /// A failure leaves the old file, which says the same in more bytes.
     pub fn compact(&mut self) {
         let attempt = self.read().and_then(|recording| {
-            if recording.evicted_rows > recording.record_count() / 10 {
+            if recording.evicted_rows > recording.record_count() / 10 || recording.has_stale_chunks() {
                 self.writer = replace(self.path.as_deref(), |file| Ok(recording.copy_unclosed(file, &())?.0))?;
             }
             Ok(())
@@ -135,7 +148,9 @@ impl Sink {
     }
 
     pub fn evicts(&self) -> bool {
-        !self.catalog.cleared.is_empty() || self.catalog.modules.values().any(|module| module.max_records.is_some())
+        self.evicts_chunks
+            || !self.catalog.cleared.is_empty()
+            || self.catalog.modules.values().any(|module| module.max_records.is_some())
     }
 
     pub fn clear(&mut self, module: ModuleId) -> io::Result<()> {

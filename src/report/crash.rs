@@ -4,11 +4,16 @@ use std::collections::VecDeque;
 use std::io::Write;
 
 use super::{Filter, table};
+use crate::addr::VirtAddr;
 use crate::error::Result;
-use crate::recording::{Record, Recording};
+use crate::pt::{BranchTrace, Event, Kind, Seek};
+use crate::recording::{Crash, Record, Recording};
 use crate::text::{printable, printable_lines};
 
 const LAST_RECORDS: usize = 10;
+const LAST_BRANCHES: usize = 16;
+/// How many items of the branch trace are searched for them.
+const MAX_LOOK_BACK: usize = 100_000;
 
 /// Writes nothing unless the guest crashed.
 pub(crate) fn write(recording: &Recording, width: Option<usize>, out: &mut dyn Write) -> Result<()> {
@@ -24,7 +29,13 @@ pub(crate) fn write(recording: &Recording, width: Option<usize>, out: &mut dyn W
         .registers
         .chunks(3)
         .map(|line| line.iter().map(|(name, value)| format!("{name:>6} {value:016x}")).collect::<Vec<_>>().join("  "));
-    for (title, lines) in [("Registers", &registers.collect()), ("Code", &crash.disassembly), ("Stack", &crash.stack)] {
+    let branches = recording.branch_trace().map(|trace| last_branches(&trace, crash)).unwrap_or_default();
+    for (title, lines) in [
+        ("Registers", &registers.collect()),
+        ("Code", &crash.disassembly),
+        ("Stack", &crash.stack),
+        ("Last branches", &branches),
+    ] {
         if !lines.is_empty() {
             writeln!(out, "\n{title}:")?;
             lines.iter().try_for_each(|line| writeln!(out, "  {}", printable(line)))?;
@@ -36,6 +47,35 @@ pub(crate) fn write(recording: &Recording, width: Option<usize>, out: &mut dyn W
         table::write(last.into_iter().map(Ok), width, out)?;
     }
     Ok(writeln!(out)?)
+}
+
+/// The last branches that the crashed vCPU took, and its last interrupts and errors, oldest first.
+fn last_branches(trace: &BranchTrace<'_>, crash: &Crash) -> Vec<String> {
+    let Some(mut cursor) = trace.stream(crash.vcpu).map(|stream| stream.cursor()) else { return Vec::new() };
+    cursor.seek(Seek::End(0));
+    let name = |addr: VirtAddr, symbol: Option<String>| symbol.unwrap_or_else(|| addr.to_string());
+    // Where the item before leads, if that is known.
+    let mut later = None;
+    let lines = std::iter::from_fn(|| cursor.previous()).take(MAX_LOOK_BACK).filter_map(|item| match item.kind {
+        Kind::Instruction(instruction) => {
+            let here = name(item.addr, trace.symbol(&instruction));
+            let (to, target) = later.replace((Some(item.addr), here.clone())).unwrap_or((None, "(not traced)".into()));
+            let is_taken = instruction.is_branch() && to != Some(item.addr + instruction.bytes().len() as u64);
+            is_taken.then(|| format!("{here:<24} -> {target:<24} {instruction}"))
+        }
+        Kind::Event(event @ (Event::Disabled | Event::Suspended | Event::Interrupt(_))) => {
+            later = (event != Event::Disabled).then(|| (Some(item.addr), item.addr.to_string()));
+            matches!(event, Event::Interrupt(_)).then(|| format!("{:<24} [{event}]", item.addr))
+        }
+        Kind::Event(_) => None,
+        Kind::Error(problem) => {
+            later = None;
+            Some(format!("[error: {problem}]"))
+        }
+    });
+    let mut lines = Vec::from_iter(lines.take(LAST_BRANCHES));
+    lines.reverse();
+    lines
 }
 
 /// Looks ever further back, since eviction and exports leave gaps in seq.

@@ -10,7 +10,8 @@ use super::columns::{self, Align::*};
 use super::json::{self, Shown};
 use crate::addr::VirtAddr;
 use crate::error::Result;
-use crate::recording::{Account, Crash, EndReason, Phase, Recording};
+use crate::pt::{BranchTrace, Counts, Stream};
+use crate::recording::{Account, Crash, EndReason, Header, Phase, Recording};
 use crate::text::{self, printable};
 use crate::units;
 
@@ -32,12 +33,19 @@ pub(super) fn facts(recording: &Recording) -> Vec<(String, String)> {
     if let Some((path, _)) = &header.probe_file {
         line("probe file", path);
     }
-    line("started", &utc(header.started_unix_ns / 1_000_000_000));
-    line("machine", &format!("{}, {} of memory", text::count(header.cpus.into(), "vCPU"), units::size(header.memory)));
+    if !is_imported(recording) {
+        line("started", &utc(header.started_unix_ns / 1_000_000_000));
+        line(
+            "machine",
+            &format!("{}, {} of memory", text::count(header.cpus.into(), "vCPU"), units::size(header.memory)),
+        );
+    }
     for (key, value) in &header.properties {
         line(key, value);
     }
-    line("exit cost", &units::duration(header.exit_cost_ns));
+    if !is_imported(recording) {
+        line("exit cost", &units::duration(header.exit_cost_ns));
+    }
     for image in recording.images() {
         let build_id = image.build_id.as_ref().map(|id| format!(", build id {id}")).unwrap_or_default();
         line("image", &format!("{} at {}, {}{build_id}", image.name, image.base, units::size(image.size)));
@@ -46,7 +54,22 @@ pub(super) fn facts(recording: &Recording) -> Vec<(String, String)> {
         let changes = text::count(recording.timeline().len() as u64, "change");
         line("timeline", &format!("{changes}; `info --timeline` lists them"));
     }
+    for stream in recording.branch_trace().iter().flat_map(BranchTrace::streams) {
+        let Counts { instructions, events, errors } = stream.counts();
+        let counts = [(stream.size(), "byte"), (instructions, "instruction"), (events, "event"), (errors, "error")];
+        let counts = counts.map(|(count, noun)| text::count(count, noun)).join(", ");
+        let evicted =
+            Some(stream.evicted()).filter(|bytes| *bytes > 0).map(|bytes| format!("; {bytes} older bytes evicted"));
+        line(
+            "branches",
+            &format!("vCPU {}, from {}: {counts}{}", stream.vcpu(), stream.source(), evicted.unwrap_or_default()),
+        );
+    }
     facts
+}
+
+fn is_imported(recording: &Recording) -> bool {
+    recording.properties().iter().any(|(key, _)| key == Header::IMPORTED)
 }
 
 /// The date and time, from seconds since 1970.
@@ -70,6 +93,11 @@ pub(crate) fn summary(
     out: &mut dyn Write,
 ) -> Result<()> {
     writeln!(out, "{}; {}.", ending(recording), text::count(recording.record_count(), "record"))?;
+    if let Ok(trace) = recording.branch_trace() {
+        let size = text::count(trace.streams().map(|stream| stream.size()).sum(), "byte");
+        let source = printable(trace.streams().next().map_or("", |stream| stream.source()));
+        writeln!(out, "The branch trace has {size} from {source}; `guestflow flow` shows it.")?;
+    }
     let mut accounts: Vec<_> = recording.accounts().iter().collect();
     if accounts.len() > max_probes {
         accounts.sort_by_key(|account| Reverse(account.hits));
@@ -104,6 +132,7 @@ pub(crate) fn summary(
 pub(super) fn ending(recording: &Recording) -> String {
     let Some(end) = recording.end() else { return "The recording stops before the guest's end".into() };
     let what = match end.reason {
+        _ if is_imported(recording) => return "The trace is imported".into(),
         EndReason::Exit => return format!("The guest exited with code {}", end.code),
         EndReason::PowerOff => "The guest powered off",
         EndReason::Reset => "The guest reset the machine",
@@ -198,6 +227,7 @@ pub(crate) fn json(recording: &Recording, out: &mut dyn Write) -> Result<()> {
         "warnings": recording.warnings(),
         "notes": recording.notes(),
         "header": header_json(recording),
+        "streams": Vec::from_iter(recording.branch_trace().iter().flat_map(BranchTrace::streams).map(stream_json)),
     });
     json::write_line(out, &InfoJson { rest, probes: recording.accounts().iter().map(account_json).collect() })
 }
@@ -217,6 +247,20 @@ fn header_json(recording: &Recording) -> serde_json::Value {
         "properties": header.properties.iter().map(|(key, value)| (key.clone(), json!(value))).collect::<Map<_, _>>(),
         "images": images.collect::<Vec<_>>(),
         "exit_cost_ns": header.exit_cost_ns,
+    })
+}
+
+fn stream_json(stream: Stream<'_>) -> serde_json::Value {
+    let Counts { instructions, events, errors } = stream.counts();
+    json!({
+        "vcpu": stream.vcpu(),
+        "source": stream.source(),
+        "size": stream.size(),
+        "evicted": stream.evicted(),
+        "items": instructions + events + errors,
+        "instructions": instructions,
+        "events": events,
+        "errors": errors,
     })
 }
 

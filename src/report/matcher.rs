@@ -68,6 +68,22 @@ impl<'a> Matcher<'a> {
         combined.map(|passed| passed != self.invert)
     }
 
+    /// Whether an item of the branch trace passes. The tests that are about records leave it in.
+    pub fn includes_item(&self, vcpu: u32, time_ns: u64, addr: crate::VirtAddr) -> bool {
+        let verdict = self.decide(|test| match test {
+            Test::Time(span) => Some(span.contains(&time_ns)),
+            Test::Addr(spans) => Some(spans.iter().any(|span| span.contains(&addr.0))),
+            Test::Vcpu(span) => Some(span.contains(&vcpu.into())),
+            _ => None,
+        });
+        verdict != Some(false)
+    }
+
+    pub fn may_include_vcpu(&self, vcpu: u32) -> bool {
+        self.decide(|test| if let Test::Vcpu(span) = test { Some(span.contains(&vcpu.into())) } else { None })
+            != Some(false)
+    }
+
     /// Whether hits that have no record pass. `None` if that depends on more than their site.
     pub fn includes_site(&self, site: &Site) -> Option<bool> {
         self.decide(|test| match test {

@@ -5,6 +5,7 @@ pub(crate) mod columns;
 pub(crate) mod crash;
 mod export;
 mod filter;
+pub(crate) mod flow;
 mod graph;
 mod hits;
 pub(crate) mod info;

@@ -14,6 +14,7 @@ mod prologue;
 mod signature;
 mod sites;
 mod source;
+mod spans;
 mod survey;
 mod system;
 mod table;
@@ -30,6 +31,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 pub(crate) use linux::{KernelModule, Thunk};
 pub(crate) use signature::{Home, Signature};
 pub(crate) use sites::Want;
+pub(crate) use spans::Span;
 pub(crate) use survey::switches_stack;
 pub(crate) use table::{Kind, Symbol};
 

@@ -12,7 +12,7 @@ use crate::error::{Result, bail};
 use crate::files;
 use crate::image::Protocol;
 use crate::probe::live::{Engine, Method};
-use crate::probe::{plan, trap};
+use crate::probe::{flow, plan, trap};
 use crate::recording::{Header, ImageInfo, Recorder};
 use crate::symbols::Program;
 use crate::vm::{Ending, Vm, host};
@@ -51,8 +51,10 @@ impl<'a> TracerBuilder<'a> {
                 "this host's KVM emulates ring 0, and cannot run Linux; use a host with VT-x or AMD-V, or put `scripts/rigs/on-kvm-amd` before this command"
             );
         }
-        let terrain = Arc::new(plan::Terrain::new(guest, &program));
+        let terrain = Arc::new(plan::Terrain::of(config, &program));
         let plans = plan::plan(config, &terrain)?;
+        let flow =
+            plan::FlowPlan::new(config, &program)?.map(|plan| flow::Prepared::new(plan, &program)).transpose()?;
         for (input, output) in config.inputs().filter_map(|input| Some(input).zip(self.output.as_ref())) {
             files::keep_input(input, output)?;
         }
@@ -77,6 +79,7 @@ impl<'a> TracerBuilder<'a> {
         let (tick, sample_every) = trap::tick_schedule(config.sample_rate, slowest);
         let engine = Engine::new(vm, terrain, recorder, method, config.sample_rate.map(|_| sample_every));
         engine.os.attach(&engine)?;
+        flow.map_or(Ok(()), |flow| flow.install(&engine))?;
         let tracer = Tracer { engine: engine.into(), booted: Some(booted).into(), images, tick, guest: guest.clone() };
         for plan in plans {
             tracer.install(plan)?;

@@ -91,6 +91,13 @@ impl Tracer {
         self.engine.operations(kind)
     }
 
+    /// Starts or stops the branch trace of one vCPU, or with `None` of all that have one.
+    ///
+    /// Any thread may call it at any time. It is an error if the [`Config`] has no `flow`, or none for that vCPU.
+    pub fn switch_flow(&self, vcpu: Option<u32>, is_on: bool) -> Result<()> {
+        self.engine.switch_flow(vcpu, is_on)
+    }
+
     /// Adds a marker record with this text.
     pub fn marker(&self, text: &str) {
         self.engine.add_marker(text);

@@ -353,6 +353,25 @@ impl<'vm> Vcpu<'vm> {
         Some(words.iter().rev().fold(0, |bits, word| bits << 32 | u128::from(*word)))
     }
 
+    /// The registers at the very last exit, even if that was a device's.
+    pub fn last_registers(&mut self) -> &Cpu {
+        self.load();
+        &self.cpu
+    }
+
+    /// What the CPU adds to the host's TSC in the guest.
+    pub fn tsc_offset(&self) -> Result<u64> {
+        vmm_sys_util::ioctl_iow_nr!(KVM_GET_DEVICE_ATTR, KVMIO, 0xe2, kvm_device_attr);
+        let mut offset = 0u64;
+        let (attr, addr) = (KVM_VCPU_TSC_OFFSET.into(), (&raw mut offset).expose_provenance() as u64);
+        let request = kvm_device_attr { group: KVM_VCPU_TSC_CTRL, attr, addr, flags: 0 };
+        // SAFETY: KVM reads `request`, and writes the eight bytes at `addr`, which outlive the call.
+        if unsafe { vmm_sys_util::ioctl::ioctl_with_ref(&self.fd, KVM_GET_DEVICE_ATTR(), &request) } < 0 {
+            bail!("cannot read the TSC offset, which needs Linux 5.16: {}", std::io::Error::last_os_error());
+        }
+        Ok(offset)
+    }
+
     pub fn msr(&self, index: u32) -> Option<u64> {
         let mut msrs = Msrs::from_entries(&[kvm_msr_entry { index, ..Default::default() }]).ok()?;
         (self.fd.get_msrs(&mut msrs).ok()? == 1).then(|| msrs.as_slice()[0].data)

@@ -2,9 +2,14 @@
 
 #[macro_use]
 mod harness;
+// Not all of it is needed here.
+#[allow(dead_code)]
+#[path = "../branch_traces/readers.rs"]
+mod readers;
 
 mod bad_input;
 mod boot;
+mod branch_traces;
 mod calls;
 mod captures;
 mod changing_code;
@@ -32,6 +37,7 @@ fn main() {
     let tests = [
         bad_input::tests(),
         boot::tests(),
+        branch_traces::tests(),
         by_each_mechanism(calls::tests),
         by_each_mechanism(captures::tests),
         by_each_mechanism(changing_code::tests),

@@ -233,6 +233,19 @@ impl Engine {
         Ok(())
     }
 
+    /// Whether `addr` is memory that may hold the guest's code.
+    pub fn can_patch(&self, addr: PhysAddr) -> bool {
+        self.vm.ram.contains(addr) && !self.vm.layout.area().contains(&addr) && !self.os.has_freed(addr)
+    }
+
+    /// Adds sites that belong to no probe.
+    pub fn add_stops(&self, hold: &Hold<'_>, stops: impl IntoIterator<Item = (Location, Tenant)>) -> Result<()> {
+        let idt_loads = std::mem::take(&mut lock(&self.arming).idt_loads).into_iter();
+        let idt_loads =
+            idt_loads.filter_map(|addr| Some((Location::Memory(self.program.physical(addr)?), Tenant::IdtLoad)));
+        self.sites.add(hold, &self.vm.ram, stops.into_iter().chain(idt_loads))
+    }
+
     pub fn enable(&self, module: &LiveModule) -> Result<()> {
         let hold = self.vm.crew.hold();
         let arming = &mut *lock(&self.arming);

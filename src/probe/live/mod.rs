@@ -11,7 +11,7 @@ mod subscriber;
 mod tasks;
 
 use std::collections::BTreeSet;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use self::arming::Arming;
@@ -55,6 +55,7 @@ pub(crate) struct Engine {
     /// On every how-manieth tick to take a sample.
     pub sample_every: Option<u32>,
     pub subscribers: Subscribers,
+    pub flow: OnceLock<super::flow::Flow>,
     arming: Mutex<Arming>,
     calls: OpenCalls,
     parked: tasks::Parked,
@@ -115,6 +116,7 @@ impl Engine {
             guest_may_debug: method.may_debug,
             sample_every,
             subscribers: Subscribers::default(),
+            flow: OnceLock::new(),
             arming: Arming::new(method.idt_loads, method.host.has_hardware_breakpoints).into(),
             calls: OpenCalls::new(),
             parked: Default::default(),

@@ -1,6 +1,7 @@
 //! From probes as described to the instructions at which to stop. It needs no KVM, and finds every mistake before a boot.
 
 mod captures;
+mod flow;
 mod jumps;
 mod parts;
 mod points;
@@ -10,6 +11,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 pub(crate) use self::captures::Captures;
+pub(crate) use self::flow::FlowPlan;
 pub(crate) use self::jumps::{Ground, JUMP_LENGTH, Load, Needs, Obstacle, Span, Terrain, constant};
 pub(crate) use self::parts::Part;
 use self::parts::Parts;

@@ -21,6 +21,7 @@ use self::sites::Way;
 pub(crate) use self::sites::{Detour, Fallback, Location, Patch, Sites, Tenant};
 use self::step::Outcome;
 pub(crate) use self::view::View;
+use super::flow::Follower;
 use super::jump::Log;
 use super::live::{Engine, Firing, Hook};
 use super::plan::Span;
@@ -55,6 +56,7 @@ pub(crate) struct Runner<'e> {
     /// The generation whose hardware breakpoints this vCPU has, and whose jumps it is known not to stand in.
     applied_generation: Option<u64>,
     gate: Gate,
+    flow: Option<Follower<'e>>,
 }
 
 impl<'e> Runner<'e> {
@@ -69,10 +71,12 @@ impl<'e> Runner<'e> {
             cached_generation: 0,
             applied_generation: None,
             gate: Gate::default(),
+            flow: None,
         }
     }
 
     pub fn run(mut self) -> Result<()> {
+        self.flow = Follower::new(self.engine, &self.vcpu)?;
         loop {
             let exit = self.resume();
             let (stopped_at, engine) = (Instant::now(), self.engine);
@@ -82,12 +86,16 @@ impl<'e> Runner<'e> {
             }
             let exit = exit?;
             match exit {
-                Exit::Stop => return self.firing.finish(&self.vcpu.cpu),
+                Exit::Stop => {
+                    self.firing.finish(&self.vcpu.cpu)?;
+                    return self.flow.map_or(Ok(()), |flow| flow.finish(self.vcpu.last_registers()));
+                }
                 Exit::Held => continue,
                 Exit::Tick => {
                     self.watch_gate()?;
                     self.firing.tick(&self.vcpu);
                     self.firing.finish(&self.vcpu.cpu)?;
+                    self.flow.as_mut().map_or(Ok(()), Follower::tick)?;
                     continue;
                 }
                 _ if self.rewind_to_trap(&exit) => self.arrive()?,
@@ -210,11 +218,23 @@ impl<'e> Runner<'e> {
         if self.engine.pull_triggers(&site.hooks, &self.vcpu.cpu)? {
             return Ok(());
         }
-        self.firing.before(&site.hooks, &self.vcpu);
-        match self.carry_out(&site)? {
-            Outcome::Completed => self.firing.after(&self.vcpu, &self.vcpu.cpu),
-            Outcome::CompletedAndTrapped(cpu) => self.firing.after(&self.vcpu, &cpu),
-            Outcome::Faulted => self.firing.expect_retry(&site.hooks),
+        let mut fire = || self.firing.before(&site.hooks, &self.vcpu);
+        match &mut self.flow {
+            Some(flow) => flow.before(&self.vcpu.cpu, &site.instruction, fire)?,
+            None => fire(),
+        }
+        let outcome = self.carry_out(&site)?;
+        let completed = match &outcome {
+            Outcome::Completed => Some(&self.vcpu.cpu),
+            Outcome::CompletedAndTrapped(cpu) => Some(&**cpu),
+            Outcome::Faulted => None,
+        };
+        match completed {
+            Some(cpu) => self.firing.after(&self.vcpu, cpu),
+            None => self.firing.expect_retry(&site.hooks),
+        }
+        if let Some((flow, cpu)) = self.flow.as_mut().zip(completed) {
+            flow.after(cpu, &site.instruction)?;
         }
         if let Some(next) = next {
             self.firing.switch_to(next);

@@ -1,5 +1,6 @@
 //! Writing records for other programs, with one file per format.
 
+mod branches;
 pub(crate) mod csv;
 mod flamegraph;
 mod folded;
@@ -41,6 +42,12 @@ pub enum Format {
     Lcov,
     /// A page that works offline, with at most 200,000 records.
     Html,
+    /// The branch trace as a `perf.data` file, with its code in a folder beside it.
+    Perf,
+    /// The branch trace as a folder for LLDB's `trace load`.
+    Lldb,
+    /// The same, with only the code that ran.
+    CompactLldb,
 }
 
 /// Each format's name, then its other names and extensions.
@@ -54,6 +61,8 @@ const NAMES: &[(Format, &[&str])] = &[
     (Format::Flamegraph, &["flamegraph", "svg"]),
     (Format::Lcov, &["lcov", "info"]),
     (Format::Html, &["html", "htm"]),
+    (Format::Perf, &["perf", "data"]),
+    (Format::Lldb, &["lldb"]),
 ];
 
 impl Format {
@@ -99,6 +108,9 @@ impl Recording {
     /// `-` is standard output. The recording's own file is refused.
     pub fn export(&self, filter: &Filter, format: Format, path: impl AsRef<Path>) -> Result<u64> {
         self.protect(path.as_ref())?;
+        if format.is_branch_trace() {
+            return branches::write(self, filter, format, path.as_ref());
+        }
         // A mistake in the filter is not a failure to write.
         Matcher::new(self, filter)?;
         files::write_whole(path.as_ref(), |out| self.export_to(filter, format, out))
@@ -115,6 +127,7 @@ impl Recording {
             Format::Folded | Format::Flamegraph => self.profile(filter, None)?.write(format, out),
             Format::Lcov => lcov::write(self, filter, out),
             Format::Html => html::write(self, filter, out),
+            Format::Perf | Format::Lldb | Format::CompactLldb => bail!("{}", branches::NEEDS_A_PATH),
         }
     }
 

@@ -55,6 +55,9 @@ impl Firing<'_> {
                 user_data,
             );
         }
+        if let Some(is_on) = spec.flow {
+            engine.switch_flow_from_probe(self.index, is_on);
+        }
         self.context.stamp(&mut row);
         let time_ns = engine.recorder.record_hit(&mut row, now.logged.map(|logged| logged.time_ns), shot.since);
         self.row = row;

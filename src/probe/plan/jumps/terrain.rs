@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 
 use super::{Obstacle, Span};
 use crate::addr::{PhysAddr, VirtAddr};
-use crate::config::{CpuMode, Guest, Ring};
+use crate::config::{Config, CpuMode, Guest, Ring};
 use crate::image::Protocol;
 use crate::symbols::Program;
 use crate::x86::Bitness;
@@ -53,6 +53,13 @@ impl Terrain {
             (bare_metal(guest, program), segments.collect())
         };
         Self { ground, vcpus: guest.cpus, program: program.clone(), data, spans: Mutex::default() }
+    }
+
+    /// As [`Self::new`], for a whole run.
+    pub fn of(config: &Config, program: &Arc<Program>) -> Self {
+        let terrain = Self::new(&config.guest, program);
+        // Its traps could lie under any jump, and generated code would run displaced branches unseen.
+        if config.flow.is_some() { Self { ground: Err("the run has a branch trace"), ..terrain } } else { terrain }
     }
 
     /// Whether these bytes can always be read, and hold no patch.

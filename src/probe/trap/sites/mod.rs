@@ -41,6 +41,9 @@ pub(crate) enum Tenant {
     IdtLoad,
     /// A stop for the sake of the guest's [`Os`](crate::probe::os::Os), which tells its stops apart by the number.
     Os(u64),
+    /// A stop of the branch trace, in the traced code or at the start of an interrupt handler.
+    Branch,
+    Handler,
 }
 
 impl Tenant {
@@ -57,6 +60,7 @@ impl Tenant {
             (Self::Hook(one), Self::Hook(other)) | (Self::Anchor(one), Self::Anchor(other)) => Arc::ptr_eq(one, other),
             (Self::Gate(one), Self::Gate(other)) => one == other,
             (Self::Os(one), Self::Os(other)) => one == other,
+            (Self::Branch, Self::Branch) | (Self::Handler, Self::Handler) => true,
             _ => false,
         }
     }

@@ -1,0 +1,69 @@
+//! `guestflow flow`.
+
+use std::path::PathBuf;
+
+use super::filters::Filters;
+use crate::error::Result;
+use crate::report::flow::{Listing, Style};
+use crate::report::{Filter, Format};
+use crate::text;
+
+/// How many items `--around` shows before its record.
+const LEAD_UP: usize = 32;
+
+const EXAMPLES: &str = "Examples:
+  guestflow flow trace.gflow --vcpu 0 --backwards --limit 40
+  guestflow flow trace.gflow --around 17
+  guestflow flow trace.gflow --records calls.gflow";
+
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+#[command(group = clap::ArgGroup::new("what").args(["around", "packets", "sideband", "records"]))]
+pub(super) struct Args {
+    /// The recording
+    #[arg(value_name = "REC")]
+    recording: PathBuf,
+    /// Show the path that led to this record
+    #[arg(long, value_name = "SEQ")]
+    around: Option<u64>,
+    /// Start at the end
+    #[arg(long, conflicts_with_all = ["packets", "sideband", "records"])]
+    backwards: bool,
+    /// How to show the rows
+    #[arg(long, default_value = "table", ignore_case = true)]
+    format: Style,
+    /// Stop after this many rows; with --around, how many to show before the record [default there: 32]
+    #[arg(long, value_name = "N")]
+    limit: Option<usize>,
+    /// Show the packets instead
+    #[arg(long)]
+    packets: bool,
+    /// Show the sideband records instead: mappings, forks, execs and switches
+    #[arg(long)]
+    sideband: bool,
+    /// Write the calls and blocks as a recording of their own, for any other command to read
+    #[arg(long, value_name = "OUT")]
+    records: Option<PathBuf>,
+    #[command(flatten)]
+    filters: Filters,
+}
+
+impl Args {
+    pub fn run(self) -> Result<u8> {
+        let (recording, filter) = (super::open(&self.recording)?, Filter::from(self.filters));
+        if let Some(output) = &self.records {
+            recording.protect(output)?;
+            let records = recording.branch_trace()?.to_records()?.export(&filter, Format::Gflow, output)?;
+            super::say(&format!("wrote {} to {}", text::count(records, "record"), output.display()));
+            return Ok(0);
+        }
+        let listing = Listing { recording: &recording, filter, is_backwards: self.backwards, style: self.format };
+        let limit = self.limit.unwrap_or(usize::MAX);
+        super::to_stdout(|out| match self.around {
+            Some(seq) => listing.write_around(seq, self.limit.unwrap_or(LEAD_UP), out),
+            None if self.packets => listing.write_packets(limit, out),
+            None if self.sideband => listing.write_sideband(limit, out),
+            None => listing.write(limit, out),
+        })
+    }
+}

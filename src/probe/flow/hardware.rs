@@ -1,0 +1,157 @@
+//! The source for hosts with Intel PT: the CPU traces each vCPU's thread, within its address filters.
+
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use iced_x86::Instruction;
+use rustc_hash::FxHashSet;
+
+use super::code::Code;
+use super::source::{SYNC_EVERY, Setting, Settings, Source, Tap};
+use super::spool::Spool;
+use crate::addr::{PAGE_SIZE, VirtAddr};
+use crate::config::Text;
+use crate::error::Result;
+use crate::probe::live::Engine;
+use crate::pt::branch::Branch;
+use crate::pt::capture::{Drained, Event, Piece, Pmu, cover};
+use crate::recording::branches::{Fact, SidebandEvent, SidebandRecord, StreamInfo, Timing};
+use crate::symbols::{Program, Span};
+use crate::sync::lock;
+use crate::vm::Vcpu;
+use crate::x86::Cpu;
+
+const MAX_PROBED: usize = 1 << 20;
+const BUFFER: Setting = Setting {
+    name: "buffer",
+    about: "bytes in each vCPU's ring, rounded up to a power of two",
+    default: 4 << 20,
+    range: (16 << 10, 1 << 30),
+};
+const CYCLES: Setting =
+    Setting { name: "cycles", about: "time each packet, which places records better", default: 1, range: (0, 1) };
+
+#[derive(Default)]
+pub(super) struct Hardware {
+    config: u64,
+    buffer: usize,
+    filters: Vec<Range<VirtAddr>>,
+    /// The branches that the recording knows the VMM to carry out.
+    probed: Mutex<FxHashSet<VirtAddr>>,
+    /// When the code was last compared with the recording's. Nothing else is ordered by it.
+    compared_ns: AtomicU64,
+}
+
+fn pmu() -> Result<Pmu> {
+    Pmu::find(Path::new("/sys"))
+}
+
+impl Source for Hardware {
+    fn name(&self) -> &'static str {
+        "hardware"
+    }
+
+    fn schema(&self) -> &'static [Setting] {
+        &[BUFFER, SYNC_EVERY, CYCLES]
+    }
+
+    fn check(&self) -> Result<()> {
+        let pmu = pmu()?;
+        Event::open(&pmu, pmu.config(SYNC_EVERY.default, false)?, &[], 4 * PAGE_SIZE as usize).map(drop)
+    }
+
+    fn prepare(&mut self, spans: Vec<Span>, settings: &Settings, program: &Program) -> Result<Vec<Span>> {
+        let pmu = pmu()?;
+        self.config = pmu.config(settings.get(&SYNC_EVERY), settings.get(&CYCLES) == 1)?;
+        self.buffer = settings.get(&BUFFER).next_power_of_two() as usize;
+        self.filters = cover(&Vec::from_iter(spans.into_iter().map(|span| span.range)), pmu.filters);
+        Event::open(&pmu, self.config, &self.filters, self.buffer)?;
+        let within = |filter: &Range<VirtAddr>| {
+            program.spans(&Text::new(format!("{}..{}", filter.start, filter.end + u64::MAX)))
+        };
+        Ok(Span::merge(self.filters.iter().map(within).collect::<Result<Vec<_>>>()?.concat()))
+    }
+
+    fn tap<'e>(
+        &'e self,
+        engine: &'e Engine,
+        code: &'e Code,
+        vcpu: &Vcpu<'_>,
+    ) -> Result<(StreamInfo, Box<dyn Tap + 'e>)> {
+        let pmu = pmu()?;
+        let event = Event::open(&pmu, self.config, &self.filters, self.buffer)?;
+        event.switch(true).and(event.switch(false))?;
+        let (processor, crystal_ratio) = Event::processor();
+        let (guest_offset, nominal_ratio) = (vcpu.tsc_offset()?, pmu.nominal_ratio());
+        let info = StreamInfo {
+            processor,
+            timing: Timing { guest_offset, crystal_ratio, nominal_ratio, ..event.timing(engine.recorder.now()) },
+            has_host: true,
+            filters: self.filters.iter().map(|filter| (filter.start.0, filter.end.0 - 1)).collect(),
+            ..StreamInfo::default()
+        };
+        Ok((info, Box::new(HardwareTap { source: self, engine, code, event, is_on: false })))
+    }
+}
+
+struct HardwareTap<'e> {
+    source: &'e Hardware,
+    engine: &'e Engine,
+    code: &'e Code,
+    event: Event,
+    is_on: bool,
+}
+
+impl HardwareTap<'_> {
+    /// Nothing stops the guest when it rewrites its code, so the change is dated to the last look before it.
+    fn compare_code(&self) {
+        let since = self.source.compared_ns.swap(self.engine.recorder.now(), Relaxed);
+        for region in
+            self.code.regions.iter().filter(|region| region.has_changed(self.engine, region.span.range.clone()))
+        {
+            self.code.update(self.engine, region, since);
+        }
+    }
+}
+
+impl Tap for HardwareTap<'_> {
+    fn switch(&mut self, is_on: bool) -> Result<()> {
+        self.is_on = is_on;
+        self.event.switch(is_on)
+    }
+
+    fn before(&mut self, cpu: &Cpu, instruction: &Instruction) -> Result<()> {
+        let is_new = || {
+            let mut probed = lock(&self.source.probed);
+            probed.len() < MAX_PROBED && probed.insert(cpu.pc())
+        };
+        if self.is_on && Branch::of(instruction, 0).exit.is_branch() && is_new() {
+            let record = SidebandRecord { time_ns: self.engine.recorder.now(), event: SidebandEvent::Probed(cpu.pc()) };
+            self.engine.recorder.add_fact(Fact::Sideband(record));
+        }
+        Ok(())
+    }
+
+    fn finish(&mut self, _: &Cpu) -> Result<()> {
+        self.switch(false)
+    }
+
+    fn drain(&mut self, spool: &mut Spool<'_>, is_due: bool) -> Result<()> {
+        if is_due {
+            self.event.switch(false)?;
+            self.compare_code();
+        }
+        let Drained { needs_restart, was_partial } = self.event.drain(|piece| match piece {
+            Piece::Packets(bytes) => spool.write(bytes),
+            Piece::Gap => spool.gap(),
+        })?;
+        let notes = [
+            (needs_restart, "Intel PT's ring was full, so the branch trace has gaps; raise `buffer` under [flow]"),
+            (was_partial, "this CPU's Intel PT stops while KVM is in use; set source = \"software\" under [flow]"),
+        ];
+        notes.into_iter().filter(|(is_so, _)| *is_so).for_each(|(_, note)| self.engine.recorder.note(note.into()));
+        if self.is_on && (needs_restart || is_due) { self.event.switch(true) } else { Ok(()) }
+    }
+}

@@ -1,0 +1,132 @@
+//! Where packets come from.
+
+use iced_x86::Instruction;
+
+use super::code::Code;
+use super::hardware::Hardware;
+use super::software::Software;
+use super::spool::Spool;
+use crate::config::{self, Flow};
+use crate::error::{Error, Result};
+use crate::probe::live::Engine;
+use crate::recording::branches::StreamInfo;
+use crate::symbols::{Program, Span};
+use crate::units;
+use crate::vm::{Hold, Vcpu};
+use crate::x86::Cpu;
+
+/// A way to make Intel PT packets.
+pub(crate) trait Source: Send + Sync {
+    fn name(&self) -> &'static str;
+
+    fn schema(&self) -> &'static [Setting];
+
+    /// Whether it works on this host, or why not.
+    fn check(&self) -> Result<()>;
+
+    /// Gets ready to follow `spans`, and returns all the code that its streams may pass through.
+    fn prepare(&mut self, spans: Vec<Span>, settings: &Settings, program: &Program) -> Result<Vec<Span>>;
+
+    /// Some vCPU is traced from now on, or none is.
+    fn arm(&self, _: &Engine, _: &Code, _: &Hold<'_>, _is_needed: bool) -> Result<()> {
+        Ok(())
+    }
+
+    /// Starts a stream, on the thread of `vcpu`.
+    fn tap<'e>(
+        &'e self,
+        engine: &'e Engine,
+        code: &'e Code,
+        vcpu: &Vcpu<'_>,
+    ) -> Result<(StreamInfo, Box<dyn Tap + 'e>)>;
+}
+
+/// One vCPU's part of a [`Source`]. It starts switched off.
+pub(crate) trait Tap {
+    fn switch(&mut self, is_on: bool) -> Result<()>;
+
+    /// The vCPU has stopped at an instruction, which the VMM is about to carry out.
+    fn before(&mut self, cpu: &Cpu, instruction: &Instruction) -> Result<()>;
+
+    /// That instruction has completed, leaving the registers `cpu`.
+    fn after(&mut self, _: &Cpu, _: &Instruction) -> Result<()> {
+        Ok(())
+    }
+
+    /// The vCPU has stopped for good, at `cpu`.
+    fn finish(&mut self, cpu: &Cpu) -> Result<()>;
+
+    /// Passes on its packets: all of them if that `is_due`, and otherwise those that it has no room to keep.
+    fn drain(&mut self, spool: &mut Spool<'_>, is_due: bool) -> Result<()>;
+}
+
+/// One key of `[flow]` that a source takes.
+pub(crate) struct Setting {
+    pub name: &'static str,
+    pub about: &'static str,
+    pub default: u64,
+    /// Both ends are allowed. A setting from 0 to 1 is a flag, and any other is a size.
+    pub range: (u64, u64),
+}
+
+pub(super) const SYNC_EVERY: Setting = Setting {
+    name: "sync_every",
+    about: "bytes between the points at which decoding can start",
+    default: 2 << 10,
+    range: (2 << 10, 64 << 20),
+};
+
+/// A value for each setting of one source.
+pub(crate) struct Settings(Vec<(&'static str, u64)>);
+
+impl Settings {
+    pub(super) fn get(&self, setting: &Setting) -> u64 {
+        self.0.iter().rev().find(|(name, _)| *name == setting.name).map_or(setting.default, |(_, value)| *value)
+    }
+}
+
+/// Every source, the best first.
+pub(crate) fn sources() -> [Box<dyn Source>; 2] {
+    [Box::new(Hardware::default()), Box::new(Software::default())]
+}
+
+/// The source that `spec` asks for, and its settings.
+pub(super) fn choose(spec: &Flow) -> Result<(Box<dyn Source>, Settings)> {
+    let mut candidates = Vec::from(sources());
+    let known = Vec::from_iter(candidates.iter().flat_map(|source| source.schema()).map(|it| (it.name, ())));
+    let mut is_chosen = false;
+    if let Some(name) = &spec.source {
+        let names = candidates.iter().map(|source| (source.name(), Some(source.name()))).chain([("auto", None)]);
+        let chosen = config::choose("source", &name.text, &Vec::from_iter(names)).map_err(|error| name.error(error))?;
+        candidates.retain(|source| chosen.is_none_or(|chosen| chosen == source.name()));
+        is_chosen = chosen.is_some();
+    }
+    let mut source = candidates.remove(0);
+    while let Err(why) = source.check() {
+        if candidates.is_empty() {
+            return Err(Error::new(format!(
+                "the {} source does not work here: {why}; leave `source` out",
+                source.name()
+            )));
+        }
+        source = candidates.remove(0);
+    }
+    let mut settings = Vec::new();
+    for (name, text) in &spec.settings {
+        config::choose("setting", name, &known)?;
+        let value = units::parse_size(&text.text).map_err(|error| text.error(error))?;
+        match source.schema().iter().find(|setting| setting.name.eq_ignore_ascii_case(name)) {
+            Some(&Setting { name, range: (least, most), .. }) if !(least..=most).contains(&value) => {
+                let [least, most] = [least, most].map(units::size);
+                return Err(text
+                    .error(format_args!("`{name}` must be from {least} to {most} for the {} source", source.name())));
+            }
+            Some(setting) => settings.push((setting.name, value)),
+            None if is_chosen => {
+                return Err(text.error(format_args!("the {} source has no `{name}`; leave it out", source.name())));
+            }
+            None => {}
+        }
+    }
+    Ok((source, Settings(settings)))
+}

@@ -1,0 +1,55 @@
+//! The code that a branch trace follows.
+
+use crate::config::{Config, Flow, Text};
+use crate::error::{Error, Result, bail};
+use crate::symbols::{Program, Span};
+use crate::units;
+
+/// With less, a stream might keep no point at which decoding can start.
+const MIN_KEEP: u64 = 8 << 10;
+const MAX_SPANS: usize = 1_000_000;
+
+pub(crate) struct FlowPlan {
+    pub spec: Flow,
+    /// In order and disjoint.
+    pub spans: Vec<Span>,
+    /// A bit per vCPU.
+    pub vcpus: u64,
+}
+
+impl FlowPlan {
+    /// `None` if `config` asks for no branch trace.
+    pub fn new(config: &Config, program: &Program) -> Result<Option<Self>> {
+        let Some(spec) = config.flow.clone() else {
+            let mut probes = config.modules.iter().flat_map(|module| &module.probes);
+            let switch = probes.find(|probe| probe.flow.is_some()).and_then(|probe| probe.at.first());
+            let mistake = "this probe switches the branch trace, and there is none; add --flow GLOB or a [flow] table";
+            return switch.map_or(Ok(None), |at| Err(at.error(mistake)));
+        };
+        if spec.ranges.is_empty() {
+            bail!("the branch trace has no ranges; add --flow GLOB, or `ranges` under [flow]");
+        } else if spec.keep.is_some_and(|keep| keep < MIN_KEEP) {
+            bail!("the branch trace must keep at least {}; raise `keep`", units::size(MIN_KEEP));
+        }
+        let mut spans = Vec::new();
+        for range in &spec.ranges {
+            spans.extend(program.spans(range)?);
+            if spans.len() > MAX_SPANS {
+                return Err(range.error(format_args!("the ranges name more than the limit of {MAX_SPANS} functions")));
+            }
+        }
+        let cpus = config.guest.cpus;
+        let bit = |vcpu: &Text| match units::parse_number(&vcpu.text) {
+            Some(number) if number < cpus.into() => Ok(1 << number),
+            _ => {
+                Err(vcpu.error(format_args!("the guest has no vCPU `{}`; its vCPUs are 0 to {}", vcpu.text, cpus - 1)))
+            }
+        };
+        let vcpus = match &spec.vcpus {
+            Some(vcpus) if vcpus.is_empty() => bail!("[flow] lists no vCPU; name some, or leave `vcpus` out for all"),
+            Some(vcpus) => vcpus.iter().try_fold(0, |mask, vcpu| Ok::<u64, Error>(mask | bit(vcpu)?))?,
+            None => u64::MAX >> (64 - cpus),
+        };
+        Ok(Some(Self { spec, spans: Span::merge(spans), vcpus }))
+    }
+}

@@ -1,0 +1,170 @@
+//! Reading LLDB's trace bundles: a JSON file that names the streams and the modules.
+
+use std::fmt::Display;
+use std::fs::File;
+use std::io::BufReader;
+use std::path::{Path, PathBuf};
+
+use serde_json::Value;
+
+use super::Findings;
+use super::perf_records::{Attr, Events, Record, Stamp};
+use super::perf_sideband::PerfSideband;
+use crate::addr::VirtAddr;
+use crate::error::{Context, Error, Result};
+use crate::pt::exchange::perf_format::sample;
+use crate::pt::{Sideband, Space};
+use crate::recording::branches::{Processor, StreamInfo, Timing};
+use crate::{files, units};
+
+const MAX_DESCRIPTION: u64 = 64 << 20;
+const KERNEL_ADDRESS: u64 = 0xffff_ffff_8100_0000;
+
+/// A value in the description, and the way to it.
+struct Field<'a> {
+    value: &'a Value,
+    path: String,
+    folder: &'a Path,
+}
+
+impl<'a> Field<'a> {
+    fn error(&self, problem: impl Display) -> Error {
+        Error::new(format!("{}: {problem}", if self.path.is_empty() { "the description" } else { &self.path }))
+    }
+
+    fn expected(&self, what: &str) -> Error {
+        self.error(if self.value.is_null() {
+            format!("it is missing; give {what}")
+        } else {
+            format!("it must be {what}")
+        })
+    }
+
+    fn get(&self, key: &str) -> Result<Self> {
+        let value = self.value.as_object().ok_or_else(|| self.expected("an object"))?.get(key).unwrap_or(&Value::Null);
+        Ok(Self { value, path: format!("{}.{key}", self.path).trim_start_matches('.').into(), folder: self.folder })
+    }
+
+    fn optional(&self, key: &str) -> Result<Option<Self>> {
+        Ok(Some(self.get(key)?).filter(|field| !field.value.is_null()))
+    }
+
+    fn items(&self) -> Result<Vec<Self>> {
+        let items = self.value.as_array().ok_or_else(|| self.expected("a list"))?.iter().enumerate();
+        Ok(items
+            .map(|(index, value)| Self { value, path: format!("{}[{index}]", self.path), folder: self.folder })
+            .collect())
+    }
+
+    fn text(&self) -> Result<&'a str> {
+        self.value.as_str().ok_or_else(|| self.expected("a string"))
+    }
+
+    fn number<T: TryFrom<u64>>(&self) -> Result<T> {
+        let number = self.value.as_u64().or_else(|| units::parse_number(self.value.as_str()?));
+        let what = format!("a whole number of {} bits, plain or in a string", 8 * size_of::<T>());
+        number.and_then(|number| number.try_into().ok()).ok_or_else(|| self.expected(&what))
+    }
+
+    fn file(&self) -> Result<PathBuf> {
+        let path = self.folder.join(self.text()?);
+        if path.is_file() { Ok(path) } else { Err(self.error(format_args!("there is no file {}", path.display()))) }
+    }
+
+    fn open(&self, found: &mut Findings) -> Result<BufReader<File>> {
+        found.binaries.inputs.push(self.file()?);
+        Ok(BufReader::new(File::open(self.file()?).map_err(|error| self.error(error))?))
+    }
+}
+
+pub(super) fn read(description: &Path, found: &mut Findings) -> Result<()> {
+    found.binaries.inputs.push(description.into());
+    let text = files::read(description, MAX_DESCRIPTION)?;
+    let value =
+        serde_json::from_slice(text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&text)).context("it is not JSON")?;
+    let root = Field { value: &value, path: String::new(), folder: description.parent().unwrap_or(Path::new("")) };
+    if root.get("type")?.text()? != "intel-pt" {
+        return Err(root.get("type")?.expected("\"intel-pt\""));
+    }
+    let (cpus, clock) = (root.optional("cpus")?, root.get("tscPerfZeroConversion")?);
+    let mut info =
+        StreamInfo { source: "lldb".into(), processor: processor(&root.get("cpuInfo")?)?, ..StreamInfo::default() };
+    if cpus.is_some() || !clock.value.is_null() {
+        let (mult, shift, zero) = (clock.get("timeMult")?, clock.get("timeShift")?, clock.get("timeZero")?);
+        info.timing = Timing { mult: mult.number()?, shift: shift.number()?, zero: zero.number()?, ..Timing::TICKS };
+    }
+
+    let processes = root.optional("processes")?.map(|list| list.items()).transpose()?.unwrap_or_default();
+    if let Some(kernel) = root.optional("kernel")? {
+        if cpus.is_none() || !processes.is_empty() {
+            return Err(kernel.error("it needs `cpus`, and no `processes`"));
+        }
+        let start = kernel.optional("loadAddress")?.map_or(Ok(KERNEL_ADDRESS), |addr| addr.number())?;
+        map(&kernel.get("file")?, Space::Shared, start, found)?;
+    }
+    for process in &processes {
+        read_process(process, cpus.is_some(), &info, found)?;
+    }
+    for cpu in cpus.map(|list| list.items()).transpose()?.unwrap_or_default() {
+        let (vcpu, trace) = (cpu.get("id")?.number()?, cpu.get("iptTrace")?.open(found)?);
+        found.add_stream(StreamInfo { vcpu, ..info.clone() }, trace)?;
+        read_switches(&cpu.get("contextSwitchTrace")?, vcpu, found)?;
+    }
+    if found.streams.is_empty() {
+        Err(root.error("it has no trace; give `cpus`, or a thread with an `iptTrace`"))
+    } else {
+        Ok(())
+    }
+}
+
+fn processor(cpu: &Field<'_>) -> Result<Processor> {
+    let (family, model, stepping) =
+        (cpu.get("family")?.number()?, cpu.get("model")?.number()?, cpu.get("stepping")?.number()?);
+    match cpu.get("vendor")?.text()? {
+        "GenuineIntel" => Ok(Processor { family, model, stepping }),
+        "unknown" => Ok(Processor::default()),
+        _ => Err(cpu.get("vendor")?.expected("\"GenuineIntel\" or \"unknown\"")),
+    }
+}
+
+fn read_process(process: &Field<'_>, has_cpus: bool, info: &StreamInfo, found: &mut Findings) -> Result<()> {
+    let pid = process.get("pid")?.number()?;
+    for thread in process.get("threads")?.items()? {
+        let tid = thread.get("tid")?.number()?;
+        match thread.optional("iptTrace")? {
+            Some(trace) if has_cpus => return Err(trace.error("a bundle with `cpus` has no trace per thread")),
+            Some(trace) => {
+                let (vcpu, trace) = (found.streams.len() as u32, trace.open(found)?);
+                found.add_stream(StreamInfo { vcpu, thread: Some((pid, tid)), ..info.clone() }, trace)?;
+            }
+            None => {}
+        }
+    }
+    for module in process.get("modules")?.items()? {
+        let (system_path, start) = (module.get("systemPath")?, module.get("loadAddress")?.number()?);
+        let name = system_path.text()?;
+        match module.optional("file")? {
+            Some(file) => map(&file, Space::Process(pid), start, found)?,
+            // The machine that ran it may be another.
+            None if system_path.file().is_err() => found.binaries.notes.push(format!("there is no code for {name}")),
+            None => map(&system_path, Space::Process(pid), start, found)?,
+        }
+    }
+    Ok(())
+}
+
+fn map(file: &Field<'_>, space: Space, start: u64, found: &mut Findings) -> Result<()> {
+    let binary = found.binaries.elf(&file.file()?, &mut found.log).map_err(|error| file.error(error))?;
+    binary.map(space, Some(VirtAddr(start)), &mut found.log);
+    Ok(())
+}
+
+fn read_switches(file: &Field<'_>, cpu: u32, found: &mut Findings) -> Result<()> {
+    let events = Events::with(Attr { stamped: sample::TID | sample::TIME, ..Attr::default() });
+    let (mut input, mut records) = (file.open(found)?, Vec::new());
+    while let Some(record) = Record::read(&mut input).map_err(|error| file.error(error))? {
+        records.push((Stamp { cpu: Some(cpu), ..events.stamp(&record) }, record));
+    }
+    let (sysroot, binaries) = (file.folder, &mut found.binaries);
+    PerfSideband { records, sysroot, build_ids: Default::default(), binaries, kernel: None }.read(&mut found.log)
+}

@@ -1,0 +1,198 @@
+//! Making a recording of a trace that something else captured.
+
+mod binary;
+mod lldb;
+mod perf_file;
+mod perf_records;
+mod perf_sideband;
+
+use std::fs::File;
+use std::io::{self, BufReader, Read};
+use std::ops::Range;
+use std::os::unix::fs::FileTypeExt;
+use std::path::{Path, PathBuf};
+
+use self::binary::Binaries;
+use super::perf_format;
+use super::scratch::Scratch;
+use crate::addr::VirtAddr;
+use crate::error::{Context, Result, bail};
+use crate::files;
+use crate::pt::SidebandLog;
+use crate::pt::packet::{Packet, Parser, find_psb};
+use crate::recording::branches::{Chunker, Fact, Processor, StreamInfo};
+use crate::recording::{Composer, Header, Recording};
+
+/// A decoder's cache grows with each stream that is open at once.
+const MAX_STREAMS: usize = 1024;
+
+/// An LLDB trace bundle, a `perf.data` file or a raw Intel PT stream, and what it takes to decode it.
+#[derive(Debug, Clone)]
+#[must_use]
+pub struct Import {
+    source: PathBuf,
+    image: Option<PathBuf>,
+    load_address: Option<VirtAddr>,
+    sysroot: PathBuf,
+    processor: Option<Processor>,
+}
+
+/// What has been read so far.
+struct Findings {
+    streams: Vec<FoundStream>,
+    scratch: Scratch,
+    log: SidebandLog,
+    binaries: Binaries,
+}
+
+struct FoundStream {
+    info: StreamInfo,
+    /// Where the scratch file has its bytes. `None` is a gap.
+    pieces: Vec<Option<Range<u64>>>,
+}
+
+impl Findings {
+    /// Adds a stream with no gaps.
+    fn add_stream(&mut self, info: StreamInfo, bytes: impl Read) -> Result<()> {
+        let pieces = vec![Some(self.scratch.add(bytes)?)];
+        self.streams.push(FoundStream { info, pieces });
+        Ok(())
+    }
+}
+
+impl Import {
+    /// `source` is a bundle's folder or its JSON file, or another file, which is told by its contents. `-` is standard input.
+    pub fn new(source: impl Into<PathBuf>) -> Self {
+        Self { source: source.into(), image: None, load_address: None, sysroot: "/".into(), processor: None }
+    }
+
+    /// Code for every address space: that of a raw stream, the kernel of a `perf.data` file, or the guest in either.
+    pub fn image(self, path: impl Into<PathBuf>) -> Self {
+        Self { image: Some(path.into()), ..self }
+    }
+
+    /// Where the image starts, if that is not where it was linked for. A file that is no ELF file or kernel needs it.
+    pub fn load_address(self, addr: VirtAddr) -> Self {
+        Self { load_address: Some(addr), ..self }
+    }
+
+    /// The folder that stands for the root of the machine on which `perf` ran.
+    pub fn sysroot(self, folder: impl Into<PathBuf>) -> Self {
+        Self { sysroot: folder.into(), ..self }
+    }
+
+    /// The Intel CPU that made the trace, whose errata decoding then allows for.
+    pub fn cpu(self, family: u16, model: u8, stepping: u8) -> Self {
+        Self { processor: Some(Processor { family, model, stepping }), ..self }
+    }
+
+    /// Writes the recording to `output`, whole or not at all, and returns it. None of the inputs is overwritten.
+    pub fn write(&self, output: impl AsRef<Path>) -> Result<Recording> {
+        let (recording, inputs) = self.read_with_inputs()?;
+        inputs.iter().try_for_each(|input| files::keep_input(input, output.as_ref()))?;
+        files::write_whole(output.as_ref(), |out| recording.copy(out, &()))?;
+        Ok(recording)
+    }
+
+    /// The recording, as a temporary file.
+    pub fn read(&self) -> Result<Recording> {
+        Ok(self.read_with_inputs()?.0)
+    }
+
+    fn read_with_inputs(&self) -> Result<(Recording, Vec<PathBuf>)> {
+        let (log, binaries) = Default::default();
+        let mut found = Findings { streams: Vec::new(), scratch: Scratch::new()?, log, binaries };
+        found.binaries.inputs.push(self.source.clone());
+        let kernel = self.gather(&mut found).context(format_args!("cannot import {}", self.source.display()))?;
+        if let Some(image) = &self.image {
+            found.binaries.load_image(image, self.load_address, kernel, &mut found.log)?;
+        }
+        let inputs = std::mem::take(&mut found.binaries.inputs);
+        Ok((self.compose(found)?, inputs))
+    }
+
+    /// Gives the name and address of a symbol of the traced kernel, if the source has one.
+    fn gather(&self, found: &mut Findings) -> Result<Option<(String, VirtAddr)>> {
+        if !self.sysroot.is_dir() {
+            bail!("the sysroot {} is not a folder", self.sysroot.display());
+        } else if self.source.metadata().is_ok_and(|source| source.file_type().is_char_device()) {
+            bail!("it is a device; name a file");
+        } else if self.source.is_dir() {
+            return lldb::read(&self.source.join("trace.json"), found).map(|()| None);
+        }
+        let file: Box<dyn Read> =
+            if self.source == Path::new("-") { Box::new(io::stdin()) } else { Box::new(File::open(&self.source)?) };
+        let (mut file, mut start) = (BufReader::new(file), Vec::new());
+        file.by_ref().take(64).read_to_end(&mut start)?;
+        let is_json =
+            str::from_utf8(&start).is_ok_and(|text| text.trim_start_matches('\u{feff}').trim_start().starts_with('{'));
+        if start.starts_with(perf_format::MAGIC) {
+            return perf_file::read(start.chain(file), &self.sysroot, found);
+        } else if is_json || self.source.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json")) {
+            return lldb::read(&self.source, found).map(|()| None);
+        }
+        found.add_stream(StreamInfo { source: "raw".into(), ..StreamInfo::default() }, start.chain(file))?;
+        if !survey(&found.streams[0], &found.scratch)?.has_psb {
+            bail!(
+                "it is no LLDB bundle or perf.data file, and has no PSB packet, at which a raw stream could be decoded"
+            );
+        } else if self.image.is_none() {
+            bail!("a raw stream needs the code that ran; name it with --image");
+        }
+        Ok(None)
+    }
+
+    fn compose(&self, found: Findings) -> Result<Recording> {
+        if found.streams.len() > MAX_STREAMS {
+            bail!("{} has more than the limit of {MAX_STREAMS} streams; trace per CPU", self.source.display());
+        }
+        let header = Header {
+            command_line: std::env::args_os().map(|argument| argument.to_string_lossy().into()).collect(),
+            cpus: found.streams.len() as u32,
+            properties: vec![(Header::IMPORTED.into(), self.source.display().to_string())],
+            ..Header::default()
+        };
+        let mut composer = Composer::new(header)?;
+        found.binaries.notes.into_iter().for_each(|note| composer.note(note));
+        found.log.facts().try_for_each(|fact| composer.fact(fact))?;
+        for (id, stream) in (0..).zip(found.streams) {
+            let has_host = self.image.is_some() && survey(&stream, &found.scratch)?.has_guest;
+            let processor = self.processor.unwrap_or(stream.info.processor);
+            composer.fact(Fact::Stream(id, StreamInfo { has_host, processor, ..stream.info }))?;
+            let mut chunker = Chunker::new(id);
+            for piece in stream.pieces {
+                let Some(place) = piece else {
+                    chunker.gap();
+                    continue;
+                };
+                found.scratch.read(place, |bytes| chunker.cut(bytes, |head, bytes| composer.chunk(head, bytes)))?;
+            }
+            chunker.cut(&[], |head, bytes| composer.chunk(head, bytes))?;
+        }
+        composer.finish(None)
+    }
+}
+
+#[derive(Default)]
+struct Survey {
+    has_psb: bool,
+    has_guest: bool,
+}
+
+fn survey(stream: &FoundStream, scratch: &Scratch) -> Result<Survey> {
+    let mut survey = Survey::default();
+    for place in stream.pieces.iter().flatten() {
+        scratch.read(place.clone(), |mut bytes| {
+            while let Some(start) = find_psb(bytes).filter(|_| !survey.has_guest) {
+                let mut parser = Parser::default();
+                (survey.has_psb, bytes) = (true, &bytes[start..]);
+                while let Ok((packet, size)) = parser.parse(bytes) {
+                    survey.has_guest |= matches!(packet, Packet::Pip { is_guest: true, .. });
+                    bytes = &bytes[size..];
+                }
+            }
+            Ok(())
+        })?;
+    }
+    Ok(survey)
+}

@@ -1,0 +1,105 @@
+//! One thread's open calls.
+
+use super::Output;
+use super::functions::{Functions, Sites};
+use crate::addr::VirtAddr;
+use crate::error::Result;
+use crate::recording::{Detail, PlaceId, Row};
+
+/// Past this many open calls the oldest half are given up, since code can leave any number open.
+const MAX_OPEN: usize = 1 << 18;
+/// How many calls a `longjmp` may skip and still be followed by a matched return.
+const MAX_SKIPPED: usize = 256;
+const MAX_NESTED_INTERRUPTS: usize = 8;
+
+/// How execution gets to its next instruction.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Arrival {
+    #[default]
+    Unknown,
+    /// From this function, without a call.
+    Jump(usize),
+    /// By a call that returns to this place.
+    Call(VirtAddr, Option<PlaceId>),
+}
+
+struct Call {
+    function: usize,
+    id: u64,
+    time_ns: u64,
+    /// It returns together with the call around it.
+    is_tail_call: bool,
+    details: Vec<Detail>,
+}
+
+#[derive(Default)]
+pub(super) struct Stack {
+    pub arrival: Arrival,
+    /// The function that ran last.
+    pub function: Option<usize>,
+    /// Arrivals that an interrupt has put off.
+    suspended: Vec<(VirtAddr, Arrival)>,
+    calls: Vec<Call>,
+}
+
+impl Stack {
+    pub fn suspend(&mut self, addr: VirtAddr) {
+        if self.suspended.len() == MAX_NESTED_INTERRUPTS {
+            self.suspended.remove(0);
+        }
+        self.suspended.push((addr, std::mem::take(&mut self.arrival)));
+    }
+
+    pub fn arrival_at(&mut self, addr: VirtAddr) -> Arrival {
+        let arrival = std::mem::take(&mut self.arrival);
+        self.suspended
+            .pop_if(|(at, _)| *at == addr && arrival == Arrival::Unknown)
+            .map_or(arrival, |(_, earlier)| earlier)
+    }
+
+    pub fn enter(&mut self, function: usize, sites: &Sites, arrival: Arrival, out: &mut Output) -> Result<()> {
+        if self.calls.len() == MAX_OPEN {
+            self.calls.drain(..MAX_OPEN / 2).for_each(|call| out.composer.never_returned(call.id));
+        }
+        out.calls += 1;
+        let parent = self.calls.last();
+        let tail_caller = parent.filter(|parent| arrival == Arrival::Jump(parent.function));
+        let caller = match arrival {
+            Arrival::Call(addr, place) => Some(Detail::Caller(addr, place)),
+            _ => tail_caller.and_then(|call| call.details.iter().find(|it| matches!(it, Detail::Caller(..))).cloned()),
+        };
+        let mut details = vec![Detail::Id(out.calls), Detail::Depth(self.calls.len() as u32)];
+        details.extend(caller.into_iter().chain(parent.map(|parent| Detail::Parent(parent.id))));
+        out.row(Row { details: details.clone(), ..sites.enter.clone() })?;
+        self.calls.push(Call {
+            function,
+            id: out.calls,
+            time_ns: out.time_ns,
+            is_tail_call: tail_caller.is_some(),
+            details,
+        });
+        Ok(())
+    }
+
+    /// The function that ran last has returned.
+    pub fn leave(&mut self, functions: &Functions<'_>, out: &mut Output) -> Result<()> {
+        self.arrival = Arrival::Unknown;
+        let skipped = self.calls.iter().rev().take(MAX_SKIPPED).position(|call| Some(call.function) == self.function);
+        let Some(skipped) = skipped else { return Ok(()) };
+        self.abandon(self.calls.len() - skipped, out);
+        while let Some(Call { function, time_ns, is_tail_call, mut details, .. }) = self.calls.pop() {
+            details.push(Detail::Duration(out.time_ns.saturating_sub(time_ns)));
+            out.row(Row { details, ..functions.sites[function].leave.clone() })?;
+            if !is_tail_call {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives up all calls but the outermost `kept`.
+    pub fn abandon(&mut self, kept: usize, out: &mut Output) {
+        self.arrival = Arrival::Unknown;
+        self.calls.drain(kept..).for_each(|call| out.composer.never_returned(call.id));
+    }
+}

@@ -1,0 +1,34 @@
+//! The exports of the branch trace, which are several files each.
+
+use std::path::Path;
+
+use super::Format;
+use crate::error::{Result, bail};
+use crate::pt::exchange::export::Export;
+use crate::recording::Recording;
+use crate::report::Filter;
+use crate::report::matcher::Matcher;
+
+impl Format {
+    /// Whether it holds the branch trace's instructions instead of records.
+    pub(crate) fn is_branch_trace(self) -> bool {
+        matches!(self, Self::Perf | Self::Lldb | Self::CompactLldb)
+    }
+}
+
+pub(super) const NEEDS_A_PATH: &str = "this export is several files; name a place for them with -o";
+
+/// Returns how many instructions it wrote.
+pub(super) fn write(recording: &Recording, filter: &Filter, format: Format, path: &Path) -> Result<u64> {
+    if path == Path::new("-") {
+        bail!("{NEEDS_A_PATH}");
+    }
+    let (trace, matcher) = (recording.branch_trace()?, Matcher::new(recording, filter)?);
+    let export = Export::new(&trace, &|vcpu, time_ns, addr| matcher.includes_item(vcpu, time_ns, addr))?;
+    if format == Format::Perf {
+        export.write_perf(path)?
+    } else {
+        export.write_lldb(path, format == Format::CompactLldb)?
+    }
+    Ok(export.instructions)
+}
