@@ -15,6 +15,7 @@ const EXAMPLES: &str = "Examples:
   guestflow ctl guest.sock status
   guestflow ctl guest.sock add heap.toml
   guestflow ctl guest.sock disable heap
+  guestflow ctl guest.sock flow start
   guestflow ctl guest.sock snapshot so-far.html";
 
 #[derive(clap::Args)]
@@ -40,7 +41,7 @@ enum Action {
     Resume,
     /// Add the probes of a probe file, all or none
     Add {
-        /// The probe file; its guest table is ignored
+        /// The probe file; its guest and flow tables are ignored
         file: PathBuf,
         /// The module of the probes that name none [default: FILE's name without its extension]
         #[arg(long, value_name = "NAME")]
@@ -61,6 +62,15 @@ enum Action {
         /// Its name
         module: String,
     },
+    /// Start or stop the branch trace of a run that has one
+    Flow {
+        /// Which of the two
+        #[arg(ignore_case = true)]
+        switch: Switch,
+        /// Only that of this vCPU
+        #[arg(long, value_name = "N")]
+        vcpu: Option<u32>,
+    },
     /// Add a marker record
     Marker {
         /// What it says
@@ -74,6 +84,12 @@ enum Action {
         output: PathBuf,
     },
     /// End the run, with a complete recording
+    Stop,
+}
+
+#[derive(Clone, PartialEq, clap::ValueEnum)]
+enum Switch {
+    Start,
     Stop,
 }
 
@@ -106,6 +122,7 @@ impl Action {
             Self::Enable { module } => Request::Enable { module },
             Self::Disable { module } => Request::Disable { module },
             Self::Clear { module } => Request::Clear { module },
+            Self::Flow { switch, vcpu } => Request::Flow { on: switch == Switch::Start, vcpu },
             Self::Marker { text } => Request::Marker { text },
             Self::Snapshot { output } if output.as_os_str() == "-" => bail!("a snapshot goes to a file; name one"),
             Self::Snapshot { output } => Request::Snapshot { path: absolute(output)? },

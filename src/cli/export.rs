@@ -56,7 +56,7 @@ impl Args {
         files::keep_input(&self.recording, &self.output)?;
         let open = match format {
             Format::Lcov => super::open_calls,
-            Format::Perfetto | Format::Folded | Format::Flamegraph => super::open_records,
+            Format::Html | Format::Perfetto | Format::Folded | Format::Flamegraph => super::open_records,
             _ => super::open,
         };
         let (recording, filter) = (open(&self.recording)?, self.filters.into());

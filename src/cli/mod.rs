@@ -216,7 +216,9 @@ fn pass_on_warnings(recording: &Recording) {
 fn open_records(path: &Path) -> Result<Recording> {
     let recording = open(path)?;
     if recording.has_branch_trace() && recording.accounts().is_empty() {
-        recording.branch_trace()?.to_records()
+        let mut records = recording.branch_trace()?.to_records()?;
+        records.name = recording.name;
+        Ok(records)
     } else {
         Ok(recording)
     }

@@ -52,6 +52,10 @@ impl Actions {
                 self.module(&module)?.clear();
                 format!("the records of `{module}` are evicted")
             }
+            Request::Flow { on, vcpu } => {
+                tracer.switch_flow(vcpu, on)?;
+                format!("the branch trace is {}", if on { "started" } else { "stopped" })
+            }
             Request::Marker { text } => {
                 tracer.marker(&text);
                 "the marker is recorded".into()

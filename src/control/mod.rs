@@ -42,6 +42,11 @@ pub(crate) enum Request {
     Clear {
         module: String,
     },
+    /// For one vCPU, or for all that have a branch trace.
+    Flow {
+        on: bool,
+        vcpu: Option<u32>,
+    },
     Marker {
         text: String,
     },

@@ -25,8 +25,8 @@ enum Test<'a> {
     Time(Span),
     /// Several, since static functions may share a name.
     Addr(Vec<Span>),
-    /// The places on a line of source.
-    Place(FxHashSet<PlaceId>),
+    /// The places on a line of source, and its addresses in the branch trace.
+    Line(FxHashSet<PlaceId>, Vec<Span>),
     Vcpu(Span),
     Probe(FxHashSet<ProbeId>),
     Phase(Phase),
@@ -43,7 +43,9 @@ impl<'a> Matcher<'a> {
                 filter::Test::Addr(span) => Test::Addr(vec![span]),
                 filter::Test::Vcpu(span) => Test::Vcpu(span),
                 filter::Test::At(place) => match SourceLine::parse(&place).filter(|_| split_range(&place).is_none()) {
-                    Some(line) => Test::Place(line.places(catalog)?.into_iter().map(|(id, _)| id).collect()),
+                    Some(line) => {
+                        Test::Line(line.places(catalog)?.into_iter().map(|(id, _)| id).collect(), line.traced(catalog))
+                    }
                     None => Test::Addr(addresses(catalog, &place)?),
                 },
                 filter::Test::Probe(glob) => Test::Probe(probes(recording, &glob)?),
@@ -72,7 +74,7 @@ impl<'a> Matcher<'a> {
     pub fn includes_item(&self, vcpu: u32, time_ns: u64, addr: crate::VirtAddr) -> bool {
         let verdict = self.decide(|test| match test {
             Test::Time(span) => Some(span.contains(&time_ns)),
-            Test::Addr(spans) => Some(spans.iter().any(|span| span.contains(&addr.0))),
+            Test::Addr(spans) | Test::Line(_, spans) => Some(spans.iter().any(|span| span.contains(&addr.0))),
             Test::Vcpu(span) => Some(span.contains(&vcpu.into())),
             _ => None,
         });
@@ -88,7 +90,7 @@ impl<'a> Matcher<'a> {
     pub fn includes_site(&self, site: &Site) -> Option<bool> {
         self.decide(|test| match test {
             Test::Addr(spans) => Some(spans.iter().any(|span| span.contains(&site.addr.0))),
-            Test::Place(places) => Some(site.place.is_some_and(|place| places.contains(&place))),
+            Test::Line(places, _) => Some(site.place.is_some_and(|place| places.contains(&place))),
             Test::Probe(probes) => Some(probes.contains(&site.probe)),
             Test::Phase(phase) => Some(*phase == site.phase),
             _ => None,
@@ -123,7 +125,7 @@ impl Selection for Matcher<'_> {
             Test::Vcpu(span) => unanimous(bits(summary.vcpus).map(|vcpu| span.contains(&vcpu))),
             Test::Probe(probes) => unanimous(summary.probes.iter().map(|(probe, _)| probes.contains(probe))),
             Test::Phase(phase) => unanimous(bits(summary.phases).map(|bit| bit == *phase as u64)),
-            Test::Place(_) | Test::Condition(_) => None,
+            Test::Line(..) | Test::Condition(_) => None,
         });
         verdict != Some(false)
     }
@@ -134,7 +136,7 @@ impl Selection for Matcher<'_> {
                 Test::Seq(span) => span.contains(&entry.seq),
                 Test::Time(span) => span.contains(&entry.time_ns),
                 Test::Addr(spans) => spans.iter().any(|span| span.contains(&entry.row.addr.0)),
-                Test::Place(places) => entry.row.place.is_some_and(|place| places.contains(&place)),
+                Test::Line(places, _) => entry.row.place.is_some_and(|place| places.contains(&place)),
                 Test::Vcpu(span) => span.contains(&entry.row.vcpu.into()),
                 Test::Probe(probes) => probes.contains(&site.probe),
                 Test::Phase(phase) => *phase == site.phase,
@@ -178,7 +180,8 @@ fn extents(catalog: &Catalog, text: &str) -> Result<Vec<Span>> {
     if let Some(addr) = units::parse_number(text) {
         return Ok(vec![addr..=addr]);
     } else if let Some(line) = SourceLine::parse(text).filter(|_| split_range(text).is_none()) {
-        return Ok(line.places(catalog)?.into_iter().map(|(_, place)| place.addr.0..=place.addr.0).collect());
+        let places = line.places(catalog)?.into_iter().map(|(_, place)| place.addr.0..=place.addr.0);
+        return Ok(places.chain(line.traced(catalog)).collect());
     }
     let with_offset = text.rsplit_once('+').and_then(|(name, offset)| Some((name, Some(units::parse_number(offset)?))));
     let (name, offset) = with_offset.unwrap_or((text, None));

@@ -1,9 +1,12 @@
 //! Functions as people name them: plainly, mangled, by C++ signature or by a line of source.
 
+use std::ops::RangeInclusive;
+
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::addr::VirtAddr;
 use crate::error::{Result, bail};
+use crate::recording::branches::SidebandEvent;
 use crate::recording::{Catalog, Place, PlaceId};
 use crate::symbols::demangle;
 use crate::text;
@@ -39,12 +42,32 @@ impl<'a> SourceLine<'a> {
         line == Some(self.line) && self.is_in(file)
     }
 
+    /// The addresses at which the branch trace has code from this line.
+    pub fn traced(&self, catalog: &Catalog) -> Vec<RangeInclusive<u64>> {
+        let offsets = FxHashMap::from_iter(catalog.branches.sections.iter().map(|(id, section)| {
+            let ends = section.lines.iter().skip(1).map(|next| next.offset).chain([section.bytes.len() as u64]);
+            let own = section.lines.iter().zip(ends).filter(|(line, _)| {
+                line.position.as_ref().is_some_and(|(file, number)| self.is_at(Some(file), Some(*number)))
+            });
+            (id, Vec::from_iter(own.map(|(line, end)| (line.offset, end))))
+        }));
+        let mut spans = FxHashSet::default();
+        for record in &catalog.branches.sideband {
+            let SidebandEvent::Map { start, size, code, offset, .. } = record.event else { continue };
+            let mapped = |at: u64| at.saturating_sub(offset).min(size);
+            let parts = offsets.get(&code).into_iter().flatten().map(|(from, to)| (mapped(*from), mapped(*to)));
+            spans
+                .extend(parts.filter(|(from, to)| from < to).map(|(from, to)| (start + from).0..=(start + (to - 1)).0));
+        }
+        spans.into_iter().collect()
+    }
+
     /// The places on this line, or in a function that was inlined there.
     pub fn places<'c>(&self, catalog: &'c Catalog) -> Result<Vec<(PlaceId, &'c Place)>> {
         let places = catalog.places.iter().map(|(id, place)| (*id, &**place));
         let is_here = |place| positions(place).any(|(file, line)| self.is_at(file, line));
         let found = Vec::from_iter(places.clone().filter(|(_, place)| is_here(place)));
-        if !found.is_empty() {
+        if !found.is_empty() || !self.traced(catalog).is_empty() {
             return Ok(found);
         }
         let (Self { path, line }, known) = (self, places.flat_map(|(_, place)| positions(place)));

@@ -45,6 +45,9 @@ impl Tracer {
         if let Some(taken) = modules.iter().find(|module| !names.insert(module.name.clone())) {
             bail!("there is a module called `{}` already; choose another name", taken.name);
         }
+        if self.engine.flow.get().is_none() {
+            plan::FlowPlan::refuse_switches(modules)?;
+        }
         let plans = modules.iter().map(|module| plan::plan_module(module, &self.engine.terrain, &self.guest));
         let plans = plans.collect::<Result<Vec<_>>>()?;
         self.check_debug_registers(&plans)?;

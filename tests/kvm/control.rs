@@ -13,7 +13,11 @@ use crate::harness::{
 };
 
 pub fn tests() -> Vec<Trial> {
-    tests![steering_loses_no_hit_and_bad_requests_change_nothing, a_stalled_reader_cannot_hold_up["timeout", "stop", "SIGINT"]]
+    tests![
+        steering_loses_no_hit_and_bad_requests_change_nothing,
+        the_branch_trace_starts_and_stops,
+        a_stalled_reader_cannot_hold_up["timeout", "stop", "SIGINT"],
+    ]
 }
 
 fn ctl(folder: &Path, arguments: &[&str]) -> Output {
@@ -65,6 +69,8 @@ fn steering_loses_no_hit_and_bad_requests_change_nothing() {
         (json!({"do": "disable", "module": "sum"}), "did you mean `sums`"),
         (json!({"do": "snapshot", "path": here.join("trace.gflow")}), "overwrite"),
         (json!({"do": "snapshot", "path": here.join("probes.toml")}), "overwrite"),
+        (json!({"do": "flow", "on": true}), "no branch trace"),
+        (add("probe = [{ at = 'print', flow = 'start' }]"), "flow"),
         (json!("stop, please"), "not one of guestflow's"),
     ] {
         assert_contains(ask(here, request)["refused"].as_str().unwrap(), &[reason]);
@@ -88,6 +94,29 @@ fn steering_loses_no_hit_and_bad_requests_change_nothing() {
     let followed = follower.finish();
     assert_eq!((followed.code, followed.stdout.matches("halfway").count(), &*followed.stderr), (0, 1, ""));
     assert!(!run.folder.path().join("s").exists());
+}
+
+fn the_branch_trace_starts_and_stops() {
+    let guest = Guest::plain("echoes_input", Ring3).flag("--control", "s").timeout("300s");
+    let (mut process, folder) = guest.config("[flow]\nranges = ['entry']\nenabled = false").start();
+    wait_for_socket(&mut process, folder.path());
+    let mut echo = |typed: &str| {
+        process.send(typed.as_bytes());
+        process.wait_for(&typed.to_uppercase());
+    };
+    echo("before");
+    assert_eq!(ctl(folder.path(), &["flow", "start"]).code, 0);
+    echo("xyz");
+    assert!(ask(folder.path(), json!({"do": "flow", "on": false, "vcpu": 0}))["done"].is_string());
+    echo("after");
+    process.send(b".");
+    let run = Run::finish(process, folder);
+    run.assert_end("exit", 0);
+    let line = include_str!("../../guest-tests/runtime/guest.h").lines().position(|line| line.contains("void out8("));
+    let instructions = run.ask(&["flow", "trace.gflow", "--addr", &format!("guest.h:{}", line.unwrap() + 1)]);
+    let shown = Vec::from_iter(instructions.lines().filter(|line| line.contains(" entry")));
+    assert_eq!(shown.iter().filter(|line| line.ends_with("out dx, al")).count(), "xyz".len(), "{instructions}");
+    assert!(shown.iter().all(|line| !line.contains("call")), "{instructions}");
 }
 
 fn a_stalled_reader_cannot_hold_up(ending: &str) {

@@ -1,6 +1,6 @@
 //! The code that a branch trace follows.
 
-use crate::config::{Config, Flow, Text};
+use crate::config::{Config, Flow, Module, Text};
 use crate::error::{Error, Result, bail};
 use crate::symbols::{Program, Span};
 use crate::units;
@@ -18,14 +18,17 @@ pub(crate) struct FlowPlan {
 }
 
 impl FlowPlan {
+    /// For a run without a branch trace.
+    pub fn refuse_switches(modules: &[Module]) -> Result<()> {
+        let mut probes = modules.iter().flat_map(|module| &module.probes);
+        let switch = probes.find(|probe| probe.flow.is_some()).and_then(|probe| probe.at.first());
+        let mistake = "this probe switches the branch trace, and there is none; add --flow GLOB or a [flow] table";
+        switch.map_or(Ok(()), |at| Err(at.error(mistake)))
+    }
+
     /// `None` if `config` asks for no branch trace.
     pub fn new(config: &Config, program: &Program) -> Result<Option<Self>> {
-        let Some(spec) = config.flow.clone() else {
-            let mut probes = config.modules.iter().flat_map(|module| &module.probes);
-            let switch = probes.find(|probe| probe.flow.is_some()).and_then(|probe| probe.at.first());
-            let mistake = "this probe switches the branch trace, and there is none; add --flow GLOB or a [flow] table";
-            return switch.map_or(Ok(None), |at| Err(at.error(mistake)));
-        };
+        let Some(spec) = config.flow.clone() else { return Self::refuse_switches(&config.modules).map(|()| None) };
         if spec.ranges.is_empty() {
             bail!("the branch trace has no ranges; add --flow GLOB, or `ranges` under [flow]");
         } else if spec.keep.is_some_and(|keep| keep < MIN_KEEP) {
