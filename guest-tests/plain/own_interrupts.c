@@ -13,6 +13,10 @@ u64 work(u64);
 IN_TEXT(FUNCTION(work, "mov %rdi, %rax; stc\n" SITE(work_add) "adc %rdi, %rax; add %rdi, %rax\n"
                  SITE(work_long) "test $0x7fffffff, %eax; ret; .fill 4, 1, 0xcc"));
 
+/* Turns interrupts on, which leaves it one more instruction before the first. */
+void open_up(void);
+IN_TEXT(FUNCTION(open_up, "sti\n" SITE(in_shadow) "mov $1, %eax; ret"));
+
 static struct {
     u64 calls[3];
     volatile bool timer_running;
@@ -58,7 +62,7 @@ void entry(u32 cpu, u32 count)
     out8(0x21, 0xff); /* masks the legacy interrupt controller */
     APIC(SPURIOUS) = 0x100 | (VECTORS - 1);
     APIC(TIMER) = TICK;
-    asm volatile("sti" : : : "memory");
+    open_up();
     start_together(count);
     if (cpu == 0)
         print("spinning\n");

@@ -24,6 +24,14 @@ IN_TEXT(FUNCTION(callee, "mov (%rsp), %rax; ret"));
 IN_TEXT(FUNCTION(caller_of, "push %rbx; call callee\n" SITE(after_call) "pop %rbx; ret"));
 extern char after_call[];
 
+/* Each entry but the first is reached by arithmetic alone. */
+extern char entries[];
+IN_TEXT(".balign 8;" FUNCTION(entries, ".rept 3; push $2; jmp 1f; .balign 8; .endr; 1: pop %rax; ret"));
+
+/* Stores its argument in its own next instruction. */
+u8 rewrites_next(u8);
+IN_WRITABLE_TEXT(FUNCTION(rewrites_next, "lea 1f + 1(%rip), %rdx\n" SITE(rewriting) "mov %dil, (%rdx); 1: mov $0, %al; ret"));
+
 u64 peek(u64);
 IN_TEXT(FUNCTION(peek, "nop\n" "mov (%rdi), %rax; inc %rax; ret"));
 
@@ -34,6 +42,8 @@ void entry(void)
         CHECK(loops_at_once(turn) == sum_up_to(turn));
         CHECK(entered_midway(turn) == turn + 2 && midway(turn) == turn + 1);
         CHECK(caller_of() == (u64)after_call);
+        CHECK(((u64 (*)(void))(entries + 8))() == 2);
+        CHECK(rewrites_next(turn) == turn);
         CHECK(peek((u64)&turn) == turn + 1);
     }
     if (read_byte() == 'c')

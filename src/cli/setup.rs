@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::addr::PhysAddr;
 use crate::config::{self, Config, CpuMode, DEFAULT_MODULE, Flow, Guest, Mechanism, Module, Probe, Ring, When};
-use crate::error::Result;
+use crate::error::{Result, bail};
 use crate::units;
 
 #[derive(clap::Args)]
@@ -24,7 +24,10 @@ pub(super) struct Setup {
     /// Add a capture to the probes of -p
     #[arg(long, requires = "probe", value_name = "EXPR")]
     capture: Vec<String>,
-    /// How every probe gets control: auto, trap or hardware
+    /// Record only those hits of the probes of -p for which this holds
+    #[arg(long = "if", requires = "probe", value_name = "EXPR", allow_hyphen_values = true)]
+    condition: Option<String>,
+    /// How every probe gets control: auto, trap, jump or hardware
     #[arg(long, value_parser = |name: &str| config::choose("mechanism", name, Mechanism::NAMES))]
     mechanism: Option<Mechanism>,
     /// Record a branch trace of these functions, or of the addresses A..B; may be repeated
@@ -118,6 +121,9 @@ impl Image {
 
 impl Setup {
     pub fn into_config(self) -> Result<Config> {
+        if let Some(path) = self.guest.as_ref().filter(|path| path.extension().is_some_and(|it| it == "toml")) {
+            bail!("{0} is a probe file, not a guest; give it as -c {0}", path.display());
+        }
         let mut config = match &self.config {
             Some(path) => Config::load(path)?,
             None => Config { modules: vec![Module::new(DEFAULT_MODULE)], ..Config::default() },
@@ -145,6 +151,7 @@ impl Setup {
             if probe.when == When::Call {
                 probe = probe.capture(["args"]).capture_return(["retval"]);
             }
+            probe = self.condition.iter().fold(probe, Probe::condition);
             config.modules[0].probes.push(probe.capture(&self.capture));
         }
         for probe in config.modules.iter_mut().flat_map(|module| &mut module.probes) {

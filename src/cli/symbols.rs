@@ -32,7 +32,12 @@ impl Args {
         if program.symbols().is_empty() {
             bail!("the image has no symbols; give them with --symbols");
         } else if symbols.is_empty() {
-            bail!("no symbol matches `{glob}`{}", text::suggestion(glob, program.symbols().iter().map(|it| &it.name)));
+            let names = program.symbols().iter().map(|symbol| &symbol.name);
+            let hint = match names.clone().any(|name| name.contains(glob)) {
+                true => format!("; did you mean '*{glob}*'?"),
+                false => text::suggestion(glob, names),
+            };
+            bail!("no symbol matches `{glob}`{hint}");
         }
         let rows = symbols.into_iter().map(|symbol| {
             let kind = match symbol.kind {

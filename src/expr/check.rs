@@ -273,10 +273,14 @@ impl<S: Scope> Checker<'_, S> {
         if let Shape::Pointer(Some(target)) = types.describe(id).shape {
             (record, id) = (Binding { expr: value(record, Some(types)), ty: None, in_memory: true }, target);
         }
+        const MAX_LISTED: usize = 24;
         let members = members(types, id);
         let Some(member) = members.iter().find(|member| member.name == name) else {
             let nearest = text::suggestion(name, members.iter().map(|member| &member.name));
-            return Err(mistake(node, format!("`{}` has no member `{name}`{nearest}", types.name(id))));
+            let listed = Vec::from_iter(members.iter().take(MAX_LISTED).map(|member| member.name.as_str())).join(", ");
+            let more = if members.len() > MAX_LISTED { ", ..." } else { "" };
+            let message = format!("`{}` has no member `{name}`{nearest} It has: {listed}{more}", types.name(id));
+            return Err(mistake(node, message));
         };
         let shifted = |bits: Expr<S::Input>, by: u64| bits.binary(Binary::ShiftRight, Expr::number(by));
         let bits = match (record.in_memory, member.bits) {

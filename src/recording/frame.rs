@@ -4,6 +4,8 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 
+use zstd::zstd_safe::CParameter;
+
 use crate::error::{Result, bail};
 
 const MAGIC: &[u8; 8] = b"\x89GFLOW\r\n";
@@ -15,8 +17,8 @@ const HEAD_SIZE: usize = 32;
 /// The limit for a summary, and for a body both before and after compression.
 const MAX_PART: u32 = 64 << 20;
 
-/// One of zstd's quick levels, since jump probes can make rows as fast as it packs them.
-const LEVEL: i32 = -1;
+/// Rows repeat at short range, so zstd does as well with a table that fits the first cache, and is quicker.
+const HASH_LOG: CParameter = CParameter::HashLog(10);
 
 /// Catalog items. The summary is the frame's number among its kind.
 pub(super) const ITEMS: u32 = 1;
@@ -72,7 +74,9 @@ pub(super) struct Body {
 
 impl Body {
     pub fn compress(raw: &[u8]) -> io::Result<Self> {
-        Ok(Self { stored: zstd::bulk::compress(raw, LEVEL)?, raw_size: raw.len() })
+        let mut compressor = zstd::bulk::Compressor::new(1)?;
+        compressor.set_parameter(HASH_LOG)?;
+        Ok(Self { stored: compressor.compress(raw)?, raw_size: raw.len() })
     }
 
     pub fn expand(&self) -> Option<Vec<u8>> {

@@ -1,13 +1,10 @@
 //! From a guest's TSC to the run's time. The guest is given the host's own TSC, so the two can be compared.
 
-use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
 
-use kvm_bindings::{KVM_VCPU_TSC_CTRL, KVM_VCPU_TSC_OFFSET, kvm_device_attr};
+use kvm_bindings::{KVM_VCPU_TSC_CTRL, KVM_VCPU_TSC_OFFSET, KVMIO, kvm_device_attr};
 use kvm_ioctls::VcpuFd;
-
-const KVM_SET_DEVICE_ATTR: libc::Ioctl = 0x4018_aee1;
 
 pub(crate) struct Clock {
     /// Set while the vCPUs are made, before any of them runs.
@@ -43,6 +40,7 @@ impl Clock {
 
     /// Gives `vcpu` the host's TSC, if KVM can.
     pub(super) fn share(&self, vcpu: &VcpuFd) {
+        vmm_sys_util::ioctl_iow_nr!(KVM_SET_DEVICE_ATTR, KVMIO, 0xe1, kvm_device_attr);
         let offset = 0_u64;
         let attribute = kvm_device_attr {
             group: KVM_VCPU_TSC_CTRL,
@@ -51,7 +49,7 @@ impl Clock {
             flags: 0,
         };
         // SAFETY: the request reads the attribute and the eight bytes that it points to, which both outlive the call.
-        let status = unsafe { libc::ioctl(vcpu.as_raw_fd(), KVM_SET_DEVICE_ATTR, &raw const attribute) };
+        let status = unsafe { vmm_sys_util::ioctl::ioctl_with_ref(vcpu, KVM_SET_DEVICE_ATTR(), &attribute) };
         self.is_shared.store(status == 0, Relaxed);
     }
 

@@ -15,6 +15,7 @@ pub fn tests() -> Vec<Trial> {
         a_non_local_exit_is_no_return[Ring0, Ring3],
         calls_pair_across_stacks_and_vcpus[1, 2],
         an_interrupt_nests_its_calls,
+        a_tail_call_nests_across_probes,
         a_condition_keeps_pairs_whole,
         two_probes_on_a_function_count_its_calls_once,
         parameters_after_the_first_instruction_are_those_of_the_entry,
@@ -112,6 +113,14 @@ fn tail_calls_return_together_and_a_loop_at_the_entry_is_one_call(ring: Ring) {
         outline(&run),
         ["0 first_link 0x4", "1 second_link 0x4", "0 first_link 0xd", "1 second_link 0xd", "0 count_down 0x7"]
     );
+}
+
+fn a_tail_call_nests_across_probes() {
+    let guest = Guest::plain("awkward_calls", Ring3).input("t").probe("at = 'first_link', when = 'call'");
+    let run = guest.probe("at = 'second_link', when = 'call'").passes();
+    assert_eq!(outline(&run), ["0 first_link -", "1 second_link -"].repeat(2));
+    let order = Vec::from_iter(run.records().iter().map(|record| record.probe.as_str()));
+    assert_eq!(order, ["first_link", "second_link", "second_link", "first_link"].repeat(2));
 }
 
 fn a_non_local_exit_is_no_return(ring: Ring) {

@@ -16,7 +16,8 @@ pub fn tests() -> Vec<Trial> {
         a_crash_in_a_moved_instruction_names_its_own_address,
         interrupts_and_nmis_hit_the_same_site,
         jumps_and_traps_of_two_vcpus_merge_in_order,
-        code_far_from_the_end_of_ram_gets_jumps["tight_spots", "tight_spots_high"],
+        code_far_from_the_end_of_ram_gets_jumps,
+        code_with_two_addresses_gets_traps,
     ]
 }
 
@@ -84,9 +85,10 @@ fn plain_integers_are_those_of_traps() {
 fn tight_spots_are_left_intact(ring: Ring) {
     let jumps = ["cramped", "no_stack", "still_none", "caller_of", "peek"];
     let guest = Guest::plain("tight_spots", ring).input("q").around(&jumps, &["rsp", "rflags"]);
-    let run = guest.around(&["loops_at_once", "entered_midway"], &["rdi"]).passes();
+    let traps = ["loops_at_once", "entered_midway", "entries+8"];
+    let run = guest.around(&traps, &["rdi"]).around(&["rewriting"], &[]).passes();
     assert_jumps(&run, &jumps);
-    for probe in jumps.iter().chain(&["loops_at_once", "entered_midway"]) {
+    for probe in jumps.iter().chain(&traps).chain(&["rewriting"]) {
         assert_eq!(run.pairs(probe).len(), 5, "{probe}");
     }
     let (overflow, downwards) = (1 << 11, 1 << 10);
@@ -94,7 +96,7 @@ fn tight_spots_are_left_intact(ring: Ring) {
         assert_eq!([before.int("rsp"), after.int("rsp")], [1, 2]);
         assert_eq!(after.int("rflags") & (overflow | downwards), overflow | downwards);
     }
-    assert_eq!(["loops_at_once", "entered_midway"].map(|probe| &run.probe(probe)["mechanism"]), ["trap"; 2]);
+    assert_eq!(traps.map(|probe| &run.probe(probe)["mechanism"]), ["trap"; 3]);
 }
 
 fn a_crash_in_a_moved_instruction_names_its_own_address() {
@@ -109,8 +111,9 @@ fn a_crash_in_a_moved_instruction_names_its_own_address() {
 fn interrupts_and_nmis_hit_the_same_site() {
     let guest = Guest::plain("own_interrupts", Ring0).cpus(2).input("q").timeout("240s");
     let guest = guest.around(&["work_add"], &["rdi", "rax"]).probe("at = 'work_long', count_only = true");
-    let run = guest.passes();
+    let run = guest.probe("at = 'in_shadow'").passes();
     assert_jumps(&run, &["work_add", "work_long"]);
+    assert_eq!(run.probe("in_shadow")["mechanism"], "trap");
     let mut calls = BTreeMap::<u64, u64>::new();
     for (before, after) in run.pairs("work_add") {
         let (argument, count) =
@@ -135,8 +138,14 @@ fn jumps_and_traps_of_two_vcpus_merge_in_order() {
     assert_eq!(strays, [Value::Null; 0]);
 }
 
-fn code_far_from_the_end_of_ram_gets_jumps(name: &str) {
-    let run = Guest::plain(name, Ring0).input("q").flag("--memory", "3G").around(&["caller_of", "peek"], &[]).passes();
+fn code_far_from_the_end_of_ram_gets_jumps() {
+    let guest = Guest::plain("tight_spots", Ring0).input("q").flag("--memory", "3G");
+    let run = guest.around(&["caller_of", "peek"], &[]).passes();
     assert_jumps(&run, &["caller_of", "peek"]);
     assert_eq!(run.records().len(), 20);
+}
+
+fn code_with_two_addresses_gets_traps() {
+    let run = Guest::plain("tight_spots_high", Ring0).input("q").around(&["peek"], &[]).passes();
+    assert_eq!((run.probe("peek")["mechanism"].as_str(), run.records().len()), (Some("trap"), 10));
 }

@@ -86,7 +86,7 @@ fn is_traced_from_boot_to_power_off(kernel: &str) {
         .config("[guest]\ndisk_writable = true\n")
         .cpus(2)
         .probe("at = 'strncpy_from_user', when = 'blocks', capture_return = ['rax'], if = 'comm == \"workload\"'")
-        .probe("at = 'vfs_read+*', count_only = true")
+        .probe("at = 'proc_pid_stack+*', count_only = true")
         .probe("name = 'jumped', at = '__x64_sys_sched_setaffinity', mechanism = 'jump', capture = ['rdi']")
         .probe("name = 'all', at = ['vfs_*', '__x64_sys_*'], when = 'call'")
         .probe(
@@ -257,13 +257,13 @@ fn check_programs(run: &Run) {
 }
 
 fn check_jumps(run: &Run) {
-    for probe in ["all", "strncpy_from_user", "vfs_read+*", "jumped"] {
+    for probe in ["all", "strncpy_from_user", "proc_pid_stack+*", "jumped"] {
         assert_contains(run.probe(probe)["mechanism"].as_str().unwrap(), &["jump"]);
     }
     let is_fault = |record: &&&Value| record["values"]["rax"].as_str() == Some(&format!("{:#x}", EFAULT));
     assert_eq!(of(run, "strncpy_from_user").iter().filter(is_fault).count(), 9);
     // The kernel's own unwinder has come through a call that was moved.
-    assert_contains(&run.stdout, &["] vfs_read+", "] do_syscall_64+"]);
+    assert_contains(&run.stdout, &["] proc_pid_stack+", "] vfs_read+", "] do_syscall_64+"]);
 
     // A worker moves before every 25th open, and before each call.
     let mut moves = BTreeMap::new();

@@ -21,7 +21,6 @@ use crate::x86::{self, Bitness, Cpu, Memory, paging};
 
 /// Linux uses nothing above this. Its very last page must stay unmapped, for error pointers to fault.
 const LINUX_HOLE: VirtAddr = VirtAddr(0xffff_ffff_ff80_0000);
-const OUT_OF_REACH: Obstacle = "generated code would be out of its reach";
 
 type Attempt<T> = std::result::Result<T, Obstacle>;
 
@@ -87,7 +86,8 @@ impl Jumps {
         let annex = self.annex_for(engine, vcpu)?;
         let start = VirtAddr(source.instructions[0].0.ip());
         let stub = self.stub(engine, annex, source)?;
-        let distance = i32::try_from((stub.code.start - (start + JUMP_LENGTH)) as i64).or(Err(OUT_OF_REACH))?;
+        let distance = i32::try_from((stub.code.start - (start + JUMP_LENGTH)) as i64)
+            .or(Err("generated code would be out of its reach"))?;
         let [a, b, c, d] = distance.to_le_bytes();
         let physical = |addr: VirtAddr| engine.vm.layout.generated_code().start + (addr - annex.code.start);
         let fallbacks = stub.stations.iter().enumerate().filter_map(|(index, station)| {
@@ -111,7 +111,9 @@ impl Jumps {
         let offset = built.stubs.last().map_or(0, |last| last.code.end - annex.code.start).next_multiple_of(ALIGNMENT);
         let fences = engine.vm.layout.vcpus > 1 && !engine.host_emulates;
         let builder = Builder { annex, built, patch: engine.sites.patch, fences, code: Assembler::default() };
-        let (stub, code) = builder.build(source, annex.code.start + offset).ok_or(OUT_OF_REACH)?;
+        let (stub, code) = builder
+            .build(source, annex.code.start + offset)
+            .ok_or("an operand is too far away, or a hit too large for a log")?;
         if !annex.code.contains(&stub.code.end) {
             return Err("the room for generated code is used up");
         }

@@ -130,7 +130,7 @@ impl Builder<'_> {
         let done = self.code.label();
         let sifted = hooks.first().filter(|hook| hooks.len() == 1 && self.sift(hook, done));
         if !sifted.is_some_and(|hook| hook.probe.spec.count_only) {
-            let room = log::capacity(self.annex) - 2 * event(Half::Whole).size();
+            let room = log::capacity(self.annex).checked_sub(2 * event(Half::Whole).size())?;
             emit!(self.code, Mov_r32_rm32, ECX, at(RBX, LENGTH));
             emit!(self.code, Cmp_rm32_imm32, ECX, room as u32);
             self.code.branch(Code::Ja_rel32_64, refusals.full);

@@ -1,7 +1,7 @@
 //! The code that a branch trace follows.
 
-use crate::config::{Config, Flow, Module, Text};
-use crate::error::{Error, Result, bail};
+use crate::config::{Config, Flow, Module};
+use crate::error::{Result, bail};
 use crate::symbols::{Program, Span};
 use crate::units;
 
@@ -42,17 +42,7 @@ impl FlowPlan {
             }
         }
         let cpus = config.guest.cpus;
-        let bit = |vcpu: &Text| match units::parse_number(&vcpu.text) {
-            Some(number) if number < cpus.into() => Ok(1 << number),
-            _ => {
-                Err(vcpu.error(format_args!("the guest has no vCPU `{}`; its vCPUs are 0 to {}", vcpu.text, cpus - 1)))
-            }
-        };
-        let vcpus = match &spec.vcpus {
-            Some(vcpus) if vcpus.is_empty() => bail!("[flow] lists no vCPU; name some, or leave `vcpus` out for all"),
-            Some(vcpus) => vcpus.iter().try_fold(0, |mask, vcpu| Ok::<u64, Error>(mask | bit(vcpu)?))?,
-            None => u64::MAX >> (64 - cpus),
-        };
+        let vcpus = super::vcpu_mask(spec.vcpus.as_deref(), cpus, "[flow]")?.unwrap_or(u64::MAX >> (64 - cpus));
         Ok(Some(Self { spec, spans: Span::merge(spans), vcpus }))
     }
 }

@@ -115,19 +115,21 @@ impl Budget {
     }
 }
 
-fn plan_within(module: &Module, parts: &mut Parts<'_>, budget: &mut Budget) -> Result<ModulePlan> {
-    let cpus = parts.guest.cpus;
+/// A bit for each vCPU that `owner` lists, or `None` if it has no list.
+fn vcpu_mask(listed: Option<&[Text]>, cpus: u32, owner: &str) -> Result<Option<u64>> {
     let bit = |vcpu: &Text| match units::parse_number(&vcpu.text) {
         Some(number) if number < cpus.into() => Ok(1 << number),
         _ => Err(vcpu.error(format_args!("the guest has no vCPU `{}`; its vCPUs are 0 to {}", vcpu.text, cpus - 1))),
     };
-    let vcpus = match &module.vcpus {
-        Some(vcpus) if vcpus.is_empty() => {
-            bail!("module `{}` lists no vCPU; name some, or leave `vcpus` out for all", module.name)
-        }
-        Some(vcpus) => vcpus.iter().try_fold(0, |mask, vcpu| Ok::<u64, Error>(mask | bit(vcpu)?))?,
-        None => u64::MAX,
-    };
+    if listed.is_some_and(<[_]>::is_empty) {
+        bail!("{owner} lists no vCPU; name some, or leave `vcpus` out for all");
+    }
+    listed.map(|vcpus| vcpus.iter().try_fold(0, |mask, vcpu| Ok(mask | bit(vcpu)?))).transpose()
+}
+
+fn plan_within(module: &Module, parts: &mut Parts<'_>, budget: &mut Budget) -> Result<ModulePlan> {
+    let owner = format!("module `{}`", module.name);
+    let vcpus = vcpu_mask(module.vcpus.as_deref(), parts.guest.cpus, &owner)?.unwrap_or(u64::MAX);
     let probes = module.probes.iter().map(|probe| plan_probe(probe, module, parts, budget)).collect::<Result<_>>()?;
     Ok(ModulePlan { spec: Module { probes: Vec::new(), ..module.clone() }, vcpus, probes })
 }

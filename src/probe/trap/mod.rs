@@ -11,7 +11,7 @@ mod view;
 
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use iced_x86::Instruction;
 use rustc_hash::FxHashMap;
@@ -78,8 +78,10 @@ impl<'e> Runner<'e> {
     pub fn run(mut self) -> Result<()> {
         self.flow = Follower::new(self.engine, &self.vcpu)?;
         loop {
+            self.firing.resume();
             let exit = self.resume();
-            let (stopped_at, engine) = (Instant::now(), self.engine);
+            let engine = self.engine;
+            self.firing.stop();
             self.log.fire(&mut self.firing, engine, &self.vcpu);
             if engine.jumps.are_in_use() && matches!(exit, Ok(Exit::Tick | Exit::Held | Exit::Stop) | Err(_)) {
                 self.log.tally(engine, self.vcpu.index);
@@ -105,7 +107,6 @@ impl<'e> Runner<'e> {
             }
             self.firing.finish(&self.vcpu.cpu)?;
             self.spare_stack()?;
-            self.firing.add_overhead(stopped_at.elapsed() + engine.exit_cost);
         }
     }
 
@@ -141,7 +142,6 @@ impl<'e> Runner<'e> {
 
     /// Runs the guest in the middle of a step.
     fn proceed(&mut self, hold: Option<&Hold<'_>>) -> Result<Exit> {
-        self.firing.add_overhead(self.engine.exit_cost);
         self.vcpu.run(hold, |_| Ok(()))
     }
 

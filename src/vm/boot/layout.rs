@@ -61,7 +61,7 @@ pub(crate) struct Layout {
     /// The guest may get jump probes.
     pub(in crate::vm) has_jumps: bool,
     /// Where the image's code starts.
-    text: (VirtAddr, PhysAddr),
+    text: VirtAddr,
 }
 
 impl Layout {
@@ -74,7 +74,7 @@ impl Layout {
             area: PhysAddr(guest.memory.min(LOW_RAM_LIMIT)),
             image_has_page_zero,
             has_jumps,
-            text: text.map(|segment| (segment.virt, segment.phys)).unwrap_or_default(),
+            text: text.map(|segment| segment.virt).unwrap_or_default(),
         }
     }
 
@@ -100,14 +100,11 @@ impl Layout {
         start..start + GENERATED_CODE_SIZE
     }
 
-    /// Where the VMM's page tables map it, which must be within a near jump of the image.
+    /// Where the VMM's page tables map it, which must be within a near jump of the image: perhaps below zero.
     pub fn generated_code_address(&self) -> VirtAddr {
         const REACH: u64 = 3 << 29;
-        let ((virt, phys), own) = (self.text, self.generated_code().start);
-        // Shifted like the image, it also serves code that runs at its physical address.
-        let alike = virt + (own - phys);
-        let beside = if virt.0 >> 32 == 0 { virt + REACH.wrapping_neg() } else { virt + REACH / 2 };
-        if own.0.abs_diff(phys.0) < REACH && alike.0 >> 47 == virt.0 >> 47 { alike } else { beside.page() }
+        let own = VirtAddr(self.generated_code().start.0);
+        if own.0.abs_diff(self.text.0) < REACH { own } else { (self.text + REACH.wrapping_neg()).page() }
     }
 
     pub fn log_size(&self) -> u64 {

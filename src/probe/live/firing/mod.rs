@@ -6,12 +6,12 @@ mod replay;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
 use self::replay::Unfinished;
-use super::calls::Chain;
+use super::calls::{Call, Chain};
 use super::capture::Moment;
 use super::markers::Context;
 use super::subscriber::{Subscriber, UserData};
@@ -44,7 +44,13 @@ pub(crate) struct Firing<'e> {
     discovered: Vec<(Arc<Hook>, Arc<Extent>, VirtAddr)>,
     pairs: u64,
     pub(super) chain: Chain,
+    /// The slot and the target of the last tail call, which another probe may be on.
+    tail_call: Option<(VirtAddr, VirtAddr)>,
+    /// The calls that end with the present hit.
+    ended: Vec<Call>,
+    /// What tracing has cost this vCPU up to its present exit, and when that began.
     overhead: Duration,
+    stopped_at: Instant,
     places: FxHashMap<(VirtAddr, bool), Option<PlaceId>>,
     places_valid_for: u64,
 }
@@ -91,14 +97,29 @@ impl<'e> Firing<'e> {
             discovered: Vec::new(),
             pairs: 0,
             chain: Chain::default(),
+            tail_call: None,
+            ended: Vec::new(),
             overhead: Duration::ZERO,
+            stopped_at: Instant::now(),
             places: FxHashMap::default(),
             places_valid_for: 0,
         }
     }
 
-    pub fn add_overhead(&mut self, time: Duration) {
-        self.overhead += time;
+    /// The vCPU has left the guest.
+    pub fn stop(&mut self) {
+        self.stopped_at = Instant::now();
+    }
+
+    /// The vCPU is about to enter the guest again.
+    pub fn resume(&mut self) {
+        self.overhead += self.stopped_at.elapsed() + self.engine.exit_cost;
+    }
+
+    /// What tracing had cost by `moment`. A trap's lies halfway through its exit.
+    fn overhead_at(&self, moment: Moment<'_>) -> Duration {
+        let present = || self.stopped_at.elapsed() + self.engine.exit_cost / 2;
+        self.overhead + moment.logged.map_or_else(present, |_| Duration::ZERO)
     }
 
     /// Unique in the run, without asking the other vCPUs.
@@ -180,6 +201,7 @@ impl<'e> Firing<'e> {
             }
         }
         self.hit.pending = pending;
+        self.return_ended(now);
     }
 
     /// Makes the changes to the sites that this hit has called for.

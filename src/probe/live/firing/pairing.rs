@@ -1,5 +1,6 @@
 //! Hits at a function's entry and exits.
 
+use std::cmp::Reverse;
 use std::sync::Arc;
 
 use iced_x86::FlowControl;
@@ -74,11 +75,12 @@ impl Firing<'_> {
             let is_in_chain = shared.is_none();
             let nesting = *shared.get_or_insert_with(|| {
                 let id = self.next_id();
-                self.chain.enter(id, cpu.stack_top(), jump.is_some())
+                let is_tail_call = self.tail_call.take() == Some((cpu.stack_top(), hook.point.addr));
+                self.chain.enter(id, cpu.stack_top(), jump.is_some() || is_tail_call)
             });
             shot.details = self.call_details(&nesting, caller);
             let time_ns = self.record(shot, now, &mut user_data);
-            Recorded { nesting, is_in_chain, time_ns, vcpu: self.index, overhead: self.overhead, user_data }
+            Recorded { nesting, is_in_chain, time_ns, vcpu: self.index, overhead: self.overhead_at(now), user_data }
         });
         if !engine.calls.enter(
             &engine.recorder,
@@ -125,6 +127,9 @@ impl Firing<'_> {
             } else {
                 extent.contains(target) || calls.jump(key, Jump::TailCall)
             };
+            if goes_on && !extent.contains(target) {
+                self.tail_call = Some((now.cpu.stack_top(), target));
+            }
             return self.discovered.extend((goes_on && is_unknown).then(|| (hook.clone(), extent.clone(), target)));
         }
         let mut ended = calls.leave(key);
@@ -139,7 +144,14 @@ impl Firing<'_> {
             let is_admitted = self.takes_turn(hook, then) && self.admits(hook, site, &hook.point.captures, then);
             return self.leave(call, is_admitted.then(|| Shot::new(hook, site, Phase::Return)), then);
         }
-        for call in ended.into_iter().rev() {
+        self.ended.extend(ended.into_iter().rev());
+    }
+
+    /// Records the returns that [`Self::exit`] has found, the innermost first, whichever probes they belong to.
+    pub(super) fn return_ended(&mut self, now: Moment<'_>) {
+        let mut ended = std::mem::take(&mut self.ended);
+        ended.sort_by_key(|call| Reverse(call.recorded.as_ref().map(|recorded| recorded.nesting.own.depth)));
+        for call in ended.drain(..) {
             let (entry, registers) = (call.entry.clone(), call.registers);
             let (Role::Entry(captures), Some(site)) = (&entry.point.role, entry.second) else { continue };
             if call.recorded.is_none() {
@@ -149,6 +161,7 @@ impl Firing<'_> {
                 .then(|| Shot { captures, ..Shot::new(&entry, site, Phase::Return) });
             self.leave(Some(call), shot, Moment { entry: Some(&registers), ..now });
         }
+        self.ended = ended;
     }
 
     /// What an indirect jump has come to. Linux sends it through a thunk, or patches it into a return.
@@ -183,7 +196,7 @@ impl Firing<'_> {
             (shot.details, shot.since) = (self.call_details(&recorded.nesting, caller), Some(recorded.time_ns));
             if recorded.vcpu == self.index {
                 let time_ns = now.logged.map_or_else(|| self.engine.recorder.now(), |logged| logged.time_ns);
-                let overhead_ns = (self.overhead - recorded.overhead).as_nanos() as u64;
+                let overhead_ns = self.overhead_at(now).saturating_sub(recorded.overhead).as_nanos() as u64;
                 shot.details.push(Detail::Overhead(overhead_ns.min(time_ns.saturating_sub(recorded.time_ns))));
             }
             user_data = recorded.user_data;

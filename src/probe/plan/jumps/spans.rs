@@ -8,6 +8,8 @@ use std::sync::Arc;
 
 use iced_x86::{CpuidFeature, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, Register};
 
+use rustc_hash::FxHashSet;
+
 use super::{Ground, Obstacle, Terrain};
 use crate::addr::VirtAddr;
 use crate::symbols::{Kind, Symbol, switches_stack};
@@ -82,8 +84,13 @@ impl Terrain {
             return Err("its function is not one that ftrace can trace");
         }
         let is_landing = program.landings(&graph);
-        let is_movable =
-            |instruction: &Instruction| instruction.ip() >= first.0 && self.obstacle(instruction).is_none();
+        let reached = graph.blocks.values().flat_map(|block| &block.instructions).map(Instruction::ip);
+        let mut candidates = FxHashSet::from_iter(reached.filter(|addr| *addr >= first.0));
+        // An interrupt that is held back for one instruction would come right after the jump.
+        for shadowing in listing.iter().filter(|it| it.mnemonic() == Mnemonic::Sti || x86::step::casts_shadow(it)) {
+            candidates.remove(&shadowing.next_ip());
+        }
+        let is_movable = |it: &Instruction| candidates.contains(&it.ip()) && self.obstacle(it).is_none();
         // Linux rewrites a branch to a thunk as it boots.
         let stands_alone =
             |instruction: &Instruction| program.thunk(VirtAddr(instruction.near_branch_target())).is_some();
@@ -91,7 +98,8 @@ impl Terrain {
             let addr = VirtAddr(next.ip());
             !ends_run(one)
                 && addr.page_offset() != 0
-                && !is_landing(addr)
+                // An address within an instruction is where the guest means to rewrite it.
+                && !(0..next.len() as u64).any(|offset| is_landing(addr + offset))
                 && [one, next].into_iter().all(|instruction| is_movable(instruction) && !stands_alone(instruction))
         };
         let mut spans = Vec::new();
@@ -107,7 +115,7 @@ impl Terrain {
                 run = rest;
             }
         }
-        // Padding that a span has taken is no code of its own.
+        // A path that seems to lead into padding must not give it a second jump.
         spans.dedup_by(|next, kept| next.range().start < kept.range().end);
         Ok(spans)
     }

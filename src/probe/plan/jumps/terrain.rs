@@ -76,6 +76,8 @@ fn bare_metal(guest: &Guest, program: &Program) -> Result<Ground, Obstacle> {
         return Err(OWN_TABLES);
     } else if program.bitness() != Bitness::Bits64 {
         return Err("the code is not 64-bit");
+    } else if program.image.segments.iter().any(|segment| segment.executable && segment.virt.0 != segment.phys.0) {
+        return Err("the code can run at its physical address too, and a jump leads right from only one");
     } else if guest.ring == Ring::User {
         return Ok(Ground::Quiet);
     }
