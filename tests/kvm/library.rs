@@ -111,9 +111,7 @@ fn switching_a_module_a_thousand_times_never_disturbs_the_guest(ring: Ring) {
             module.enable().unwrap();
             let seen = hits.load(SeqCst);
             // Most rounds race with the first hit; these make sure that some are disabled in full flight.
-            while round % 4 == 0 && hits.load(SeqCst) == seen {
-                std::thread::sleep(Duration::from_micros(50));
-            }
+            wait_until("a hit", || round % 4 != 0 || hits.load(SeqCst) != seen);
         }
     });
     let afters = records(&recording, Filter::new().phase(Phase::After));
