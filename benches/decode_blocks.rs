@@ -1,4 +1,4 @@
-//! Compares decoding a branch trace to blocks with libipt's block decoder, on one core: `cargo bench --bench decode_blocks`.
+//! Compares decoding a branch trace to blocks with libipt's block decoder, on one core.
 
 // The tests use more of these modules than this does.
 #![allow(dead_code)]

@@ -77,7 +77,7 @@ pub enum Event {
     Enabled,
     /// The last instruction led out of the traced code.
     Disabled,
-    /// The trace ends before the instruction at the item's address: at an interrupt or an exit, or since it was stopped.
+    /// The trace ends before the instruction at the item's address: at an interrupt, an exit or a stop.
     Suspended,
     /// An interrupt, a fault or an aborted transaction diverted execution to this address.
     Interrupt(VirtAddr),

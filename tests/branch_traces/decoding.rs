@@ -11,8 +11,8 @@ use crate::machine::{BASE, Machine, Program};
 use crate::readers::{assert_same, hex, libipt, output};
 use crate::support::{Raw, addresses, items, json_lines, line, lines};
 
-/// 1000: nop; 1001: jz 1004; 1003: nop; 1004: call 100c; 1009: jmp rax; 100b: nop; 100c: nop; 100d: ret; 100e: vmresume;
-/// 1011: jmp 1011
+/// 1000: nop; 1001: jz 1004; 1003: nop; 1004: call 100c; 1009: jmp rax; 100b: nop; 100c: nop; 100d: ret;
+/// 100e: vmresume; 1011: jmp 1011
 pub const CODE: &[u8] = b"\x90\x74\x01\x90\xe8\x03\0\0\0\xff\xe0\x90\x90\xc3\x0f\x01\xc3\xeb\xfe";
 const START: &str = "psb; mode 40; fup 1000 3; psbend";
 
@@ -128,8 +128,8 @@ pub fn packets_newer_than_libipt_read_as_in_perf() {
     assert_packets_match_perf(&data.write(&raw));
     assert_eq!(
         lines(&raw.import(0), 0),
-        "BBP 0x1, BIP 0x4030201, BBP 0x2, BIP 0x807060504030201, BEP 0x1, 0x1000, 0x1001, EVD 0xf00baa, CFE 0x1, 0x1003, \
-         interrupt to 0x100b, 0x100b, CFE 0x2, 0x100c, suspended"
+        "BBP 0x1, BIP 0x4030201, BBP 0x2, BIP 0x807060504030201, BEP 0x1, 0x1000, 0x1001, EVD 0xf00baa, CFE 0x1, \
+         0x1003, interrupt to 0x100b, 0x100b, CFE 0x2, 0x100c, suspended"
     );
     // TRIG is newer than perf too.
     let raw = Raw::new(&format!("{START}{}; fup 1000 1; fup 1001 1; pgd", bytes("d9 00 1a d9 c0 a1 02 00")), CODE);

@@ -141,7 +141,8 @@ fn per_cpu_bundle(raw: &Raw) -> Value {
     visits(raw, "0.pt", 0x8000, &[10, 20]);
     let switch = |pid: u64, time| record(15, 0, &words(&[0, pid << 32 | pid, time]));
     fs::write(raw.path("0.switches"), [switch(5, 1015), switch(6, 1035)].concat()).unwrap();
-    let process = |pid, file| json!({"pid": pid, "threads": [{"tid": pid}], "modules": [{"systemPath": "/gone", "file": file, "loadAddress": "0x7000"}]});
+    let module = |file| json!({"systemPath": "/gone", "file": file, "loadAddress": "0x7000"});
+    let process = |pid, file| json!({"pid": pid, "threads": [{"tid": pid}], "modules": [module(file)]});
     json!({
         "type": "intel-pt",
         "cpuInfo": {"vendor": "GenuineIntel", "family": 6, "model": "85", "stepping": 4},

@@ -101,7 +101,8 @@ static void print_event(const struct pt_event *event)
     else if (event->type == ptev_overflow)
         puts("overflow");
     else if (event->type == ptev_tsx)
-        printf("transaction %s\n", event->variant.tsx.aborted ? "aborts" : event->variant.tsx.speculative ? "begins" : "commits");
+        printf("transaction %s\n",
+               event->variant.tsx.aborted ? "aborts" : event->variant.tsx.speculative ? "begins" : "commits");
     else if (event->type == ptev_ptwrite)
         printf("ptwrite %#" PRIx64 "\n", event->variant.ptwrite.payload);
 }
@@ -181,7 +182,8 @@ int main(int count, char **args)
     struct pt_image *image = pt_image_alloc(NULL);
     must(pt_iscache_set_limit(cache, UINT64_MAX));
     for (char **arg = args + 4; arg < args + count; arg += 4) {
-        uint64_t offset = strtoull(arg[1], NULL, 0), length = strtoull(arg[2], NULL, 0), addr = strtoull(arg[3], NULL, 0);
+        uint64_t offset = strtoull(arg[1], NULL, 0), length = strtoull(arg[2], NULL, 0);
+        uint64_t addr = strtoull(arg[3], NULL, 0);
         must(pt_image_add_cached(image, cache, must(pt_iscache_add_file(cache, arg[0], offset, length, addr)), NULL));
     }
     (!strcmp(args[1], "flow") ? flow : blocks)(image);

@@ -1,4 +1,4 @@
-//! A made-up CPU that runs a random program, and lists both its instructions and the packets that Intel PT gives for them.
+//! A made-up CPU that runs a random program, and lists its instructions and the packets that Intel PT gives.
 
 use std::fmt::Write;
 

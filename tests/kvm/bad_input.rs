@@ -11,6 +11,7 @@ pub fn tests() -> Vec<Trial> {
         unknown_names_get_the_nearest_valid_one,
         impossible_sites_are_refused,
         limits_are_stated,
+        mistakes_in_the_branch_trace_are_explained,
         bad_images_get_one_line,
         check_lists_sites_without_booting,
     ]
@@ -63,6 +64,23 @@ fn impossible_sites_are_refused() {
     assert_refused("at = 0x7654321000", &["outside"]);
     assert_refused("at = 'nothing_*'", &["nothing_*"]);
     assert_refused("at = 'known_values.c:9999'", &["9999"]);
+}
+
+fn mistakes_in_the_branch_trace_are_explained() {
+    for (probes, part) in [
+        ("[flow]", "no ranges"),
+        ("[flow]\nranges = 'bmup'", "did you mean `bump`"),
+        ("[flow]\nranges = '0x200..0x100'", "lower end first"),
+        ("[flow]\nranges = '0x100..0x200'", "is not known"),
+        ("[flow]\nranges = 'bump'\nsource = 'sofware'", "did you mean `software`"),
+        ("[flow]\nranges = 'bump'\nvcpus = [1]", "no vCPU `1`"),
+        ("[flow]\nranges = 'bump'\nkeep = '1K'", "at least 8K"),
+        ("[flow]\nranges = 'bump'\nbuffer = '8G'", "to 1G"),
+        ("[flow]\nranges = 'bump'\nsource = 'software'\ncycles = false", "has no `cycles`"),
+        ("[[probe]]\nat = 'bump'\nflow = 'start'", "--flow"),
+    ] {
+        assert_contains(&refusal(&image(), probes), &[part]);
+    }
 }
 
 fn limits_are_stated() {

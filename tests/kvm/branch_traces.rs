@@ -20,11 +20,16 @@ pub fn tests() -> Vec<Trial> {
         probes_start_and_stop_the_trace_and_stand_in_it,
         a_program_switches_one_vcpu_and_keeps_the_newest,
         a_crash_shows_the_last_branches,
+        each_vcpu_has_its_own_stream,
         the_hardware_agrees_with_the_software,
     ]
 }
 
 const SOFTWARE: &str = "[flow]\nsource = 'software'\n";
+
+fn is_in_rig() -> bool {
+    std::env::var("GUESTFLOW_PLACE").is_ok_and(|place| place != "host")
+}
 
 /// For a test that shows the same on any KVM, and would take long on emulated VT-x.
 fn skip_in_intel_rig() {
@@ -69,10 +74,8 @@ fn whole(name: &str) -> Guest {
 const EVERY_INSTRUCTION: &str = "at = '*+*', when = 'after'";
 
 fn the_flow_is_what_probes_on_every_instruction_see(name: &str) {
-    if name == "zlib-short" {
-        skip_in_intel_rig();
-    }
-    // Interrupts come at other times in each run, so one run has both. Without them, the trace gets no help from the probes.
+    skip_unless(name != "zlib-short" || !is_in_rig(), "its many exits take too long in a rig");
+    // Interrupts come at other times in each run, so one run has both. zlib's trace gets no help from probes.
     let traced = whole(name).flag("--flow", "*").config(SOFTWARE);
     let (traced, probed) = match name {
         "zlib-short" => (traced.passes(), Some(whole(name).probe(EVERY_INSTRUCTION).passes())),
@@ -87,8 +90,7 @@ fn the_flow_is_what_probes_on_every_instruction_see(name: &str) {
 }
 
 fn other_decoders_find_the_same_flow(reader: &str) {
-    let is_in_rig = std::env::var("GUESTFLOW_PLACE").is_ok_and(|place| place != "host");
-    skip_unless(!is_in_rig, "other decoders run only outside the rigs");
+    skip_unless(!is_in_rig(), "other decoders run only outside the rigs");
     let is_installed = if reader == "libipt" { readers::LIBIPT.is_some() } else { readers::is_installed(reader) };
     skip_unless(is_installed, &format!("{reader} is not installed"));
     for name in ["zlib-short", "busy_kernel"] {
@@ -192,7 +194,9 @@ fn a_program_switches_one_vcpu_and_keeps_the_newest() {
     let recording = std::thread::scope(|scope| {
         scope.spawn(|| {
             crate::harness::wait_until("the guest runs", || tracer.snapshot().unwrap().record_count() > 0);
-            tracer.switch_flow(Some(1), true).unwrap();
+            for is_on in [true, false].repeat(crate::harness::scaled(200) as usize).into_iter().chain([true]) {
+                tracer.switch_flow(Some(1), is_on).unwrap();
+            }
             let has_evicted =
                 |recording: Recording| recording.branch_trace().is_ok_and(|it| it.streams().any(|it| it.evicted() > 0));
             crate::harness::wait_until("the stream is full", || has_evicted(tracer.snapshot().unwrap()));
@@ -203,6 +207,16 @@ fn a_program_switches_one_vcpu_and_keeps_the_newest() {
     let trace = recording.branch_trace().unwrap();
     assert_eq!(Vec::from_iter(trace.streams().map(|stream| stream.size())), [0, 8 << 10]);
     assert!(path(&recording, 1).len() > 500);
+}
+
+fn each_vcpu_has_its_own_stream() {
+    skip_in_intel_rig();
+    let run = Guest::plain("shared_site", Ring3).cpus(4).flag("--flow", "bump").config(SOFTWARE).passes();
+    let (recording, bump) = (open(&run), symbol("shared_site", "bump"));
+    for vcpu in 0..4 {
+        let calls = run.said(&format!("count.{vcpu}")) as usize;
+        assert_same(&path(&recording, vcpu), &[bump, bump + 4].repeat(calls), "the path");
+    }
 }
 
 fn a_crash_shows_the_last_branches() {

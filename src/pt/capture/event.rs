@@ -37,7 +37,7 @@ fn checked(result: libc::c_int) -> io::Result<libc::c_int> {
 
 /// Memory that the kernel may write at any time. `T` must be an atomic integer.
 fn atomics<T>(region: &MmapRegion) -> &[T] {
-    // SAFETY: the region is page-aligned and stays mapped while it is borrowed, and any bits are a valid atomic integer.
+    // SAFETY: the region is page-aligned and stays mapped while it is borrowed, and any bits are a valid `T`.
     unsafe { std::slice::from_raw_parts(region.as_ptr().cast(), region.size() / size_of::<T>()) }
 }
 

@@ -44,7 +44,7 @@ impl Pmu {
             .ok_or_else(|| Error::new(format!("the kernel's Intel PT has no `{name}`")))
     }
 
-    /// The event's `config`: branches and the TSC, a PSB at least every `sync_every` bytes, and `cycles` if the CPU can.
+    /// The event's `config`: branches and the TSC, and if the CPU can, `cycles` and a PSB every `sync_every` bytes.
     ///
     /// Returns are not compressed, since the host's calls and the branches that the VMM carries out would upset the
     /// CPU's count of them. MTC stays off, since a guest's TSC offset corrupts it on several servers.

@@ -43,7 +43,7 @@ pub(crate) struct Drained {
 impl Rings<'_> {
     /// Hands all that is new to `take`, and gives its room back to the kernel.
     pub fn drain(&self, mut take: impl FnMut(Piece<'_>) -> Result<()>) -> Result<Drained> {
-        // Acquire and Release pair with the kernel's barriers: what lies before a head is written, and before a tail read.
+        // These pair with the kernel's barriers: what lies before a head is written, and before a tail read.
         let (head, mut tail) = (self.control[DATA_HEAD].load(Acquire), self.control[DATA_TAIL].load(Relaxed));
         let mut drained = Drained::default();
         while tail < head {

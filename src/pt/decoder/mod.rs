@@ -1,7 +1,7 @@
 //! From packets and code to the path that execution took.
 //!
 //! The decoder takes turns. `read` goes through packets until one sets a goal, such as "the next indirect branch leads
-//! here"; `walk` follows the code, a run at a time, until that goal is met. So nothing is reported that no packet proves.
+//! here"; `walk` follows the code, a run at a time, until that goal is met. So a packet proves each step.
 
 mod clock;
 mod errata;

@@ -19,8 +19,8 @@ use crate::error::Result;
 use crate::recording::{Composer, Recording, Row};
 
 impl BranchTrace<'_> {
-    /// A temporary recording with an `enter`, a `return` and `block` records for each call of a traced function that has
-    /// a symbol, under the probe `flow`. Every report and export works on it.
+    /// A temporary recording with an `enter`, a `return` and `block` records for each call of a traced function that
+    /// has a symbol, under the probe `flow`. Every report and export works on it.
     pub fn to_records(&self) -> Result<Recording> {
         let mut composer = Composer::new(self.recording.header.clone())?;
         let probe = composer.probe("flow", "blocks", "branch trace");

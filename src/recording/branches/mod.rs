@@ -1,4 +1,4 @@
-//! The branch trace within a recording: facts among the catalog's items, and each stream's bytes in frames of their own.
+//! The branch trace within a recording: facts among the catalog's items, and each stream's bytes in frames.
 
 mod model;
 

@@ -1,4 +1,4 @@
-//! What a recording says about its branch trace. The order of fields and variants is the file format: only append to it.
+//! What a recording says about its branch trace. The order of fields and variants is the file format.
 
 use bincode::{Decode, Encode};
 

@@ -41,7 +41,7 @@ impl Handlers {
     /// What was interrupted, if `cpu` stands at the start of a handler.
     pub fn interrupted(&self, engine: &Engine, cpu: &Cpu) -> Option<Suspended> {
         let (vector, view) = (self.vectors.get(&cpu.pc())?, engine.view());
-        // A long-mode frame starts from an aligned stack, which tells an exception from an interrupt of the same number.
+        // A long-mode frame starts from an aligned stack, so its size shows whether it has an error code.
         let has_error_code = if cpu.is_long_mode() {
             cpu.stack_top().0.is_multiple_of(16)
         } else {

@@ -29,9 +29,10 @@ impl Export<'_> {
                 threads.push(json!({"tid": Self::tid(number), "iptTrace": name}));
             }
             let start = elf.segments.first().map(|(addr, ..)| addr.to_string());
+            let architecture = if process.memory.bitness == Some(Bitness::Bits64) { "x86_64" } else { "i386" };
             processes.push(json!({
                 "pid": Self::pid(index),
-                "triple": if process.memory.bitness == Some(Bitness::Bits64) { "x86_64-*-linux" } else { "i386-*-linux" },
+                "triple": format!("{architecture}-*-linux"),
                 "threads": threads,
                 "modules": [{"systemPath": name, "file": name, "loadAddress": start}],
             }));

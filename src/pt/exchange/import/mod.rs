@@ -61,7 +61,7 @@ impl Findings {
 }
 
 impl Import {
-    /// `source` is a bundle's folder or its JSON file, or another file, which is told by its contents. `-` is standard input.
+    /// `source` is a bundle's folder, or a file whose contents say what it is. `-` is standard input.
     pub fn new(source: impl Into<PathBuf>) -> Self {
         Self { source: source.into(), image: None, load_address: None, sysroot: "/".into(), processor: None }
     }
