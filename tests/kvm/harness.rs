@@ -10,7 +10,7 @@ use std::cell::Cell;
 use std::panic::{self, AssertUnwindSafe};
 
 pub use guest::Guest;
-pub use host::{host, scaled};
+pub use host::{host, rig, scaled};
 pub use images::{built, instructions, symbol};
 use libtest_mimic::Completion;
 pub use libtest_mimic::Trial;
@@ -78,7 +78,7 @@ pub fn skip_unless(can: bool, reason: &str) {
 pub fn test(name: impl Into<String>, body: impl FnOnce() + Send + 'static) -> Trial {
     let mechanism = MECHANISM.get();
     let name = name.into() + &mechanism.map(|mechanism| format!("::by_{mechanism}")).unwrap_or_default();
-    let needs_kvm = !name.starts_with("bad_input::");
+    let needs_kvm = !name.starts_with("bad_input::") && rig().is_none();
     Trial::ignorable_test(name, move || {
         MECHANISM.set(mechanism);
         let outcome = panic::catch_unwind(AssertUnwindSafe(|| {

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use crate::harness::{Guest, Process, Run, Trial, assert_contains, guestflow, host, number, skip_unless};
+use crate::harness::{Guest, Process, Run, Trial, assert_contains, guestflow, host, number, rig, skip_unless};
 
 /// The kernel is told that its TSC is several times as fast as it is. Its timer then leaves time for work in a rig.
 const OPTIONS: &str = "quiet cryptomgr.notests no-kvmclock tsc=reliable tsc_early_khz=20000000";
@@ -30,7 +30,10 @@ fn built(path: impl AsRef<Path>) -> PathBuf {
 }
 
 fn machine(image: impl AsRef<Path>) -> Guest {
-    skip_unless(!host().emulates_ring0, "this host emulates ring 0, so Linux runs in the rigs alone");
+    skip_unless(
+        rig().is_some() || !host().emulates_ring0,
+        "this host emulates ring 0, so Linux runs in the rigs alone",
+    );
     Guest::image(built(image)).timeout("900s").flag("--cmdline", OPTIONS)
 }
 
@@ -279,7 +282,7 @@ fn a_vmlinux_that_panics_ends_with_a_crash() {
     let run = machine("generic/vmlinux").run();
     run.assert_end("crash", 134);
     assert_contains(&run.stdout, &["Unable to mount root fs"]);
-    assert_contains(&run.stderr, &["kernel panic", "prepare_namespace"]);
+    assert_contains(&run.info["end"]["crash"].to_string(), &["kernel panic", "prepare_namespace"]);
 }
 
 fn is_refused_where_ring_0_is_emulated() {

@@ -26,6 +26,8 @@ pub(super) type SlotKey = (ProbeId, PhysAddr);
 pub(super) struct Call {
     pub entry: Arc<Hook>,
     pub caller: VirtAddr,
+    /// The identity of the task that made it.
+    pub task: u64,
     /// The general registers at the entry.
     pub registers: [u64; 16],
     /// `None` if the entry was filtered out.
@@ -125,13 +127,11 @@ impl OpenCalls {
         calls
     }
 
-    /// Gives up on the calls whose entry is `chosen`.
-    pub fn abandon(&self, recorder: &Recorder, chosen: impl Fn(&Hook) -> bool) {
+    /// Gives up on the calls that are `chosen`.
+    pub fn abandon(&self, recorder: &Recorder, chosen: impl Fn(&Call) -> bool) {
         for shard in &self.0 {
             let shard = &mut *lock(shard);
-            for (_, slot) in
-                shard.slots.extract_if(|_, slot| slot.calls.first().is_some_and(|call| chosen(&call.entry)))
-            {
+            for (_, slot) in shard.slots.extract_if(|_, slot| slot.calls.first().is_some_and(&chosen)) {
                 shard.calls -= slot.calls.len();
                 mark_never_returned(recorder, slot.calls);
             }

@@ -4,8 +4,8 @@ use std::sync::Mutex;
 
 use rustc_hash::FxHashMap;
 
-use super::Firing;
 use super::calls::Chain;
+use super::{Engine, Firing};
 use crate::probe::os::Running;
 use crate::recording::Change;
 use crate::sync::lock;
@@ -17,6 +17,13 @@ const MAX_PARKED: usize = 1 << 16;
 /// The open calls of the tasks that are on no vCPU.
 #[derive(Default)]
 pub(super) struct Parked(Mutex<FxHashMap<u64, Chain>>);
+
+impl Engine {
+    /// Gives up on the open calls of a task that has ended, since the next one on its stack could seem to return from them.
+    pub fn end_task(&self, identity: u64) {
+        self.calls.abandon(&self.recorder, |call| call.task == identity);
+    }
+}
 
 impl Firing<'_> {
     /// Finds out what `cpu` runs.

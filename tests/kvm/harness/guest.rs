@@ -7,7 +7,7 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
-use super::{MECHANISM, Process, Ring, Run, built, guestflow, skip_unless};
+use super::{MECHANISM, Process, Ring, Run, built, guestflow, rig, skip_unless};
 
 /// The exit code of a guest that finds the CPU lacking.
 const SKIPPED: i32 = 77;
@@ -89,6 +89,12 @@ impl Guest {
         fs::write(folder.path().join("probes.toml"), probes + &self.config).unwrap();
 
         let mut command = guestflow();
+        if let Some(rig) = rig() {
+            // A rig has no standard input.
+            fs::write(folder.path().join("input"), &self.input).unwrap();
+            let program = std::mem::replace(&mut command, Command::new(rig));
+            command.args(["sh", "-c", "exec \"$@\" <input", "sh"]).arg(program.get_program());
+        }
         command.current_dir(&folder).arg("run").arg(&self.image).args(&self.args);
         if let Some(mechanism) = MECHANISM.get().filter(|_| !self.probes.iter().any(|keys| keys.contains("mechanism")))
         {

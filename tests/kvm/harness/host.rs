@@ -24,6 +24,11 @@ pub fn host() -> &'static Host {
     &HOST
 }
 
+/// The rig that GUESTFLOW_RIG names for `guestflow run` alone, so that reading a large recording is not emulated too.
+pub fn rig() -> Option<std::ffi::OsString> {
+    std::env::var_os("GUESTFLOW_RIG")
+}
+
 /// `count` at the percentage that GUESTFLOW_SCALE gives, as `SCALED` is in the guests.
 pub fn scaled(count: u64) -> u64 {
     let percent = std::env::var("GUESTFLOW_SCALE").map_or(100, |text| text.parse().expect("GUESTFLOW_SCALE"));

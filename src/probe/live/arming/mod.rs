@@ -185,7 +185,7 @@ impl Engine {
         if !should() || !module.is_enabled.swap(false, Relaxed) {
             return Ok(());
         }
-        self.calls.abandon(&self.recorder, |hook| hook.probe.module.index == module.index);
+        self.calls.abandon(&self.recorder, |call| call.entry.probe.module.index == module.index);
         self.sites.remove(&hold, &self.vm.ram, tenants(&state.located))
     }
 

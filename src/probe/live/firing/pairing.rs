@@ -85,7 +85,7 @@ impl Firing<'_> {
         if !engine.calls.enter(
             &engine.recorder,
             key,
-            Call { entry: hook.clone(), caller, registers: cpu.general, recorded },
+            Call { entry: hook.clone(), caller, task: self.context.running.identity, registers: cpu.general, recorded },
         ) {
             engine.warn_once(
                 "too many calls were open at once, and later ones are marked as never returned",

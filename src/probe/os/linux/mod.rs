@@ -35,6 +35,7 @@ enum Stop {
     Switch,
     /// Hits that jump probes have logged are read here, while the task still has its old name.
     Rename,
+    Death,
     Patch(Patcher),
     Module(Stage),
     FreeInit,
@@ -46,6 +47,7 @@ enum Stop {
 const STOPS: &[(&str, Stop)] = &[
     ("__switch_to", Stop::Switch),
     ("__set_task_comm", Stop::Rename),
+    ("do_task_dead", Stop::Death),
     ("free_initmem", Stop::FreeInit),
     ("arch_install_hw_breakpoint", Stop::Debug),
     ("panic", Stop::Panic),
@@ -147,6 +149,11 @@ impl Os for Linux {
                 self.has_switched.store(true, Relaxed);
                 return Ok(self.tasks.as_ref().and_then(|tasks| tasks.switch(at, vcpu.index)));
             }
+            Some(Stop::Death) => self
+                .tasks
+                .iter()
+                .filter_map(|tasks| tasks.current(at, vcpu.index))
+                .for_each(|it| engine.end_task(it.identity)),
             Some(Stop::Patch(patcher)) => self.guard_patcher(*patcher, at, vcpu)?,
             Some(Stop::Module(stage)) => self.modules.reached(*stage, at)?,
             Some(Stop::FreeInit) => self.free_init_text(engine)?,
