@@ -1,10 +1,11 @@
 //! The reading commands, on a recording of format version 1 that holds every kind of record.
 //!
-//! tests/golden/v1.gflow must never be rewritten: every later guestflow has to read it.
+//! The files in tests/golden must never be rewritten: every later guestflow has to read them.
 
 use std::fs;
 use std::process::{Command, Output};
 
+use guestflow::pt::{Item, Kind};
 use guestflow::{Filter, Phase, Recording, Value};
 use serde_json::json;
 
@@ -42,6 +43,18 @@ fn version_1_opens_whole() {
     let size = enter.arguments().next().unwrap();
     assert_eq!((size.name, size.type_name, size.value), ("size", "size_t", &Value::Unsigned(64)));
     assert_eq!((size.text(), size.bytes()), ("0x40".into(), vec![64, 0, 0, 0, 0, 0, 0, 0]));
+}
+
+/// The guest was `mov ecx, 2; again: call step; dec ecx; jnz again; xor eax, eax; out 0xf4, al; step: ret`.
+#[test]
+fn a_branch_trace_of_version_1_opens_whole() {
+    let recording = Recording::open(GOLDEN.replace("v1.gflow", "v1-branches.gflow")).unwrap();
+    assert_eq!((recording.is_complete(), recording.record_count()), (true, 2));
+    let trace = recording.branch_trace().unwrap();
+    let symbol = |item: Item| if let Kind::Instruction(it) = item.kind { trace.symbol(&it) } else { None };
+    let path = Vec::from_iter(trace.stream(0).unwrap().cursor().filter_map(symbol));
+    let turn = ["entry+0x5", "step", "entry+0xa", "entry+0xc"];
+    assert_eq!(path, [&["entry"][..], &turn, &turn, &["entry+0xe"]].concat());
 }
 
 #[test]
