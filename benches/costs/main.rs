@@ -12,14 +12,15 @@ use shop::Shop;
 
 type Section = (&'static str, fn(&Shop));
 
-const SECTIONS: [Section; 7] = [
+const SECTIONS: [Section; 8] = [
     ("traps", tracing::traps),
     ("exits", tracing::exits),
     ("peers", tracing::peers),
     ("jumps", tracing::jumps),
     ("bystanders", tracing::bystanders),
     ("scaling", tracing::scaling),
-    ("reading", reading::all),
+    ("queries", reading::queries),
+    ("memory", reading::memory),
 ];
 
 fn main() {

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use guestflow::Recording;
+use guestflow::{Filter, Recording};
 
 use crate::contenders::{TWO_REGISTERS, Trace};
 use crate::measure::Target::{AtLeast, AtMost};
@@ -41,8 +41,19 @@ fn count(shop: &Shop, filter: [&str; 2], expected: u64) -> f64 {
     finished.seconds
 }
 
-pub fn all(shop: &Shop) {
-    let small = peaks(shop, SMALL);
+pub fn memory(shop: &Shop) {
+    for ((name, small), (_, large)) in peaks(shop, SMALL).into_iter().zip(peaks(shop, LARGE)) {
+        let detail = format!("{small:.0} MB at a tenth of the records");
+        show(&format!("peak MB of {name}"), large, AtMost(256.0), detail);
+    }
+}
+
+fn record(shop: &Shop, calls: u64) {
+    Trace::new(shop, &shop.guest("PLAIN", calls), "3").probed(&format!("mechanism = 'jump', {TWO_REGISTERS}"), 1);
+}
+
+pub fn queries(shop: &Shop) {
+    record(shop, SMALL);
     let size = shop.path("trace.gflow").metadata().unwrap().len();
     show("bytes per record of two registers", size as f64 / SMALL as f64, AtMost(12.0), "");
 
@@ -59,31 +70,18 @@ pub fn all(shop: &Shop) {
         format_args!("{} / {}", time(jq.seconds), time(ours)),
     );
 
-    let large = peaks(shop, LARGE);
-    let [middle] = Vec::from_iter(
-        Recording::open(shop.path("trace.gflow"))
-            .unwrap()
-            .records(&guestflow::Filter::new().seq(LARGE / 2..=LARGE / 2))
-            .unwrap(),
-    )
-    .try_into()
-    .unwrap();
-    let moment = middle.unwrap().time_ns().to_string();
+    record(shop, LARGE);
+    let recording = Recording::open(shop.path("trace.gflow")).unwrap();
+    let middle = recording.records(&Filter::new().seq(LARGE / 2..)).unwrap().next().unwrap().unwrap();
+    let moment = middle.time_ns();
+    let at_that_moment = recording.count(&Filter::new().time_ns(moment..=moment)).unwrap();
     let [scan, by_seq, by_time] = medians([
         &|| count(shop, ["--where", "rsi == 0x1234"], 1),
         &|| count(shop, ["--seq", "50000001..50001000"], 1000),
-        &|| count(shop, ["--time", &moment], 1),
+        &|| count(shop, ["--time", &moment.to_string()], at_that_moment),
     ]);
     for (name, narrow) in [("--seq", by_seq), ("--time", by_time)] {
         let name = format!("full scan / a narrow {name}");
         show(&name, scan / narrow, AtLeast(50.0), format_args!("{} / {}", time(scan), time(narrow)));
-    }
-    for ((name, small), (_, large)) in small.into_iter().zip(large) {
-        show(
-            &format!("peak MB of {name}"),
-            large,
-            AtMost(256.0),
-            format_args!("{small:.0} MB at a tenth of the records"),
-        );
     }
 }

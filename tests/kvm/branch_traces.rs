@@ -210,7 +210,7 @@ fn a_program_switches_one_vcpu_and_keeps_the_newest() {
 }
 
 fn each_vcpu_has_its_own_stream() {
-    skip_in_intel_rig();
+    skip_unless(!is_in_rig(), "in a rig, its vCPUs only take turns");
     let run = Guest::plain("shared_site", Ring3).cpus(4).flag("--flow", "bump").config(SOFTWARE).passes();
     let (recording, bump) = (open(&run), symbol("shared_site", "bump"));
     for vcpu in 0..4 {

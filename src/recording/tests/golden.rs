@@ -5,21 +5,22 @@ use std::collections::BTreeSet;
 use crate::recording::{Change, Recording, codec, fixture, reader};
 use crate::report::Filter;
 
-/// v1.gflow has every kind of record. v1-tasks.gflow has what a Linux or C++ guest adds.
+/// v1.gflow has every kind of record. v1-tasks.gflow has what a Linux or C++ guest adds, and v1-branches.gflow
+/// a branch trace.
 fn open(name: &str) -> Recording {
     Recording::open(format!("{}/tests/golden/{name}.gflow", env!("CARGO_MANIFEST_DIR"))).unwrap()
 }
 
 #[test]
-fn they_hold_each_kind_of_item_up_to_mangled_names() {
+fn they_hold_each_kind_of_item() {
     let mut kinds = BTreeSet::new();
-    for recording in ["v1", "v1-tasks"].map(open) {
+    for recording in ["v1", "v1-tasks", "v1-branches"].map(open) {
         assert!(recording.is_complete());
         for frame in &recording.item_frames {
             kinds.extend(reader::items(&recording.body(frame).unwrap()).map(|item| codec::encode(&item.unwrap())[0]));
         }
     }
-    assert_eq!(kinds, BTreeSet::from_iter(0..=18));
+    assert_eq!(kinds, BTreeSet::from_iter(0..=19));
 }
 
 #[test]
