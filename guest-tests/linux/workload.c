@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -56,9 +57,9 @@ static void open_under_kprobes(int count) {
   require(write(enable, "0", 1) == 1, "disabling the kprobes");
 }
 
-// The kernel's copy of the path faults, and its fix-up turns that into an error.
-static void open_nowhere(int count) {
-  for (int i = 0; i < count; i++) require(open((char *)8, O_RDONLY) < 0 && errno == EFAULT, "a bad pointer");
+// Standard input is a folder. The kernel's store faults within filldir64, whose fix-up turns that into an error.
+static void list_to_nowhere(int count) {
+  while (count--) require(syscall(SYS_getdents64, STDIN_FILENO, 8, 4096) < 0 && errno == EFAULT, "a bad pointer");
 }
 
 long calls_so_far;
@@ -79,6 +80,6 @@ int main(int argc, char **argv) {
   require(argc > 1, "usage: workload open COUNT | call COUNT | fault COUNT");
   int count = argc > 2 ? atoi(argv[2]) : 0;
   if (!strcmp(argv[1], "open")) open_under_kprobes(count);
-  if (!strcmp(argv[1], "fault")) open_nowhere(count);
+  if (!strcmp(argv[1], "fault")) list_to_nowhere(count);
   if (!strcmp(argv[1], "call")) in_workers(call_triple, count);
 }

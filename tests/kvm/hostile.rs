@@ -76,7 +76,7 @@ fn a_flood_does_not_grow_memory() {
         let guest = Guest::plain("ends", Ring3).input("f").timeout(timeout);
         let run = guest.probe("at = 'bump', capture = ['bytes(0x100000, 8192)']").run();
         run.assert_end("timeout", 124);
-        (run.peak_memory, run.account("bump", ["recorded"])[0] * 8192)
+        (run.peak_heap, run.account("bump", ["recorded"])[0] * 8192)
     };
     let ((short_peak, short_volume), (long_peak, long_volume)) = (flood("1s"), flood("4s"));
     let allowed = short_peak + (8 << 20) + long_volume.saturating_sub(short_volume) / 8;

@@ -11,7 +11,6 @@ use crate::harness::{Guest, Process, Run, Trial, assert_contains, guestflow, hos
 const OPTIONS: &str = "quiet cryptomgr.notests no-kvmclock tsc=reliable tsc_early_khz=20000000";
 const WORKERS: u64 = 4;
 const ENOENT: i64 = -2;
-const EFAULT: i64 = -14;
 
 pub fn tests() -> Vec<Trial> {
     tests![
@@ -80,7 +79,7 @@ fn is_traced_from_boot_to_power_off(kernel: &str) {
     let commands = format!(
         "open-paths 250 5; dd if=/proc/kallsyms of=/dev/vda bs=1M iflag=fullblock conv=fsync; \
          {MODULE_COMMANDS}; bystander call 3; workload call 5; workload-pie call 7; \
-         cat /bin/workload-pie | md5sum; md5sum /bin/workload-pie; workload-pie call 2; workload fault 9; cat /proc/self/stack"
+         cat /bin/workload-pie | md5sum; md5sum /bin/workload-pie; workload-pie call 2; workload fault 9 </bin; cat /proc/self/stack"
     );
     let disk = tempfile::NamedTempFile::new().unwrap();
     disk.as_file().set_len(16 << 20).unwrap();
@@ -88,7 +87,7 @@ fn is_traced_from_boot_to_power_off(kernel: &str) {
         .flag("--disk", disk.path())
         .config("[guest]\ndisk_writable = true\n")
         .cpus(2)
-        .probe("at = 'strncpy_from_user', when = 'blocks', capture_return = ['rax'], if = 'comm == \"workload\"'")
+        .probe("at = 'filldir64', when = 'blocks', capture_return = ['al'], if = 'comm == \"workload\"'")
         .probe("at = 'proc_pid_stack+*', count_only = true")
         .probe("name = 'jumped', at = '__x64_sys_sched_setaffinity', mechanism = 'jump', capture = ['rdi']")
         .probe("name = 'all', at = ['vfs_*', '__x64_sys_*'], when = 'call'")
@@ -260,11 +259,11 @@ fn check_programs(run: &Run) {
 }
 
 fn check_jumps(run: &Run) {
-    for probe in ["all", "strncpy_from_user", "proc_pid_stack+*", "jumped"] {
+    for probe in ["all", "filldir64", "proc_pid_stack+*", "jumped"] {
         assert_contains(run.probe(probe)["mechanism"].as_str().unwrap(), &["jump"]);
     }
-    let is_fault = |record: &&&Value| record["values"]["rax"].as_str() == Some(&format!("{:#x}", EFAULT));
-    assert_eq!(of(run, "strncpy_from_user").iter().filter(is_fault).count(), 9);
+    let returns = of(run, "filldir64").into_iter().filter(|record| record["phase"] == "return");
+    assert_eq!(Vec::from_iter(returns.map(|record| &record["values"]["al"])), ["0x0"; 9]);
     // The kernel's own unwinder has come through a call that was moved.
     assert_contains(&run.stdout, &["] proc_pid_stack+", "] vfs_read+", "] do_syscall_64+"]);
 

@@ -42,6 +42,8 @@ pub struct Output {
     pub stderr: String,
     /// The most resident memory seen while waiting for it, in bytes.
     pub peak_memory: u64,
+    /// The same without mapped files, the program itself and the guest's RAM among them.
+    pub peak_heap: u64,
 }
 
 impl Process {
@@ -80,14 +82,15 @@ impl Process {
 
     #[track_caller]
     pub fn finish(mut self) -> Output {
-        let mut peak_memory = 0;
+        let (mut peak_memory, mut peak_heap) = (0, 0);
         wait_until("guestflow ends", || {
-            peak_memory = peak_memory.max(self.peak_memory().unwrap_or(0));
+            peak_memory = peak_memory.max(self.memory("VmHWM:").unwrap_or(0));
+            peak_heap = peak_heap.max(self.memory("RssAnon:").unwrap_or(0));
             self.child.try_wait().unwrap().is_some()
         });
         let status = self.child.wait().unwrap();
         let code = status.code().unwrap_or_else(|| -status.signal().unwrap());
-        let output = Output { code, stdout: self.read("stdout"), stderr: self.read("stderr"), peak_memory };
+        let output = Output { code, stdout: self.read("stdout"), stderr: self.read("stderr"), peak_memory, peak_heap };
         assert!(!output.stderr.contains("panicked"), "{output}");
         output
     }
@@ -97,9 +100,9 @@ impl Process {
     }
 
     // Not `wait4`: its figure includes this process's own memory from before the `exec`.
-    fn peak_memory(&self) -> Option<u64> {
+    fn memory(&self, key: &str) -> Option<u64> {
         let status = fs::read_to_string(format!("/proc/{}/status", self.child.id())).ok()?;
-        Some(status.split_once("VmHWM:")?.1.split_whitespace().next()?.parse::<u64>().ok()? * 1024)
+        Some(status.split_once(key)?.1.split_whitespace().next()?.parse::<u64>().ok()? * 1024)
     }
 }
 
