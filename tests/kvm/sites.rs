@@ -5,6 +5,7 @@ use crate::harness::{Guest, Trial, assert_contains, instructions, number, scaled
 
 pub fn tests() -> Vec<Trial> {
     tests![
+        a_probe_from_flags_takes_a_condition,
         each_kind_of_site_finds_its_address,
         a_source_line_is_a_site,
         flags_alone_make_a_probe,
@@ -126,4 +127,10 @@ fn a_hundred_thousand_sites_arm() {
         Vec::from_iter(sites.iter().filter(|site| site["hits"] == 1).map(|site| number(&site["addr"]))),
         expected
     );
+}
+
+fn a_probe_from_flags_takes_a_condition() {
+    let guest = Guest::plain("shared_site", Ring3).flag("-p", "bump").flag("--if", "rsi <= 2").flag("--capture", "rsi");
+    let run = guest.passes();
+    assert_eq!((run.ints("bump", "rsi"), run.account("bump", ["hits"])), (vec![1, 2], [run.said("count.0")]));
 }
