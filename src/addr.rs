@@ -15,6 +15,11 @@ macro_rules! address {
                 self.0 % PAGE_SIZE
             }
 
+            /// The address `distance` bytes lower, wrapping around.
+            pub(crate) fn back(self, distance: u64) -> Self {
+                Self(self.0.wrapping_sub(distance))
+            }
+
             pub(crate) fn page(self) -> Self {
                 Self(self.0 - self.page_offset())
             }

@@ -24,6 +24,7 @@
 #![cfg_attr(not(feature = "kvm"), allow(dead_code, unused_imports))]
 
 mod addr;
+mod bytes;
 #[doc(hidden)]
 pub mod cli;
 mod config;

@@ -66,6 +66,16 @@ pub(crate) fn suggestion<S: AsRef<str>>(wrong: &str, candidates: impl IntoIterat
     nearest.map_or_else(String::new, |name| format!("; did you mean `{}`?", name.as_ref()))
 }
 
+/// `f`, or `f+0x12` for a place `offset` bytes into it.
+pub(crate) fn label(function: &str, offset: u64) -> String {
+    if offset == 0 { function.into() } else { format!("{function}+{offset:#x}") }
+}
+
+/// The last part of a path in debug information.
+pub(crate) fn file_name(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or(path)
+}
+
 /// "1 site", "2 sites".
 pub(crate) fn count(number: u64, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })

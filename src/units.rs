@@ -81,6 +81,12 @@ pub(crate) fn duration(ns: u64) -> String {
     format!("{value:.decimals$}{unit}")
 }
 
+/// A moment in seconds, cut off after 1 to 9 `decimals`.
+pub(crate) fn seconds(ns: u64, decimals: u32) -> String {
+    let (fraction, width) = (ns % 1_000_000_000 / 10u64.pow(9 - decimals), decimals as usize);
+    format!("{}.{fraction:0width$}", ns / 1_000_000_000)
+}
+
 /// A size in the largest binary unit that divides it.
 pub(crate) fn size(bytes: u64) -> String {
     let unit = [(30, "G"), (20, "M"), (10, "K")].into_iter().find(|(shift, _)| bytes.trailing_zeros() >= *shift);
@@ -102,5 +108,6 @@ mod tests {
         assert_eq!(parse_duration("1.000001ms", Duration::ZERO).unwrap().as_nanos(), 1_000_001);
         assert_eq!(parse_duration("2", Duration::from_secs(1)).unwrap().as_secs(), 2);
         assert_eq!([999, 1_000, 12_345, 999_999].map(duration), ["999ns", "1.00us", "12.3us", "1.00ms"]);
+        assert_eq!([6, 9].map(|decimals| seconds(2_000_045_678, decimals)), ["2.000045", "2.000045678"]);
     }
 }

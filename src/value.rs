@@ -115,6 +115,15 @@ impl Value {
         }
     }
 
+    /// How many bytes of text or memory it holds.
+    pub(crate) fn payload_size(&self) -> usize {
+        match self {
+            Self::Bytes(bytes) => bytes.len(),
+            Self::Text(text) | Self::Enum(_, text) => text.len(),
+            _ => 0,
+        }
+    }
+
     /// The type to report where debug information names none.
     pub(crate) fn type_name(&self) -> &'static str {
         match self {

@@ -9,7 +9,8 @@ use crate::probe::plan::{self, Point, ProbePlan, Role};
 use crate::report::columns;
 use crate::symbols::Program;
 use crate::text::{self, printable};
-use crate::x86::{self, graph::Departure};
+use crate::x86;
+use crate::x86::graph::Departure;
 
 /// Of what does not fit on its line.
 const INDENT: usize = 6;
@@ -36,7 +37,7 @@ impl Args {
                 writeln!(out, "branch trace:")?;
                 for range in flow.spans.iter().map(|span| &span.range) {
                     let label = program.label(range.start).unwrap_or_default();
-                    writeln!(out, "  {}..{}  {}", range.start, range.end + u64::MAX, printable(&label))?;
+                    writeln!(out, "  {}..{}  {}", range.start, range.end.back(1), printable(&label))?;
                 }
             }
             for module in &plans {

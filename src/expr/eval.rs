@@ -3,6 +3,7 @@
 use std::cmp::Ordering;
 
 use super::{Binary, Expr, Int, MAX_CAPTURE, Unary};
+use crate::bytes::little_endian;
 use crate::text;
 use crate::value::{Fault, FaultKind, Value};
 
@@ -123,18 +124,13 @@ fn boolean(holds: bool) -> Value {
 fn low_bits(value: &Value) -> Result<u64, Fault> {
     match value {
         Value::Vector(bits) => Ok(*bits as u64),
-        Value::Bytes(bytes) => Ok(bytes.iter().take(8).rev().fold(0, |number, byte| number << 8 | u64::from(*byte))),
+        Value::Bytes(bytes) => Ok(little_endian(bytes)),
         other => other.as_u64().ok_or(UNAVAILABLE),
     }
 }
 
 fn cast(int: Int, bits: u64) -> Value {
-    let unused = 64 - int.bits;
-    if int.signed {
-        Value::Signed((bits << unused) as i64 >> unused)
-    } else {
-        Value::Unsigned(bits << unused >> unused)
-    }
+    if int.signed { Value::Signed(int.narrow(bits) as i64) } else { Value::Unsigned(int.narrow(bits)) }
 }
 
 fn is_signed(value: &Value) -> bool {

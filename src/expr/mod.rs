@@ -38,6 +38,15 @@ pub(crate) struct Int {
     pub signed: bool,
 }
 
+impl Int {
+    /// The low bits of `word`, extended to 64 again.
+    #[inline]
+    pub fn narrow(self, word: u64) -> u64 {
+        let unused = 64 - self.bits;
+        if self.signed { ((word << unused) as i64 >> unused) as u64 } else { word << unused >> unused }
+    }
+}
+
 /// A checked expression. `I` is whatever its scope resolves a name to.
 #[derive(Debug, Clone)]
 pub(crate) enum Expr<I> {

@@ -4,8 +4,9 @@ use object::LittleEndian as LE;
 use object::elf::{self, FileHeader32, FileHeader64};
 use object::read::elf::{Dyn, FileHeader, ProgramHeader};
 
-use super::{Segment, number};
+use super::Segment;
 use crate::addr::{PhysAddr, VirtAddr};
+use crate::bytes::little_endian;
 use crate::error::{Error, Result, bail};
 use crate::text;
 
@@ -96,7 +97,7 @@ impl Elf {
                 for note in notes.map_while(Result::ok) {
                     match (note.name(), note.n_type(LE), note.desc()) {
                         (b"GNU", elf::NT_GNU_BUILD_ID, id) => elf.build_id = Some(text::hex(id)),
-                        (b"Xen", XEN_ELFNOTE_PHYS32_ENTRY, entry) => elf.pvh_entry = entry.get(..4).map(number),
+                        (b"Xen", XEN_ELFNOTE_PHYS32_ENTRY, entry) => elf.pvh_entry = entry.get(..4).map(little_endian),
                         (b"Linux", ..) | (b"Xen", XEN_ELFNOTE_GUEST_OS, b"linux\0") => elf.has_linux_note = true,
                         _ => {}
                     }

@@ -1,7 +1,8 @@
 //! Linux kernels: a vmlinux, or a bzImage with one packed inside.
 
-use super::{Elf, Image, Protocol, number, unpack};
+use super::{Elf, Image, Protocol, unpack};
 use crate::addr::VirtAddr;
+use crate::bytes::little_endian;
 use crate::error::{Error, Result, bail};
 
 /// Where the kernel maps physical address 0 for its own code and data.
@@ -27,7 +28,7 @@ pub(super) fn is_bzimage(file: &[u8]) -> bool {
 /// The kernel in a bzImage, and its ELF file.
 pub(super) fn from_bzimage(file: &[u8]) -> Result<(Image, Vec<u8>)> {
     let truncated = || Error::new("the bzImage is truncated or damaged; copy it again");
-    let field = |at: usize, size: usize| file.get(at..at + size).map(number).ok_or_else(truncated);
+    let field = |at: usize, size: usize| file.get(at..at + size).map(little_endian).ok_or_else(truncated);
     let header = file.get(SETUP_HEADER..MAGIC + field(HEADER_LENGTH, 1)? as usize).ok_or_else(truncated)?;
     if field(VERSION, 2)? < OLDEST_VERSION {
         bail!("this bzImage is older than boot protocol 2.08; use a newer kernel");

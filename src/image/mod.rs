@@ -205,8 +205,3 @@ fn recognise(file: &[u8]) -> Result<Image> {
     }
     Image::from_elf(Protocol::Elf64, elf.entry, elf)
 }
-
-/// The little-endian number in up to eight bytes.
-pub(crate) fn number(bytes: &[u8]) -> u64 {
-    bytes.iter().rev().fold(0, |number, byte| number << 8 | u64::from(*byte))
-}

@@ -1,6 +1,7 @@
 //! The Multiboot header.
 
-use super::{Elf, Image, Protocol, Segment, number};
+use super::{Elf, Image, Protocol, Segment};
+use crate::bytes::little_endian;
 use crate::error::{Result, bail};
 
 const MAGIC: u32 = 0x1bad_b002;
@@ -16,7 +17,7 @@ pub(super) struct Header {
 
 fn words<const N: usize>(file: &[u8], offset: usize) -> Option<[u32; N]> {
     let bytes = file.get(offset..offset + 4 * N)?;
-    Some(std::array::from_fn(|index| number(&bytes[4 * index..][..4]) as u32))
+    Some(std::array::from_fn(|index| little_endian(&bytes[4 * index..][..4]) as u32))
 }
 
 /// Where `N` words start with `magic` and sum to zero.

@@ -2,8 +2,9 @@
 
 use object::{LittleEndian as LE, elf, pod, read::elf::RelrIterator};
 
-use super::{Elf, bytes_at, number};
+use super::{Elf, bytes_at};
 use crate::addr::VirtAddr;
+use crate::bytes::little_endian;
 use crate::error::{Error, Result, bail};
 
 const DT_RELRSZ: u32 = 35;
@@ -29,7 +30,7 @@ pub(super) fn apply(image: &mut Elf) -> Result<()> {
     }
     for linked in RelrIterator::<elf::FileHeader64<LE>>::new(LE, &packed) {
         let pointer = word(image, linked)?;
-        *pointer = number(pointer).wrapping_add(shift).to_le_bytes();
+        *pointer = little_endian(pointer).wrapping_add(shift).to_le_bytes();
     }
     Ok(())
 }

@@ -44,7 +44,9 @@ fn a_position_independent_image_is_relocated() {
         assert!(shop.run("readelf -r guest").contains(section));
         let program = Program::load(&shop.guest()).unwrap();
         let moved = |name| shop.nm(name) + 0x40_0000;
-        let pointers = Vec::from_iter(program.code(moved("handlers")).chunks(8).take(4).map(number).map(VirtAddr));
+        let pointers = Vec::from_iter(
+            program.code(moved("handlers")).chunks(8).take(4).map(crate::bytes::little_endian).map(VirtAddr),
+        );
         assert_eq!(pointers, ["work", "warn", "work", "warn"].map(moved));
         assert_eq!((program.image.entry, program.named("work")[0].addr), (moved("_start").0, moved("work")));
     }

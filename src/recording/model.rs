@@ -35,6 +35,12 @@ pub(crate) struct Header {
 impl Header {
     /// The property that names the file of an imported trace.
     pub const IMPORTED: &str = "imported";
+
+    /// A header that names this process's command line, and nothing else yet.
+    pub fn of_this_process() -> Self {
+        let command_line = std::env::args_os().map(|argument| argument.to_string_lossy().into()).collect();
+        Self { command_line, ..Self::default() }
+    }
 }
 
 /// A piece of code that the guest had in memory.

@@ -80,11 +80,7 @@ impl Row {
 
     /// About how many bytes the row takes in memory.
     pub fn weight(&self) -> usize {
-        let values = self.values.iter().map(|(_, value)| match value {
-            Value::Bytes(bytes) => bytes.len(),
-            Value::Text(text) | Value::Enum(_, text) => text.len(),
-            _ => 0,
-        });
+        let values = self.values.iter().map(|(_, value)| value.payload_size());
         let texts = self.range().map_or(0, str::len) + self.error().map_or(0, str::len);
         let fixed = size_of::<Entry>() + size_of_val(&self.values[..]) + size_of_val(&self.details[..]);
         fixed + values.sum::<usize>() + texts

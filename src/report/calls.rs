@@ -82,7 +82,7 @@ impl CallTree {
                 let length = tree.text.len();
                 tree.task = record.task().cloned();
                 let outer = record.parent().and_then(|parent| tree.open.get(&parent)).copied().unwrap_or_default();
-                let is_inside = outer.is_inside || is_root(&name(&record));
+                let is_inside = outer.is_inside || is_root(&table::function(&record));
                 let level = outer.level + u32::from(outer.is_shown);
                 let is_shown =
                     is_inside && self.depth.is_none_or(|depth| level < depth) && matcher.includes(entry, site);
@@ -207,11 +207,14 @@ impl Tree {
             return self.line(record.duration_ns(), level, &(invocation(&enter) + &result(record)));
         }
         let (level, start) = match entered {
-            Some(Call { is_shown: true, level, .. }) => (level, format!("}} {}", name(record))),
+            Some(Call { is_shown: true, level, .. }) => (level, format!("}} {}", table::function(record))),
             Some(Call { is_inside: false, .. }) => return Ok(()),
             _ if alone.is_shown => {
                 self.calls += 1;
-                (alone.level, hidden.map_or_else(|| format!("{}(…)", name(record)), |enter| invocation(&enter)))
+                (
+                    alone.level,
+                    hidden.map_or_else(|| format!("{}(…)", table::function(record)), |enter| invocation(&enter)),
+                )
             }
             _ => return Ok(()),
         };
@@ -236,12 +239,8 @@ impl Tree {
     }
 }
 
-fn name(record: &Record) -> String {
-    record.function().map_or_else(|| record.addr().to_string(), Into::into)
-}
-
 fn invocation(enter: &Record) -> String {
-    format!("{}({})", name(enter), table::values(enter).collect::<Vec<_>>().join(", "))
+    format!("{}({})", table::function(enter), table::values(enter).collect::<Vec<_>>().join(", "))
 }
 
 fn result(record: &Record) -> String {

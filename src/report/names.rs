@@ -74,7 +74,7 @@ impl<'a> SourceLine<'a> {
         let lines = known.clone().filter(|(file, _)| self.is_in(*file)).filter_map(|(_, line)| line);
         let hint = match lines.min_by_key(|known| (known.abs_diff(*line), *known)) {
             Some(nearest) => format!("; the nearest is `{path}:{nearest}`"),
-            None => text::suggestion(path, known.filter_map(|(file, _)| file?.rsplit('/').next())),
+            None => text::suggestion(path, known.filter_map(|(file, _)| file.map(text::file_name))),
         };
         bail!("the recording has no site or record at `{path}:{line}`{hint}")
     }
@@ -110,6 +110,6 @@ impl Overloads {
     pub fn around<'a>(&'a self, place: &'a Place) -> &'a str {
         let offset = place.symbol.strip_prefix(&place.function).and_then(|rest| rest.strip_prefix("+0x"));
         let offset = offset.and_then(|digits| u64::from_str_radix(digits, 16).ok()).unwrap_or(0);
-        self.at(place.addr + offset.wrapping_neg(), &place.function)
+        self.at(place.addr.back(offset), &place.function)
     }
 }

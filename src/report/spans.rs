@@ -7,10 +7,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use rustc_hash::FxHashMap;
 
-use super::Filter;
 use super::calls::MAX_OPEN;
 use super::matcher::Matcher;
 use super::owner::Owner;
+use super::{Filter, table};
 use crate::error::Result;
 use crate::recording::{Cursor, Phase, Record, Recording, Selection};
 use crate::value::Value;
@@ -42,7 +42,7 @@ impl Piece<'_> {
         let record = self.first;
         match record.phase() {
             Phase::Marker => record.value("text").or(record.value("op")).map_or("marker".into(), Value::to_string),
-            Phase::Enter | Phase::Return => record.function().map_or_else(|| record.addr().to_string(), Into::into),
+            Phase::Enter | Phase::Return => table::function(record),
             _ => record.probe().into(),
         }
     }

@@ -93,6 +93,16 @@ pub(super) fn position(record: &Record) -> String {
     }
 }
 
+/// The function, or the address where there is none.
+pub(super) fn function(record: &Record) -> String {
+    record.function().map_or_else(|| record.addr().to_string(), Into::into)
+}
+
+/// `heap.c:42`, with the whole path.
+pub(super) fn source(record: &Record) -> Option<String> {
+    Some(format!("{}:{}", record.file()?, record.line()?))
+}
+
 /// What stands for a place without a symbol. A marker from outside the guest has no address either.
 pub(super) fn unnamed(phase: Phase, addr: VirtAddr) -> String {
     if phase == Phase::Marker && addr.0 == 0 { "(host)".into() } else { addr.to_string() }
@@ -111,7 +121,6 @@ pub(super) fn frame(frame: StackFrame) -> String {
 
 impl Line {
     fn new(record: &Record) -> Self {
-        let micros = record.time_ns() / 1000;
         let task = record.task().map(|task| format!("[{}]", text::printable(&task.to_string())));
         let remarks = [
             record.duration_ns().map(|ns| format!("({})", units::duration(ns))),
@@ -123,7 +132,7 @@ impl Line {
         Self {
             cells: [
                 record.seq().to_string(),
-                format!("{}.{:06}", micros / 1_000_000, micros % 1_000_000),
+                units::seconds(record.time_ns(), 6),
                 record.vcpu().to_string(),
                 text::printable(record.probe()).into(),
                 record.phase().to_string(),

@@ -21,8 +21,7 @@ pub(crate) fn write(recording: &Recording, as_json: bool, out: &mut dyn Write) -
             Change::Load(image) => format!("load    {} at {}, {}", image.name, image.base, units::size(image.size)),
             Change::Unload(image) => format!("unload  {}", image.name),
         };
-        let micros = time_ns / 1000;
-        writeln!(out, "{:>5}.{:06}  {vcpu:>4}  {}", micros / 1_000_000, micros % 1_000_000, text::printable(&what))?;
+        writeln!(out, "{:>12}  {vcpu:>4}  {}", units::seconds(*time_ns, 6), text::printable(&what))?;
     }
     Ok(())
 }

@@ -29,6 +29,15 @@ impl Boundaries {
     }
 }
 
+/// Extends `kept` over `next`, which starts no lower, if the two overlap.
+pub(super) fn absorb(kept: &mut Range<VirtAddr>, next: &Range<VirtAddr>) -> bool {
+    let overlaps = next.start < kept.end;
+    if overlaps {
+        kept.end = kept.end.max(next.end);
+    }
+    overlaps
+}
+
 impl Program {
     pub(super) fn text_around(&self, addr: VirtAddr) -> Option<&Range<VirtAddr>> {
         self.text.get(self.text.partition_point(|range| range.end <= addr)).filter(|range| range.contains(&addr))

@@ -5,6 +5,7 @@ use iced_x86::Instruction;
 use super::{Kind, Program, Symbol, demangle};
 use crate::addr::VirtAddr;
 use crate::expr::types::Types;
+use crate::text;
 
 impl Program {
     /// `f(int size, char *name) -> void *` as far as the types are known, else the name.
@@ -20,20 +21,14 @@ impl Program {
         format!("{}({}){result}", symbol.name, Vec::from_iter(parameters).join(", "))
     }
 
-    /// The file and line of the innermost function at `addr`.
-    fn innermost(&self, addr: VirtAddr) -> Option<(String, u32)> {
-        let location = self.locate(addr);
-        location.inlined.into_iter().next().map_or(location.file.zip(location.line), |(_, file, line)| file.zip(line))
-    }
-
     /// `heap.c:42`, as a site would be written.
     pub fn short_source(&self, addr: VirtAddr) -> Option<String> {
-        self.innermost(addr).map(|(file, line)| format!("{}:{line}", file.rsplit('/').next().unwrap_or(&file)))
+        self.locate(addr).innermost().map(|(file, line)| format!("{}:{line}", text::file_name(&file)))
     }
 
     /// The text of that line.
     pub fn source_at(&self, addr: VirtAddr) -> Option<String> {
-        self.innermost(addr).and_then(|(file, line)| self.source_line(&file, line))
+        self.locate(addr).innermost().and_then(|(file, line)| self.source_line(&file, line))
     }
 
     /// Every instruction of the function at `entry`, with its `.cold` part.

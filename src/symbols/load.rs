@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::path::Path;
 
+use super::code::absorb;
 use super::elf::ElfFile;
 use super::linux::Linux;
 use super::table::{Kind, Symbol, Table};
@@ -159,12 +160,6 @@ fn text_ranges(image: &Image, files: &[ElfFile], symbols: &[Symbol]) -> Vec<Rang
     ranges.extend(functions.chain(later).map(Symbol::range));
     ranges.retain(|range| !range.is_empty());
     ranges.sort_by_key(|range| range.start);
-    ranges.dedup_by(|next, kept| {
-        let overlaps = next.start < kept.end;
-        if overlaps {
-            kept.end = kept.end.max(next.end);
-        }
-        overlaps
-    });
+    ranges.dedup_by(|next, kept| absorb(kept, next));
     ranges
 }

@@ -38,6 +38,7 @@ pub(crate) use table::{Kind, Symbol};
 use crate::addr::{PhysAddr, VirtAddr};
 use crate::image::{self, Image, Segment};
 use crate::sync::lock;
+use crate::text;
 use crate::x86::Bitness;
 
 /// A guest's image, with all that its own symbols and a symbol file say about it.
@@ -122,10 +123,7 @@ impl Program {
 
     /// `f` or `f+0x12`.
     pub fn label(&self, addr: VirtAddr) -> Option<String> {
-        self.containing(addr).map(|symbol| match addr - symbol.addr {
-            0 => symbol.name.clone(),
-            offset => format!("{}+{offset:#x}", symbol.name),
-        })
+        self.containing(addr).map(|symbol| text::label(&symbol.name, addr - symbol.addr))
     }
 }
 

@@ -25,6 +25,13 @@ pub(crate) struct Location {
     pub inlined: Vec<(String, Option<String>, Option<u32>)>,
 }
 
+impl Location {
+    /// The file and line of the instruction itself: those of the innermost function.
+    pub fn innermost(self) -> Option<(String, u32)> {
+        self.inlined.into_iter().next().map_or(self.file.zip(self.line), |(_, file, line)| file.zip(line))
+    }
+}
+
 /// The source files read so far.
 #[derive(Default)]
 pub(super) struct Sources {
@@ -84,7 +91,7 @@ impl Program {
             if paths.is_empty() {
                 bail!("the image has no line numbers; build it with -g, or write a symbol");
             }
-            let names = paths.iter().filter_map(|path| path.rsplit('/').next()).map(text::printable);
+            let names = paths.iter().map(|path| text::file_name(path)).map(text::printable);
             bail!("no code comes from a file `{path}`{}", text::suggestion(path, names));
         };
         if nearest != line {

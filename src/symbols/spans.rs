@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::code::absorb;
 use super::{Program, Want};
 use crate::addr::VirtAddr;
 use crate::config::Text;
@@ -20,11 +21,7 @@ impl Span {
     /// `spans` in order, with those that overlap joined.
     pub fn merge(mut spans: Vec<Self>) -> Vec<Self> {
         spans.sort_by_key(|span| span.range.start);
-        spans.dedup_by(|next, kept| {
-            let overlaps = next.range.start < kept.range.end;
-            kept.range.end = if overlaps { kept.range.end.max(next.range.end) } else { kept.range.end };
-            overlaps
-        });
+        spans.dedup_by(|next, kept| absorb(&mut kept.range, &next.range));
         spans
     }
 }

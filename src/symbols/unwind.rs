@@ -44,11 +44,11 @@ impl Program {
         let [mut sp, mut bp] = [Register::RSP, Register::RBP].map(|register| cpu.get(register) & bitness.mask());
         let mut is_innermost = true;
         let caller = |pc: &VirtAddr| {
-            let rule = self.rule(*pc + slide.wrapping_neg(), std::mem::take(&mut is_innermost), bitness)?;
+            let rule = self.rule(pc.back(slide), std::mem::take(&mut is_innermost), bitness)?;
             let caller_sp = if rule.base == Base::Stack { sp } else { bp }.wrapping_add_signed(rule.frame);
             let return_address = cpu.code_address(read(caller_sp.wrapping_add_signed(rule.return_address))?);
             // Stacks grow down, so this ends any cycle.
-            if caller_sp <= sp || !self.is_text(self.linked(return_address + !slide)) {
+            if caller_sp <= sp || !self.is_text(self.linked(return_address.back(slide).back(1))) {
                 return None;
             }
             // In an epilogue the slot is named even after it was popped, when an interrupt may have reused it.
@@ -66,7 +66,7 @@ impl Program {
     fn rule(&self, pc: VirtAddr, is_innermost: bool, bitness: Bitness) -> Option<Rule> {
         self.rules.get((pc, is_innermost, bitness as u8), || {
             // A call may be the last instruction of its function.
-            let inside = self.linked(if is_innermost { pc } else { pc + u64::MAX });
+            let inside = self.linked(if is_innermost { pc } else { pc.back(1) });
             let mut files = self.files.iter().filter(|_| bitness == self.bitness);
             let stated = files.find_map(|file| {
                 let addr = file.unshifted(inside)?;

@@ -6,7 +6,6 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use super::Tracer;
-
 use crate::config::{Config, Ring};
 use crate::error::{Result, bail};
 use crate::files;
@@ -91,7 +90,6 @@ impl<'a> TracerBuilder<'a> {
 fn header(config: &Config, method: &Method, images: Vec<ImageInfo>) -> Header {
     let own = [("version", env!("CARGO_PKG_VERSION")), ("route", &method.route()), ("clock", "CLOCK_MONOTONIC")];
     Header {
-        command_line: std::env::args_os().map(|argument| argument.to_string_lossy().into()).collect(),
         probe_file: config.source.as_ref().map(|source| (source.path.display().to_string(), source.text.clone())),
         started_unix_ns: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64,
         cpus: config.guest.cpus,
@@ -99,5 +97,6 @@ fn header(config: &Config, method: &Method, images: Vec<ImageInfo>) -> Header {
         properties: host::describe().into_iter().chain(own.map(|(key, value)| (key.into(), value.into()))).collect(),
         images,
         exit_cost_ns: method.host.exit_cost.as_nanos() as u64,
+        ..Header::of_this_process()
     }
 }

@@ -11,6 +11,7 @@ use iced_x86::{FlowControl, Instruction, Mnemonic, OpKind, Register};
 use super::graph::{Code, Extent};
 use super::{Bitness, sweep};
 use crate::addr::VirtAddr;
+use crate::bytes::little_endian;
 
 type Targets = BTreeMap<VirtAddr, Vec<VirtAddr>>;
 
@@ -85,11 +86,9 @@ impl Function<'_> {
             let room =
                 mentioned.range(start..).nth(1).map_or(bytes.len(), |next| bytes.len().min((*next - start) as usize));
             let entries = |size: usize, origin: Option<u64>| -> BTreeSet<VirtAddr> {
-                let number = |entry: &[u8]| entry.iter().rev().fold(0, |number, byte| number << 8 | u64::from(*byte));
                 let target = |entry| {
-                    self.address(
-                        origin.map_or(number(entry), |origin| origin.wrapping_add(number(entry) as i32 as u64)),
-                    )
+                    let number = little_endian(entry);
+                    self.address(origin.map_or(number, |origin| origin.wrapping_add(number as i32 as u64)))
                 };
                 bytes[..room].chunks_exact(size).map(target).take_while(|target| boundaries.contains(target)).collect()
             };

@@ -4,6 +4,7 @@ use iced_x86::Register;
 
 use super::{Bitness, Cpu, Memory, Segment, flags, paging};
 use crate::addr::VirtAddr;
+use crate::bytes::little_endian;
 
 pub(crate) const DEBUG: u8 = 1;
 pub(crate) const NMI: u8 = 2;
@@ -74,21 +75,23 @@ pub(crate) fn handler(cpu: &Cpu, memory: &impl Memory, vector: u8) -> Option<Vir
     far_address(cpu, memory, (gate >> 16) as u16, offset)
 }
 
+/// Whether the frame of `vector` has an error code, given the registers at the first instruction of its handler.
+pub(crate) fn has_error_code(cpu: &Cpu, vector: u8) -> bool {
+    // A long-mode frame starts from an aligned stack, which tells an exception from an interrupt of the same number.
+    if cpu.is_long_mode() {
+        cpu.stack_top().0.is_multiple_of(16)
+    } else {
+        cpu.is_protected() && matches!(vector, 8 | 10..=14 | 17 | 21)
+    }
+}
+
 /// The registers that were interrupted, given those at the first instruction of a handler.
 pub(crate) fn interrupted(cpu: &Cpu, memory: &impl Memory, has_error_code: bool) -> Option<Cpu> {
     let width = if cpu.is_protected() { cpu.bitness() } else { Bitness::Bits16 };
     let (first, mut frame) = (usize::from(has_error_code), [0; 5 * 8]);
     let start = cpu.stack_top() + (first * width.word()) as u64;
     let readable = paging::read_some(cpu, memory, start, &mut frame[..5 * width.word()]);
-    let slot = |index: usize| {
-        Some(
-            frame[..readable]
-                .chunks_exact(width.word())
-                .nth(index)?
-                .iter()
-                .rfold(0, |word, byte| word << 8 | u64::from(*byte)),
-        )
-    };
+    let slot = |index: usize| frame[..readable].chunks_exact(width.word()).nth(index).map(little_endian);
     let mut before = cpu.clone();
     let code = segment(cpu, memory, slot(1)? as u16)?;
     before.rip = slot(0)?;

@@ -68,9 +68,8 @@ impl Source for Hardware {
         self.buffer = settings.get(&BUFFER).next_power_of_two() as usize;
         self.filters = cover(&Vec::from_iter(spans.into_iter().map(|span| span.range)), pmu.filters);
         Event::open(&pmu, self.config, &self.filters, self.buffer)?;
-        let within = |filter: &Range<VirtAddr>| {
-            program.spans(&Text::new(format!("{}..{}", filter.start, filter.end + u64::MAX)))
-        };
+        let within =
+            |filter: &Range<VirtAddr>| program.spans(&Text::new(format!("{}..{}", filter.start, filter.end.back(1))));
         Ok(Span::merge(self.filters.iter().map(within).collect::<Result<Vec<_>>>()?.concat()))
     }
 

@@ -31,8 +31,7 @@ impl Shortcut {
     pub fn record(&self, words: &[[u8; 8]]) -> Slim {
         let mut slim = self.blank;
         for (bits, (word, int)) in slim.bits.iter_mut().zip(&self.picks) {
-            let (word, unused) = (u64::from_le_bytes(words[*word]), 64 - int.bits);
-            *bits = if int.signed { ((word << unused) as i64 >> unused) as u64 } else { word << unused >> unused };
+            *bits = int.narrow(u64::from_le_bytes(words[*word]));
         }
         slim
     }

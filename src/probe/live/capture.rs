@@ -109,11 +109,7 @@ pub(super) struct Room {
 impl Room {
     /// `value`, or a fault if it no longer fits.
     pub fn admit(&mut self, value: Value) -> Value {
-        let size = match &value {
-            Value::Bytes(bytes) => bytes.len(),
-            Value::Text(text) | Value::Enum(_, text) => text.len(),
-            _ => 0,
-        };
+        let size = value.payload_size();
         if self.used + size > MAX_RECORD {
             return Value::Fault(FaultKind::TooLong.into());
         }

@@ -118,7 +118,7 @@ impl Firing<'_> {
     /// Records the marker that was last received, if any.
     pub fn emit_marker(&mut self, vcpu: &Vcpu<'_>) {
         let Some((number, cpu)) = self.context.received.take() else { return };
-        let (engine, addr) = (self.engine, cpu.pc() + u64::MAX);
+        let (engine, addr) = (self.engine, cpu.pc().back(1));
         let Some(&operation) = OPERATIONS.get((number as usize).wrapping_sub(1)) else {
             return engine.warn_once("the guest wrote an unknown operation to the marker port", addr);
         };

@@ -9,7 +9,8 @@ use crate::addr::VirtAddr;
 use crate::recording::{FunctionGraph, GraphBlock, GraphInstruction, ImageInfo, Inlined, Place, PlaceId};
 use crate::symbols::Program;
 use crate::sync::lock;
-use crate::x86::{self, graph::Graph};
+use crate::x86::graph::Graph;
+use crate::{text, x86};
 
 const MAX_NAMINGS: u64 = 65_536;
 
@@ -98,7 +99,7 @@ impl Engine {
     pub(super) fn place_in(&self, program: &Program, addr: VirtAddr, is_return_address: bool) -> Option<PlaceId> {
         let inside = VirtAddr(addr.0.saturating_sub(is_return_address.into()));
         let (function, start) = self.function_in(program, inside)?;
-        let symbol = if addr == start { function.clone() } else { format!("{function}+{:#x}", addr - start) };
+        let symbol = text::label(&function, addr - start);
         let location = program.locate(inside);
         let inlined =
             location.inlined.into_iter().map(|(function, file, line)| Inlined { function, file, line }).collect();

@@ -113,8 +113,7 @@ impl<'e> Runner<'e> {
     /// A host that emulates ring 0 cannot push an interrupt's frame onto a protected page, and loses the interrupt.
     fn spare_stack(&self) -> Result<()> {
         let (engine, cpu) = (self.engine, &self.vcpu.cpu);
-        let page =
-            (engine.host_emulates && cpu.ring() == 0).then(|| self.physical(cpu.stack_top() + u64::MAX)).flatten();
+        let page = (engine.host_emulates && cpu.ring() == 0).then(|| self.physical(cpu.stack_top().back(1))).flatten();
         let Some(page) = page.map(PhysAddr::page).filter(|page| engine.sites.is_guarded(*page)) else { return Ok(()) };
         engine.warn_once(
             "a stack shares its page with a probe, so on this host a rewrite of that code would end the probe",

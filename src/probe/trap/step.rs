@@ -131,7 +131,7 @@ impl Runner<'_> {
         let (engine, cpu) = (self.engine, &self.vcpu.cpu);
         let hold = engine.vm.crew.hold();
         let handler = Vec::from_iter(tables::handler(cpu, &self.view(), vector));
-        engine.sites.open(&hold, &engine.vm.ram, Some(&self.pages([cpu.stack_top() + u64::MAX])))?;
+        engine.sites.open(&hold, &engine.vm.ram, Some(&self.pages([cpu.stack_top().back(1)])))?;
         let delivered = self.run_until(&hold, &handler, Vec::new());
         engine.sites.end_step(&hold, &engine.vm.ram).and(delivered)
     }
@@ -167,7 +167,7 @@ impl Runner<'_> {
                 Exit::Tick if pc == start || engine.vm.layout.is_vector_stub(&self.vcpu.cpu, pc) => {}
                 // The vCPU is at a trap, or just past an `int3` whose exception is on its way.
                 Exit::Tick
-                    if [pc, pc + u64::MAX]
+                    if [pc, pc.back(1)]
                         .iter()
                         .any(|pc| self.physical(*pc).is_some_and(|addr| traps.contains(&addr))) => {}
                 Exit::Tick => {

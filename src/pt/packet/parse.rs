@@ -1,6 +1,7 @@
 //! From bytes to packets.
 
 use super::{Ip, Packet};
+use crate::bytes::little_endian;
 use crate::x86::Bitness;
 
 pub(crate) const PSB: [u8; 16] = *b"\x02\x82\x02\x82\x02\x82\x02\x82\x02\x82\x02\x82\x02\x82\x02\x82";
@@ -29,8 +30,7 @@ pub(crate) fn find_psb(bytes: &[u8]) -> Option<usize> {
 
 /// The little-endian number of `size` bytes at `start`.
 fn number(bytes: &[u8], start: usize, size: usize) -> Result<u64, Malformed> {
-    let bytes = bytes.get(start..start + size).ok_or(Malformed::Cut)?;
-    Ok(bytes.iter().rev().fold(0, |number, byte| number << 8 | u64::from(*byte)))
+    bytes.get(start..start + size).map(little_endian).ok_or(Malformed::Cut)
 }
 
 /// The highest bit that is set marks where the branches start.

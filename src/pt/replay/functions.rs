@@ -12,6 +12,7 @@ use crate::pt::decoder::Step;
 use crate::pt::sideband::Mapping;
 use crate::recording::branches::Function;
 use crate::recording::{Composer, FunctionGraph, GraphBlock, GraphInstruction, Phase, Place, PlaceId, ProbeId, Row};
+use crate::text;
 use crate::x86::graph::{Code, Extent, Graph, SeenTargets};
 use crate::x86::{self, Bitness};
 
@@ -117,7 +118,7 @@ pub(super) fn place(
     inside: VirtAddr,
 ) -> Option<PlaceId> {
     let (start, function) = mapping.function(inside)?;
-    let symbol = if addr == start { function.name.clone() } else { format!("{}+{:#x}", function.name, addr - start) };
+    let symbol = text::label(&function.name, addr - start);
     let (file, line) = mapping.line(inside).and_then(|line| line.position.clone()).unzip();
     Some(composer.place(Place { addr, symbol, function: function.name.clone(), file, line, inlined: Vec::new() }))
 }

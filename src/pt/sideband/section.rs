@@ -24,10 +24,7 @@ pub(crate) fn describe(program: &Program, start: VirtAddr, bytes: Vec<u8>) -> Se
         let first = first.max(lines.last().map_or(0, |line| line.offset as usize));
         let code = bytes.get(first..end.min(bytes.len())).unwrap_or_default();
         for instruction in x86::sweep(code, start + first as u64, program.bitness()) {
-            let location = program.locate(VirtAddr(instruction.ip()));
-            let innermost = location.inlined.into_iter().next().map(|(_, file, line)| (file, line));
-            let (file, line) = innermost.unwrap_or((location.file, location.line));
-            let position = file.zip(line);
+            let position = program.locate(VirtAddr(instruction.ip())).innermost();
             if position.as_ref() != lines.last().and_then(|line| line.position.as_ref()) {
                 let source = position.as_ref().and_then(|(file, line)| program.source_line(file, *line));
                 lines.push(Line { offset: VirtAddr(instruction.ip()) - start, position, source });

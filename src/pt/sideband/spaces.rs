@@ -8,6 +8,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::SidebandLog;
 use crate::addr::{PhysAddr, VirtAddr};
 use crate::recording::branches::{Function, Line, Section, SidebandEvent, Space};
+use crate::text;
 use crate::x86::{Bitness, MAX_INSTRUCTION};
 
 /// How many forks back a process still finds its ancestors' mappings.
@@ -84,10 +85,7 @@ impl<'a> Mapping<'a> {
 
     /// `f` or `f+0x12`.
     pub fn label(&self, addr: VirtAddr) -> Option<String> {
-        self.function(addr).map(|(start, function)| match addr - start {
-            0 => function.name.clone(),
-            offset => format!("{}+{offset:#x}", function.name),
-        })
+        self.function(addr).map(|(start, function)| text::label(&function.name, addr - start))
     }
 }
 
@@ -155,7 +153,7 @@ impl Spaces {
             return None;
         };
         let section = self.log.sections.get(&code).map_or(&NO_CODE, |section| section);
-        Some(Mapping { id, start, size, base: start + offset.wrapping_neg(), section })
+        Some(Mapping { id, start, size, base: start.back(offset), section })
     }
 
     pub fn find(&self, view: &View, addr: VirtAddr) -> Option<Mapping<'_>> {

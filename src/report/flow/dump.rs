@@ -4,7 +4,6 @@ use std::io::Write;
 
 use serde_json::{Map, Value, json};
 
-use super::lines::seconds;
 use super::{Listing, Style};
 use crate::error::Result;
 use crate::pt::input::Token;
@@ -12,6 +11,7 @@ use crate::pt::{SidebandEvent, Space};
 use crate::report::json;
 use crate::report::matcher::Matcher;
 use crate::text::printable;
+use crate::units;
 
 type Fields = Vec<(&'static str, Value)>;
 
@@ -67,7 +67,7 @@ impl Listing<'_> {
                 SidebandEvent::Probed(addr) => ("probed", vec![("addr", hex(addr.0))]),
             };
             let head = json!({"time_ns": record.time_ns, "event": name});
-            self.write_line(&format!("{:>11}  {name:<6}", seconds(record.time_ns)), head, fields, out)?;
+            self.write_line(&format!("{:>11}  {name:<6}", units::seconds(record.time_ns, 9)), head, fields, out)?;
         }
         Ok(())
     }

@@ -11,6 +11,7 @@ use crate::recording::Record;
 use crate::report::json::{self, Shown};
 use crate::report::{jsonl, table};
 use crate::text::{self, printable};
+use crate::units;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub(crate) enum Style {
@@ -24,10 +25,6 @@ pub(super) struct Printer<'a> {
     out: &'a mut dyn Write,
     /// The vCPU, file and line of the last instruction.
     position: Option<(u32, &'a str, u32)>,
-}
-
-pub(super) fn seconds(time_ns: u64) -> String {
-    format!("{}.{:09}", time_ns / 1_000_000_000, time_ns % 1_000_000_000)
 }
 
 impl<'a> Printer<'a> {
@@ -52,7 +49,7 @@ impl<'a> Printer<'a> {
             (Style::Table, Row::Record(record)) => {
                 let values = String::from_iter(table::values(record).map(|value| format!(" {value}")));
                 let text = format!("* record {}: {} {}{values}", record.seq(), record.probe(), record.phase());
-                self.line([String::new(), seconds(record.time_ns()), record.vcpu().to_string()], &text)
+                self.line([String::new(), units::seconds(record.time_ns(), 9), record.vcpu().to_string()], &text)
             }
             (Style::Jsonl, Row::Item(item)) => json::write_line(self.out, &item_json(self.trace, item)),
             (Style::Jsonl, Row::Record(record)) => json::write_line(self.out, &record_json(record)?),
@@ -67,8 +64,7 @@ impl<'a> Printer<'a> {
                 if std::mem::replace(&mut self.position, position) != position
                     && let Some((file, line, text)) = source
                 {
-                    let (file, text) =
-                        (file.rsplit('/').next().unwrap_or(file), text.unwrap_or_default().replace('\t', " "));
+                    let (file, text) = (text::file_name(file), text.unwrap_or_default().replace('\t', " "));
                     self.line(Default::default(), &format!("; {file}:{line}  {}", text.trim()))?;
                 }
                 let undone = if instruction.is_speculative() { "  (in a transaction)" } else { "" };
@@ -81,7 +77,7 @@ impl<'a> Printer<'a> {
             Kind::Event(event) => format!("{:<18}  [{event}]", item.addr),
             Kind::Error(problem) => format!("{:<18}  [error: {problem}]", item.addr),
         };
-        self.line([item.id.to_string(), seconds(item.time_ns), item.vcpu.to_string()], &text)
+        self.line([item.id.to_string(), units::seconds(item.time_ns, 9), item.vcpu.to_string()], &text)
     }
 }
 

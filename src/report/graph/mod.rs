@@ -166,7 +166,7 @@ fn lines(block: &GraphBlock) -> Vec<Line> {
     for instruction in &block.instructions {
         let position = instruction.file.as_deref().zip(instruction.line);
         if let Some((file, line)) = position.filter(|_| position != previous) {
-            let (file, source) = (file.rsplit('/').next().unwrap_or(file), instruction.source.as_deref().unwrap_or(""));
+            let (file, source) = (text::file_name(file), instruction.source.as_deref().unwrap_or(""));
             lines.push(Line {
                 text: label(format!("{file}:{line} {}", source.trim()).trim_end()),
                 kind: LineKind::Source,

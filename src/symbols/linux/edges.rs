@@ -168,7 +168,7 @@ impl Program {
     /// Whether nothing but padding lies between `addr` and the end of its function.
     fn is_padding(&self, addr: VirtAddr) -> bool {
         let is_filler = |found: Instruction| matches!(found.mnemonic(), Mnemonic::Nop | Mnemonic::Int3);
-        let end = self.sized_function(addr + u64::MAX).map(|function| function.range().end);
+        let end = self.sized_function(addr.back(1)).map(|function| function.range().end);
         end.is_some_and(|end| self.listing(&(addr..end), Bitness::Bits64).all(is_filler))
     }
 }

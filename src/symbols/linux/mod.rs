@@ -20,6 +20,7 @@ pub(crate) use module::KernelModule;
 use super::elf::ElfFile;
 use super::{Program, Symbol};
 use crate::addr::VirtAddr;
+use crate::bytes::little_endian;
 use crate::image::{self, Image};
 
 /// An address, and the bytes from there on.
@@ -81,7 +82,7 @@ fn array<const N: usize>(bytes: &[u8], at: usize) -> Option<[u8; N]> {
 
 /// The little-endian number in `N` bytes.
 fn int<const N: usize>(bytes: &[u8], at: usize) -> Option<u64> {
-    array::<N>(bytes, at).map(|bytes| image::number(&bytes))
+    array::<N>(bytes, at).map(|bytes| little_endian(&bytes))
 }
 
 /// The address that the 32 bits at `at` give, as a distance from themselves.

@@ -165,7 +165,7 @@ impl Program {
             scratch: SCRATCH.map(|(_, register, _)| Some(cpu.get(register))),
         };
         let caller = |frame: &Frame| {
-            let inside = if frame.is_interrupted { frame.pc } else { frame.pc + u64::MAX };
+            let inside = if frame.is_interrupted { frame.pc } else { frame.pc.back(1) };
             let mut programs = [self, self.kernel()].into_iter().chain(modules.iter().copied());
             let row = programs.find(|program| program.is_text(inside))?.linux.as_ref()?.orc.row(inside)?;
             frame.caller(row, |addr| paging::read_int(cpu, memory, VirtAddr(addr), 8))

@@ -104,7 +104,7 @@ impl Layout {
     pub fn generated_code_address(&self) -> VirtAddr {
         const REACH: u64 = 3 << 29;
         let own = VirtAddr(self.generated_code().start.0);
-        if own.0.abs_diff(self.text.0) < REACH { own } else { (self.text + REACH.wrapping_neg()).page() }
+        if own.0.abs_diff(self.text.0) < REACH { own } else { self.text.back(REACH).page() }
     }
 
     pub fn log_size(&self) -> u64 {

@@ -11,6 +11,7 @@ use kvm_ioctls::{SyncReg, VcpuExit, VcpuFd};
 use super::boot::{STUB_PORT, Stub};
 use super::{Exit, Hold, MARKER_PORT, Vm, registers};
 use crate::addr::PhysAddr;
+use crate::bytes::little_endian;
 use crate::error::{Context, Result, bail};
 use crate::x86::{self, Cpu, Memory, flags, tables};
 
@@ -127,7 +128,7 @@ impl<'vm> Vcpu<'vm> {
             data.chunks_mut(size).for_each(|item| vm.devices.read_port(port, item));
             return Ok(None);
         } else if size > 1 && io.count == 1 && (port < 0x100 || port == MARKER_PORT) {
-            let value = data.iter().rev().fold(0, |value, byte| value << 8 | u32::from(*byte));
+            let value = little_endian(data) as u32;
             // Hosts differ on whether rip has passed the `out` by now; after one empty KVM_RUN it has on all.
             self.immediate_exit().store(1, SeqCst);
             let _ = self.fd.run();
@@ -152,12 +153,7 @@ impl<'vm> Vcpu<'vm> {
 
     fn reached_stub(&mut self, stub: Stub) -> Exit {
         let Stub::Vector(vector) = stub else { return Exit::Stop };
-        // A long-mode frame starts from an aligned stack, which tells an exception from an interrupt of the same number.
-        let has_error_code = if self.cpu.is_long_mode() {
-            self.cpu.stack_top().0.is_multiple_of(16)
-        } else {
-            self.cpu.is_protected() && matches!(vector, 8 | 10..=14 | 17 | 21)
-        };
+        let has_error_code = tables::has_error_code(&self.cpu, vector);
         let error_code =
             has_error_code.then(|| x86::paging::read_int(&self.cpu, &self.vm.ram, self.cpu.stack_top(), 4)).flatten();
         if let Some(interrupted) = tables::interrupted(&self.cpu, &self.vm.ram, has_error_code) {

@@ -41,12 +41,7 @@ impl Handlers {
     /// What was interrupted, if `cpu` stands at the start of a handler.
     pub fn interrupted(&self, engine: &Engine, cpu: &Cpu) -> Option<Suspended> {
         let (vector, view) = (self.vectors.get(&cpu.pc())?, engine.view());
-        // A long-mode frame starts from an aligned stack, so its size shows whether it has an error code.
-        let has_error_code = if cpu.is_long_mode() {
-            cpu.stack_top().0.is_multiple_of(16)
-        } else {
-            cpu.is_protected() && matches!(vector, 8 | 10..=14 | 17 | 21)
-        };
+        let has_error_code = tables::has_error_code(cpu, *vector);
         let (word, is_retried) = (cpu.bitness().word(), matches!(*vector, tables::NMI | 7 | tables::PAGE_FAULT | 32..));
         let saved_ip = paging::translate(cpu, &view, cpu.stack_top() + (usize::from(has_error_code) * word) as u64)?;
         Some(Suspended { cpu: tables::interrupted(cpu, &view, has_error_code)?, saved_ip, word, is_retried })

@@ -20,7 +20,7 @@ use crate::x86::{Cpu, paging};
 
 impl Firing<'_> {
     fn slot(&self, hook: &Hook, cpu: &Cpu, below_top: u64) -> SlotKey {
-        let slot = cpu.stack_top() + below_top.wrapping_neg();
+        let slot = cpu.stack_top().back(below_top);
         if let Some(task) = self.context.running.task.as_ref().filter(|_| self.user.is_some()) {
             // A fork or the swap moves a user stack in physical memory, so the thread and the virtual address stand in.
             return (hook.probe.id, PhysAddr(slot.0 ^ u64::from(task.tid) << 42));

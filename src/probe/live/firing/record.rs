@@ -89,7 +89,7 @@ impl Firing<'_> {
     pub(in crate::probe::live) fn place(&mut self, addr: VirtAddr, is_return_address: bool) -> Option<PlaceId> {
         const MAX_CACHED: usize = 1 << 16;
         if let Some((program, slide)) = &self.user {
-            return self.engine.place_in(program, addr + slide.wrapping_neg(), is_return_address);
+            return self.engine.place_in(program, addr.back(*slide), is_return_address);
         }
         let changes = self.engine.places.changes();
         if std::mem::replace(&mut self.places_valid_for, changes) != changes || self.places.len() > MAX_CACHED {

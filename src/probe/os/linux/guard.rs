@@ -107,7 +107,7 @@ fn realign(code: &Range<VirtAddr>, at: Stopped<'_>, hold: &Hold<'_>) {
     const MAX_LENGTH: u64 = 4096;
     let (engine, length) = (at.engine, (code.end - code.start).clamp(BRANCH, MAX_LENGTH));
     // The kernel replaces an instruction in three steps, and its first byte is `int3` until the last.
-    if at.number(code.start + u64::MAX, 1) == Some(INT3) {
+    if at.number(code.start.back(1), 1) == Some(INT3) {
         return;
     }
     let bytes = at.bytes(code.start, length as usize + MAX_INSTRUCTION);

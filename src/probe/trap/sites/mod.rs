@@ -312,7 +312,7 @@ impl Sites {
         while let Some(own) =
             table.own_byte(ram, addr).filter(|_| table.patched(addr).is_none_or(|it| Some(it) == trap))
         {
-            let shields = self.patch.collides(addr, own) && table.patched(addr + u64::MAX) == trap;
+            let shields = self.patch.collides(addr, own) && table.patched(addr.back(1)) == trap;
             let is_site = table.tenants.contains_key(&Location::Memory(addr)) && !table.cover.bares(addr);
             let is_wanted = (shields || table.step.traps.contains(&addr) || is_site && table.is_patchable(addr))
                 && !table.step.bare.contains(&addr);

@@ -147,10 +147,9 @@ impl Import {
             bail!("{} has more than the limit of {MAX_STREAMS} streams; trace per CPU", self.source.display());
         }
         let header = Header {
-            command_line: std::env::args_os().map(|argument| argument.to_string_lossy().into()).collect(),
             cpus: found.streams.len() as u32,
             properties: vec![(Header::IMPORTED.into(), self.source.display().to_string())],
-            ..Header::default()
+            ..Header::of_this_process()
         };
         let mut composer = Composer::new(header)?;
         found.binaries.notes.into_iter().for_each(|note| composer.note(note));

@@ -4,6 +4,7 @@ use std::io::Read;
 
 use rustc_hash::FxHashMap;
 
+use crate::bytes::little_endian;
 use crate::error::{Result, bail};
 use crate::pt::exchange::perf_format::{SAMPLE_ID_ALL, sample};
 use crate::text;
@@ -27,7 +28,7 @@ impl Fields {
     }
 
     pub fn u64(&self, offset: usize) -> u64 {
-        self.from(offset).iter().take(8).rev().fold(0, |number, byte| number << 8 | u64::from(*byte))
+        little_endian(self.from(offset))
     }
 
     pub fn u32(&self, offset: usize) -> u32 {

@@ -145,7 +145,7 @@ impl Page {
 
     fn row(&mut self, record: &Record) -> Row {
         let texts = &mut self.texts;
-        let source = record.file().zip(record.line()).map(|(file, line)| format!("{file}:{line}")).unwrap_or_default();
+        let source = table::source(record).unwrap_or_default();
         let site =
             [record.probe(), record.phase().name(), &table::position(record), &record.addr().to_string(), &source]
                 .map(|text| texts.add(text));

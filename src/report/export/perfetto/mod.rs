@@ -177,7 +177,7 @@ fn fields(record: &Record, is_unfinished: bool) -> impl Iterator<Item = Message>
         Some(named("vcpu").number(annotation::UINT, record.vcpu().into())),
         Some(text("probe", record.probe())),
         Some(text("at", &table::position(record))),
-        record.file().zip(record.line()).map(|(file, line)| text("source", &format!("{file}:{line}"))),
+        table::source(record).map(|source| text("source", &source)),
         record.range().map(|range| text("range", range)),
         record.correlation().map(|id| named("correlation").number(annotation::POINTER, id)),
         record.error().map(|error| text("error", error)),

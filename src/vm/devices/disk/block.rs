@@ -8,8 +8,8 @@ use std::path::Path;
 use super::queue::Chain;
 use super::transport::Description;
 use crate::addr::PhysAddr;
+use crate::bytes::little_endian;
 use crate::error::{Context, Result, bail};
-use crate::image::number;
 use crate::x86::Memory;
 
 const DEVICE_ID: u32 = 2;
@@ -81,12 +81,12 @@ impl Block {
     fn perform(&self, chain: &Chain, room: usize, memory: &impl Memory) -> Result<Vec<u8>, Failure> {
         let mut header = [0; HEADER];
         require(chain.readable.read(0, &mut header, memory))?;
-        let start = number(&header[8..]).saturating_mul(SECTOR);
+        let start = little_endian(&header[8..]).saturating_mul(SECTOR);
         let buffer = |length: usize| {
             let is_within = start.saturating_add(length as u64) <= self.size;
             require(is_within && length <= (MAX_SEGMENT * MAX_SEGMENTS) as usize).map(|()| vec![0; length])
         };
-        match number(&header[..4]) {
+        match little_endian(&header[..4]) {
             READ => {
                 let mut data = buffer(room)?;
                 require(self.file.read_exact_at(&mut data, start).is_ok())?;

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::atomic::{Ordering::SeqCst, fence};
 
 use crate::addr::{PAGE_SIZE, PhysAddr};
-use crate::image::number;
+use crate::bytes::little_endian;
 use crate::x86::Memory;
 
 pub(super) const MAX_SIZE: u16 = 128;
@@ -106,7 +106,8 @@ impl Queue {
                 break;
             }
             let descriptor = read::<DESCRIPTOR_SIZE>(memory, descriptors + index * DESCRIPTOR_SIZE as u64)?;
-            let [addr, length, flags, next] = [0..8, 8..12, 12..14, 14..16].map(|field| number(&descriptor[field]));
+            let [addr, length, flags, next] =
+                [0..8, 8..12, 12..14, 14..16].map(|field| little_endian(&descriptor[field]));
             let buffers = if flags & IS_WRITABLE == 0 { &mut chain.readable } else { &mut chain.writable };
             buffers.0.push((PhysAddr(addr), length as usize));
             if flags & HAS_NEXT == 0 {
