@@ -1,8 +1,7 @@
 //! A stream's bytes, with one chunk of them in memory at a time.
 
 use super::packet::{Malformed, PSB, Packet, Parser, find_psb};
-use crate::recording::Recording;
-use crate::recording::branches::Chunk;
+use crate::recording::{Chunk, Recording};
 
 /// How many bytes are always in view, unless a gap or the end comes first.
 const LOOKAHEAD: usize = 256;

@@ -1,49 +1,29 @@
-//! The recording: its file format, the recorder that writes it, and the reader. docs/recording-format.md has the bytes.
-//!
-//! A file is a run of [`frame`]s. Some hold [`catalog`] items, which describe the run; the others hold a [`segment`] of
-//! rows, which refer to those items by id.
+//! The recording. `write` builds on `read`, and both on `format`.
 
-mod account;
-pub(crate) mod branches;
-mod cargo;
-mod catalog;
-mod codec;
-mod composer;
-mod copy;
-mod cursor;
-mod eviction;
-#[cfg(test)]
-pub(crate) mod fixture;
-mod follow;
-mod frame;
-mod lanes;
-mod model;
-mod reader;
-mod record;
-mod recorder;
-mod registry;
-mod row;
-mod segment;
-mod sink;
-#[cfg(test)]
-mod tests;
-mod timeline;
-mod writer;
+mod format;
+mod read;
 
-pub use account::{Account, SiteHits};
-pub(crate) use cargo::Slim;
-pub(crate) use catalog::{Catalog, Site};
-pub(crate) use composer::Composer;
-pub(crate) use cursor::{Cursor, Selection};
-pub(crate) use follow::follow;
-pub use model::{Crash, End, EndReason, ImageInfo, Phase};
-pub(crate) use model::{
+mod write;
+
+pub(crate) use format::branches;
+pub(crate) use format::catalog::{Catalog, Site};
+pub use format::model::{Crash, End, EndReason, ImageInfo, Phase};
+pub(crate) use format::model::{
     FieldId, FunctionGraph, GraphBlock, GraphInstruction, Header, Inlined, ModuleId, Place, PlaceId, ProbeId,
     ProbeInfo, SiteId,
 };
-pub use reader::Recording;
-pub use record::{Argument, Record, StackFrame};
-pub(crate) use recorder::Recorder;
-pub(crate) use row::{Detail, Entry, Row, Unrecorded};
-pub(crate) use segment::Summary;
-pub use timeline::{Change, Task, Transition};
+pub(crate) use format::row::{Detail, Entry, Row, Unrecorded};
+pub(crate) use format::segment::Summary;
+pub(crate) use format::slim::Slim;
+pub use format::timeline::{Change, Task, Transition};
+pub use read::Recording;
+pub use read::account::{Account, SiteHits};
+pub(crate) use read::chunks::Chunk;
+pub(crate) use read::cursor::{Cursor, Selection};
+pub(crate) use read::follow::follow;
+pub use read::record::{Argument, Record, StackFrame};
+pub(crate) use write::chunker::Chunker;
+pub(crate) use write::composer::Composer;
+#[cfg(test)]
+pub(crate) use write::fixture;
+pub(crate) use write::recorder::Recorder;

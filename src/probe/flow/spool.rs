@@ -1,8 +1,7 @@
 //! One stream on its way to the recording.
 
 use crate::error::Result;
-use crate::recording::Recorder;
-use crate::recording::branches::Chunker;
+use crate::recording::{Chunker, Recorder};
 
 pub(crate) struct Spool<'e> {
     recorder: &'e Recorder,

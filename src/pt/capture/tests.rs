@@ -11,8 +11,8 @@ use crate::addr::VirtAddr;
 use crate::pt::branch::{Branch, Exit};
 use crate::pt::encoder::{Encoder, Position};
 use crate::pt::{Kind, Problem, SidebandEvent, SidebandLog, Space};
-use crate::recording::branches::{Chunker, Fact, Processor, StreamInfo};
-use crate::recording::{Composer, Header};
+use crate::recording::branches::{Fact, Processor, StreamInfo};
+use crate::recording::{Chunker, Composer, Header};
 use crate::x86::Bitness;
 
 struct Kernel {

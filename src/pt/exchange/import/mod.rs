@@ -20,8 +20,8 @@ use crate::error::{Context, Result, bail};
 use crate::files;
 use crate::pt::SidebandLog;
 use crate::pt::packet::{Packet, Parser, find_psb};
-use crate::recording::branches::{Chunker, Fact, Processor, StreamInfo};
-use crate::recording::{Composer, Header, Recording};
+use crate::recording::branches::{Fact, Processor, StreamInfo};
+use crate::recording::{Chunker, Composer, Header, Recording};
 
 /// A decoder's cache grows with each stream that is open at once.
 const MAX_STREAMS: usize = 1024;

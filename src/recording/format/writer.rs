@@ -1,0 +1,93 @@
+//! Packing items and rows into frames.
+
+use std::io::{self, Write};
+use std::mem;
+
+use super::branches::ChunkHead;
+use super::catalog::{Item, Site};
+use super::codec;
+use super::frame::{self, Body};
+use super::row::Entry;
+use super::segment::Encoder;
+use super::slim::Slim;
+
+/// The size before compression at which a frame is written. One damaged byte costs at most this much.
+const FRAME_TARGET: usize = 512 << 10;
+/// An item past this size could exceed the reader's limits.
+const MAX_ITEM: usize = 24 << 20;
+
+pub(crate) struct Writer<W> {
+    pub out: W,
+    /// How many bytes have been written.
+    pub length: u64,
+    item_frames: u64,
+    items: Vec<u8>,
+    rows: Encoder,
+}
+
+impl<W: Write> Writer<W> {
+    pub fn new(mut out: W) -> io::Result<Self> {
+        out.write_all(&frame::preamble(frame::VERSION))?;
+        Ok(Self { out, length: frame::PREAMBLE_SIZE, item_frames: 0, items: Vec::new(), rows: Encoder::default() })
+    }
+
+    pub fn item(&mut self, item: &Item) -> io::Result<()> {
+        let bytes = codec::encode(item);
+        if bytes.len() > MAX_ITEM {
+            return self.item(&Item::Note(format!("a description of {} bytes was too large to store", bytes.len())));
+        }
+        codec::put_sized(&mut self.items, &bytes);
+        if self.items.len() >= FRAME_TARGET { self.flush_items() } else { Ok(()) }
+    }
+
+    pub fn row(&mut self, entry: &Entry, site: &Site) -> io::Result<()> {
+        self.rows.push(entry, site);
+        if self.rows.size() >= FRAME_TARGET { self.flush() } else { Ok(()) }
+    }
+
+    /// As [`Self::row`], given the seq and the time.
+    #[inline]
+    pub fn slim_row(&mut self, stamp: (u64, u64), vcpu: u32, slim: &Slim, site: &Site) -> io::Result<()> {
+        self.rows.push_slim(stamp, vcpu, slim, site);
+        if self.rows.size() >= FRAME_TARGET { self.flush() } else { Ok(()) }
+    }
+
+    pub fn chunk(&mut self, head: ChunkHead, bytes: &[u8]) -> io::Result<()> {
+        self.frame(frame::BRANCHES, &codec::encode(&head), &Body::compress(bytes)?)
+    }
+
+    /// Writes the items before the rows that may refer to them.
+    pub fn flush(&mut self) -> io::Result<()> {
+        self.flush_items()?;
+        if self.rows.size() > 0 {
+            let (summary, body) = mem::take(&mut self.rows).finish();
+            self.frame(frame::ROWS, &codec::encode(&summary), &Body::compress(&body)?)?;
+        }
+        Ok(())
+    }
+
+    /// Marks the recording as finished.
+    pub fn close(&mut self, last_seq: u64) -> io::Result<()> {
+        self.flush()?;
+        self.frame(frame::CLOSE, &codec::encode(&last_seq), &Body::compress(&[])?)
+    }
+
+    /// Writes the frame twice, since every later row may depend on it.
+    fn flush_items(&mut self) -> io::Result<()> {
+        if !self.items.is_empty() {
+            let (number, body) = (codec::encode(&self.item_frames), Body::compress(&self.items)?);
+            self.frame(frame::ITEMS, &number, &body)?;
+            self.frame(frame::ITEMS, &number, &body)?;
+            self.item_frames += 1;
+            self.items.clear();
+        }
+        Ok(())
+    }
+
+    pub fn frame(&mut self, kind: u32, summary: &[u8], body: &Body) -> io::Result<()> {
+        let bytes = frame::assemble(self.length, kind, summary, body);
+        self.out.write_all(&bytes)?;
+        self.length += bytes.len() as u64;
+        Ok(())
+    }
+}

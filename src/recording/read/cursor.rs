@@ -1,0 +1,81 @@
+//! Walking through a recording's rows, with one segment in memory at a time.
+
+use super::Recording;
+use super::record::Record;
+use crate::error::Result;
+use crate::recording::format::catalog::Site;
+use crate::recording::format::frame::Frame;
+use crate::recording::format::row::Entry;
+use crate::recording::format::segment::{Decoder, Summary};
+
+/// Which rows are wanted.
+pub(crate) trait Selection {
+    /// False only if the segment surely holds none of them.
+    fn may_be_in(&self, summary: &Summary) -> bool;
+    fn includes(&self, entry: &Entry, site: &Site) -> bool;
+}
+
+/// All of them.
+impl Selection for () {
+    fn may_be_in(&self, _: &Summary) -> bool {
+        true
+    }
+
+    fn includes(&self, _: &Entry, _: &Site) -> bool {
+        true
+    }
+}
+
+pub(crate) struct Cursor<'a> {
+    recording: &'a Recording,
+    remaining: &'a [Frame],
+    current: Option<(&'a Frame, Decoder)>,
+    entry: Entry,
+}
+
+impl<'a> Cursor<'a> {
+    pub fn new(recording: &'a Recording) -> Self {
+        Self { recording, remaining: &recording.segments, current: None, entry: Entry::default() }
+    }
+
+    /// The next selected row that is neither evicted nor unreadable, with its site.
+    pub fn next(&mut self, selection: &impl Selection) -> Result<Option<(&Entry, &'a Site)>> {
+        let (recording, catalog) = (self.recording, &self.recording.catalog);
+        loop {
+            if let Some((frame, decoder)) = &mut self.current {
+                while let Some(site) =
+                    decoder.next(catalog, &mut self.entry).map_err(|_| recording.unreadable(frame))?
+                {
+                    let is_evicted = recording.evicted_rows > 0
+                        && recording
+                            .floors
+                            .get(&catalog.probe_of(site).module_id)
+                            .is_some_and(|floor| self.entry.seq <= *floor);
+                    let is_readable = !recording.has_holes || catalog.explains(&self.entry.row);
+                    if !is_evicted && is_readable && selection.includes(&self.entry, site) {
+                        return Ok(Some((&self.entry, site)));
+                    }
+                }
+                self.current = None;
+            }
+            let Some(frame) = self.remaining.split_off_first() else { return Ok(None) };
+            let total = recording.segments.len() as u64;
+            (recording.progress)(total - self.remaining.len() as u64, total);
+            let summary = recording.summary(frame)?;
+            if selection.may_be_in(&summary) && !self.is_all_evicted(&summary) {
+                self.current = Some((frame, Decoder::new(recording.body(frame)?)));
+            }
+        }
+    }
+
+    /// As [`next`](Self::next), with names in place of ids.
+    pub fn next_record(&mut self, selection: &impl Selection) -> Result<Option<Record>> {
+        let catalog = &self.recording.catalog;
+        Ok(self.next(selection)?.map(|(entry, site)| Record::new(entry, site, catalog)))
+    }
+
+    fn is_all_evicted(&self, summary: &Summary) -> bool {
+        let floor = |probe| self.recording.floors.get(&self.recording.catalog.probes.get(probe)?.module_id);
+        summary.probes.iter().all(|(probe, _)| floor(probe).is_some_and(|floor| summary.seq.1 <= *floor))
+    }
+}

@@ -1,0 +1,238 @@
+//! Opening a recording, whole or damaged.
+
+pub(super) mod account;
+pub(super) mod chunks;
+mod copy;
+pub(super) mod cursor;
+mod eviction;
+pub(super) mod follow;
+pub(super) mod record;
+mod scan;
+#[cfg(test)]
+mod tests;
+
+use std::fmt;
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+
+use rustc_hash::FxHashMap;
+
+use self::account::Account;
+use self::chunks::Chunks;
+use super::format::catalog::Catalog;
+use super::format::codec;
+use super::format::frame::{self, Frame};
+use super::format::model::{End, Header, ImageInfo, ModuleId};
+use super::format::segment::Summary;
+use super::format::timeline::{Change, Transition};
+use crate::error::{Context, Error, Result, bail};
+
+/// A recording, open for reading. Records stay in the file until they are asked for.
+pub struct Recording {
+    file: File,
+    /// The end of the last intact frame, and the number of the next frame of items.
+    scanned: (u64, u64),
+    /// `None` for a file without a name.
+    pub(crate) path: Option<PathBuf>,
+    pub(crate) name: String,
+    pub(crate) header: Header,
+    pub(crate) catalog: Catalog,
+    /// The intact frames of each kind.
+    item_frames: Vec<Frame>,
+    segments: Vec<Frame>,
+    chunks: Chunks,
+    /// Some items are lost, so rows may refer to what is not there.
+    has_holes: bool,
+    /// Each module's rows up to this seq are evicted.
+    floors: FxHashMap<ModuleId, u64>,
+    /// How many evicted rows are still in the file.
+    evicted_rows: u64,
+    pub(crate) last_seq: u64,
+    /// Bit `min(vcpu, 63)` for each vCPU that has a row.
+    pub(crate) vcpus: u64,
+    accounts: Vec<Account>,
+    closed: bool,
+    warnings: Vec<String>,
+    /// Is told, as a cursor moves on, how many segments lie behind it and how many there are.
+    pub(crate) progress: fn(u64, u64),
+}
+
+type Wanted<'a> = &'a dyn Fn(&Summary) -> bool;
+
+impl Recording {
+    /// Opens and checks the file. A damaged or unfinished one opens with [`warnings`](Self::warnings).
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        Self::open_as(path.as_ref(), false, &|_| true)
+    }
+
+    /// Checks only the segments that are `wanted`, and takes the others to be intact.
+    pub(crate) fn open_as(path: &Path, is_live: bool, wanted: Wanted<'_>) -> Result<Self> {
+        let attempt = format!("cannot read {}", path.display());
+        if !fs::metadata(path).context(&attempt)?.is_file() {
+            bail!("{attempt}: it is not a regular file");
+        }
+        let file = File::open(path).context(&attempt)?;
+        let length = file.metadata().context(&attempt)?.len();
+        Self::read_some(file, length, Some(path.into()), is_live, wanted)
+    }
+
+    /// Reads the first `length` bytes. A recording that `is_live` is expected to lack its end.
+    pub(super) fn read(file: File, length: u64, path: Option<PathBuf>, is_live: bool) -> Result<Self> {
+        Self::read_some(file, length, path, is_live, &|_| true)
+    }
+
+    fn read_some(file: File, length: u64, path: Option<PathBuf>, is_live: bool, wanted: Wanted<'_>) -> Result<Self> {
+        let mut recording = Self {
+            file,
+            scanned: (frame::PREAMBLE_SIZE, 0),
+            name: name(path.as_deref()),
+            path,
+            header: Header::default(),
+            catalog: Catalog::default(),
+            item_frames: Vec::new(),
+            segments: Vec::new(),
+            chunks: Chunks::default(),
+            has_holes: false,
+            floors: FxHashMap::default(),
+            evicted_rows: 0,
+            last_seq: 0,
+            vcpus: 0,
+            accounts: Vec::new(),
+            closed: false,
+            warnings: Vec::new(),
+            progress: |_, _| {},
+        };
+        recording.scan(length, is_live, wanted).context(format_args!("cannot read {}", recording.name))?;
+        if recording.has_holes {
+            recording
+                .warnings
+                .push("some descriptions of probes and places are lost, with the records that need them".into());
+        }
+        if !recording.closed && !is_live {
+            recording.warn_incomplete();
+        }
+        recording.settle()?;
+        Ok(recording)
+    }
+
+    fn warn_incomplete(&mut self) {
+        let last = self.last_seq;
+        self.warnings.push(format!(
+            "the recording is incomplete: it is cut off or still being written, and any records after seq {last} are lost"
+        ));
+    }
+
+    /// Works out which rows are evicted, and the accounts.
+    fn settle(&mut self) -> Result<()> {
+        let census = eviction::census(self)?;
+        self.accounts = account::settle(&self.catalog, &census.probes);
+        self.evicted_rows = census.probes.values().map(|rows| rows.evicted).sum();
+        self.floors = census.floors;
+        Ok(())
+    }
+
+    /// The error for a frame that was intact when the file was opened.
+    fn unreadable(&self, frame: &Frame) -> Error {
+        Error::new(format!("cannot read {}: the frame at byte {} is malformed or has changed", self.name, frame.offset))
+    }
+
+    fn summary(&self, frame: &Frame) -> Result<Summary> {
+        let bytes = frame.summary(&self.file).context(format_args!("cannot read {}", self.name))?;
+        bytes.and_then(|bytes| codec::decode(&bytes).ok()).ok_or_else(|| self.unreadable(frame))
+    }
+
+    /// The seq of the first and last row of each segment.
+    pub(crate) fn seq_ranges(&self) -> impl DoubleEndedIterator<Item = Result<std::ops::RangeInclusive<u64>>> {
+        self.segments.iter().map(|frame| self.summary(frame).map(|summary| summary.seq.0..=summary.seq.1))
+    }
+
+    fn body(&self, frame: &Frame) -> Result<Vec<u8>> {
+        let body = frame.body(&self.file).context(format_args!("cannot read {}", self.name))?;
+        body.and_then(|body| body.expand()).ok_or_else(|| self.unreadable(frame))
+    }
+
+    /// Whether evicted rows, or evicted chunks, are more than a tenth of those that are kept.
+    pub(super) fn is_worth_compacting(&self) -> bool {
+        self.evicted_rows > self.record_count() / 10 || self.has_stale_chunks()
+    }
+
+    /// Whether the file is finished and undamaged.
+    pub fn is_complete(&self) -> bool {
+        self.closed && self.warnings.is_empty()
+    }
+
+    /// What is wrong with the file, and what is lost by it.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
+    }
+
+    /// What guestflow had to say while it recorded.
+    pub fn notes(&self) -> &[String] {
+        &self.catalog.notes
+    }
+
+    /// How the guest ended, if the recording gets that far.
+    pub fn end(&self) -> Option<&End> {
+        self.catalog.end.as_ref()
+    }
+
+    /// What became of each probe's hits, in the order in which the probes were added.
+    pub fn accounts(&self) -> &[Account] {
+        &self.accounts
+    }
+
+    /// The account of the first probe with this name.
+    pub fn account(&self, probe: &str) -> Option<&Account> {
+        self.accounts.iter().find(|account| account.name == probe)
+    }
+
+    /// How many records there are.
+    pub fn record_count(&self) -> u64 {
+        self.accounts.iter().map(|account| account.recorded).sum()
+    }
+
+    /// The guest's images, with the generated code that it named.
+    pub fn images(&self) -> &[ImageInfo] {
+        &self.catalog.images
+    }
+
+    /// Which task and address space ran on each vCPU, and which images came and went, in order of time.
+    ///
+    /// It has every switch of a Linux guest's tasks. Other changes show at the next hit, or within 50 ms.
+    pub fn timeline(&self) -> &[Transition] {
+        &self.catalog.timeline
+    }
+
+    /// Whether records may have a [`Task`].
+    pub(crate) fn has_tasks(&self) -> bool {
+        self.timeline().iter().any(|entry| matches!(entry.change, Change::Switch { task: Some(_), .. }))
+    }
+
+    /// Sixteen hex digits that tell this run from others, and that its snapshots and filtered copies share.
+    pub fn run_id(&self) -> String {
+        let Header { started_unix_ns, command_line, properties, exit_cost_ns, .. } = &self.header;
+        let sum = crc32fast::hash(&codec::encode(&(started_unix_ns, command_line, properties, exit_cost_ns)));
+        format!("{:016x}", u64::from(sum) << 32 ^ started_unix_ns)
+    }
+
+    /// The command that made the recording.
+    pub fn command_line(&self) -> &[String] {
+        &self.header.command_line
+    }
+
+    /// Facts about the host, as keys and values.
+    pub fn properties(&self) -> &[(String, String)] {
+        &self.header.properties
+    }
+}
+
+impl fmt::Debug for Recording {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Recording").field("name", &self.name).field("end", &self.end()).finish_non_exhaustive()
+    }
+}
+
+/// What messages call the recording at `path`.
+pub(super) fn name(path: Option<&Path>) -> String {
+    path.map_or_else(|| "the temporary recording".into(), |path| path.display().to_string())
+}

@@ -1,0 +1,3 @@
+mod damage;
+mod eviction;
+mod golden;

@@ -1,4 +1,0 @@
-mod damage;
-mod eviction;
-mod golden;
-mod recorder;

@@ -1,0 +1,14 @@
+//! Making a recording: the [`recorder`] for a running guest, and the [`composer`] for records from elsewhere.
+
+mod cargo;
+pub(super) mod chunker;
+pub(super) mod composer;
+#[cfg(test)]
+pub(crate) mod fixture;
+mod lanes;
+pub(super) mod recorder;
+mod registry;
+mod scribe;
+mod sink;
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,247 @@
+//! Recording a run: what the vCPU threads call.
+
+use std::path::Path;
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle, Thread};
+use std::time::Instant;
+
+use super::cargo::Cargo;
+use super::lanes::{Batch, HOST};
+use super::scribe::{Scribe, Subscriber};
+use crate::addr::VirtAddr;
+use crate::error::{Context, Result};
+use crate::recording::format::branches::{ChunkHead, Fact};
+use crate::recording::format::catalog::{Field, Item, Module, Site};
+use crate::recording::format::model::*;
+use crate::recording::format::row::{Row, Unrecorded};
+use crate::recording::format::slim::Slim;
+use crate::recording::format::timeline::{Change, Transition};
+use crate::recording::read::Recording;
+use crate::sync::lock;
+
+const SYMBOLS_PER_ITEM: usize = 1024;
+
+pub(crate) struct Recorder {
+    pub(super) scribe: Arc<Scribe>,
+    thread: Thread,
+    handle: Mutex<Option<JoinHandle<()>>>,
+}
+
+impl Recorder {
+    /// Records to `path`, or to a file without a name. `on_failure` is called once if a write fails.
+    pub fn create(path: Option<&Path>, header: Header, on_failure: Box<dyn Fn() + Send + Sync>) -> Result<Self> {
+        let scribe = Arc::new(Scribe::new(path, header, on_failure)?);
+        let for_thread = Arc::clone(&scribe);
+        let handle = thread::Builder::new().name("recorder".into()).spawn(move || for_thread.write_until_stopped());
+        let handle = handle.context("cannot start the recorder's thread")?;
+        Ok(Self { scribe, thread: handle.thread().clone(), handle: Some(handle).into() })
+    }
+
+    /// Writes out the probes, so that they are known however soon the run is killed, and makes now the time zero.
+    pub fn start_clock(&self) {
+        // `finish` reports a failure.
+        let _ = self.scribe.with_sink(|sink| self.scribe.write(sink, self.scribe.lanes.drain(), true));
+        self.scribe.lanes.start.get_or_init(Instant::now);
+    }
+
+    pub fn add_module(&self, name: &str, max_records: Option<u64>) -> ModuleId {
+        lock(&self.scribe.registry).module(Module { name: name.into(), max_records })
+    }
+
+    pub fn add_probe(&self, probe: ProbeInfo) -> ProbeId {
+        lock(&self.scribe.registry).probe(probe)
+    }
+
+    /// Replaces what was said of the probe.
+    pub fn describe_probe(&self, id: ProbeId, probe: ProbeInfo) {
+        self.add(Item::Probe(id, probe));
+    }
+
+    pub fn field(&self, name: &str, type_name: Option<&str>) -> FieldId {
+        lock(&self.scribe.registry).field(Field { name: name.into(), type_name: type_name.map(Into::into) })
+    }
+
+    pub fn place(&self, place: Place) -> PlaceId {
+        lock(&self.scribe.registry).place(place)
+    }
+
+    pub fn add_site(&self, probe: ProbeId, addr: VirtAddr, place: Option<PlaceId>, phase: Phase) -> SiteId {
+        lock(&self.scribe.registry).site(Site { probe, addr, place, phase })
+    }
+
+    pub fn site_armed(&self, site: SiteId) {
+        lock(&self.scribe.registry).armed(site);
+    }
+
+    /// `None` once the recording holds too many different stacks.
+    pub fn stack(&self, frames: &[(VirtAddr, Option<PlaceId>)]) -> Option<StackId> {
+        lock(&self.scribe.registry).stack(frames)
+    }
+
+    /// Takes names, addresses and sizes.
+    pub fn add_symbols(&self, symbols: Vec<(String, VirtAddr, u64)>) {
+        symbols.chunks(SYMBOLS_PER_ITEM).for_each(|chunk| self.add(Item::Symbols(chunk.into())));
+    }
+
+    pub fn add_mangled(&self, names: Vec<(String, VirtAddr)>) {
+        names.chunks(SYMBOLS_PER_ITEM).for_each(|chunk| self.add(Item::Mangled(chunk.into())));
+    }
+
+    pub fn add_image(&self, image: ImageInfo) {
+        self.add(Item::Image(image));
+    }
+
+    /// Replaces any earlier graph with the same entry.
+    pub fn add_graph(&self, graph: FunctionGraph) {
+        self.add(Item::Graph(graph));
+    }
+
+    pub fn never_returned(&self, id: u64) {
+        self.add(Item::NeverReturned(id));
+    }
+
+    /// Adds to the timeline.
+    pub fn transition(&self, vcpu: u32, change: Change) {
+        // Stamped under the lock, so that the timeline is in order.
+        let mut registry = lock(&self.scribe.registry);
+        registry.transition(Transition { time_ns: self.scribe.lanes.now(), vcpu, change });
+    }
+
+    pub fn add_fact(&self, fact: Fact) {
+        self.add(Item::Branches(fact));
+    }
+
+    /// Writes some of a stream of the branch trace, after the facts that it needs. Blocks while the disk is behind.
+    pub fn add_chunk(&self, head: ChunkHead, bytes: &[u8]) {
+        // `finish` reports a failure.
+        let _ = self.scribe.with_sink(|sink| {
+            self.scribe.write(sink, Batch::default(), true)?;
+            sink.writer.chunk(head, bytes)
+        });
+    }
+
+    fn add(&self, item: Item) {
+        lock(&self.scribe.registry).pending.push(item);
+    }
+
+    /// Keeps a warning for whoever reads the recording. Equal notes are kept once.
+    pub fn note(&self, note: String) {
+        lock(&self.scribe.registry).note(note);
+    }
+
+    /// Nanoseconds since the guest started.
+    pub fn now(&self) -> u64 {
+        self.scribe.lanes.now()
+    }
+
+    /// Stamps `row`, on its vCPU's thread. Like the next three, it blocks while the disk is behind.
+    pub fn record(&self, mut row: Row) {
+        self.push(row.vcpu, Cargo::whole(&mut row), None, None);
+    }
+
+    /// Stamps `row`, on any thread.
+    pub fn record_from_host(&self, mut row: Row) {
+        self.push(HOST, Cargo::whole(&mut row), None, None);
+    }
+
+    /// Records a row at its site's address, at `time_ns` or now, and returns that time. `since` gives it a duration.
+    pub fn record_hit(&self, row: &mut Row, time_ns: Option<u64>, since: Option<u64>) -> u64 {
+        let vcpu = row.vcpu;
+        let slim = Slim::of(row).filter(|_| since.is_none());
+        self.push(vcpu, slim.map_or_else(|| Cargo::whole(row), |slim| Cargo::Slim(vcpu as u8, slim)), time_ns, since)
+    }
+
+    /// Records some rows, each with its time.
+    #[inline]
+    pub fn record_slim(&self, vcpu: u32, rows: impl Iterator<Item = (u64, Slim)>) {
+        let rows = rows.map(|(time_ns, slim)| (time_ns, Cargo::Slim(vcpu as u8, slim)));
+        self.scribe.lanes.fill(vcpu, &self.thread, |lane| lane.extend(rows));
+    }
+
+    fn push(&self, lane: u32, mut cargo: Cargo, time_ns: Option<u64>, since: Option<u64>) -> u64 {
+        self.scribe.lanes.fill(lane, &self.thread, |lane| {
+            // Stamped under the lane's lock, so that a drain finds every row that is older than its watermark.
+            let time_ns = time_ns.unwrap_or_else(|| self.now());
+            since.into_iter().for_each(|since| cargo.add_duration(time_ns.saturating_sub(since)));
+            lane.extend([(time_ns, cargo)].into_iter());
+            time_ns
+        })
+    }
+
+    /// Holds back all later rows, since `vcpu` may come with rows from as far back as now. Returns that time.
+    pub fn expect_rows(&self, vcpu: u32) -> u64 {
+        self.scribe.lanes.set_horizon(vcpu, true)
+    }
+
+    pub fn expect_no_rows(&self, vcpu: u32) {
+        self.scribe.lanes.set_horizon(vcpu, false);
+    }
+
+    /// Accounts for a hit that has no row.
+    pub fn tally(&self, vcpu: u32, site: SiteId, why: Unrecorded) {
+        self.tally_many(vcpu, site, why, 1);
+    }
+
+    pub fn tally_many(&self, vcpu: u32, site: SiteId, why: Unrecorded, hits: u64) {
+        self.scribe.lanes.tally(vcpu, site, why, hits);
+    }
+
+    /// Evicts all of the module's records so far.
+    pub fn clear(&self, module: ModuleId) {
+        // `finish` reports a failure.
+        let _ = self.scribe.with_sink(|sink| {
+            self.scribe.write(sink, self.scribe.lanes.drain(), true)?;
+            if self.scribe.stopping.load(Ordering::Acquire) { Ok(()) } else { sink.clear(module) }
+        });
+    }
+
+    /// Hands every record from now on to `subscriber`, on the recorder's thread.
+    pub fn subscribe(&self, subscriber: Subscriber) {
+        lock(&self.scribe.subscribers).push(subscriber);
+        lock(&self.scribe.sink).outbox.get_or_insert_default();
+    }
+
+    /// Everything recorded so far.
+    pub fn snapshot(&self) -> Result<Recording> {
+        let (file, length, path) = self.scribe.with_sink(|sink| {
+            self.scribe.write(sink, self.scribe.lanes.drain(), true)?;
+            Ok((sink.writer.out.try_clone()?, sink.writer.length, sink.path.clone()))
+        })?;
+        Recording::read(file, length, path, true)
+    }
+
+    /// Completes the file. Later calls only read it again.
+    pub fn finish(&self, end: End) -> Result<Recording> {
+        if self.stop() {
+            let closed = self.scribe.with_sink(|sink| {
+                self.scribe.write(sink, self.scribe.lanes.close(), true)?;
+                sink.close(end)
+            });
+            self.scribe.deliver();
+            closed?;
+        }
+        self.snapshot()
+    }
+
+    /// Ends the recorder's thread, and says whether it was running.
+    fn stop(&self) -> bool {
+        let Some(handle) = lock(&self.handle).take() else { return false };
+        // Release and Acquire: the thread sees the flag once it wakes.
+        self.scribe.stopping.store(true, Ordering::Release);
+        self.thread.unpark();
+        if thread::current().id() != self.thread.id() {
+            let _ = handle.join();
+        }
+        true
+    }
+}
+
+/// Leaves an incomplete file with every row in it.
+impl Drop for Recorder {
+    fn drop(&mut self) {
+        if self.stop() {
+            let _ = self.scribe.with_sink(|sink| self.scribe.write(sink, self.scribe.lanes.close(), true));
+        }
+    }
+}

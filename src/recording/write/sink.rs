@@ -1,0 +1,183 @@
+//! The file of a running recording.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use rustc_hash::FxHashMap;
+
+use super::cargo::Cargo;
+use super::lanes::Batch;
+use crate::error::{Context, Result, bail};
+use crate::files;
+use crate::recording::format::branches::Fact;
+use crate::recording::format::catalog::{Catalog, Item, Totals};
+use crate::recording::format::model::{End, Header, ModuleId, SiteId};
+use crate::recording::format::row::Entry;
+use crate::recording::format::writer::Writer;
+use crate::recording::read::record::Record;
+use crate::recording::read::{Recording, name};
+
+/// A smaller file is not worth compacting while the guest runs.
+const COMPACTION_FLOOR: u64 = 32 << 20;
+
+pub(super) struct Sink {
+    /// `None` for a file without a name.
+    pub path: Option<PathBuf>,
+    pub writer: Writer<File>,
+    catalog: Catalog,
+    /// Hits that the file's totals do not show yet.
+    unreported: FxHashMap<SiteId, Totals>,
+    pub last_seq: u64,
+    /// Some stream of the branch trace keeps only its newest bytes.
+    evicts_chunks: bool,
+    /// The length at which to look for evicted rows again.
+    pub compact_at: u64,
+    /// Records on their way to subscribers, if there are any.
+    pub outbox: Option<Vec<Record>>,
+}
+
+impl Sink {
+    pub fn create(path: Option<&Path>, header: Header) -> Result<Self> {
+        if let Some(path) = path.filter(|path| *path == "-" || fs::metadata(path).is_ok_and(|file| !file.is_file())) {
+            bail!("cannot record to {}: it is not a regular file; name one with -o", path.display());
+        }
+        let path = path.map(|path| fs::canonicalize(path).or_else(|_| std::path::absolute(path))).transpose()?;
+        let writer = replace(path.as_deref(), |file| {
+            let mut writer = Writer::new(file)?;
+            writer.item(&Item::Header(header.into()))?;
+            writer.flush()?;
+            Ok(writer)
+        })?;
+        let (catalog, unreported) = Default::default();
+        Ok(Self {
+            path,
+            writer,
+            catalog,
+            unreported,
+            last_seq: 0,
+            evicts_chunks: false,
+            compact_at: COMPACTION_FLOOR,
+            outbox: None,
+        })
+    }
+
+    pub fn name(&self) -> String {
+        name(self.path.as_deref())
+    }
+
+    /// Writes `items`, then the rows of `batch`. Totals and a part-filled segment wait for a `flush`.
+    pub fn write(&mut self, items: Vec<Item>, batch: &mut Batch, flush: bool) -> io::Result<()> {
+        for item in items {
+            self.item(item)?;
+        }
+        for (site, totals) in &batch.tallies {
+            self.unreported.entry(*site).or_default().add(*totals);
+        }
+        for run in batch.lanes.iter().flat_map(|lane| lane.chunk_by(|a, b| a.1.site() == b.1.site())) {
+            self.unreported.entry(run[0].1.site()).or_default().rows += run.len() as u64;
+        }
+        if flush {
+            self.write_totals()?;
+        }
+        batch.try_for_each(|time_ns, cargo| -> io::Result<()> {
+            let Some(site) = self.catalog.sites.get(&cargo.site()) else { return Ok(()) };
+            self.last_seq += 1;
+            let row = match cargo {
+                Cargo::Slim(vcpu, slim) if self.outbox.is_none() => {
+                    return self.writer.slim_row((self.last_seq, time_ns), (*vcpu).into(), slim, site);
+                }
+                Cargo::Slim(vcpu, slim) => slim.to_row((*vcpu).into(), site),
+                Cargo::Whole(row) => std::mem::take(&mut **row),
+            };
+            let entry = Entry { seq: self.last_seq, time_ns, row };
+            if let Some(outbox) = &mut self.outbox {
+                outbox.push(Record::new(&entry, site, &self.catalog));
+            }
+            self.writer.row(&entry, site)
+        })?;
+        if flush { self.writer.flush() } else { Ok(()) }
+    }
+
+    pub fn item(&mut self, item: Item) -> io::Result<()> {
+        self.writer.item(&item)?;
+        self.evicts_chunks |= matches!(&item, Item::Branches(Fact::Stream(_, info)) if info.keep.is_some());
+        // Only what rows refer to has to stay in memory.
+        if let Item::Module(..)
+        | Item::Probe(..)
+        | Item::Field(..)
+        | Item::Place(..)
+        | Item::Site(..)
+        | Item::Stack(..) = item
+        {
+            self.catalog.apply(item);
+        }
+        Ok(())
+    }
+
+    fn write_totals(&mut self) -> io::Result<()> {
+        let mut changed: Vec<_> = self.unreported.drain().collect();
+        changed.sort_unstable_by_key(|(site, _)| *site);
+        for (site, more) in changed {
+            let totals = self.catalog.totals.entry(site).or_default();
+            totals.add(more);
+            self.writer.item(&Item::Totals(site, *totals))?;
+        }
+        Ok(())
+    }
+
+    /// What has been written so far.
+    pub fn read(&self) -> Result<Recording> {
+        Recording::read(self.writer.out.try_clone()?, self.writer.length, self.path.clone(), true)
+    }
+
+    /// Replaces the file by a copy without the evicted rows, if they are a tenth of all or more.
+    ///
+    /// A failure leaves the old file, which says the same in more bytes.
+    pub fn compact(&mut self) {
+        let attempt = self.read().and_then(|recording| {
+            if recording.is_worth_compacting() {
+                self.writer = replace(self.path.as_deref(), |file| Ok(recording.copy_unclosed(file, &())?.0))?;
+            }
+            Ok(())
+        });
+        if let Err(error) = attempt {
+            tracing::warn!("evicted records stay in the file: {error}");
+        }
+        self.compact_at = COMPACTION_FLOOR.max(self.writer.length * 2);
+    }
+
+    pub fn evicts(&self) -> bool {
+        self.evicts_chunks
+            || !self.catalog.cleared.is_empty()
+            || self.catalog.modules.values().any(|module| module.max_records.is_some())
+    }
+
+    pub fn clear(&mut self, module: ModuleId) -> io::Result<()> {
+        self.catalog.cleared.insert(module, self.last_seq);
+        self.writer.item(&Item::Cleared(module, self.last_seq))?;
+        self.writer.flush()
+    }
+
+    pub fn close(&mut self, end: End) -> io::Result<()> {
+        if self.evicts() {
+            self.compact();
+        }
+        self.writer.item(&Item::End(end.into()))?;
+        self.writer.close(self.last_seq)?;
+        // Some file systems report a full disk only now.
+        if self.path.is_some() { self.writer.out.sync_data() } else { Ok(()) }
+    }
+}
+
+/// Starts a new file with `begin`, and only then gives it the name `path`.
+fn replace(path: Option<&Path>, begin: impl FnOnce(File) -> Result<Writer<File>>) -> Result<Writer<File>> {
+    let attempt = format!("cannot write {}", name(path));
+    let Some(path) = path else { return begin(tempfile::tempfile().context(&attempt)?).context(&attempt) };
+    let draft = files::draft(path)?;
+    let writer = begin(draft.as_file().try_clone()?).context(&attempt)?;
+    // It tells a reader that more is to come. Not every file system has locks.
+    let _ = writer.out.try_lock();
+    draft.persist(path).context(&attempt)?;
+    Ok(writer)
+}

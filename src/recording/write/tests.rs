@@ -1,0 +1,154 @@
+use std::fs::{self, File};
+use std::path::Path;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::{Arc, mpsc};
+use std::thread;
+
+use super::fixture::{EXIT, account, probe_info, seqs};
+use crate::addr::VirtAddr;
+use crate::recording::{Header, Phase, Recorder, Recording, Row, Unrecorded};
+use crate::report::Filter;
+use crate::sync::lock;
+use crate::value::Value;
+
+fn create(path: Option<&Path>) -> Recorder {
+    let recorder = Recorder::create(path, Header { cpus: 4, ..Header::default() }, Box::new(|| ())).unwrap();
+    recorder.start_clock();
+    recorder
+}
+
+/// Makes the rows of a new probe `p`, from a vCPU and a value `v`.
+fn rows(recorder: &Recorder, max_records: Option<u64>) -> impl Fn(u32, Value) -> Row + Copy + use<> {
+    let probe = recorder.add_probe(probe_info(recorder.add_module("m", max_records), "p"));
+    let (site, field) = (recorder.add_site(probe, VirtAddr(0x1000), None, Phase::Before), recorder.field("v", None));
+    move |vcpu, value| Row { values: vec![(field, value)], ..Row::new(vcpu, site, VirtAddr(0x1000), None) }
+}
+
+fn noise(size: usize, seed: u64) -> Value {
+    let mut bytes = vec![0; size];
+    fastrand::Rng::with_seed(seed).fill(&mut bytes);
+    Value::Bytes(bytes)
+}
+
+#[test]
+fn four_vcpus_lose_nothing_and_seq_follows_time() {
+    const EACH: u64 = 40_000;
+    let (recorder, (sender, delivered)) = (&create(None), mpsc::channel());
+    let row = rows(recorder, None);
+    recorder.subscribe(Box::new(move |batch| batch.iter().for_each(|record| sender.send(record.seq()).unwrap())));
+    thread::scope(|scope| {
+        for vcpu in 0..4 {
+            scope.spawn(move || {
+                for number in 0..EACH {
+                    let row = row(vcpu, number.into());
+                    recorder.tally(vcpu, row.site, Unrecorded::Filtered);
+                    recorder.record(row);
+                }
+            });
+        }
+        let snapshot = recorder.snapshot().unwrap();
+        assert!(seqs(&snapshot, &Filter::new()).into_iter().eq(1..=snapshot.record_count()));
+    });
+    let recording = recorder.finish(EXIT).unwrap();
+    let (mut next, mut time_ns) = ([0; 4], 0);
+    for (seq, record) in (1..).zip(recording.records(&Filter::new()).unwrap().map(Result::unwrap)) {
+        let next = &mut next[record.vcpu() as usize];
+        assert_eq!((record.seq(), record.value("v")), (seq, Some(&Value::Unsigned(*next))));
+        assert!(record.time_ns() >= time_ns);
+        (*next, time_ns) = (*next + 1, record.time_ns());
+    }
+    assert_eq!(next, [EACH; 4]);
+    assert_eq!(account(&recording, "p"), [8 * EACH, 4 * EACH, 4 * EACH, 0, 0]);
+    assert!(delivered.try_iter().eq(1..=4 * EACH));
+}
+
+#[test]
+fn a_row_reaches_the_file_by_itself() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("out.gflow");
+    let (recorder, (sender, delivered)) = (create(Some(&path)), mpsc::channel());
+    recorder.subscribe(Box::new(move |_| sender.send(()).unwrap()));
+    let row = rows(&recorder, None);
+    let first = recorder.record_hit(&mut row(0, 1u64.into()), None, None);
+    delivered.recv().unwrap();
+    let unfinished = Recording::open(&path).unwrap();
+    assert_eq!((unfinished.record_count(), unfinished.is_complete()), (1, false));
+    let second = recorder.record_hit(&mut row(0, 2u64.into()), None, Some(first));
+    let last = recorder.finish(EXIT).unwrap().records(&Filter::new()).unwrap().last().unwrap().unwrap();
+    assert_eq!((last.time_ns(), last.duration_ns()), (second, Some(second - first)));
+}
+
+#[test]
+fn max_records_bounds_the_file_while_the_guest_runs() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("out.gflow");
+    let recorder = create(Some(&path));
+    let row = rows(&recorder, Some(3));
+    for seed in 0..100 {
+        recorder.record(row(0, noise(1 << 20, seed)));
+        assert!(fs::metadata(&path).unwrap().len() < 64 << 20);
+    }
+    let recording = recorder.finish(EXIT).unwrap();
+    assert_eq!(account(&recording, "p"), [100, 3, 0, 97, 0]);
+    for (seed, record) in (97..).zip(Recording::open(&path).unwrap().records(&Filter::new()).unwrap()) {
+        assert!(record.unwrap().value("v") == Some(&noise(1 << 20, seed)));
+    }
+    assert!(fs::metadata(&path).unwrap().len() < 4 << 20);
+    assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
+}
+
+#[test]
+fn a_full_disk_is_reported_once_and_leaves_a_readable_file() {
+    let (folder, failures) = (tempfile::tempdir().unwrap(), Arc::new(AtomicU32::new(0)));
+    let (path, counter) = (folder.path().join("out.gflow"), Arc::clone(&failures));
+    let on_failure = Box::new(move || _ = counter.fetch_add(1, Relaxed));
+    let recorder = Recorder::create(Some(&path), Header::default(), on_failure).unwrap();
+    let row = rows(&recorder, None);
+    recorder.record(row(0, 1u64.into()));
+    recorder.snapshot().unwrap();
+    lock(&recorder.scribe.sink).writer.out = File::options().write(true).open("/dev/full").unwrap();
+    for _ in 0..100 {
+        recorder.record(row(0, Value::Bytes(vec![0; 1 << 20])));
+    }
+    let error = recorder.finish(EXIT).unwrap_err().to_string();
+    assert!(error.contains("out.gflow") && error.contains("No space left"), "{error}");
+    assert_eq!(failures.load(Relaxed), 1);
+    let recording = Recording::open(&path).unwrap();
+    assert_eq!((seqs(&recording, &Filter::new()), recording.is_complete()), (vec![1], false));
+}
+
+#[test]
+fn only_a_regular_file_can_hold_a_recording() {
+    let folder = tempfile::tempdir().unwrap();
+    let refusal = Recorder::create(Some(folder.path()), Header::default(), Box::new(|| ())).err().unwrap();
+    assert!(refusal.to_string().contains("not a regular file"));
+}
+
+#[test]
+fn clearing_evicts_the_rows_that_still_wait() {
+    let recorder = create(None);
+    let module = recorder.add_module("m", None);
+    let site = recorder.add_site(recorder.add_probe(probe_info(module, "p")), VirtAddr(1), None, Phase::Before);
+    recorder.record(Row::new(1, site, VirtAddr(1), None));
+    recorder.clear(module);
+    recorder.record(Row::new(0, site, VirtAddr(1), None));
+    for recording in [recorder.snapshot().unwrap(), recorder.finish(EXIT).unwrap()] {
+        assert_eq!((seqs(&recording, &Filter::new()), account(&recording, "p")), (vec![2], [2, 1, 0, 1, 0]));
+    }
+}
+
+#[test]
+fn sites_count_addresses_and_leave_returns_out() {
+    let recorder = create(None);
+    let probe = recorder.add_probe(probe_info(recorder.add_module("m", None), "p"));
+    let sites = [(1, Phase::Before), (1, Phase::After), (2, Phase::Before), (3, Phase::Return)];
+    let sites = sites.map(|(addr, phase)| recorder.add_site(probe, VirtAddr(addr), None, phase));
+    [0, 1, 3].into_iter().for_each(|index| recorder.site_armed(sites[index]));
+    recorder.tally(0, sites[0], Unrecorded::Counted);
+    (0..2).for_each(|vcpu| recorder.tally(vcpu, sites[0], Unrecorded::ConditionFaulted));
+    let account = recorder.finish(EXIT).unwrap().accounts()[0].clone();
+    assert_eq!(
+        [account.sites, account.armed, account.filtered, account.counted, account.condition_faults],
+        [2, 1, 3, 1, 2]
+    );
+}
