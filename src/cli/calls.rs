@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use super::filters::Filters;
+use super::{open, print};
 use crate::error::Result;
 use crate::report::CallTree;
 
@@ -28,12 +29,12 @@ pub(super) struct Args {
 
 impl Args {
     pub fn run(self) -> Result<u8> {
-        let recording = super::open_calls(&self.recording)?;
+        let recording = open::for_calls(&self.recording)?;
         let tree = self.depth.into_iter().fold(CallTree::new(self.filters.into()), CallTree::depth);
-        let tree = self.function.into_iter().fold(tree, CallTree::function).within(super::print::width());
-        super::to_stdout(|out| {
+        let tree = self.function.into_iter().fold(tree, CallTree::function).within(print::width());
+        print::to_stdout(|out| {
             if tree.write(&recording, out)? == 0 {
-                super::say("there are no calls to show; a probe with `when = \"call\"` records them");
+                print::say("there are no calls to show; a probe with `when = \"call\"` records them");
             }
             Ok(())
         })

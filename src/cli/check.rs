@@ -2,11 +2,12 @@
 
 use std::io::Write;
 
+use super::print;
 use super::setup::Setup;
 use crate::config::Mechanism;
 use crate::error::Result;
 use crate::probe::plan::{self, Point, ProbePlan, Role};
-use crate::report::columns;
+use crate::report::render::columns;
 use crate::symbols::Program;
 use crate::text::{self, printable};
 use crate::x86;
@@ -32,7 +33,7 @@ impl Args {
         let program = std::sync::Arc::new(Program::load(&config.guest)?);
         let plans = plan::plan(&config, &plan::Terrain::of(&config, &program).into())?;
         let flow = plan::FlowPlan::new(&config, &program)?;
-        super::to_stdout(|out| {
+        print::to_stdout(|out| {
             if let Some(flow) = &flow {
                 writeln!(out, "branch trace:")?;
                 for range in flow.spans.iter().map(|span| &span.range) {
@@ -57,7 +58,7 @@ fn list(module: &str, probe: &ProbePlan, program: &Program, out: &mut dyn Write)
     let chosen = if spec.mechanism == Mechanism::Auto { "chosen by auto" } else { "as asked" };
     let heading =
         format!("{}: module {module}, {}, {} {chosen}{waits}", probe.name, spec.when.name(), probe.mechanism());
-    let width = super::print::width();
+    let width = print::width();
     columns::wrap(&printable(&heading), width, INDENT, out)?;
     let rows = Vec::from_iter(probe.points.iter().map(|point| row(probe, point, program)));
     let widths =

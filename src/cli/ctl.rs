@@ -7,8 +7,8 @@ use super::print;
 use crate::config::Source;
 use crate::control::{self, Reply, Request, Status};
 use crate::error::{Result, bail};
-use crate::report::columns::{self, Align::*};
-use crate::report::json;
+use crate::report::render::columns::Align::*;
+use crate::report::render::{columns, json};
 use crate::text;
 
 const EXAMPLES: &str = "Examples:
@@ -98,10 +98,10 @@ impl Args {
         let as_json = matches!(self.action, Action::Status { json: true });
         match control::ask(&self.socket, &self.action.into_request()?)? {
             Reply::Refused(reason) => bail!("{reason}"),
-            Reply::Status(status) if as_json => super::to_stdout(|out| json::write_line(out, &status)),
-            Reply::Status(status) => super::to_stdout(|out| write_status(&status, out)),
+            Reply::Status(status) if as_json => print::to_stdout(|out| json::write_line(out, &status)),
+            Reply::Status(status) => print::to_stdout(|out| write_status(&status, out)),
             Reply::Done(outcome) => {
-                super::say(&outcome);
+                print::say(&outcome);
                 Ok(0)
             }
         }

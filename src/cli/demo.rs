@@ -22,11 +22,11 @@ impl Args {
         let folder = tempfile::tempdir()?;
         let config = Config::parse(PROBES, folder.path().join("probes.toml"))?;
         std::fs::write(&config.guest.image, GUEST)?;
-        super::say("tracing a small allocator on 2 vCPUs, with this probe file:");
+        print::say("tracing a small allocator on 2 vCPUs, with this probe file:");
         let indented = PROBES.lines().map(|line| format!("    {line}").trim_end().to_owned() + "\n");
         let _ = writeln!(std::io::stderr(), "\n{}", String::from_iter(indented));
         let (recording, status) = Session::default().run(&config, Path::new(OUTPUT))?;
-        super::to_stdout(|out| {
+        print::to_stdout(|out| {
             writeln!(out, "\n$ guestflow report {OUTPUT} --where '{CONDITION}' --limit 6")?;
             print::table(&recording, &Filter::new().condition(CONDITION), 6, out)?;
             Ok(writeln!(

@@ -8,7 +8,7 @@ use super::setup::Image;
 use crate::addr::VirtAddr;
 use crate::config::Text;
 use crate::error::{Result, bail};
-use crate::report::columns;
+use crate::report::render::columns;
 use crate::symbols::{Program, Want};
 use crate::text::printable;
 use crate::x86;
@@ -32,7 +32,7 @@ impl Args {
         let sites = BTreeSet::from_iter(program.sites(&Text::new(self.function), Want::default())?);
         let entries = sites.iter().map(|site| program.containing(*site).map_or(*site, |symbol| symbol.addr));
         let entries = BTreeSet::from_iter(entries);
-        super::to_stdout(|out| {
+        print::to_stdout(|out| {
             for (index, entry) in entries.into_iter().enumerate() {
                 out.write_all(if index > 0 { b"\n" } else { b"" })?;
                 list(&program, entry, &sites, out)?;

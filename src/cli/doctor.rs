@@ -4,7 +4,7 @@ use std::io::Write;
 
 use serde_json::json;
 
-use super::FAILURE;
+use super::{FAILURE, print};
 use crate::config::Ring;
 use crate::error::Result;
 use crate::probe::flow::{self, Source};
@@ -21,7 +21,7 @@ pub(super) struct Args {
 impl Args {
     pub fn run(self) -> Result<u8> {
         let found = host::behaviour(Ring::Kernel).and_then(|kernel| Ok([kernel, host::behaviour(Ring::User)?]));
-        super::to_stdout(|out| if self.json { print_json(&found, out) } else { print_text(&found, out) })?;
+        print::to_stdout(|out| if self.json { print_json(&found, out) } else { print_text(&found, out) })?;
         Ok(if found.is_ok() { 0 } else { FAILURE })
     }
 }

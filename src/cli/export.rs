@@ -3,10 +3,15 @@
 use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 
+use super::choice::one_of;
 use super::filters::Filters;
+use super::{open, print};
 use crate::error::{Result, bail};
 use crate::report::{Format, Weight};
 use crate::{files, text};
+
+const WEIGHTS: &[(&str, Weight)] =
+    &[("samples", Weight::Samples), ("stacks", Weight::Stacks), ("calls", Weight::Calls), ("hits", Weight::Hits)];
 
 const EXAMPLES: &str = "Examples:
   guestflow export trace.gflow -o trace.html
@@ -28,7 +33,7 @@ pub(super) struct Args {
     #[arg(short, long, value_name = "OUT")]
     output: PathBuf,
     /// What folded and flamegraph add up [default: the first that there are records for]
-    #[arg(long, ignore_case = true)]
+    #[arg(long, ignore_case = true, value_parser = one_of(WEIGHTS))]
     weight: Option<Weight>,
     /// With --format lldb: put only the code that ran in the bundle
     #[arg(long)]
@@ -55,9 +60,9 @@ impl Args {
         // What stands in for the recording is a temporary file, which cannot protect this one.
         files::keep_input(&self.recording, &self.output)?;
         let open = match format {
-            Format::Lcov => super::open_calls,
-            Format::Html | Format::Perfetto | Format::Folded | Format::Flamegraph => super::open_records,
-            _ => super::open,
+            Format::Lcov => open::for_calls,
+            Format::Html | Format::Perfetto | Format::Folded | Format::Flamegraph => open::for_records,
+            _ => open::whole,
         };
         let (recording, filter) = (open(&self.recording)?, self.filters.into());
         let what = if is_profile {
@@ -76,7 +81,7 @@ impl Args {
             }
         };
         if !to_stdout {
-            super::say(&format!("wrote {what} to {}", self.output.display()));
+            print::say(&format!("wrote {what} to {}", self.output.display()));
         }
         Ok(0)
     }

@@ -2,7 +2,9 @@
 
 use std::path::PathBuf;
 
+use super::choice::one_of;
 use super::filters::Filters;
+use super::{open, print};
 use crate::error::Result;
 use crate::report::flow::{Listing, Style};
 use crate::report::{Filter, Format};
@@ -10,6 +12,7 @@ use crate::text;
 
 /// How many items `--around` shows before its record.
 const LEAD_UP: usize = 32;
+const STYLES: &[(&str, Style)] = &[("table", Style::Table), ("jsonl", Style::Jsonl)];
 
 const EXAMPLES: &str = "Examples:
   guestflow flow trace.gflow --vcpu 0 --backwards --limit 40
@@ -30,7 +33,7 @@ pub(super) struct Args {
     #[arg(long, conflicts_with_all = ["packets", "sideband", "records"])]
     backwards: bool,
     /// How to show the rows
-    #[arg(long, default_value = "table", ignore_case = true)]
+    #[arg(long, default_value = "table", ignore_case = true, value_parser = one_of(STYLES))]
     format: Style,
     /// Stop after this many rows; with --around, how many to show before the record [default there: 32]
     #[arg(long, value_name = "N")]
@@ -50,16 +53,16 @@ pub(super) struct Args {
 
 impl Args {
     pub fn run(self) -> Result<u8> {
-        let (recording, filter) = (super::open(&self.recording)?, Filter::from(self.filters));
+        let (recording, filter) = (open::whole(&self.recording)?, Filter::from(self.filters));
         if let Some(output) = &self.records {
             recording.protect(output)?;
             let records = recording.branch_trace()?.to_records()?.export(&filter, Format::Gflow, output)?;
-            super::say(&format!("wrote {} to {}", text::count(records, "record"), output.display()));
+            print::say(&format!("wrote {} to {}", text::count(records, "record"), output.display()));
             return Ok(0);
         }
         let listing = Listing { recording: &recording, filter, is_backwards: self.backwards, style: self.format };
         let limit = self.limit.unwrap_or(usize::MAX);
-        super::to_stdout(|out| match self.around {
+        print::to_stdout(|out| match self.around {
             Some(seq) => listing.write_around(seq, self.limit.unwrap_or(LEAD_UP), out),
             None if self.packets => listing.write_packets(limit, out),
             None if self.sideband => listing.write_sideband(limit, out),

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use clap::ValueEnum;
 
 use super::filters::Filters;
+use super::open;
 use crate::error::{Error, Result};
 use crate::files;
 
@@ -50,7 +51,7 @@ impl Args {
                 .map_err(|_| Error::new(format!("a graph cannot be `{extension}`; give --format dot or svg")))?,
         };
         files::keep_input(&self.recording, &self.output)?;
-        let graph = super::open_calls(&self.recording)?.flow_graph(&self.function, &self.filters.into())?;
+        let graph = open::for_calls(&self.recording)?.flow_graph(&self.function, &self.filters.into())?;
         files::write_whole(&self.output, |out| match format {
             Format::Dot => graph.write_dot(out),
             Format::Svg if self.all_blocks => graph.write_svg(out),

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use super::print;
 use crate::addr::VirtAddr;
 use crate::error::{Error, Result};
 use crate::pt::Import;
@@ -51,11 +52,11 @@ impl Args {
         import =
             self.cpu.into_iter().fold(import, |import, (family, model, stepping)| import.cpu(family, model, stepping));
         let recording = import.write(&self.output)?;
-        recording.notes().iter().for_each(|note| super::say(&format!("note: {note}")));
+        recording.notes().iter().for_each(|note| print::say(&format!("note: {note}")));
         let trace = recording.branch_trace()?;
         let (streams, size) = (trace.streams().count() as u64, trace.streams().map(|stream| stream.size()).sum());
         let (streams, size) = (text::count(streams, "stream"), text::count(size, "byte"));
-        super::say(&format!("wrote {streams} of {size} in all to {}", self.output.display()));
+        print::say(&format!("wrote {streams} of {size} in all to {}", self.output.display()));
         Ok(0)
     }
 }

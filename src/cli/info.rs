@@ -2,8 +2,9 @@
 
 use std::path::PathBuf;
 
+use super::{open, print};
 use crate::error::Result;
-use crate::report::{info, timeline};
+use crate::report::info::{self, timeline};
 
 const EXAMPLES: &str = "Examples:
   guestflow info trace.gflow
@@ -25,16 +26,16 @@ pub(super) struct Args {
 
 impl Args {
     pub fn run(self) -> Result<u8> {
-        let recording = super::open(&self.recording)?;
-        super::to_stdout(|out| {
+        let recording = open::whole(&self.recording)?;
+        print::to_stdout(|out| {
             if self.timeline {
                 return timeline::write(&recording, self.json, out);
             } else if self.json {
-                return info::json(&recording, out);
+                return info::json::write(&recording, out);
             }
-            info::header(&recording, out)?;
-            super::print::crash_report(&recording, out)?;
-            info::summary(&recording, usize::MAX, super::print::width(), out)
+            info::write_facts(&recording, out)?;
+            print::crash_report(&recording, out)?;
+            info::summary::write(&recording, usize::MAX, print::width(), out)
         })
     }
 }

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use super::print;
 use super::setup::Image;
 use crate::error::{Result, bail};
 use crate::files;
@@ -39,7 +40,7 @@ impl Args {
         }
         files::write_whole(&self.output, |out| starter::write(&guest, &program, out))?;
         if !to_stdout {
-            super::say(&format!("wrote {name}; next: guestflow run -c {name} && guestflow calls trace.gflow"));
+            print::say(&format!("wrote {name}; next: guestflow run -c {name} && guestflow calls trace.gflow"));
         }
         Ok(0)
     }

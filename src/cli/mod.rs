@@ -1,7 +1,6 @@
 //! The command line. Each command parses its arguments, calls the library and prints.
 
-use std::io::{self, BufWriter, Write};
-use std::path::Path;
+use std::io::{self};
 use std::process::ExitCode;
 
 use clap::{ArgAction, Parser, Subcommand};
@@ -9,12 +8,10 @@ use tracing::level_filters::LevelFilter;
 use tracing_subscriber::EnvFilter;
 
 use crate::error::Result;
-use crate::recording::{Phase, Recording};
-use crate::report::Filter;
-use crate::text;
 
 mod calls;
 mod check;
+mod choice;
 #[cfg(feature = "kvm")]
 mod ctl;
 #[cfg(feature = "kvm")]
@@ -29,7 +26,8 @@ mod graph;
 mod import;
 mod info;
 mod init;
-pub(crate) mod print;
+mod open;
+mod print;
 mod progress;
 mod reference;
 #[cfg(feature = "kvm")]
@@ -157,7 +155,7 @@ pub fn main() -> ExitCode {
         Err(usage) if usage.use_stderr() => {
             let message = usage.to_string();
             match message.strip_prefix("error: ") {
-                Some(mistake) => say(mistake.trim_end()),
+                Some(mistake) => print::say(mistake.trim_end()),
                 None => _ = usage.print(),
             }
             return FAILURE.into();
@@ -174,7 +172,7 @@ pub fn main() -> ExitCode {
         Ok(code) => code.into(),
         Err(error) if error.is_broken_pipe() => ExitCode::SUCCESS,
         Err(error) => {
-            say(&error.to_string());
+            print::say(&error.to_string());
             FAILURE.into()
         }
     }
@@ -186,59 +184,4 @@ fn start_logging(verbosity: u8) {
     let filter = EnvFilter::builder().with_default_directive(level.into()).from_env_lossy();
     let filter = if verbosity > 0 { filter.add_directive(level.into()) } else { filter };
     tracing_subscriber::fmt().with_env_filter(filter).with_writer(io::stderr).log_internal_errors(false).init();
-}
-
-/// Writes guestflow's own words to standard error, which may be closed.
-fn say(message: &str) {
-    let _ = progress::around(|| writeln!(io::stderr(), "guestflow: {}", text::printable_lines(message)));
-}
-
-/// Opens a recording and passes its warnings on.
-fn open(path: &Path) -> Result<Recording> {
-    open_for(path, &Filter::new())
-}
-
-/// The same, but quick for a narrow range, since damage outside the range goes unnoticed.
-fn open_for(path: &Path, filter: &Filter) -> Result<Recording> {
-    let mut recording = Recording::open_as(path, false, &|summary| filter.may_reach(summary))?;
-    pass_on_warnings(&recording);
-    recording.progress = progress::show;
-    Ok(recording)
-}
-
-fn pass_on_warnings(recording: &Recording) {
-    for warning in recording.warnings() {
-        say(&format!("warning: {}: {warning}", recording.name));
-    }
-}
-
-/// As [`open`], for a command that sums up records. In a run without probes, those of the branch trace stand in.
-fn open_records(path: &Path) -> Result<Recording> {
-    let recording = open(path)?;
-    if recording.has_branch_trace() && recording.accounts().is_empty() {
-        let mut records = recording.branch_trace()?.to_records()?;
-        records.name = recording.name;
-        Ok(records)
-    } else {
-        Ok(recording)
-    }
-}
-
-/// As [`open`], for a command about calls or blocks. Where no probe records any, those of the branch trace stand in.
-fn open_calls(path: &Path) -> Result<Recording> {
-    let recording = open(path)?;
-    if !recording.has_branch_trace() || recording.catalog.sites.values().any(|site| site.phase == Phase::Enter) {
-        return Ok(recording);
-    } else if !recording.accounts().is_empty() {
-        say("no probe records calls or blocks, so these come from the branch trace");
-    }
-    recording.branch_trace()?.to_records()
-}
-
-/// Runs `write` on buffered standard output, and gives the exit status of success.
-fn to_stdout<T>(write: impl FnOnce(&mut dyn Write) -> Result<T>) -> Result<u8> {
-    let mut out = BufWriter::with_capacity(1 << 16, progress::Stdout(io::stdout().lock()));
-    write(&mut out)?;
-    out.flush()?;
-    Ok(0)
 }

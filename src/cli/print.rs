@@ -1,23 +1,39 @@
 //! What several commands print.
 
-use std::io::Write;
+use std::io::{self, BufWriter, Write};
 use std::os::fd::AsFd;
 
+use super::progress;
 use crate::error::Result;
 use crate::recording::Recording;
-use crate::report::{self, Filter, info};
+use crate::report::render::table;
+use crate::report::{Filter, info};
+use crate::text;
 
 /// How many probes the summary of a run lists.
 const SUMMARY_PROBES: usize = 30;
 
+/// Writes guestflow's own words to standard error, which may be closed.
+pub(super) fn say(message: &str) {
+    let _ = progress::around(|| writeln!(io::stderr(), "guestflow: {}", text::printable_lines(message)));
+}
+
+/// Runs `write` on buffered standard output, and gives the exit status of success.
+pub(super) fn to_stdout<T>(write: impl FnOnce(&mut dyn Write) -> Result<T>) -> Result<u8> {
+    let mut out = BufWriter::with_capacity(1 << 16, progress::Stdout(io::stdout().lock()));
+    write(&mut out)?;
+    out.flush()?;
+    Ok(0)
+}
+
 /// The columns of the terminal, else COLUMNS. Output that goes elsewhere is not cut to a width.
-pub(crate) fn width() -> Option<usize> {
-    width_of(std::io::stdout())
+pub(super) fn width() -> Option<usize> {
+    width_of(io::stdout())
 }
 
 /// The same for standard error.
-pub(crate) fn error_width() -> Option<usize> {
-    width_of(std::io::stderr())
+pub(super) fn error_width() -> Option<usize> {
+    width_of(io::stderr())
 }
 
 fn width_of(stream: impl AsFd) -> Option<usize> {
@@ -25,17 +41,24 @@ fn width_of(stream: impl AsFd) -> Option<usize> {
     terminal.or_else(|| std::env::var("COLUMNS").ok()?.parse().ok()).filter(|columns| *columns > 0)
 }
 
+/// Says what is wrong with the file.
+pub(super) fn warnings(recording: &Recording) {
+    for warning in recording.warnings() {
+        say(&format!("warning: {}: {warning}", recording.name));
+    }
+}
+
 /// How the guest ended, the notes, and each probe's account.
-pub(crate) fn summary(recording: &Recording, out: &mut dyn Write) -> Result<()> {
-    info::summary(recording, SUMMARY_PROBES, width(), out)
+pub(super) fn summary(recording: &Recording, out: &mut dyn Write) -> Result<()> {
+    info::summary::write(recording, SUMMARY_PROBES, width(), out)
 }
 
 /// The state of a crashed guest and its last records. Nothing for a guest that did not crash.
-pub(crate) fn crash_report(recording: &Recording, out: &mut dyn Write) -> Result<()> {
-    report::crash::write(recording, width(), out)
+pub(super) fn crash_report(recording: &Recording, out: &mut dyn Write) -> Result<()> {
+    info::crash::write(recording, width(), out)
 }
 
 /// The first `limit` matching records.
-pub(crate) fn table(recording: &Recording, filter: &Filter, limit: usize, out: &mut dyn Write) -> Result<()> {
-    report::table::write(recording.records(filter)?.take(limit), width(), out)
+pub(super) fn table(recording: &Recording, filter: &Filter, limit: usize, out: &mut dyn Write) -> Result<()> {
+    table::write(recording.records(filter)?.take(limit), width(), out)
 }

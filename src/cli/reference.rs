@@ -6,7 +6,7 @@ use clap::CommandFactory;
 use clap_complete::{Generator, Shell};
 use clap_mangen::Man;
 
-use super::Cli;
+use super::{Cli, print};
 use crate::error::Result;
 
 const SCHEMA: &str = include_str!("../../docs/probes.schema.json");
@@ -36,16 +36,16 @@ pub(super) fn completions(shell: Shell) -> Result<u8> {
     // Some generators panic if a write fails.
     let mut script = Vec::new();
     shell.try_generate(&command(), &mut script)?;
-    super::to_stdout(|out| Ok(out.write_all(&script)?))
+    print::to_stdout(|out| Ok(out.write_all(&script)?))
 }
 
 pub(super) fn schema() -> Result<u8> {
-    super::to_stdout(|out| Ok(out.write_all(SCHEMA.as_bytes())?))
+    print::to_stdout(|out| Ok(out.write_all(SCHEMA.as_bytes())?))
 }
 
 /// One page, with a section for each command.
 pub(super) fn man() -> Result<u8> {
-    super::to_stdout(|out| {
+    print::to_stdout(|out| {
         let (command, page) = (command(), Man::new(command()).manual("User Commands"));
         page.render_title(out)?;
         page.render_name_section(out)?;

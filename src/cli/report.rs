@@ -4,10 +4,10 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use super::filters::Filters;
-use super::print;
+use super::{open, print};
 use crate::error::{Error, Result, bail};
 use crate::recording::{self, Recording};
-use crate::report::table::Table;
+use crate::report::render::table::Table;
 use crate::report::{Filter, csv, jsonl};
 
 /// The exit status when `--fail-if-any` or `--fail-if-none` applies.
@@ -74,7 +74,7 @@ impl Args {
         }
         let (filter, table) = (self.filters.into(), Table::new(print::width()));
         let (mut listing, mut is_whole) = (Listing { filter, format, table, room, listed: 0, has_match: false }, true);
-        let outcome = super::to_stdout(|out| {
+        let outcome = print::to_stdout(|out| {
             if self.follow {
                 let recording = recording::follow(&self.recording, |batch, is_last| {
                     // Until there are records, the probes that a filter names may be yet to come.
@@ -84,10 +84,10 @@ impl Args {
                     out.flush()?;
                     Ok(listing.room > 0 || !listing.has_match)
                 })?;
-                super::pass_on_warnings(&recording);
+                print::warnings(&recording);
                 is_whole = recording.is_complete();
             } else {
-                let recording = super::open_for(&self.recording, &listing.filter)?;
+                let recording = open::for_filter(&self.recording, &listing.filter)?;
                 is_whole = recording.is_complete();
                 listing.write(&recording, out)?;
             }
@@ -107,7 +107,7 @@ impl Args {
             }
             _ => return outcome,
         };
-        super::say(complaint);
+        print::say(complaint);
         Ok(ASSERTION_FAILED)
     }
 }

@@ -16,7 +16,7 @@ use crate::config::Config;
 use crate::control::{Server, Socket};
 use crate::error::Result;
 use crate::recording::Recording;
-use crate::report::table::Table;
+use crate::report::render::table::Table;
 use crate::tracer::Tracer;
 
 #[derive(Default)]

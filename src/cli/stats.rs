@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use super::filters::Filters;
-use super::print;
+use super::{open, print};
 use crate::error::Result;
 
 const TABLE_ROWS: usize = 30;
@@ -33,10 +33,10 @@ pub(super) struct Args {
 
 impl Args {
     pub fn run(self) -> Result<u8> {
-        let (recording, filter) = (super::open_records(&self.recording)?, self.filters.into());
+        let (recording, filter) = (open::for_records(&self.recording)?, self.filters.into());
         let histogram = self.by.as_ref().map(|by| recording.histogram(&filter, by)).transpose()?.unwrap_or_default();
         let limit = self.limit.unwrap_or(if self.json { usize::MAX } else { TABLE_ROWS });
-        super::to_stdout(|out| match &self.by {
+        print::to_stdout(|out| match &self.by {
             _ if self.json => recording.stats(&filter)?.write_json(&histogram, limit, out),
             Some(by) => histogram.write_table(by, limit, print::width(), out),
             None => recording.stats(&filter)?.write_tables(limit, print::width(), out),

@@ -2,9 +2,11 @@
 
 use wildmatch::WildMatch;
 
+use super::print;
 use super::setup::Image;
 use crate::error::{Result, bail};
-use crate::report::columns::{self, Align::*};
+use crate::report::render::columns;
+use crate::report::render::columns::Align::*;
 use crate::symbols::{Kind, Program};
 use crate::text;
 
@@ -49,6 +51,6 @@ impl Args {
             [symbol.addr.to_string(), symbol.size.to_string(), kind.into(), source, program.declaration(symbol)]
         });
         let headings = [("ADDRESS", Right), ("SIZE", Right), ("KIND", Left), ("SOURCE", Left), ("NAME", Left)];
-        super::to_stdout(|out| columns::write(headings, rows, None, out))
+        print::to_stdout(|out| columns::write(headings, rows, None, out))
     }
 }

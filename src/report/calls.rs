@@ -5,16 +5,16 @@ use std::io::Write;
 
 use wildmatch::WildMatch;
 
-use super::matcher::Matcher;
+use super::Filter;
+use super::filter::Matcher;
 use super::names::is_named;
+use super::nesting::MAX_OPEN;
 use super::owner::Owner;
-use super::{Filter, columns, table};
+use super::render::{columns, table};
 use crate::error::{Result, bail};
 use crate::recording::{Cursor, Entry, Phase, Record, Recording, Selection, Site, Summary, Task};
 use crate::{text, units};
 
-/// Past this many open calls the oldest is forgotten, since a guest can leave any number open.
-pub(super) const MAX_OPEN: usize = 1 << 18;
 /// Deeper levels show their number instead of more indentation.
 const MAX_INDENT: u32 = 32;
 

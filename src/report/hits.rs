@@ -3,7 +3,7 @@
 use rustc_hash::FxHashMap;
 
 use super::Filter;
-use super::matcher::Matcher;
+use super::filter::Matcher;
 use crate::addr::VirtAddr;
 use crate::error::Result;
 use crate::recording::{Catalog, Cursor, GraphBlock, Phase, ProbeId, Recording, SiteId};

@@ -1,27 +1,21 @@
 //! Answering questions about a recording.
 
 mod calls;
-pub(crate) mod columns;
-pub(crate) mod crash;
 mod export;
 mod filter;
 pub(crate) mod flow;
 mod graph;
 mod hits;
 pub(crate) mod info;
-pub(crate) mod json;
-mod markup;
-mod matcher;
 mod names;
+mod nesting;
 mod owner;
 mod profile;
-mod query;
+pub(crate) mod render;
 mod spans;
 mod stats;
-pub(crate) mod table;
 #[cfg(test)]
 mod tests;
-pub(crate) mod timeline;
 
 pub use calls::CallTree;
 pub use export::Format;

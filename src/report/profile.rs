@@ -1,13 +1,11 @@
 //! Call paths with weights: what folded stacks and flame graphs show.
 
-use std::collections::BTreeMap;
-
 use rustc_hash::FxHashMap;
 
 use super::Filter;
-use super::calls::MAX_OPEN;
-use super::matcher::Matcher;
+use super::filter::Matcher;
 use super::names::Overloads;
+use super::nesting::Nesting;
 use crate::addr::VirtAddr;
 use crate::error::Result;
 use crate::recording::{Catalog, Cursor, Phase, Place, Recording, Row, Selection, Site};
@@ -18,7 +16,7 @@ const MAX_FRAMES: usize = 1 << 20;
 pub(super) const ROOT: usize = 0;
 
 /// What a [`Profile`] weighs.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
 pub enum Weight {
     /// Each sample counts once, under its stack.
@@ -84,15 +82,13 @@ impl Recording {
         let weight = weight.map_or_else(|| self.first_weight(&matcher), Ok)?;
         let overloads = Overloads::new(catalog);
         let profile = Profile { weight, frames: vec![Frame::default()], names: vec!["all".into()], records: 0 };
-        let (names, children, open) = Default::default();
-        let mut tree = Tree { catalog, overloads: &overloads, profile, names, children, open };
+        let (names, children) = Default::default();
+        let mut tree = Tree { catalog, overloads: &overloads, profile, names, children };
         let mut cursor = Cursor::new(self);
         if weight == Weight::Calls {
-            // Calls that do not pass are still on the path of those that do.
+            let mut nesting = Nesting::new(catalog);
             while let Some((entry, site)) = cursor.next(&())? {
-                if let (Phase::Enter | Phase::Return, Some(id)) = (site.phase, entry.row.id()) {
-                    tree.call(id, &entry.row, site, matcher.includes(entry, site));
-                }
+                tree.call(&mut nesting, &entry.row, site, matcher.includes(entry, site));
             }
         } else {
             while let Some((entry, site)) = cursor.next(&matcher)? {
@@ -115,19 +111,6 @@ impl Recording {
     }
 }
 
-#[derive(Clone, Copy, Default)]
-struct Call {
-    /// `None` while its enter is unknown.
-    frame: Option<usize>,
-    /// How many probes have recorded its enter and not yet its return.
-    enters: u32,
-    /// The nearest call around this one that will return, and whose self time leaves this one out.
-    payer: Option<u64>,
-    never_returns: bool,
-    children_ns: u64,
-    passes: bool,
-}
-
 struct Tree<'a> {
     catalog: &'a Catalog,
     overloads: &'a Overloads,
@@ -135,7 +118,6 @@ struct Tree<'a> {
     names: FxHashMap<String, usize>,
     /// By parent and name.
     children: FxHashMap<(usize, usize), usize>,
-    open: BTreeMap<u64, Call>,
 }
 
 impl Tree<'_> {
@@ -197,29 +179,14 @@ impl Tree<'_> {
         self.add(frame, 1);
     }
 
-    fn call(&mut self, id: u64, row: &Row, site: &Site, passes: bool) {
+    fn call(&mut self, nesting: &mut Nesting<'_, usize>, row: &Row, site: &Site, passes: bool) {
+        let frame = |parent: Option<usize>| {
+            let outer = parent.unwrap_or_else(|| self.base(row));
+            self.own_function(outer, row)
+        };
+        let Some(call) = nesting.take(row, site, passes, frame) else { return };
         self.profile.records += u64::from(passes);
-        let mut call = self.open.remove(&id).unwrap_or_default();
-        call.passes |= passes;
-        if call.frame.is_none() {
-            let parent = row.parent().and_then(|id| self.open.get(&id)).copied().unwrap_or_default();
-            let outer = parent.frame.unwrap_or_else(|| self.base(row));
-            call.frame = Some(self.own_function(outer, row));
-            call.payer = if parent.never_returns { parent.payer } else { row.parent() };
-            call.never_returns = self.catalog.never_returned(row, site);
-        }
-        call.enters = call.enters.saturating_add_signed(if site.phase == Phase::Enter { 1 } else { -1 });
-        if call.enters > 0 {
-            self.open.insert(id, call);
-        } else if let Some((ns, frame)) = row.duration_ns().zip(call.frame) {
-            if let Some(payer) = call.payer.map(|id| self.open.entry(id).or_default()) {
-                payer.children_ns = payer.children_ns.saturating_add(ns);
-            }
-            self.add(frame, if call.passes { ns.saturating_sub(call.children_ns) } else { 0 });
-        }
-        if self.open.len() > MAX_OPEN {
-            self.open.pop_first();
-        }
+        self.add(call.label, call.times_ns.map_or(0, |(_, self_ns)| self_ns));
     }
 
     fn finish(self) -> Profile {

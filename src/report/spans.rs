@@ -7,10 +7,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use rustc_hash::FxHashMap;
 
-use super::calls::MAX_OPEN;
-use super::matcher::Matcher;
+use super::Filter;
+use super::filter::Matcher;
+use super::nesting::MAX_OPEN;
 use super::owner::Owner;
-use super::{Filter, table};
+use super::render::table;
 use crate::error::Result;
 use crate::recording::{Cursor, Phase, Record, Recording, Selection};
 use crate::value::Value;

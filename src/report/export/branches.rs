@@ -7,7 +7,7 @@ use crate::error::{Result, bail};
 use crate::pt::exchange::export::Export;
 use crate::recording::Recording;
 use crate::report::Filter;
-use crate::report::matcher::Matcher;
+use crate::report::filter::Matcher;
 
 impl Format {
     /// Whether it holds the branch trace's instructions instead of records.

@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 
 use crate::error::{Error, Result};
 use crate::recording::{Record, Recording};
-use crate::report::table;
+use crate::report::render::table;
 use crate::text;
 use crate::value::Value;
 

@@ -6,7 +6,7 @@ use unicode_width::UnicodeWidthStr;
 
 use crate::error::Result;
 use crate::report::profile::{Frame, Profile, ROOT, Weight};
-use crate::report::{columns, markup};
+use crate::report::render::{columns, markup};
 use crate::{text, units};
 
 const WIDTH: f64 = 1200.0;

@@ -8,7 +8,7 @@ use serde::ser::{Serialize, SerializeMap, Serializer};
 use crate::addr::VirtAddr;
 use crate::error::Result;
 use crate::recording::{Record, StackFrame};
-use crate::report::json::{self, Shown};
+use crate::report::render::json::{self, Shown};
 use crate::value::Value;
 
 /// Returns how many records it wrote.

@@ -14,7 +14,7 @@ use std::io::Write;
 use std::path::Path;
 use std::str::FromStr;
 
-use super::matcher::Matcher;
+use super::filter::Matcher;
 use super::{Filter, Profile};
 use crate::error::{Error, Result, bail};
 use crate::files;

@@ -8,8 +8,8 @@ use super::{Listing, Style};
 use crate::error::Result;
 use crate::pt::input::Token;
 use crate::pt::{SidebandEvent, Space};
-use crate::report::json;
-use crate::report::matcher::Matcher;
+use crate::report::filter::Matcher;
+use crate::report::render::json;
 use crate::text::printable;
 use crate::units;
 

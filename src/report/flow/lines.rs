@@ -8,12 +8,13 @@ use super::weave::Row;
 use crate::error::Result;
 use crate::pt::{BranchTrace, Item, Kind};
 use crate::recording::Record;
-use crate::report::json::{self, Shown};
-use crate::report::{jsonl, table};
+use crate::report::jsonl;
+use crate::report::render::json::{self, Shown};
+use crate::report::render::table;
 use crate::text::{self, printable};
 use crate::units;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Style {
     Table,
     Jsonl,

@@ -1,6 +1,6 @@
 //! The branch trace for people and scripts to read, with the records in their places.
 
-pub(crate) mod dump;
+mod dump;
 mod lines;
 mod weave;
 
@@ -12,7 +12,7 @@ use self::lines::Printer;
 pub(crate) use self::lines::Style;
 use self::weave::{Row, Weave};
 use super::Filter;
-use super::matcher::Matcher;
+use super::filter::Matcher;
 use crate::error::{Error, Result};
 use crate::pt::{BranchTrace, Seek};
 use crate::recording::{Cursor, Entry, Record, Recording, Selection, Site, Summary};

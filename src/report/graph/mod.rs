@@ -10,9 +10,10 @@ use std::io::Write;
 
 use rustc_hash::FxHashMap;
 
+use super::Filter;
 use super::hits::Arrivals;
 use super::names::{self, Overloads, SourceLine, is_named};
-use super::{Filter, columns};
+use super::render::columns;
 use crate::addr::VirtAddr;
 use crate::error::{Result, bail};
 use crate::recording::{Catalog, FunctionGraph, GraphBlock, Recording};

@@ -7,7 +7,7 @@ use unicode_width::UnicodeWidthStr;
 use super::layout::{self, Layout, Link};
 use super::{Block, FlowGraph, LineKind};
 use crate::error::{Result, bail};
-use crate::report::markup::escape;
+use crate::report::render::markup::escape;
 use crate::text;
 
 const MAX_BLOCKS: usize = 5000;

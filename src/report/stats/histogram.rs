@@ -8,8 +8,7 @@ use rustc_hash::FxHashMap;
 use crate::error::Result;
 use crate::recording::{Cursor, Recording};
 use crate::report::Filter;
-use crate::report::matcher::Matcher;
-use crate::report::query::Query;
+use crate::report::filter::{Matcher, Query};
 use crate::value::{FaultKind, Value};
 
 /// About how many bytes the different values may take.

@@ -5,20 +5,19 @@ mod histogram;
 mod output;
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
 
 pub use self::durations::CallStats;
 use self::durations::Durations;
 pub use self::histogram::Histogram;
-use super::calls::MAX_OPEN;
-use super::matcher::Matcher;
+use super::filter::Matcher;
 use super::names::Overloads;
+use super::nesting::{Nesting, Progress};
 use super::{Filter, hits};
 use crate::addr::VirtAddr;
 use crate::error::Result;
-use crate::recording::{Catalog, Cursor, Phase, PlaceId, Recording, Row, Selection, Site, SiteHits, SiteId};
+use crate::recording::{Catalog, Cursor, Phase, PlaceId, Recording, Row, Selection, SiteHits, SiteId};
 
 /// Where the calls, hits and samples of a recording went. Each list has its largest entry first.
 #[derive(Debug, Clone, Default)]
@@ -55,19 +54,12 @@ struct Call<'a> {
     function: Function<'a>,
     caller: Option<Function<'a>>,
     returns_to: Option<VirtAddr>,
-    /// The nearest call around this one that will return, and whose self time leaves this one out.
-    payer: Option<u64>,
-    never_returns: bool,
-    children_ns: u64,
-    is_counted: bool,
-    /// How many more probes have recorded it under the same id. The last return ends it.
-    repeats: u32,
 }
 
 struct Tally<'a> {
     catalog: &'a Catalog,
     overloads: &'a Overloads,
-    open: BTreeMap<u64, Call<'a>>,
+
     functions: FxHashMap<Function<'a>, Durations>,
     edges: FxHashMap<(Function<'a>, Function<'a>), Durations>,
     /// Markers share a site, and each has an address of its own.
@@ -79,18 +71,16 @@ impl Recording {
     /// The statistics of what passes `filter`. A call counts, whole, if its enter or its return passes.
     pub fn stats(&self, filter: &Filter) -> Result<Stats> {
         let (catalog, matcher) = (&self.catalog, Matcher::new(self, filter)?);
-        let (open, functions, edges, samples) = Default::default();
+        let (functions, edges, samples) = Default::default();
         let counted = hits::counted(catalog, &matcher).into_iter();
         let sites =
             counted.map(|(id, hits)| ((id, catalog.sites[&id].addr), (catalog.sites[&id].place, hits))).collect();
-        let mut tally = Tally { catalog, overloads: &Overloads::new(catalog), open, functions, edges, samples, sites };
-        // Calls that do not pass still take their time out of their callers' self time.
-        let mut cursor = Cursor::new(self);
+        let mut tally = Tally { catalog, overloads: &Overloads::new(catalog), functions, edges, samples, sites };
+        let (mut cursor, mut nesting) = (Cursor::new(self), Nesting::new(catalog));
         while let Some((entry, site)) = cursor.next(&())? {
             let (row, passes) = (&entry.row, matcher.includes(entry, site));
-            match (site.phase, row.id()) {
-                (Phase::Enter, Some(id)) => tally.enter(id, row, site, passes),
-                (Phase::Return, Some(id)) => tally.leave(id, row, site, passes),
+            match (site.phase, nesting.take(row, site, passes, |parent| tally.describe(row, parent))) {
+                (_, Some(progress)) => tally.add_call(progress, row),
                 _ if !passes => {}
                 (Phase::Sample, _) => {
                     *tally.samples.entry(tally.named(row.place).unwrap_or("(no symbol)")).or_default() += 1
@@ -107,8 +97,7 @@ impl<'a> Tally<'a> {
         Some(self.overloads.around(self.catalog.place(place)?))
     }
 
-    fn describe(&self, row: &Row, site: &Site) -> Call<'a> {
-        let parent = row.parent().and_then(|id| self.open.get(&id));
+    fn describe(&self, row: &Row, parent: Option<Call<'a>>) -> Call<'a> {
         let (returns_to, caller_place) = row.caller().unzip();
         // A tail call inherits its return address, which lies in the caller's caller.
         let tail_caller = parent.filter(|parent| parent.returns_to == returns_to);
@@ -117,11 +106,6 @@ impl<'a> Tally<'a> {
             function: self.named(row.place).map_or(Function::At(row.addr), Function::Named),
             caller: tail_caller.map(|call| call.function).or(caller).or(parent.map(|call| call.function)),
             returns_to,
-            payer: parent.filter(|parent| parent.never_returns).map_or(row.parent(), |parent| parent.payer),
-            never_returns: self.catalog.never_returned(row, site),
-            children_ns: 0,
-            is_counted: false,
-            repeats: 0,
         }
     }
 
@@ -132,33 +116,12 @@ impl<'a> Tally<'a> {
         }
     }
 
-    fn enter(&mut self, id: u64, row: &Row, site: &Site, passes: bool) {
-        let known = self.open.remove(&id).map(|known| Call { repeats: known.repeats.saturating_add(1), ..known });
-        let mut call = known.unwrap_or_else(|| self.describe(row, site));
-        if passes && !std::mem::replace(&mut call.is_counted, true) {
+    fn add_call(&mut self, Progress { label: call, is_first_to_pass, times_ns }: Progress<Call<'a>>, row: &Row) {
+        if is_first_to_pass {
             self.update(&call, Durations::count);
         }
-        self.open.insert(id, call);
-        if self.open.len() > MAX_OPEN {
-            self.open.pop_first();
-        }
-    }
-
-    fn leave(&mut self, id: u64, row: &Row, site: &Site, passes: bool) {
-        let mut call = self.open.remove(&id).unwrap_or_else(|| self.describe(row, site));
-        if passes && !std::mem::replace(&mut call.is_counted, true) {
-            self.update(&call, Durations::count);
-        }
-        if let Some(repeats) = call.repeats.checked_sub(1) {
-            self.open.insert(id, Call { repeats, ..call });
-            return;
-        }
-        let Some(ns) = row.duration_ns() else { return };
-        if let Some(payer) = call.payer.and_then(|id| self.open.get_mut(&id)) {
-            payer.children_ns = payer.children_ns.saturating_add(ns);
-        }
-        if call.is_counted {
-            self.update(&call, |it| it.add(ns, ns.saturating_sub(call.children_ns), row.overhead_ns().unwrap_or(0)));
+        if let Some((ns, self_ns)) = times_ns {
+            self.update(&call, |it| it.add(ns, self_ns, row.overhead_ns().unwrap_or(0)));
         }
     }
 

@@ -7,9 +7,10 @@ use serde_json::json;
 use super::histogram::integer;
 use super::{CallStats, Histogram, Stats};
 use crate::error::Result;
-use crate::report::columns::{self, Align, Align::*};
-use crate::report::json::{self, Shown};
-use crate::report::table;
+use crate::report::render::columns;
+use crate::report::render::columns::Align::{self, *};
+use crate::report::render::json::{self, Shown};
+use crate::report::render::table;
 use crate::units;
 
 const BAR_WIDTH: usize = 30;

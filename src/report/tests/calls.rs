@@ -1,7 +1,7 @@
 use super::written;
-use crate::recording::fixture::Fixture;
+use crate::recording::fixture::{self, Fixture};
 use crate::recording::{Detail, Header, Phase, Recording, Row};
-use crate::report::{CallTree, Filter};
+use crate::report::{CallTree, Filter, Format};
 
 /// Name, vCPU, the number of the parent, and the times of enter and return. Calls are numbered from 1.
 type Call = (&'static str, u32, Option<u64>, u64, Option<u64>);
@@ -86,6 +86,13 @@ fn self_time_leaves_out_callees_even_if_they_are_filtered_or_never_return() {
     let edges: Vec<_> = stats.edges.iter().map(|(from, to, it)| (from.as_str(), to.as_str(), it.total_ns)).collect();
     assert_eq!(edges, [("main", "parse", 300), ("throw", "read", 70), ("parse", "read", 50), ("main", "throw", 0)]);
     assert_eq!(recording.stats(&Filter::new().at("main")).unwrap().functions, stats.functions[..1]);
+}
+
+#[test]
+fn a_call_whose_enter_is_gone_has_the_same_self_time() {
+    let later = fixture::export(&recording(PROGRAM), &Filter::new().seq(2..), Format::Gflow);
+    let stats = fixture::open(&later).unwrap().stats(&Filter::new().at("main")).unwrap();
+    assert_eq!([stats.functions[0].1.count, stats.functions[0].1.self_ns], [1, 900 - 300 - 70]);
 }
 
 #[test]

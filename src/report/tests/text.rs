@@ -3,7 +3,8 @@ use unicode_width::UnicodeWidthStr;
 use super::written;
 use crate::recording::fixture::{Fixture, export};
 use crate::recording::{Detail, Header, Phase, Recording, Row};
-use crate::report::{CallTree, Filter, Format, info, table};
+use crate::report::render::table;
+use crate::report::{CallTree, Filter, Format, info};
 use crate::value::Value;
 
 /// One call of `name`, by a probe of that name, with each of `values` captured.
@@ -30,8 +31,8 @@ fn no_output_carries_a_control_character() {
         json,
         table(&recording, 200),
         written(|out| recording.export_to(&all, Format::Csv, out)),
-        written(|out| info::summary(&recording, 9, None, out)),
-        written(|out| info::json(&recording, out)),
+        written(|out| info::summary::write(&recording, 9, None, out)),
+        written(|out| info::json::write(&recording, out)),
         written(|out| CallTree::default().write(&recording, out)),
         written(|out| recording.stats(&all)?.write_tables(9, None, out)),
         written(|out| recording.histogram(&all, "probe")?.write_table("probe", 9, None, out)),
@@ -73,7 +74,7 @@ fn the_summary_lists_the_busiest_of_many_probes() {
             fixture.counted(site, number.saturating_sub(4995));
         }
     }
-    let summary = written(|out| info::summary(&fixture.finish(), 2, Some(80), out));
+    let summary = written(|out| info::summary::write(&fixture.finish(), 2, Some(80), out));
     let lines: Vec<_> = summary.lines().collect();
     assert!(lines.len() == 5 && lines[2].starts_with("p4999 ") && lines[3].starts_with("p4998 "), "{summary}");
     assert!(

@@ -149,9 +149,9 @@ fn nonsense_under_valid_checksums_is_an_error_and_never_a_panic() {
         });
         let read = open(&bytes).and_then(|recording| {
             let (filter, out) = (Filter::new(), &mut Vec::new());
-            crate::report::info::header(&recording, out)?;
-            crate::report::info::summary(&recording, 2, Some(80), out)?;
-            crate::report::crash::write(&recording, Some(80), out)?;
+            crate::report::info::write_facts(&recording, out)?;
+            crate::report::info::summary::write(&recording, 2, Some(80), out)?;
+            crate::report::info::crash::write(&recording, Some(80), out)?;
             recording.export_to(&filter, Format::Csv, out)?;
             recording.stats(&filter)?.write_tables(9, Some(80), out)?;
             CallTree::new(filter.clone()).write(&recording, out)?;

@@ -8,10 +8,12 @@ use serde::Serialize;
 use crate::error::Result;
 use crate::recording::{Record, Recording};
 use crate::report::hits::Arrivals;
+use crate::report::info::{self, crash};
 use crate::report::names::Overloads;
 use crate::report::owner::Owner;
 use crate::report::profile::Weight;
-use crate::report::{Filter, FlowGraph, crash, info, spans, table};
+use crate::report::render::table;
+use crate::report::{Filter, FlowGraph, spans};
 use crate::text::{self, printable};
 use crate::value::Value;
 
@@ -132,7 +134,7 @@ impl Page {
         crash::write(recording, None, &mut crash)?;
         Ok(Self {
             name: shown(&recording.name),
-            ending: info::ending(recording),
+            ending: info::summary::ending(recording),
             facts: info::facts(recording).iter().map(|(key, value)| [shown(key), shown(value)]).collect(),
             crash: String::from_utf8_lossy(&crash).into(),
             accounts: accounts.collect(),

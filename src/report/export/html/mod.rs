@@ -6,7 +6,8 @@ use std::io::Write;
 
 use crate::error::Result;
 use crate::recording::Recording;
-use crate::report::{Filter, json};
+use crate::report::Filter;
+use crate::report::render::json;
 
 const PAGE: &str = include_str!("page.html");
 const STYLE: &str = include_str!("page.css");

@@ -12,11 +12,13 @@ use parquet::file::writer::SerializedFileWriter;
 use parquet::schema::types::Type;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use self::column::{Column, Kind, Kind::*};
+use self::column::Column;
+use self::column::Kind::{self, *};
 use crate::error::{Error, Result, bail};
 use crate::recording::{Cursor, Record, Recording};
-use crate::report::matcher::Matcher;
-use crate::report::{Filter, table};
+use crate::report::Filter;
+use crate::report::filter::Matcher;
+use crate::report::render::table;
 use crate::value::Value;
 
 /// About how much memory a row group takes while it is gathered.

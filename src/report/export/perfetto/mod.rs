@@ -11,9 +11,10 @@ use rustc_hash::FxHashMap;
 use self::proto::Message;
 use crate::error::Result;
 use crate::recording::{Phase, Record, Recording};
+use crate::report::Filter;
 use crate::report::owner::Owner;
+use crate::report::render::table;
 use crate::report::spans::{self, Piece};
-use crate::report::{Filter, table};
 use crate::value::Value;
 
 const TRACE_PACKET: u64 = 1;

@@ -81,12 +81,12 @@ impl Table {
 }
 
 /// `name=value` for each captured value, safe for a terminal.
-pub(super) fn values(record: &Record) -> impl Iterator<Item = String> {
+pub(in crate::report) fn values(record: &Record) -> impl Iterator<Item = String> {
     record.arguments().map(|argument| format!("{}={}", text::printable(argument.name), argument.value.quoted()))
 }
 
 /// The symbol, or the address where there is none.
-pub(super) fn position(record: &Record) -> String {
+pub(in crate::report) fn position(record: &Record) -> String {
     match record.symbol() {
         Some(symbol) => text::printable(symbol).into(),
         None => unnamed(record.phase(), record.addr()),
@@ -94,27 +94,27 @@ pub(super) fn position(record: &Record) -> String {
 }
 
 /// The function, or the address where there is none.
-pub(super) fn function(record: &Record) -> String {
+pub(in crate::report) fn function(record: &Record) -> String {
     record.function().map_or_else(|| record.addr().to_string(), Into::into)
 }
 
 /// `heap.c:42`, with the whole path.
-pub(super) fn source(record: &Record) -> Option<String> {
+pub(in crate::report) fn source(record: &Record) -> Option<String> {
     Some(format!("{}:{}", record.file()?, record.line()?))
 }
 
 /// What stands for a place without a symbol. A marker from outside the guest has no address either.
-pub(super) fn unnamed(phase: Phase, addr: VirtAddr) -> String {
+pub(in crate::report) fn unnamed(phase: Phase, addr: VirtAddr) -> String {
     if phase == Phase::Marker && addr.0 == 0 { "(host)".into() } else { addr.to_string() }
 }
 
 /// A frame's symbol, or its address where there is none.
-pub(super) fn symbol(frame: StackFrame) -> String {
+pub(in crate::report) fn symbol(frame: StackFrame) -> String {
     frame.symbol.map_or_else(|| frame.addr.to_string(), Into::into)
 }
 
 /// That with its source position.
-pub(super) fn frame(frame: StackFrame) -> String {
+pub(in crate::report) fn frame(frame: StackFrame) -> String {
     let source = frame.file.zip(frame.line).map(|(file, line)| format!(" {file}:{line}")).unwrap_or_default();
     text::printable(&format!("{}{source}{}", symbol(frame), if frame.inlined { " (inlined)" } else { "" })).into()
 }

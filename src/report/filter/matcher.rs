@@ -5,29 +5,29 @@ use std::ops::RangeInclusive;
 use rustc_hash::FxHashSet;
 use wildmatch::WildMatch;
 
-use super::filter::{self, Filter};
-use super::names::{self, SourceLine, is_named};
-use super::query::Query;
+use super::{Criterion, Filter, Query};
+use crate::addr::VirtAddr;
 use crate::error::{Result, bail};
 use crate::recording::{Catalog, Entry, Phase, PlaceId, ProbeId, Recording, Selection, Site, Summary};
+use crate::report::names::{self, SourceLine, is_named};
 use crate::{text, units};
 
-pub(super) struct Matcher<'a> {
+pub(in crate::report) struct Matcher<'a> {
     tests: Vec<Test<'a>>,
     any: bool,
     invert: bool,
 }
 
-type Span = RangeInclusive<u64>;
+type Bounds = RangeInclusive<u64>;
 
 enum Test<'a> {
-    Seq(Span),
-    Time(Span),
+    Seq(Bounds),
+    Time(Bounds),
     /// Several, since static functions may share a name.
-    Addr(Vec<Span>),
+    Addr(Vec<Bounds>),
     /// The places on a line of source, and its addresses in the branch trace.
-    Line(FxHashSet<PlaceId>, Vec<Span>),
-    Vcpu(Span),
+    Line(FxHashSet<PlaceId>, Vec<Bounds>),
+    Vcpu(Bounds),
     Probe(FxHashSet<ProbeId>),
     Phase(Phase),
     Condition(Query<'a>),
@@ -38,19 +38,19 @@ impl<'a> Matcher<'a> {
         let catalog = &recording.catalog;
         let tests = filter.tests.iter().cloned().map(|test| {
             Ok(match test {
-                filter::Test::Seq(span) => Test::Seq(span),
-                filter::Test::Time(span) => Test::Time(span),
-                filter::Test::Addr(span) => Test::Addr(vec![span]),
-                filter::Test::Vcpu(span) => Test::Vcpu(span),
-                filter::Test::At(place) => match SourceLine::parse(&place).filter(|_| split_range(&place).is_none()) {
+                Criterion::Seq(range) => Test::Seq(range),
+                Criterion::Time(range) => Test::Time(range),
+                Criterion::Addr(range) => Test::Addr(vec![range]),
+                Criterion::Vcpu(range) => Test::Vcpu(range),
+                Criterion::At(place) => match SourceLine::parse(&place).filter(|_| split_range(&place).is_none()) {
                     Some(line) => {
                         Test::Line(line.places(catalog)?.into_iter().map(|(id, _)| id).collect(), line.traced(catalog))
                     }
                     None => Test::Addr(addresses(catalog, &place)?),
                 },
-                filter::Test::Probe(glob) => Test::Probe(probes(recording, &glob)?),
-                filter::Test::Phase(phase) => Test::Phase(phase),
-                filter::Test::Condition(text) => Test::Condition(Query::new(catalog, &text)?),
+                Criterion::Probe(glob) => Test::Probe(probes(recording, &glob)?),
+                Criterion::Phase(phase) => Test::Phase(phase),
+                Criterion::Condition(text) => Test::Condition(Query::new(catalog, &text)?),
             })
         });
         let any = filter.any && !filter.tests.is_empty();
@@ -71,25 +71,25 @@ impl<'a> Matcher<'a> {
     }
 
     /// Whether an item of the branch trace passes. The tests that are about records leave it in.
-    pub fn includes_item(&self, vcpu: u32, time_ns: u64, addr: crate::VirtAddr) -> bool {
+    pub fn includes_item(&self, vcpu: u32, time_ns: u64, addr: VirtAddr) -> bool {
         let verdict = self.decide(|test| match test {
-            Test::Time(span) => Some(span.contains(&time_ns)),
-            Test::Addr(spans) | Test::Line(_, spans) => Some(spans.iter().any(|span| span.contains(&addr.0))),
-            Test::Vcpu(span) => Some(span.contains(&vcpu.into())),
+            Test::Time(range) => Some(range.contains(&time_ns)),
+            Test::Addr(ranges) | Test::Line(_, ranges) => Some(ranges.iter().any(|range| range.contains(&addr.0))),
+            Test::Vcpu(range) => Some(range.contains(&vcpu.into())),
             _ => None,
         });
         verdict != Some(false)
     }
 
     pub fn may_include_vcpu(&self, vcpu: u32) -> bool {
-        self.decide(|test| if let Test::Vcpu(span) = test { Some(span.contains(&vcpu.into())) } else { None })
+        self.decide(|test| if let Test::Vcpu(range) = test { Some(range.contains(&vcpu.into())) } else { None })
             != Some(false)
     }
 
     /// Whether hits that have no record pass. `None` if that depends on more than their site.
     pub fn includes_site(&self, site: &Site) -> Option<bool> {
         self.decide(|test| match test {
-            Test::Addr(spans) => Some(spans.iter().any(|span| span.contains(&site.addr.0))),
+            Test::Addr(ranges) => Some(ranges.iter().any(|range| range.contains(&site.addr.0))),
             Test::Line(places, _) => Some(site.place.is_some_and(|place| places.contains(&place))),
             Test::Probe(probes) => Some(probes.contains(&site.probe)),
             Test::Phase(phase) => Some(*phase == site.phase),
@@ -104,25 +104,27 @@ fn unanimous(mut outcomes: impl Iterator<Item = bool>) -> Option<bool> {
     outcomes.all(|outcome| outcome == first).then_some(first)
 }
 
-/// Whether `span` holds all or none of the numbers from `least` to `greatest`.
-fn covers(span: &Span, (least, greatest): (u64, u64)) -> Option<bool> {
-    if greatest < *span.start() || least > *span.end() {
+/// Whether `range` holds all or none of the numbers from `least` to `greatest`.
+fn covers(range: &Bounds, (least, greatest): (u64, u64)) -> Option<bool> {
+    if greatest < *range.start() || least > *range.end() {
         return Some(false);
     }
-    (span.contains(&least) && span.contains(&greatest)).then_some(true)
+    (range.contains(&least) && range.contains(&greatest)).then_some(true)
 }
 
 impl Selection for Matcher<'_> {
     fn may_be_in(&self, summary: &Summary) -> bool {
         let bits = |mask: u64| (0..64u64).filter(move |bit| mask >> bit & 1 == 1);
         let verdict = self.decide(|test| match test {
-            Test::Seq(span) => covers(span, summary.seq),
-            Test::Time(span) => covers(span, summary.time_ns),
-            Test::Addr(spans) => {
-                spans.iter().map(|span| covers(span, summary.addr)).find(|it| *it != Some(false)).unwrap_or(Some(false))
-            }
+            Test::Seq(range) => covers(range, summary.seq),
+            Test::Time(range) => covers(range, summary.time_ns),
+            Test::Addr(ranges) => ranges
+                .iter()
+                .map(|range| covers(range, summary.addr))
+                .find(|it| *it != Some(false))
+                .unwrap_or(Some(false)),
             Test::Vcpu(_) if summary.vcpus >> 63 == 1 => None,
-            Test::Vcpu(span) => unanimous(bits(summary.vcpus).map(|vcpu| span.contains(&vcpu))),
+            Test::Vcpu(range) => unanimous(bits(summary.vcpus).map(|vcpu| range.contains(&vcpu))),
             Test::Probe(probes) => unanimous(summary.probes.iter().map(|(probe, _)| probes.contains(probe))),
             Test::Phase(phase) => unanimous(bits(summary.phases).map(|bit| bit == *phase as u64)),
             Test::Line(..) | Test::Condition(_) => None,
@@ -133,11 +135,11 @@ impl Selection for Matcher<'_> {
     fn includes(&self, entry: &Entry, site: &Site) -> bool {
         let verdict = self.decide(|test| {
             Some(match test {
-                Test::Seq(span) => span.contains(&entry.seq),
-                Test::Time(span) => span.contains(&entry.time_ns),
-                Test::Addr(spans) => spans.iter().any(|span| span.contains(&entry.row.addr.0)),
+                Test::Seq(range) => range.contains(&entry.seq),
+                Test::Time(range) => range.contains(&entry.time_ns),
+                Test::Addr(ranges) => ranges.iter().any(|range| range.contains(&entry.row.addr.0)),
                 Test::Line(places, _) => entry.row.place.is_some_and(|place| places.contains(&place)),
-                Test::Vcpu(span) => span.contains(&entry.row.vcpu.into()),
+                Test::Vcpu(range) => range.contains(&entry.row.vcpu.into()),
                 Test::Probe(probes) => probes.contains(&site.probe),
                 Test::Phase(phase) => *phase == site.phase,
                 Test::Condition(query) => query.holds(entry, site),
@@ -163,12 +165,12 @@ fn split_range(text: &str) -> Option<(&str, &str)> {
     splits.find(|(_, last)| !last.starts_with('/'))
 }
 
-fn addresses(catalog: &Catalog, text: &str) -> Result<Vec<Span>> {
+fn addresses(catalog: &Catalog, text: &str) -> Result<Vec<Bounds>> {
     let whole = extents(catalog, text);
     let Some((first, last)) = split_range(text).filter(|_| whole.is_err()) else { return whole };
     let end = |text: &str| if text.trim().is_empty() { Ok(vec![0..=u64::MAX]) } else { extents(catalog, text) };
-    let first = end(first)?.iter().map(|span| *span.start()).min().unwrap_or(0);
-    let last = end(last)?.iter().map(|span| *span.end()).max().unwrap_or(u64::MAX);
+    let first = end(first)?.iter().map(|range| *range.start()).min().unwrap_or(0);
+    let last = end(last)?.iter().map(|range| *range.end()).max().unwrap_or(u64::MAX);
     if first > last {
         bail!("the range `{text}` is empty, since {first:#x} is above {last:#x}; put the lower end first");
     }
@@ -176,7 +178,7 @@ fn addresses(catalog: &Catalog, text: &str) -> Result<Vec<Span>> {
 }
 
 /// The addresses of a number, a line of source, a symbol, or a symbol with an offset.
-fn extents(catalog: &Catalog, text: &str) -> Result<Vec<Span>> {
+fn extents(catalog: &Catalog, text: &str) -> Result<Vec<Bounds>> {
     if let Some(addr) = units::parse_number(text) {
         return Ok(vec![addr..=addr]);
     } else if let Some(line) = SourceLine::parse(text).filter(|_| split_range(text).is_none()) {
@@ -188,13 +190,13 @@ fn extents(catalog: &Catalog, text: &str) -> Result<Vec<Span>> {
     let (name, symbols) = (name.trim(), catalog.symbols.iter());
     let spelled = names::spelled(catalog, name);
     let named = symbols.clone().filter(|(symbol, addr, _)| is_named(symbol, name) || spelled.contains(addr));
-    let spans = named.map(|(_, addr, size)| match offset {
+    let ranges = named.map(|(_, addr, size)| match offset {
         Some(offset) => (*addr + offset).0..=(*addr + offset).0,
         None => addr.0..=addr.0.saturating_add(size.saturating_sub(1)),
     });
-    let spans: Vec<_> = spans.collect();
-    if spans.is_empty() {
+    let ranges: Vec<_> = ranges.collect();
+    if ranges.is_empty() {
         bail!("`{name}` is neither an address nor a symbol{}", text::suggestion(name, symbols.map(|(name, ..)| name)));
     }
-    Ok(spans)
+    Ok(ranges)
 }

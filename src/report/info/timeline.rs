@@ -4,9 +4,9 @@ use std::io::Write;
 
 use serde_json::json;
 
-use super::json::{self, Shown};
 use crate::error::Result;
 use crate::recording::{Change, Recording, Transition};
+use crate::report::render::json::{self, Shown};
 use crate::{text, units};
 
 pub(crate) fn write(recording: &Recording, as_json: bool, out: &mut dyn Write) -> Result<()> {

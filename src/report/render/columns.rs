@@ -7,11 +7,11 @@ use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 use crate::error::Result;
 use crate::text;
 
-pub(super) const GAP: &str = "  ";
+pub(in crate::report) const GAP: &str = "  ";
 /// No name is cut shorter than this.
 const NARROWEST: usize = 8;
 /// A longer cell pushes its own line out instead of widening every line.
-pub(super) const WIDEST: usize = 100;
+pub(in crate::report) const WIDEST: usize = 100;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Align {
@@ -30,7 +30,7 @@ pub(crate) fn shorten(text: &str, width: usize) -> String {
 }
 
 /// The start of `text` that fits in `width` columns, and the rest.
-pub(super) fn split_at_width(text: &str, width: usize) -> (&str, &str) {
+pub(in crate::report) fn split_at_width(text: &str, width: usize) -> (&str, &str) {
     let mut used = 0;
     let overflow = text.char_indices().find(|(_, c)| {
         used += c.width().unwrap_or(0);
@@ -55,13 +55,13 @@ pub(crate) fn wrap(text: &str, width: Option<usize>, indent: usize, out: &mut dy
     }
 }
 
-pub(super) fn pad(text: &str, width: usize, align: Align) -> String {
+pub(in crate::report) fn pad(text: &str, width: usize, align: Align) -> String {
     let padding = " ".repeat(width.saturating_sub(text.width()));
     if align == Align::Left { format!("{text}{padding}") } else { format!("{padding}{text}") }
 }
 
 /// Narrows the widest text columns until all of them fit in `room`, as far as that can be done.
-pub(super) fn fit(widths: &mut [usize], aligns: &[Align], room: usize) {
+pub(in crate::report) fn fit(widths: &mut [usize], aligns: &[Align], room: usize) {
     while widths.iter().map(|width| width + GAP.len()).sum::<usize>() > room.saturating_add(GAP.len()) {
         let texts =
             widths.iter_mut().zip(aligns).filter(|(width, align)| **align == Align::Left && **width > NARROWEST);

@@ -1,15 +1,15 @@
 //! Expressions over records, for `--where` and `--by`.
 
-use super::names::is_named;
 use crate::error::{Error, Result};
 use crate::expr::types::Types;
 use crate::expr::{self, Binding, Env, Expr, Scope, Space};
 use crate::recording::{Catalog, Entry, FieldId, Place, Site};
+use crate::report::names::is_named;
 use crate::text;
 use crate::value::{Fault, FaultKind, Value};
 use crate::x86::Register;
 
-pub(super) struct Query<'a> {
+pub(in crate::report) struct Query<'a> {
     catalog: &'a Catalog,
     expr: Expr<Input>,
 }

@@ -22,7 +22,7 @@ impl Formatter for Escaping {
     }
 }
 
-pub(super) fn to_bytes(value: &impl Serialize) -> Result<Vec<u8>> {
+pub(in crate::report) fn to_bytes(value: &impl Serialize) -> Result<Vec<u8>> {
     let mut bytes = Vec::with_capacity(512);
     value.serialize(&mut Serializer::with_formatter(&mut bytes, Escaping)).map_err(io::Error::from)?;
     Ok(bytes)
@@ -35,7 +35,7 @@ pub(crate) fn write_line(out: &mut dyn Write, value: &impl Serialize) -> Result<
 }
 
 /// Serializes as the text that it displays.
-pub(super) struct Shown<T>(pub T);
+pub(in crate::report) struct Shown<T>(pub T);
 
 impl<T: std::fmt::Display> Serialize for Shown<T> {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {

@@ -3,11 +3,12 @@
 use std::collections::VecDeque;
 use std::io::Write;
 
-use super::{Filter, table};
 use crate::addr::VirtAddr;
 use crate::error::Result;
 use crate::pt::{BranchTrace, Event, Kind, Seek};
 use crate::recording::{Crash, Record, Recording};
+use crate::report::Filter;
+use crate::report::render::table;
 use crate::text::{printable, printable_lines};
 
 const LAST_RECORDS: usize = 10;

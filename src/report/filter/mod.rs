@@ -1,8 +1,12 @@
 //! Choosing records.
 
+mod matcher;
+mod query;
+
 use std::ops::{Bound, RangeBounds, RangeInclusive};
 
-use super::matcher::Matcher;
+pub(super) use self::matcher::Matcher;
+pub(super) use self::query::Query;
 use crate::error::Result;
 use crate::recording::{Cursor, Phase, Record, Recording, Summary};
 
@@ -16,13 +20,13 @@ use crate::recording::{Cursor, Phase, Record, Recording, Summary};
 #[derive(Debug, Clone, Default)]
 #[must_use]
 pub struct Filter {
-    pub(super) tests: Vec<Test>,
-    pub(super) any: bool,
-    pub(super) invert: bool,
+    tests: Vec<Criterion>,
+    any: bool,
+    invert: bool,
 }
 
 #[derive(Debug, Clone)]
-pub(super) enum Test {
+enum Criterion {
     Seq(RangeInclusive<u64>),
     Time(RangeInclusive<u64>),
     Addr(RangeInclusive<u64>),
@@ -48,10 +52,11 @@ fn inclusive<T: Copy + Into<u64>>(range: impl RangeBounds<T>) -> RangeInclusive<
 impl Filter {
     /// False only if a segment lies outside the filter's ranges of seq and time.
     pub(crate) fn may_reach(&self, summary: &Summary) -> bool {
-        let meets = |span: &RangeInclusive<u64>, (least, greatest)| *span.start() <= greatest && least <= *span.end();
-        let may_pass = |test: &Test| match test {
-            Test::Seq(span) => meets(span, summary.seq),
-            Test::Time(span) => meets(span, summary.time_ns),
+        let meets =
+            |range: &RangeInclusive<u64>, (least, greatest)| *range.start() <= greatest && least <= *range.end();
+        let may_pass = |test: &Criterion| match test {
+            Criterion::Seq(range) => meets(range, summary.seq),
+            Criterion::Time(range) => meets(range, summary.time_ns),
             _ => true,
         };
         self.any || self.invert || self.tests.iter().all(may_pass)
@@ -62,51 +67,51 @@ impl Filter {
         Self::default()
     }
 
-    fn with(mut self, test: Test) -> Self {
+    fn with(mut self, test: Criterion) -> Self {
         self.tests.push(test);
         self
     }
 
     /// Tests the record's number.
     pub fn seq(self, range: impl RangeBounds<u64>) -> Self {
-        self.with(Test::Seq(inclusive(range)))
+        self.with(Criterion::Seq(inclusive(range)))
     }
 
     /// Tests the nanoseconds since the guest started.
     pub fn time_ns(self, range: impl RangeBounds<u64>) -> Self {
-        self.with(Test::Time(inclusive(range)))
+        self.with(Criterion::Time(inclusive(range)))
     }
 
     /// Tests the address.
     pub fn addr(self, range: impl RangeBounds<u64>) -> Self {
-        self.with(Test::Addr(inclusive(range)))
+        self.with(Criterion::Addr(inclusive(range)))
     }
 
     /// Tests the address against `0x1000`, `f`, `f+0x12`, `heap.c:42`, or a range `A..B` of those.
     ///
     /// A symbol covers its whole size, and may be mangled or a C++ signature.
     pub fn at(self, place: impl Into<String>) -> Self {
-        self.with(Test::At(place.into()))
+        self.with(Criterion::At(place.into()))
     }
 
     /// Tests the vCPU.
     pub fn vcpu(self, range: impl RangeBounds<u32>) -> Self {
-        self.with(Test::Vcpu(inclusive(range)))
+        self.with(Criterion::Vcpu(inclusive(range)))
     }
 
     /// Tests the probe's name against a pattern with `*` and `?`.
     pub fn probe(self, glob: impl Into<String>) -> Self {
-        self.with(Test::Probe(glob.into()))
+        self.with(Criterion::Probe(glob.into()))
     }
 
     /// Tests the phase.
     pub fn phase(self, phase: Phase) -> Self {
-        self.with(Test::Phase(phase))
+        self.with(Criterion::Phase(phase))
     }
 
     /// Tests an expression over the record's fields and values. Comparing a value that it lacks gives false.
     pub fn condition(self, expression: impl Into<String>) -> Self {
-        self.with(Test::Condition(expression.into()))
+        self.with(Criterion::Condition(expression.into()))
     }
 
     /// Makes one passed test enough.

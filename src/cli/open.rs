@@ -1,0 +1,44 @@
+//! Opening the recording that a command is given.
+
+use std::path::Path;
+
+use super::{print, progress};
+use crate::error::Result;
+use crate::recording::{Phase, Recording};
+use crate::report::Filter;
+
+/// Opens a recording and passes its warnings on.
+pub(super) fn whole(path: &Path) -> Result<Recording> {
+    for_filter(path, &Filter::new())
+}
+
+/// The same, but quick for a narrow range, since damage outside the range goes unnoticed.
+pub(super) fn for_filter(path: &Path, filter: &Filter) -> Result<Recording> {
+    let mut recording = Recording::open_as(path, false, &|summary| filter.may_reach(summary))?;
+    print::warnings(&recording);
+    recording.progress = progress::show;
+    Ok(recording)
+}
+
+/// For a command that sums up records. In a run without probes, those of the branch trace stand in.
+pub(super) fn for_records(path: &Path) -> Result<Recording> {
+    let recording = whole(path)?;
+    if recording.has_branch_trace() && recording.accounts().is_empty() { replayed(recording) } else { Ok(recording) }
+}
+
+/// For a command about calls or blocks. Where no probe records any, those of the branch trace stand in.
+pub(super) fn for_calls(path: &Path) -> Result<Recording> {
+    let recording = whole(path)?;
+    if !recording.has_branch_trace() || recording.catalog.sites.values().any(|site| site.phase == Phase::Enter) {
+        return Ok(recording);
+    } else if !recording.accounts().is_empty() {
+        print::say("no probe records calls or blocks, so these come from the branch trace");
+    }
+    replayed(recording)
+}
+
+fn replayed(recording: Recording) -> Result<Recording> {
+    let mut records = recording.branch_trace()?.to_records()?;
+    (records.name, records.progress) = (recording.name, recording.progress);
+    Ok(records)
+}

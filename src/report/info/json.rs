@@ -1,0 +1,129 @@
+//! All that `info` says, as one JSON object.
+
+use std::io::Write;
+
+use serde::Serialize;
+use serde_json::{Map, json};
+
+use crate::addr::VirtAddr;
+use crate::error::Result;
+use crate::pt::{BranchTrace, Counts, Stream};
+use crate::recording::{Account, Crash, Phase, Recording};
+use crate::report::render::json::{self, Shown};
+
+#[derive(Serialize)]
+struct SiteJson<'a> {
+    addr: Shown<VirtAddr>,
+    symbol: Option<&'a str>,
+    phase: Shown<Phase>,
+    hits: u64,
+    armed: bool,
+}
+
+/// `rest` with one more key, whose many values never become a tree in memory.
+#[derive(Serialize)]
+struct AccountJson<'a> {
+    #[serde(flatten)]
+    rest: serde_json::Value,
+    site_hits: Vec<SiteJson<'a>>,
+}
+
+#[derive(Serialize)]
+struct InfoJson<'a> {
+    #[serde(flatten)]
+    rest: serde_json::Value,
+    probes: Vec<AccountJson<'a>>,
+}
+
+pub(crate) fn write(recording: &Recording, out: &mut dyn Write) -> Result<()> {
+    let end = recording.end().map(|end| {
+        let mut object = json!({"reason": Shown(end.reason), "code": end.code});
+        if let Some(crash) = &end.crash {
+            object["crash"] = crash_json(crash);
+        }
+        object
+    });
+    let rest = json!({
+        "complete": recording.is_complete(),
+        "end": end,
+        "records": recording.record_count(),
+        "warnings": recording.warnings(),
+        "notes": recording.notes(),
+        "header": header_json(recording),
+        "streams": Vec::from_iter(recording.branch_trace().iter().flat_map(BranchTrace::streams).map(stream_json)),
+    });
+    json::write_line(out, &InfoJson { rest, probes: recording.accounts().iter().map(account_json).collect() })
+}
+
+fn header_json(recording: &Recording) -> serde_json::Value {
+    let header = &recording.header;
+    let images = recording.images().iter().map(
+        |image| json!({"name": image.name, "build_id": image.build_id, "base": Shown(image.base), "size": image.size}),
+    );
+    json!({
+        "run_id": recording.run_id(),
+        "command_line": header.command_line,
+        "probe_file": header.probe_file.as_ref().map(|(path, text)| json!({"path": path, "text": text})),
+        "started_unix_ns": Shown(header.started_unix_ns),
+        "cpus": header.cpus,
+        "memory": header.memory,
+        "properties": header.properties.iter().map(|(key, value)| (key.clone(), json!(value))).collect::<Map<_, _>>(),
+        "images": images.collect::<Vec<_>>(),
+        "exit_cost_ns": header.exit_cost_ns,
+    })
+}
+
+fn stream_json(stream: Stream<'_>) -> serde_json::Value {
+    let Counts { instructions, events, errors } = stream.counts();
+    json!({
+        "vcpu": stream.vcpu(),
+        "source": stream.source(),
+        "size": stream.size(),
+        "evicted": stream.evicted(),
+        "items": instructions + events + errors,
+        "instructions": instructions,
+        "events": events,
+        "errors": errors,
+    })
+}
+
+fn crash_json(crash: &Crash) -> serde_json::Value {
+    let registers = crash.registers.iter().map(|(name, value)| (name.clone(), json!(format!("{value:#x}"))));
+    json!({
+        "cause": crash.cause,
+        "vcpu": crash.vcpu,
+        "addr": Shown(crash.addr),
+        "symbol": crash.symbol,
+        "location": crash.location,
+        "registers": registers.collect::<Map<_, _>>(),
+        "disassembly": crash.disassembly,
+        "stack": crash.stack,
+        "advice": crash.advice,
+    })
+}
+
+fn account_json(account: &Account) -> AccountJson<'_> {
+    let rest = json!({
+        "name": account.name,
+        "module": account.module,
+        "when": account.when,
+        "mechanism": account.mechanism,
+        "sites": account.sites,
+        "armed": account.armed,
+        "hits": account.hits,
+        "recorded": account.recorded,
+        "filtered": account.filtered,
+        "evicted": account.evicted,
+        "dropped": account.dropped,
+        "condition_faults": account.condition_faults,
+        "counted": account.counted,
+    });
+    let site_hits = account.site_hits.iter().map(|site| SiteJson {
+        addr: Shown(site.addr),
+        symbol: site.symbol.as_deref(),
+        phase: Shown(site.phase),
+        hits: site.hits,
+        armed: site.armed,
+    });
+    AccountJson { rest, site_hits: site_hits.collect() }
+}
