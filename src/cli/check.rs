@@ -36,7 +36,7 @@ impl Args {
         print::to_stdout(|out| {
             if let Some(flow) = &flow {
                 writeln!(out, "branch trace:")?;
-                for range in flow.spans.iter().map(|span| &span.range) {
+                for range in flow.ranges.iter().map(|range| &range.addrs) {
                     let label = program.label(range.start).unwrap_or_default();
                     writeln!(out, "  {}..{}  {}", range.start, range.end.back(1), printable(&label))?;
                 }

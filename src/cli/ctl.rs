@@ -4,7 +4,7 @@ use std::io::Write;
 use std::path::{PathBuf, absolute};
 
 use super::print;
-use crate::config::Source;
+use crate::config::ProbeFile;
 use crate::control::{self, Reply, Request, Status};
 use crate::error::{Result, bail};
 use crate::report::render::columns::Align::*;
@@ -115,7 +115,7 @@ impl Action {
             Self::Pause => Request::Pause,
             Self::Resume => Request::Resume,
             Self::Add { file, module } => Request::Add {
-                text: Source::read(&file)?.text.clone(),
+                text: ProbeFile::read(&file)?.text.clone(),
                 module: module.unwrap_or_else(|| file.file_stem().unwrap_or_default().to_string_lossy().into()),
                 path: absolute(file)?,
             },

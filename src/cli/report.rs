@@ -55,7 +55,7 @@ enum Format {
 }
 
 /// Records on their way out, in one batch or in many.
-struct Listing {
+struct Output {
     filter: Filter,
     /// `None` only counts.
     format: Option<Format>,
@@ -73,33 +73,33 @@ impl Args {
             bail!("CSV cannot gain the columns of later probes; follow with --format jsonl");
         }
         let (filter, table) = (self.filters.into(), Table::new(print::width()));
-        let (mut listing, mut is_whole) = (Listing { filter, format, table, room, listed: 0, has_match: false }, true);
+        let (mut output, mut is_whole) = (Output { filter, format, table, room, listed: 0, has_match: false }, true);
         let outcome = print::to_stdout(|out| {
             if self.follow {
                 let recording = recording::follow(&self.recording, |batch, is_last| {
                     // Until there are records, the probes that a filter names may be yet to come.
                     if is_last || batch.record_count() > 0 {
-                        listing.write(batch, out)?;
+                        output.write(batch, out)?;
                     }
                     out.flush()?;
-                    Ok(listing.room > 0 || !listing.has_match)
+                    Ok(output.room > 0 || !output.has_match)
                 })?;
                 print::warnings(&recording);
                 is_whole = recording.is_complete();
             } else {
-                let recording = open::for_filter(&self.recording, &listing.filter)?;
+                let recording = open::for_filter(&self.recording, &output.filter)?;
                 is_whole = recording.is_complete();
-                listing.write(&recording, out)?;
+                output.write(&recording, out)?;
             }
             match format {
-                None => Ok(writeln!(out, "{}", listing.listed)?),
-                Some(Format::Table) => listing.table.finish(out),
+                None => Ok(writeln!(out, "{}", output.listed)?),
+                Some(Format::Table) => output.table.finish(out),
                 Some(_) => Ok(()),
             }
         });
         // A reader that leaves early must not turn a failure into a success.
         let is_judged = outcome.as_ref().err().is_none_or(Error::is_broken_pipe);
-        let complaint = match listing.has_match {
+        let complaint = match output.has_match {
             true if is_judged && self.fail_if_any => "a record matches, and --fail-if-any allows none",
             false if is_judged && self.fail_if_none => "no record matches, and --fail-if-none asks for one",
             false if is_judged && self.fail_if_any && !is_whole => {
@@ -112,7 +112,7 @@ impl Args {
     }
 }
 
-impl Listing {
+impl Output {
     fn write(&mut self, recording: &Recording, out: &mut dyn Write) -> Result<()> {
         let mut count = 0;
         if let Some(format) = self.format {

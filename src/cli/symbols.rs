@@ -7,7 +7,7 @@ use super::setup::Image;
 use crate::error::{Result, bail};
 use crate::report::render::columns;
 use crate::report::render::columns::Align::*;
-use crate::symbols::{Kind, Program};
+use crate::symbols::{Program, SymbolKind};
 use crate::text;
 
 const EXAMPLES: &str = "Examples:
@@ -43,9 +43,9 @@ impl Args {
         }
         let rows = symbols.into_iter().map(|symbol| {
             let kind = match symbol.kind {
-                Kind::Function => "function",
-                Kind::Label => "label",
-                Kind::Data => "data",
+                SymbolKind::Function => "function",
+                SymbolKind::Label => "label",
+                SymbolKind::Data => "data",
             };
             let source = program.short_source(symbol.addr).unwrap_or_default();
             [symbol.addr.to_string(), symbol.size.to_string(), kind.into(), source, program.declaration(symbol)]

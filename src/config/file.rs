@@ -6,7 +6,7 @@ use std::time::Duration;
 use toml::de::{DeTable, DeValue};
 
 use super::table::{Entry, entries};
-use super::{Config, CpuMode, DEFAULT_MODULE, Guest, MAX_STACK, Mechanism, Module, Probe, Ring, Source, Text, When};
+use super::{Config, CpuMode, DEFAULT_MODULE, Guest, MAX_STACK, Mechanism, Module, Probe, ProbeFile, Ring, Text, When};
 use crate::addr::PhysAddr;
 use crate::error::{Error, Result};
 use crate::{text, units};
@@ -36,7 +36,7 @@ pub(super) const PROBE_KEYS: &[&str] = &[
     "count_only", "once", "module", "flow",
 ];
 
-pub(super) fn parse(source: Arc<Source>) -> Result<Config> {
+pub(super) fn parse(source: Arc<ProbeFile>) -> Result<Config> {
     let root = DeTable::parse(&source.text).map_err(|error| syntax_error(&source, &error))?;
     let mut config =
         Config { source: Some(source.clone()), modules: vec![Module::new(DEFAULT_MODULE)], ..Config::default() };
@@ -64,7 +64,7 @@ pub(super) fn parse(source: Arc<Source>) -> Result<Config> {
 }
 
 /// TOML's own complaint, unless it is about a number that is fine everywhere else.
-fn syntax_error(source: &Source, error: &toml::de::Error) -> Error {
+fn syntax_error(source: &ProbeFile, error: &toml::de::Error) -> Error {
     let span = error.span().unwrap_or(0..0);
     let (before, after) = source.text.split_at_checked(span.start).unwrap_or_default();
     let is_part = |c: char| c.is_ascii_alphanumeric() || c == '_';

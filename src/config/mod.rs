@@ -15,7 +15,7 @@ use std::sync::Arc;
 pub use flow::Flow;
 pub use guest::{CpuMode, Guest, Ring};
 pub use probe::{Mechanism, Module, Probe, When};
-pub(crate) use source::{Source, Text};
+pub(crate) use source::{ProbeFile, Text};
 pub(crate) use table::choose;
 
 use crate::error::Result;
@@ -38,7 +38,7 @@ pub struct Config {
     pub sample_rate: Option<u32>,
     /// The branch trace to record, if any.
     pub flow: Option<Flow>,
-    pub(crate) source: Option<Arc<Source>>,
+    pub(crate) source: Option<Arc<ProbeFile>>,
 }
 
 impl Config {
@@ -49,12 +49,12 @@ impl Config {
 
     /// Reads a probe file.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
-        file::parse(Source::read(path.as_ref())?)
+        file::parse(ProbeFile::read(path.as_ref())?)
     }
 
     /// Parses the text of a probe file. Messages name `path`, and paths in the text are relative to it.
     pub fn parse(text: &str, path: impl AsRef<Path>) -> Result<Self> {
-        file::parse(Source::new(path.as_ref(), text))
+        file::parse(ProbeFile::new(path.as_ref(), text))
     }
 
     /// The files that a run reads, and so must not overwrite.

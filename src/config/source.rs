@@ -13,12 +13,12 @@ const MAX_FILE: u64 = 16 << 20;
 
 /// A probe file.
 #[derive(Debug)]
-pub(crate) struct Source {
+pub(crate) struct ProbeFile {
     pub path: PathBuf,
     pub text: String,
 }
 
-impl Source {
+impl ProbeFile {
     pub fn new(path: &Path, text: &str) -> Arc<Self> {
         Arc::new(Self { path: path.into(), text: text.trim_start_matches('\u{feff}').into() })
     }
@@ -66,7 +66,7 @@ fn excerpt(line: &str, start: usize, length: usize, label: &str) -> String {
 pub(crate) struct Text {
     pub text: String,
     /// Where its TOML value stands, quotes included.
-    origin: Option<(Arc<Source>, Range<usize>)>,
+    origin: Option<(Arc<ProbeFile>, Range<usize>)>,
 }
 
 impl Text {
@@ -74,7 +74,7 @@ impl Text {
         Self { text: text.into().trim().into(), origin: None }
     }
 
-    pub(super) fn written(text: &str, source: &Arc<Source>, span: Range<usize>) -> Self {
+    pub(super) fn written(text: &str, source: &Arc<ProbeFile>, span: Range<usize>) -> Self {
         Self { origin: Some((source.clone(), span)), ..Self::new(text) }
     }
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use super::{Source, Text};
+use super::{ProbeFile, Text};
 use crate::error::{Error, Result, bail};
 use crate::{text, units};
 
@@ -26,11 +26,11 @@ pub(super) struct Entry<'a> {
     pub key: &'a str,
     key_span: Range<usize>,
     value: &'a Spanned<DeValue<'a>>,
-    source: &'a Arc<Source>,
+    source: &'a Arc<ProbeFile>,
 }
 
 /// The entries of `table`, in the file's order.
-pub(super) fn entries<'a>(table: &'a DeTable<'a>, source: &'a Arc<Source>) -> Vec<Entry<'a>> {
+pub(super) fn entries<'a>(table: &'a DeTable<'a>, source: &'a Arc<ProbeFile>) -> Vec<Entry<'a>> {
     let mut entries = Vec::from_iter(table.iter().map(|(key, value)| Entry {
         key: key.get_ref(),
         key_span: key.span(),

@@ -1,10 +1,11 @@
 //! Resolving names and types, so that every mistake shows before the guest boots.
 
+use super::binding::{Binding, Compiled, finish, value};
 use super::syntax::{self, Form, Node};
-use super::types::{Shape, TypeId, Types, members};
+use super::types::{Shape, Types, members};
 use super::{Binary, DEFAULT_STRING, Expr, Int, MAX_CAPTURE, Mistake, Space};
 use crate::text;
-use crate::value::{FaultKind, Value};
+use crate::value::Value;
 
 /// What the names in an expression mean.
 pub(crate) trait Scope {
@@ -24,74 +25,9 @@ pub(crate) trait Scope {
     fn types(&self) -> Option<&dyn Types>;
 }
 
-/// An expression with what is known of its type.
-#[derive(Clone)]
-pub(crate) struct Binding<I> {
-    pub expr: Expr<I>,
-    pub ty: Option<TypeId>,
-    /// `expr` gives the value's address instead of its bits.
-    pub in_memory: bool,
-}
-
-impl<I> From<Expr<I>> for Binding<I> {
-    fn from(expr: Expr<I>) -> Self {
-        Self { expr, ty: None, in_memory: false }
-    }
-}
-
-/// An expression that is ready to evaluate.
-pub(crate) struct Compiled<I> {
-    pub expr: Expr<I>,
-    pub type_name: Option<String>,
-}
-
 pub(crate) fn compile<S: Scope>(text: &str, scope: &S) -> Result<Compiled<S::Input>, Mistake> {
     let binding = Checker { text, scope }.check(&syntax::parse(text)?)?;
     Ok(finish(binding, scope.types()))
-}
-
-/// The value that a capture shows: as [`value`], but a `char *` is its string.
-pub(crate) fn finish<I>(binding: Binding<I>, types: Option<&dyn Types>) -> Compiled<I> {
-    let Some((id, types)) = binding.ty.zip(types) else {
-        return Compiled { expr: binding.expr, type_name: None };
-    };
-    let ty = types.describe(id);
-    let is_char = |id| matches!(types.describe(id).shape, Shape::Char);
-    let length = |size: u64| Expr::number(size.min(MAX_CAPTURE as u64));
-    let expr = match ty.shape {
-        Shape::Pointer(Some(target)) if is_char(target) => {
-            Expr::String(Box::new([value(binding, Some(types)), length(DEFAULT_STRING as u64)]))
-        }
-        Shape::Array(element) if binding.in_memory && is_char(element) => {
-            Expr::String(Box::new([binding.expr, length(if ty.size == 0 { DEFAULT_STRING as u64 } else { ty.size })]))
-        }
-        Shape::Array(_) | Shape::Record(_) if binding.in_memory => {
-            Expr::Bytes(Space::Virtual, Box::new([binding.expr, length(ty.size)]))
-        }
-        _ => value(binding, Some(types)),
-    };
-    Compiled { expr, type_name: Some(types.name(id)) }
-}
-
-/// The value that arithmetic sees: an array or struct in memory is its address.
-fn value<I>(binding: Binding<I>, types: Option<&dyn Types>) -> Expr<I> {
-    let Some(ty) = binding.ty.zip(types).map(|(id, types)| types.describe(id)) else { return binding.expr };
-    let is_scalar = !matches!(ty.shape, Shape::Array(_) | Shape::Record(_) | Shape::Opaque);
-    if !is_scalar && binding.in_memory {
-        return binding.expr;
-    } else if !(1..=8).contains(&ty.size) {
-        return Expr::Constant(Value::Fault(FaultKind::Unavailable.into()));
-    }
-    let bits =
-        Box::new(if binding.in_memory { Expr::Load(ty.size as usize, binding.expr.into()) } else { binding.expr });
-    let width = ty.size as u32 * 8;
-    match ty.shape {
-        Shape::Int(int) => Expr::Cast(int, bits),
-        Shape::Char => Expr::Cast(Int { bits: 8, signed: true }, bits),
-        Shape::Float => Expr::Float(width, bits),
-        Shape::Enum(int, names) => Expr::Enum(names, Expr::Cast(int, bits).into()),
-        _ => Expr::Cast(Int { bits: width, signed: false }, bits),
-    }
 }
 
 /// `u8` to `i64`, `f32` and `f64`, as a function from bits to a value, with its size in bytes.

@@ -3,6 +3,7 @@
 //! Text is parsed into a [`syntax::Node`], checked against a [`Scope`] into an [`Expr`], and evaluated in an [`Env`]. The
 //! scope and the environment decide what names mean and where registers and memory come from.
 
+mod binding;
 mod check;
 mod eval;
 mod syntax;
@@ -13,7 +14,8 @@ pub(crate) mod types;
 use std::ops::Range;
 use std::sync::Arc;
 
-pub(crate) use check::{Binding, Compiled, Scope, compile, finish};
+pub(crate) use binding::{Binding, Compiled, finish};
+pub(crate) use check::{Scope, compile};
 pub(crate) use eval::{Env, Space, read_string};
 pub(crate) use syntax::{Binary, Unary};
 

@@ -8,7 +8,7 @@ use super::plan;
 use crate::config::{CpuMode, DEFAULT_MODULE, Guest, Module, Probe, When};
 use crate::error::{Result, bail};
 use crate::image::Protocol;
-use crate::symbols::{Kind, Program, Symbol};
+use crate::symbols::{Program, Symbol, SymbolKind};
 use crate::text::printable;
 
 const PROBED: usize = 12;
@@ -92,11 +92,11 @@ fn write_guest(guest: &Guest, program: &Program, out: &mut dyn Write) -> Result<
 
 /// Functions whose calls can be traced, by address. Where there are many, those with types and then the largest win.
 fn choose<'p>(guest: &Guest, program: &'p Arc<Program>) -> Vec<&'p Symbol> {
-    let has_functions = program.symbols().iter().any(|symbol| symbol.kind == Kind::Function);
+    let has_functions = program.symbols().iter().any(|symbol| symbol.kind == SymbolKind::Function);
     let mut functions = Vec::from_iter(program.symbols().iter().filter(|symbol| {
         let name = symbol.name.as_str();
         let is_noisy = NOISY.iter().any(|noisy| name == *noisy || noisy.ends_with(':') && name.starts_with(noisy));
-        symbol.kind == if has_functions { Kind::Function } else { Kind::Label }
+        symbol.kind == if has_functions { SymbolKind::Function } else { SymbolKind::Label }
             && if program.image.protocol == Protocol::Linux { OF_LINUX.contains(&name) } else { !is_noisy }
             && !name.starts_with("__")
             && !name.contains(['.', '*', '?'])

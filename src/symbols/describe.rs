@@ -2,7 +2,7 @@
 
 use iced_x86::Instruction;
 
-use super::{Kind, Program, Symbol, demangle};
+use super::{Program, Symbol, SymbolKind, demangle};
 use crate::addr::VirtAddr;
 use crate::expr::types::Types;
 use crate::text;
@@ -10,7 +10,8 @@ use crate::text;
 impl Program {
     /// `f(int size, char *name) -> void *` as far as the types are known, else the name.
     pub fn declaration(&self, symbol: &Symbol) -> String {
-        let Some(signature) = (symbol.kind == Kind::Function).then(|| self.signature(symbol.addr)).flatten() else {
+        let Some(signature) = (symbol.kind == SymbolKind::Function).then(|| self.signature(symbol.addr)).flatten()
+        else {
             return demangle::signature(symbol.raw_name()).unwrap_or_else(|| symbol.name.clone());
         };
         let parameters = signature.parameters.iter().map(|parameter| {

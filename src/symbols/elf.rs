@@ -3,12 +3,10 @@
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
-use object::{
-    Architecture, Object, ObjectSection, ObjectSymbol, SectionFlags, SectionIndex, SymbolKind, SymbolSection, elf,
-};
+use object::{Architecture, Object, ObjectSection, ObjectSymbol, SectionFlags, SectionIndex, SymbolSection, elf};
 
 use super::dwarf::{CallFrames, Dwarf, Reader};
-use super::table::{Kind, Symbol};
+use super::table::{Symbol, SymbolKind};
 use crate::addr::VirtAddr;
 use crate::image::MAX_FILE;
 use crate::x86::Bitness;
@@ -98,23 +96,25 @@ pub(super) fn symbols(
     let mut budget = file_size as u64 * MAX_GROWTH / 64;
     let (mut symbols, mut object) = (Vec::new(), 0);
     for symbol in if file.symbol_table().is_some() { file.symbols() } else { file.dynamic_symbols() } {
-        object += u32::from(symbol.kind() == SymbolKind::File);
+        object += u32::from(symbol.kind() == object::SymbolKind::File);
         let name = symbol.name_bytes().unwrap_or_default();
         let Some(rest) = budget.checked_sub(name.len() as u64) else { break };
         budget = rest;
-        if name.is_empty() || matches!(symbol.kind(), SymbolKind::File | SymbolKind::Section | SymbolKind::Tls) {
+        if name.is_empty()
+            || matches!(symbol.kind(), object::SymbolKind::File | object::SymbolKind::Section | object::SymbolKind::Tls)
+        {
             continue;
         }
         let found = match symbol.section() {
-            SymbolSection::Absolute => Symbol::new(name, VirtAddr(symbol.address()), 0, 0, Kind::Data),
+            SymbolSection::Absolute => Symbol::new(name, VirtAddr(symbol.address()), 0, 0, SymbolKind::Data),
             SymbolSection::Section(index) => {
                 let (Ok(section), Some(shift)) = (file.section_by_index(index), shift(index)) else { continue };
                 let room = section.size().saturating_sub(symbol.address().wrapping_sub(section.address()));
                 let kind = match symbol.kind() {
-                    SymbolKind::Text => Kind::Function,
-                    SymbolKind::Data => Kind::Data,
-                    _ if room != 0 && is_code(file, &section) => Kind::Label,
-                    _ => Kind::Data,
+                    object::SymbolKind::Text => SymbolKind::Function,
+                    object::SymbolKind::Data => SymbolKind::Data,
+                    _ if room != 0 && is_code(file, &section) => SymbolKind::Label,
+                    _ => SymbolKind::Data,
                 };
                 Symbol::new(name, VirtAddr(symbol.address()) + shift, symbol.size(), room, kind)
             }

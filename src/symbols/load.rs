@@ -6,7 +6,7 @@ use std::path::Path;
 use super::code::absorb;
 use super::elf::ElfFile;
 use super::linux::Linux;
-use super::table::{Kind, Symbol, Table};
+use super::table::{Symbol, SymbolKind, Table};
 use super::{Program, nm};
 use crate::addr::VirtAddr;
 use crate::config::Guest;
@@ -98,7 +98,7 @@ impl Program {
         };
         let is_common = |prefix| count(prefix) >= 4 && count(prefix) * 100 > sample.len();
         let (wide_operand, other_operand_size) = (0x48, 0x66);
-        let has_functions = self.symbols().iter().any(|symbol| symbol.kind == Kind::Function && symbol.is_sized);
+        let has_functions = self.symbols().iter().any(|symbol| symbol.kind == SymbolKind::Function && symbol.is_sized);
         match (self.bitness, self.files.first()) {
             (Bitness::Bits64, _) => Bitness::Bits64,
             _ if is_common(wide_operand) => Bitness::Bits64,
@@ -152,10 +152,10 @@ fn text_ranges(image: &Image, files: &[ElfFile], symbols: &[Symbol]) -> Vec<Rang
     let undivided: Vec<_> =
         segments.map(|segment| segment.virt..segment.virt + segment.bytes.len() as u64).filter(is_undivided).collect();
     ranges.extend(undivided);
-    let functions = symbols.iter().filter(|symbol| symbol.kind == Kind::Function && symbol.is_sized);
+    let functions = symbols.iter().filter(|symbol| symbol.kind == SymbolKind::Function && symbol.is_sized);
     // Code that the image does not hold is known by its symbols alone.
     let arrives_later =
-        |symbol: &&Symbol| symbol.kind != Kind::Data && image::bytes_at(&image.segments, symbol.addr).is_none();
+        |symbol: &&Symbol| symbol.kind != SymbolKind::Data && image::bytes_at(&image.segments, symbol.addr).is_none();
     let later = symbols.iter().filter(|symbol| symbol.is_from_symbol_file).filter(arrives_later);
     ranges.extend(functions.chain(later).map(Symbol::range));
     ranges.retain(|range| !range.is_empty());

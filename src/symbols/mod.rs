@@ -1,43 +1,36 @@
 //! What is known about the guest's code: symbols, lines, types, flow graphs and stacks.
 
-mod abi;
 mod code;
 pub(crate) mod demangle;
 mod describe;
 mod dwarf;
 mod elf;
-mod flow;
 mod linux;
 mod load;
+mod memo;
 mod nm;
-mod prologue;
 mod signature;
 mod sites;
 mod source;
-mod spans;
-mod survey;
-mod system;
 mod table;
 #[cfg(test)]
 pub(crate) mod tests;
 mod types;
 mod unwind;
 
-use std::collections::HashMap;
-use std::hash::Hash;
 use std::ops::Range;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 
+pub(crate) use code::ranges::CodeRange;
+pub(crate) use code::survey::switches_stack;
 pub(crate) use linux::{KernelModule, Thunk};
+use memo::Memo;
 pub(crate) use signature::{Home, Signature};
 pub(crate) use sites::Want;
-pub(crate) use spans::Span;
-pub(crate) use survey::switches_stack;
-pub(crate) use table::{Kind, Symbol};
+pub(crate) use table::{Symbol, SymbolKind};
 
 use crate::addr::{PhysAddr, VirtAddr};
 use crate::image::{self, Image, Segment};
-use crate::sync::lock;
 use crate::text;
 use crate::x86::Bitness;
 
@@ -59,7 +52,7 @@ pub(crate) struct Program {
     returns: Memo<VirtAddr, bool>,
     rules: Memo<(VirtAddr, bool, u8), Option<unwind::Rule>>,
     sources: source::Sources,
-    survey: OnceLock<survey::Survey>,
+    survey: OnceLock<code::survey::Survey>,
 }
 
 impl Program {
@@ -124,35 +117,5 @@ impl Program {
     /// `f` or `f+0x12`.
     pub fn label(&self, addr: VirtAddr) -> Option<String> {
         self.containing(addr).map(|symbol| text::label(&symbol.name, addr - symbol.addr))
-    }
-}
-
-/// Answers that are costly to work out.
-struct Memo<K, V>(Mutex<HashMap<K, V, rustc_hash::FxBuildHasher>>);
-
-impl<K, V> Default for Memo<K, V> {
-    fn default() -> Self {
-        Self(Mutex::default())
-    }
-}
-
-impl<K: Hash + Eq, V: Clone> Memo<K, V> {
-    /// The guest chooses some of the keys.
-    const LIMIT: usize = 1 << 18;
-
-    fn known(&self, key: &K) -> Option<V> {
-        lock(&self.0).get(key).cloned()
-    }
-
-    fn get(&self, key: K, compute: impl FnOnce() -> V) -> V {
-        self.known(&key).unwrap_or_else(|| {
-            let value = compute();
-            let mut known = lock(&self.0);
-            if known.len() >= Self::LIMIT {
-                known.clear();
-            }
-            known.insert(key, value.clone());
-            value
-        })
     }
 }

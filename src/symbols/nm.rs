@@ -1,6 +1,6 @@
 //! The text of `nm`, `nm -S` and `System.map`.
 
-use super::table::{Kind, Symbol};
+use super::table::{Symbol, SymbolKind};
 use crate::addr::{PAGE_SIZE, VirtAddr};
 use crate::error::{Result, bail};
 use crate::image::Segment;
@@ -51,9 +51,9 @@ pub(super) fn parse(bytes: &[u8], shift: u64, segments: &[Segment]) -> Result<Ve
     let lists_sizes = lines.iter().any(|line| line.size != 0);
     let symbol = |line: &Line| {
         let kind = match line.letter {
-            'T' | 't' | 'W' | 'w' | 'i' if line.size != 0 || !lists_sizes => Kind::Function,
-            'T' | 't' | 'W' | 'w' => Kind::Label,
-            _ => Kind::Data,
+            'T' | 't' | 'W' | 'w' | 'i' if line.size != 0 || !lists_sizes => SymbolKind::Function,
+            'T' | 't' | 'W' | 'w' => SymbolKind::Label,
+            _ => SymbolKind::Data,
         };
         let is_absolute = matches!(line.letter, 'A' | 'a' | 'N');
         let addr = VirtAddr(line.addr) + if is_absolute { 0 } else { shift };

@@ -2,7 +2,7 @@
 
 use wildmatch::WildMatch;
 
-use super::{Kind, Program, Symbol};
+use super::{Program, Symbol, SymbolKind};
 use crate::addr::VirtAddr;
 use crate::config::Text;
 use crate::error::{Result, bail};
@@ -60,22 +60,22 @@ impl Program {
     fn matching(&self, name: &str, want: Want) -> Result<Vec<&Symbol>> {
         let mut found = self.named(name);
         // A static variable may share a function's name.
-        if found.iter().any(|symbol| symbol.kind != Kind::Data) {
-            found.retain(|symbol| symbol.kind != Kind::Data);
+        if found.iter().any(|symbol| symbol.kind != SymbolKind::Data) {
+            found.retain(|symbol| symbol.kind != SymbolKind::Data);
         }
         if !found.is_empty() {
             return Ok(found);
         } else if self.symbols().is_empty() {
             bail!("unknown symbol `{name}`: the image has no symbols; give them with --symbols, or write an address");
         }
-        let code = self.symbols().iter().filter(|symbol| symbol.kind != Kind::Data);
+        let code = self.symbols().iter().filter(|symbol| symbol.kind != SymbolKind::Data);
         let hint = |wrong| text::suggestion(wrong, code.clone().map(|symbol| text::printable(&symbol.name)));
         if !name.contains(['*', '?']) {
             bail!("unknown symbol `{name}`{}", hint(name));
         }
-        let has_functions = code.clone().any(|symbol| symbol.kind == Kind::Function);
+        let has_functions = code.clone().any(|symbol| symbol.kind == SymbolKind::Function);
         let is_function =
-            |symbol: &&Symbol| if has_functions { symbol.kind == Kind::Function } else { symbol.is_global };
+            |symbol: &&Symbol| if has_functions { symbol.kind == SymbolKind::Function } else { symbol.is_global };
         let glob = WildMatch::new(name);
         found.extend(code.clone().filter(is_function).filter(|symbol| {
             glob.matches(&symbol.name)
@@ -119,7 +119,9 @@ impl Program {
         let addr = self.linked(site);
         let symbol = self.containing(addr);
         let is_code = match symbol {
-            Some(symbol) if symbol.kind == Kind::Data => self.is_text(addr) && !symbol.is_sized && addr == self.entry(),
+            Some(symbol) if symbol.kind == SymbolKind::Data => {
+                self.is_text(addr) && !symbol.is_sized && addr == self.entry()
+            }
             Some(symbol) if symbol.is_from_symbol_file && symbol.addr == addr => true,
             _ => self.is_text(addr),
         };
@@ -129,7 +131,7 @@ impl Program {
                 Some(_) => bail!("{} is in data, not in code; {LATER}", self.describe(site)),
                 None => bail!("{} is outside the image; {LATER}", self.describe(site)),
             };
-        } else if self.table.at(addr).any(|symbol| symbol.kind != Kind::Data && symbol.cold_part_of().is_none()) {
+        } else if self.table.at(addr).any(|symbol| symbol.kind != SymbolKind::Data && symbol.cold_part_of().is_none()) {
             return Ok(());
         }
         if let Some(boundaries) = self.boundaries(addr).filter(|boundaries| !boundaries.contains(addr)) {

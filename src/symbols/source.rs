@@ -17,7 +17,7 @@ const MAX_LINE: usize = 1024;
 
 /// A position in the source code.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub(crate) struct Location {
+pub(crate) struct Position {
     /// In the outermost, real function.
     pub file: Option<String>,
     pub line: Option<u32>,
@@ -25,7 +25,7 @@ pub(crate) struct Location {
     pub inlined: Vec<(String, Option<String>, Option<u32>)>,
 }
 
-impl Location {
+impl Position {
     /// The file and line of the instruction itself: those of the innermost function.
     pub fn innermost(self) -> Option<(String, u32)> {
         self.inlined.into_iter().next().map_or(self.file.zip(self.line), |(_, file, line)| file.zip(line))
@@ -60,10 +60,10 @@ impl Program {
             .unwrap_or_default()
     }
 
-    pub fn locate(&self, addr: VirtAddr) -> Location {
+    pub fn locate(&self, addr: VirtAddr) -> Position {
         let mut frames = self.frames(addr);
-        let Some(Frame { file, line, .. }) = frames.pop() else { return Location::default() };
-        Location {
+        let Some(Frame { file, line, .. }) = frames.pop() else { return Position::default() };
+        Position {
             file,
             line,
             inlined: frames.into_iter().map(|frame| (frame.function, frame.file, frame.line)).collect(),

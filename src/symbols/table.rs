@@ -10,7 +10,7 @@ use crate::addr::VirtAddr;
 
 /// What a symbol stands for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Kind {
+pub(crate) enum SymbolKind {
     Function,
     /// An untyped place in code.
     Label,
@@ -24,7 +24,7 @@ pub(crate) struct Symbol {
     pub addr: VirtAddr,
     /// As stated, else up to the next symbol or the end of the section.
     pub size: u64,
-    pub kind: Kind,
+    pub kind: SymbolKind,
     /// As the linker knows it, if that differs from `name`.
     pub mangled: Option<String>,
     /// Whether `size` was stated.
@@ -37,7 +37,7 @@ pub(crate) struct Symbol {
 
 impl Symbol {
     /// A local symbol of `size` bytes, or where that is 0, of at most `room`. With neither it is just a number.
-    pub(super) fn new(raw: &[u8], addr: VirtAddr, size: u64, room: u64, kind: Kind) -> Self {
+    pub(super) fn new(raw: &[u8], addr: VirtAddr, size: u64, room: u64, kind: SymbolKind) -> Self {
         let raw = String::from_utf8_lossy(raw).into_owned();
         let (name, mangled) = match demangle::short(&raw) {
             Some(name) => (name, Some(raw)),

@@ -8,11 +8,11 @@ use crate::addr::{PAGE_SIZE, PhysAddr, VirtAddr};
 use crate::probe::live::Engine;
 use crate::pt::sideband::describe;
 use crate::recording::branches::{CodeId, Fact, SidebandEvent, SidebandRecord, Space};
-use crate::symbols::Span;
+use crate::symbols::CodeRange;
 use crate::sync::lock;
 use crate::x86::{Cpu, Memory, paging};
 
-/// Spans this near each other have only padding between them, and share a section.
+/// Ranges this near each other have only padding between them, and share a section.
 const MAX_PADDING: u64 = 15;
 /// A guest can rewrite its code without end, and a reader keeps every version in memory.
 const MAX_VERSIONS: u32 = 100_000;
@@ -25,7 +25,7 @@ pub(crate) struct Code {
 }
 
 pub(super) struct Region {
-    pub span: Span,
+    pub range: CodeRange,
     pub phys: PhysAddr,
     /// What the recording last heard of it.
     bytes: Mutex<Arc<[u8]>>,
@@ -33,24 +33,25 @@ pub(super) struct Region {
 
 impl Code {
     /// Takes the code from the guest's image, and puts it in the recording.
-    pub(super) fn new(engine: &Engine, spans: Vec<Span>) -> Self {
+    pub(super) fn new(engine: &Engine, ranges: Vec<CodeRange>) -> Self {
         let program = &engine.program;
-        let bytes = |range: Range<VirtAddr>| program.code(range.start).iter().take((range.end - range.start) as usize);
-        let region = |span: Span| Region {
-            phys: program.physical(span.range.start).unwrap_or(PhysAddr(span.range.start.0)),
-            bytes: Mutex::new(bytes(span.range.clone()).copied().collect()),
-            span,
+        let bytes = |addrs: Range<VirtAddr>| program.code(addrs.start).iter().take((addrs.end - addrs.start) as usize);
+        let region = |range: CodeRange| Region {
+            phys: program.physical(range.addrs.start).unwrap_or(PhysAddr(range.addrs.start.0)),
+            bytes: Mutex::new(bytes(range.addrs.clone()).copied().collect()),
+            range,
         };
-        let code = Self { regions: spans.into_iter().map(region).collect(), sections: 0.into() };
+        let code = Self { regions: ranges.into_iter().map(region).collect(), sections: 0.into() };
         let share_a_section = |before: &Region, after: &Region| {
-            let (end, start) = (before.span.range.end, after.span.range.start);
+            let (end, start) = (before.range.addrs.end, after.range.addrs.start);
             let starts_function = |addr| program.containing(VirtAddr(addr)).is_some_and(|symbol| symbol.addr.0 == addr);
-            let is_same_segment = program.code(before.span.range.start).len() as u64 > start - before.span.range.start;
+            let is_same_segment =
+                program.code(before.range.addrs.start).len() as u64 > start - before.range.addrs.start;
             start - end <= MAX_PADDING && is_same_segment && !(end.0..start.0).any(starts_function)
         };
         for group in code.regions.chunk_by(share_a_section) {
-            let range = group[0].span.range.start..group[group.len() - 1].span.range.end;
-            code.publish(engine, range.start, bytes(range).copied().collect(), 0);
+            let addrs = group[0].range.addrs.start..group[group.len() - 1].range.addrs.end;
+            code.publish(engine, addrs.start, bytes(addrs).copied().collect(), 0);
         }
         code
     }
@@ -73,37 +74,37 @@ impl Code {
 
     /// The index of the region in which `cpu` stands. Other code at the same address is in none.
     pub(super) fn locate(&self, engine: &Engine, cpu: &Cpu) -> Option<usize> {
-        let index = self.regions.partition_point(|region| region.span.range.end <= cpu.pc());
-        let region = self.regions.get(index).filter(|region| region.span.range.contains(&cpu.pc()))?;
+        let index = self.regions.partition_point(|region| region.range.addrs.end <= cpu.pc());
+        let region = self.regions.get(index).filter(|region| region.range.addrs.contains(&cpu.pc()))?;
         (paging::translate(cpu, &engine.view(), cpu.pc()) == Some(region.physical(cpu.pc()))).then_some(index)
     }
 
     /// Tells the recording that `region` has been as it is now since `time_ns`.
     pub(super) fn update(&self, engine: &Engine, region: &Region, time_ns: u64) {
-        let bytes = region.read(engine, region.span.range.clone());
+        let bytes = region.read(engine, region.range.addrs.clone());
         *lock(&region.bytes) = bytes.as_slice().into();
-        self.publish(engine, region.span.range.start, bytes, time_ns);
+        self.publish(engine, region.range.addrs.start, bytes, time_ns);
     }
 }
 
 impl Region {
     pub fn physical(&self, addr: VirtAddr) -> PhysAddr {
-        self.phys + (addr - self.span.range.start)
+        self.phys + (addr - self.range.addrs.start)
     }
 
     pub fn bytes(&self) -> Arc<[u8]> {
         lock(&self.bytes).clone()
     }
 
-    /// Whether the guest has rewritten any of `range`, as far as that lies in the region.
-    pub fn has_changed(&self, engine: &Engine, range: Range<VirtAddr>) -> bool {
-        let (known, range) = (self.bytes(), range.start..range.end.min(self.span.range.end));
-        let offset = (range.start - self.span.range.start) as usize;
-        !engine.os.has_freed(self.phys) && !known[offset.min(known.len())..].starts_with(&self.read(engine, range))
+    /// Whether the guest has rewritten any of `addrs`, as far as that lies in the region.
+    pub fn has_changed(&self, engine: &Engine, addrs: Range<VirtAddr>) -> bool {
+        let (known, addrs) = (self.bytes(), addrs.start..addrs.end.min(self.range.addrs.end));
+        let offset = (addrs.start - self.range.addrs.start) as usize;
+        !engine.os.has_freed(self.phys) && !known[offset.min(known.len())..].starts_with(&self.read(engine, addrs))
     }
 
-    fn read(&self, engine: &Engine, range: Range<VirtAddr>) -> Vec<u8> {
-        let (mut bytes, mut addr) = (vec![0; (range.end - range.start) as usize], self.physical(range.start));
+    fn read(&self, engine: &Engine, addrs: Range<VirtAddr>) -> Vec<u8> {
+        let (mut bytes, mut addr) = (vec![0; (addrs.end - addrs.start) as usize], self.physical(addrs.start));
         let mut rest = &mut bytes[..];
         while let Some(part) =
             rest.split_off_mut(..rest.len().min((PAGE_SIZE - addr.page_offset()) as usize)).filter(|it| !it.is_empty())

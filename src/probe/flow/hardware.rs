@@ -16,9 +16,9 @@ use crate::config::Text;
 use crate::error::Result;
 use crate::probe::live::Engine;
 use crate::pt::branch::Branch;
-use crate::pt::capture::{Drained, Event, Piece, Pmu, cover};
+use crate::pt::capture::{Drained, PerfEvent, Piece, Pmu, cover};
 use crate::recording::branches::{Fact, SidebandEvent, SidebandRecord, StreamInfo, Timing};
-use crate::symbols::{Program, Span};
+use crate::symbols::{CodeRange, Program};
 use crate::sync::lock;
 use crate::vm::Vcpu;
 use crate::x86::Cpu;
@@ -59,18 +59,19 @@ impl Source for Hardware {
 
     fn check(&self) -> Result<()> {
         let pmu = pmu()?;
-        Event::open(&pmu, pmu.config(SYNC_EVERY.default, false)?, &[], 4 * PAGE_SIZE as usize).map(drop)
+        PerfEvent::open(&pmu, pmu.config(SYNC_EVERY.default, false)?, &[], 4 * PAGE_SIZE as usize).map(drop)
     }
 
-    fn prepare(&mut self, spans: Vec<Span>, settings: &Settings, program: &Program) -> Result<Vec<Span>> {
+    fn prepare(&mut self, ranges: Vec<CodeRange>, settings: &Settings, program: &Program) -> Result<Vec<CodeRange>> {
         let pmu = pmu()?;
         self.config = pmu.config(settings.get(&SYNC_EVERY), settings.get(&CYCLES) == 1)?;
         self.buffer = settings.get(&BUFFER).next_power_of_two() as usize;
-        self.filters = cover(&Vec::from_iter(spans.into_iter().map(|span| span.range)), pmu.filters);
-        Event::open(&pmu, self.config, &self.filters, self.buffer)?;
-        let within =
-            |filter: &Range<VirtAddr>| program.spans(&Text::new(format!("{}..{}", filter.start, filter.end.back(1))));
-        Ok(Span::merge(self.filters.iter().map(within).collect::<Result<Vec<_>>>()?.concat()))
+        self.filters = cover(&Vec::from_iter(ranges.into_iter().map(|range| range.addrs)), pmu.filters);
+        PerfEvent::open(&pmu, self.config, &self.filters, self.buffer)?;
+        let within = |filter: &Range<VirtAddr>| {
+            program.code_ranges(&Text::new(format!("{}..{}", filter.start, filter.end.back(1))))
+        };
+        Ok(CodeRange::merge(self.filters.iter().map(within).collect::<Result<Vec<_>>>()?.concat()))
     }
 
     fn tap<'e>(
@@ -80,9 +81,9 @@ impl Source for Hardware {
         vcpu: &Vcpu<'_>,
     ) -> Result<(StreamInfo, Box<dyn Tap + 'e>)> {
         let pmu = pmu()?;
-        let event = Event::open(&pmu, self.config, &self.filters, self.buffer)?;
+        let event = PerfEvent::open(&pmu, self.config, &self.filters, self.buffer)?;
         event.switch(true).and(event.switch(false))?;
-        let (processor, crystal_ratio) = Event::processor();
+        let (processor, crystal_ratio) = PerfEvent::processor();
         let (guest_offset, nominal_ratio) = (vcpu.tsc_offset()?, pmu.nominal_ratio());
         let info = StreamInfo {
             processor,
@@ -99,7 +100,7 @@ struct HardwareTap<'e> {
     source: &'e Hardware,
     engine: &'e Engine,
     code: &'e Code,
-    event: Event,
+    event: PerfEvent,
     is_on: bool,
 }
 
@@ -108,7 +109,7 @@ impl HardwareTap<'_> {
     fn compare_code(&self) {
         let since = self.source.compared_ns.swap(self.engine.recorder.now(), Relaxed);
         for region in
-            self.code.regions.iter().filter(|region| region.has_changed(self.engine, region.span.range.clone()))
+            self.code.regions.iter().filter(|region| region.has_changed(self.engine, region.range.addrs.clone()))
         {
             self.code.update(self.engine, region, since);
         }

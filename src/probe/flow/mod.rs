@@ -32,16 +32,16 @@ pub(crate) struct Prepared(FlowPlan, Box<dyn Source>);
 impl Prepared {
     pub fn new(mut plan: FlowPlan, program: &Program) -> Result<Self> {
         let (mut source, settings) = source::choose(&plan.spec)?;
-        plan.spans = source.prepare(plan.spans, &settings, program)?;
+        plan.ranges = source.prepare(plan.ranges, &settings, program)?;
         Ok(Self(plan, source))
     }
 
     /// Makes it the engine's branch trace.
     pub fn install(self, engine: &Engine) -> Result<()> {
-        let Self(FlowPlan { spec, spans, vcpus }, source) = self;
+        let Self(FlowPlan { spec, ranges, vcpus }, source) = self;
         engine.flow.get_or_init(|| Flow {
             source,
-            code: Code::new(engine, spans),
+            code: Code::new(engine, ranges),
             vcpus,
             keep: spec.keep,
             wanted: 0.into(),

@@ -10,7 +10,7 @@ use crate::config::{self, Flow};
 use crate::error::{Error, Result};
 use crate::probe::live::Engine;
 use crate::recording::branches::StreamInfo;
-use crate::symbols::{Program, Span};
+use crate::symbols::{CodeRange, Program};
 use crate::units;
 use crate::vm::{Hold, Vcpu};
 use crate::x86::Cpu;
@@ -24,8 +24,8 @@ pub(crate) trait Source: Send + Sync {
     /// Whether it works on this host, or why not.
     fn check(&self) -> Result<()>;
 
-    /// Gets ready to follow `spans`, and returns all the code that its streams may pass through.
-    fn prepare(&mut self, spans: Vec<Span>, settings: &Settings, program: &Program) -> Result<Vec<Span>>;
+    /// Gets ready to follow `ranges`, and returns all the code that its streams may pass through.
+    fn prepare(&mut self, ranges: Vec<CodeRange>, settings: &Settings, program: &Program) -> Result<Vec<CodeRange>>;
 
     /// Some vCPU is traced from now on, or none is.
     fn arm(&self, _: &Engine, _: &Code, _: &Hold<'_>, _is_needed: bool) -> Result<()> {

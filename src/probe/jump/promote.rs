@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use iced_x86::{Code, Mnemonic, Register};
 
 use super::assembler::Assembler;
-use super::stub::{Builder, Source, Stub};
+use super::stub::{Builder, Recipe, Stub};
 use super::{Annex, Jumps};
 use crate::addr::{PhysAddr, VirtAddr};
 use crate::config::Mechanism;
@@ -34,8 +34,8 @@ impl Jumps {
         if anchors.is_empty() || sites.has_detour(start) {
             return Ok(());
         }
-        let source = self.source(engine, span, start, &tenants);
-        match source.and_then(|source| self.detour(engine, vcpu, source)) {
+        let recipe = self.recipe(engine, span, start, &tenants);
+        match recipe.and_then(|recipe| self.detour(engine, vcpu, recipe)) {
             Ok(detour) => sites.add_detour(&hold, &engine.vm.ram, start, detour),
             Err(obstacle) => {
                 tracing::debug!(span = %span.range().start, "a trap, because {obstacle}");
@@ -48,7 +48,7 @@ impl Jumps {
         Ok(())
     }
 
-    fn source(&self, engine: &Engine, span: &Span, start: PhysAddr, tenants: &[Vec<Tenant>]) -> Attempt<Source> {
+    fn recipe(&self, engine: &Engine, span: &Span, start: PhysAddr, tenants: &[Vec<Tenant>]) -> Attempt<Recipe> {
         let (mut bytes, mut instructions) = (vec![0; span.bytes.len()], span.instructions.clone());
         engine.view().read(start, &mut bytes);
         if bytes != span.bytes {
@@ -79,13 +79,13 @@ impl Jumps {
             return Err("it was armed late, when the guest may have been interrupted within the jump's bytes");
         }
         let hooks = tenants.iter().map(|tenants| tenants.iter().cloned().filter_map(Tenant::into_hook).collect());
-        Ok(Source { bytes, instructions: instructions.into_iter().zip(hooks).collect() })
+        Ok(Recipe { bytes, instructions: instructions.into_iter().zip(hooks).collect() })
     }
 
-    fn detour(&self, engine: &Engine, vcpu: &Vcpu<'_>, source: Source) -> Attempt<Detour> {
+    fn detour(&self, engine: &Engine, vcpu: &Vcpu<'_>, recipe: Recipe) -> Attempt<Detour> {
         let annex = self.annex_for(engine, vcpu)?;
-        let start = VirtAddr(source.instructions[0].0.ip());
-        let stub = self.stub(engine, annex, source)?;
+        let start = VirtAddr(recipe.instructions[0].0.ip());
+        let stub = self.stub(engine, annex, recipe)?;
         let distance = i32::try_from((stub.code.start - (start + JUMP_LENGTH)) as i64)
             .or(Err("generated code would be out of its reach"))?;
         let [a, b, c, d] = distance.to_le_bytes();
@@ -95,24 +95,24 @@ impl Jumps {
             Some((physical(station.fallback?), Fallback { site: station.original, next }))
         });
         Ok(Detour {
-            own: stub.source.bytes.clone(),
+            own: stub.recipe.bytes.clone(),
             jump: [0xe9, a, b, c, d],
             entries: stub.stations.iter().map(|station| (station.original, station.entry)).collect(),
             fallbacks: fallbacks.collect(),
         })
     }
 
-    fn stub(&self, engine: &Engine, annex: &Annex, source: Source) -> Attempt<Arc<Stub>> {
+    fn stub(&self, engine: &Engine, annex: &Annex, recipe: Recipe) -> Attempt<Arc<Stub>> {
         const ALIGNMENT: u64 = 16;
-        let (built, span) = (&mut *lock(&self.built), VirtAddr(source.instructions[0].0.ip()));
-        if let Some(stub) = built.by_span.get(&span).into_iter().flatten().find(|stub| stub.source.is(&source)) {
+        let (built, span) = (&mut *lock(&self.built), VirtAddr(recipe.instructions[0].0.ip()));
+        if let Some(stub) = built.by_span.get(&span).into_iter().flatten().find(|stub| stub.recipe.is(&recipe)) {
             return Ok(stub.clone());
         }
         let offset = built.stubs.last().map_or(0, |last| last.code.end - annex.code.start).next_multiple_of(ALIGNMENT);
         let fences = engine.vm.layout.vcpus > 1 && !engine.host_emulates;
         let builder = Builder { annex, built, patch: engine.sites.patch, fences, code: Assembler::default() };
         let (stub, code) = builder
-            .build(source, annex.code.start + offset)
+            .build(recipe, annex.code.start + offset)
             .ok_or("an operand is too far away, or a hit too large for a log")?;
         if !annex.code.contains(&stub.code.end) {
             return Err("the room for generated code is used up");

@@ -18,20 +18,20 @@ use crate::probe::trap::Patch;
 use crate::recording::{SiteId, Unrecorded};
 
 /// What a stub is built from.
-pub(super) struct Source {
+pub(super) struct Recipe {
     pub bytes: Vec<u8>,
     pub instructions: Vec<(Instruction, Vec<Arc<Hook>>)>,
 }
 
-impl Source {
+impl Recipe {
     pub fn is(&self, other: &Self) -> bool {
-        let hooks = |source: &Self| Vec::from_iter(source.instructions.iter().flat_map(|it| &it.1).map(Arc::as_ptr));
+        let hooks = |recipe: &Self| Vec::from_iter(recipe.instructions.iter().flat_map(|it| &it.1).map(Arc::as_ptr));
         self.bytes == other.bytes && hooks(self) == hooks(other)
     }
 }
 
 pub(super) struct Stub {
-    pub source: Source,
+    pub recipe: Recipe,
     pub code: Range<VirtAddr>,
     pub stations: Vec<Station>,
 }
@@ -62,9 +62,9 @@ struct Refusals {
 
 impl Builder<'_> {
     /// The stub and its code, if it can lie at `start`.
-    pub fn build(mut self, source: Source, start: VirtAddr) -> Option<(Stub, Vec<u8>)> {
+    pub fn build(mut self, recipe: Recipe, start: VirtAddr) -> Option<(Stub, Vec<u8>)> {
         let (frame, mut labels) = (Frame(self.annex), Vec::new());
-        for (instruction, hooks) in &source.instructions {
+        for (instruction, hooks) in &recipe.instructions {
             let entry = self.code.here();
             let refusals =
                 (!hooks.is_empty()).then(|| Refusals { full: self.code.label(), refused: self.code.label() });
@@ -74,7 +74,7 @@ impl Builder<'_> {
             };
             labels.push((VirtAddr(instruction.ip()), entry, copy, refusals));
         }
-        self.code.jump(VirtAddr(source.instructions.last()?.0.next_ip()));
+        self.code.jump(VirtAddr(recipe.instructions.last()?.0.next_ip()));
         let mut fall_back = |Refusals { full, refused }| {
             self.code.bind(full);
             frame.release(&mut self.code);
@@ -94,7 +94,7 @@ impl Builder<'_> {
             copy: assembled.address(copy),
             fallback: fallback.map(|trap| assembled.address(trap)),
         });
-        let stub = Stub { source, stations: stations.collect(), code: start..start + assembled.code.len() as u64 };
+        let stub = Stub { recipe, stations: stations.collect(), code: start..start + assembled.code.len() as u64 };
         Some((stub, assembled.code))
     }
 

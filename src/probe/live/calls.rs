@@ -47,7 +47,7 @@ pub(super) struct Recorded {
 
 /// How execution is about to reach an entry without a call instruction.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Jump {
+pub(super) enum Transfer {
     TailCall,
     /// The function's first instruction heads a loop.
     Loop,
@@ -57,7 +57,7 @@ pub(super) enum Jump {
 struct Slot {
     /// The first was called; each later one was tail-called by the one before.
     calls: Vec<Call>,
-    jump: Option<Jump>,
+    jump: Option<Transfer>,
 }
 
 #[derive(Default)]
@@ -86,17 +86,17 @@ impl OpenCalls {
     }
 
     /// Notes a jump by the code that owns the slot. False if that code is no open call.
-    pub fn jump(&self, key: SlotKey, jump: Jump) -> bool {
+    pub fn jump(&self, key: SlotKey, jump: Transfer) -> bool {
         let mut shard = self.shard(key);
         let slot = match jump {
-            Jump::Loop => Some(shard.slots.entry(key).or_default()),
-            Jump::TailCall => shard.slots.get_mut(&key),
+            Transfer::Loop => Some(shard.slots.entry(key).or_default()),
+            Transfer::TailCall => shard.slots.get_mut(&key),
         };
         slot.map(|slot| slot.jump = Some(jump)).is_some()
     }
 
     /// How execution got to an entry, if not by a call. A call abandons whatever was open in the slot.
-    pub fn arrive(&self, recorder: &Recorder, key: SlotKey, caller: VirtAddr) -> Option<Jump> {
+    pub fn arrive(&self, recorder: &Recorder, key: SlotKey, caller: VirtAddr) -> Option<Transfer> {
         let mut shard = self.shard(key);
         let slot = shard.slots.get_mut(&key)?;
         let jump = slot.jump.take().filter(|_| slot.calls.iter().take(1).all(|call| call.caller == caller));

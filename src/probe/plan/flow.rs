@@ -2,17 +2,17 @@
 
 use crate::config::{Config, Flow, Module};
 use crate::error::{Result, bail};
-use crate::symbols::{Program, Span};
+use crate::symbols::{CodeRange, Program};
 use crate::units;
 
 /// With less, a stream might keep no point at which decoding can start.
 const MIN_KEEP: u64 = 8 << 10;
-const MAX_SPANS: usize = 1_000_000;
+const MAX_RANGES: usize = 1_000_000;
 
 pub(crate) struct FlowPlan {
     pub spec: Flow,
     /// In order and disjoint.
-    pub spans: Vec<Span>,
+    pub ranges: Vec<CodeRange>,
     /// A bit per vCPU.
     pub vcpus: u64,
 }
@@ -34,15 +34,15 @@ impl FlowPlan {
         } else if spec.keep.is_some_and(|keep| keep < MIN_KEEP) {
             bail!("the branch trace must keep at least {}; raise `keep`", units::size(MIN_KEEP));
         }
-        let mut spans = Vec::new();
-        for range in &spec.ranges {
-            spans.extend(program.spans(range)?);
-            if spans.len() > MAX_SPANS {
-                return Err(range.error(format_args!("the ranges name more than the limit of {MAX_SPANS} functions")));
+        let mut ranges = Vec::new();
+        for at in &spec.ranges {
+            ranges.extend(program.code_ranges(at)?);
+            if ranges.len() > MAX_RANGES {
+                return Err(at.error(format_args!("the ranges name more than the limit of {MAX_RANGES} functions")));
             }
         }
         let cpus = config.guest.cpus;
         let vcpus = super::vcpu_mask(spec.vcpus.as_deref(), cpus, "[flow]")?.unwrap_or(u64::MAX >> (64 - cpus));
-        Ok(Some(Self { spec, spans: Span::merge(spans), vcpus }))
+        Ok(Some(Self { spec, ranges: CodeRange::merge(ranges), vcpus }))
     }
 }

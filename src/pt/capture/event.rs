@@ -24,7 +24,7 @@ const CONTROL_SIZE: usize = PAGE_SIZE as usize;
 const RECORDS_SIZE: usize = 64 << 10;
 
 /// A trace of the thread that opened it, in the host and in the guest alike. It starts disabled.
-pub(crate) struct Event {
+pub(crate) struct PerfEvent {
     file: File,
     /// The control page, then the records.
     head: MmapRegion,
@@ -41,7 +41,7 @@ fn atomics<T>(region: &MmapRegion) -> &[T] {
     unsafe { std::slice::from_raw_parts(region.as_ptr().cast(), region.size() / size_of::<T>()) }
 }
 
-impl Event {
+impl PerfEvent {
     /// `buffer` must be a power of two, and at least a page.
     pub fn open(pmu: &Pmu, config: u64, filters: &[Range<VirtAddr>], buffer: usize) -> Result<Self> {
         let mut attr = perf_event_attr {

@@ -9,6 +9,6 @@ mod ring;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use self::event::Event;
+pub(crate) use self::event::PerfEvent;
 pub(crate) use self::pmu::{Pmu, cover};
 pub(crate) use self::ring::{Drained, Piece};

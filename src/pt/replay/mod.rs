@@ -71,7 +71,11 @@ impl Output {
 }
 
 /// Whose stack is meant: a thread's where that is known, else a vCPU's. Each CPU has an idle thread with id 0.
-type Owner = Result<u32, u32>;
+#[derive(PartialEq, Eq, Hash)]
+enum Owner {
+    Thread(u32),
+    Vcpu(u32),
+}
 
 struct Replay<'t> {
     trace: &'t BranchTrace<'t>,
@@ -82,7 +86,7 @@ struct Replay<'t> {
 
 impl Replay<'_> {
     fn owner(&self, decoder: &Decoder<'_>) -> Owner {
-        decoder.thread().map(|(_, tid)| tid).filter(|tid| *tid != 0).ok_or(self.out.vcpu)
+        decoder.thread().map(|(_, tid)| tid).filter(|tid| *tid != 0).map_or(Owner::Vcpu(self.out.vcpu), Owner::Thread)
     }
 
     /// Records the entries and blocks that `run` passes.

@@ -2,7 +2,7 @@
 
 use crate::addr::VirtAddr;
 use crate::recording::branches::{Function, Line, Section};
-use crate::symbols::{Kind, Program};
+use crate::symbols::{Program, SymbolKind};
 use crate::x86;
 
 /// `bytes`, which lie at `start` in `program`, with all that it says about them.
@@ -10,7 +10,7 @@ pub(crate) fn describe(program: &Program, start: VirtAddr, bytes: Vec<u8>) -> Se
     let (symbols, size) = (program.symbols(), bytes.len() as u64);
     let within = symbols[symbols.partition_point(|symbol| symbol.addr < start)..].iter();
     let named = within.take_while(|symbol| symbol.addr - start < size).map(|symbol| symbol.addr).chain([start]);
-    let owners = named.filter_map(|addr| program.containing(addr)).filter(|symbol| symbol.kind != Kind::Data);
+    let owners = named.filter_map(|addr| program.containing(addr)).filter(|symbol| symbol.kind != SymbolKind::Data);
     let mut functions = Vec::from_iter(owners.map(|symbol| {
         // A function that starts before the bytes gets an offset below zero.
         Function { offset: symbol.addr - start, size: symbol.size, name: symbol.name.clone() }

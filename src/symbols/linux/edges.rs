@@ -5,7 +5,7 @@ use rustc_hash::FxHashMap;
 
 use super::{Section, int, relative};
 use crate::addr::VirtAddr;
-use crate::symbols::{Kind, Program};
+use crate::symbols::{Program, SymbolKind};
 use crate::x86::graph::{Departure, Flow};
 use crate::x86::{self, Bitness};
 
@@ -132,7 +132,7 @@ impl Program {
     pub fn thunk(&self, addr: VirtAddr) -> Option<Thunk> {
         self.linux.as_ref()?;
         let symbols = self.owner(addr).table.at(addr);
-        symbols.filter(|symbol| symbol.kind != Kind::Data).find_map(|symbol| Thunk::named(&symbol.name))
+        symbols.filter(|symbol| symbol.kind != SymbolKind::Data).find_map(|symbol| Thunk::named(&symbol.name))
     }
 
     /// Corrects what `instruction` seems to do.
@@ -145,7 +145,7 @@ impl Program {
             flow.targets.clear();
         }
         // In C, `iretq` only serialises the CPU, and leads to the next instruction.
-        let is_in_c = || self.containing(addr).is_some_and(|symbol| symbol.kind == Kind::Function);
+        let is_in_c = || self.containing(addr).is_some_and(|symbol| symbol.kind == SymbolKind::Function);
         if instruction.mnemonic() == Mnemonic::Iretq && is_in_c() {
             *flow = Flow { targets: vec![next], departure: None };
         }

@@ -5,7 +5,7 @@ use super::kallsyms;
 use super::orc::Orc;
 use crate::image::KERNEL_MAP;
 use crate::symbols::elf::ElfFile;
-use crate::symbols::{Kind, Symbol};
+use crate::symbols::{Symbol, SymbolKind};
 
 /// The symbols of the kernel's own table. It has no sizes, so each reaches to the next.
 pub(super) fn recover(file: &ElfFile) -> Vec<Symbol> {
@@ -18,10 +18,14 @@ pub(super) fn recover(file: &ElfFile) -> Vec<Symbol> {
         let text = file.text.iter().find(|text| text.contains(&addr));
         for entry in aliases {
             let symbol = match text.filter(|_| b"TtWw".contains(&entry.letter)) {
-                Some(text) => {
-                    Symbol::new(&entry.name, addr, gap.unwrap_or(u64::MAX).min(text.end - addr), 0, Kind::Function)
-                }
-                None => Symbol::new(&entry.name, addr, 0, gap.unwrap_or(1), Kind::Data),
+                Some(text) => Symbol::new(
+                    &entry.name,
+                    addr,
+                    gap.unwrap_or(u64::MAX).min(text.end - addr),
+                    0,
+                    SymbolKind::Function,
+                ),
+                None => Symbol::new(&entry.name, addr, 0, gap.unwrap_or(1), SymbolKind::Data),
             };
             symbols.push(Symbol { is_global: entry.letter.is_ascii_uppercase(), ..symbol });
         }
@@ -33,11 +37,11 @@ pub(super) fn recover(file: &ElfFile) -> Vec<Symbol> {
 pub(super) fn refine(symbol: &mut Symbol, orc: &Orc) {
     if symbol.addr < KERNEL_MAP {
         (symbol.size, symbol.is_sized) = (0, false);
-    } else if symbol.kind == Kind::Function && is_marker(&symbol.name) {
-        (symbol.kind, symbol.is_sized) = (Kind::Label, false);
-    } else if symbol.kind == Kind::Function && symbol.cold_part_of().is_none() {
+    } else if symbol.kind == SymbolKind::Function && is_marker(&symbol.name) {
+        (symbol.kind, symbol.is_sized) = (SymbolKind::Label, false);
+    } else if symbol.kind == SymbolKind::Function && symbol.cold_part_of().is_none() {
         let is_never_called = Thunk::named(&symbol.name).is_some() || orc.rules_out_a_call(symbol.addr);
-        symbol.kind = if is_never_called { Kind::Label } else { Kind::Function };
+        symbol.kind = if is_never_called { SymbolKind::Label } else { SymbolKind::Function };
     }
 }
 

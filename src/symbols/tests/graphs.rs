@@ -2,7 +2,7 @@ use std::collections::BTreeSet;
 
 use super::{Workshop, sites};
 use crate::addr::VirtAddr;
-use crate::symbols::{Kind, Program};
+use crate::symbols::{Program, SymbolKind};
 use crate::x86::graph::{Departure, Graph, SeenTargets};
 
 fn graph(program: &Program, name: &str) -> Graph {
@@ -19,8 +19,10 @@ fn has_unknown_jump(graph: &Graph) -> bool {
 
 /// Compilers leave no dead code, so the graphs must hold all that objdump finds in functions, padding aside.
 fn assert_complete(shop: &Workshop, program: &Program, build: &str) {
-    let functions =
-        program.symbols().iter().filter(|symbol| symbol.kind == Kind::Function && symbol.cold_part_of().is_none());
+    let functions = program
+        .symbols()
+        .iter()
+        .filter(|symbol| symbol.kind == SymbolKind::Function && symbol.cold_part_of().is_none());
     let reached = BTreeSet::from_iter(
         functions.flat_map(|function| instructions(&program.graph(function.addr, &SeenTargets::new()).unwrap())),
     );

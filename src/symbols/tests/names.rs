@@ -1,7 +1,7 @@
 use super::{Workshop, assert_refused, hex, sites};
 use crate::addr::{PhysAddr, VirtAddr};
 use crate::config::{CpuMode, Guest};
-use crate::symbols::{Kind, Program};
+use crate::symbols::{Program, SymbolKind};
 use crate::x86::Bitness;
 
 fn with_symbols(shop: &Workshop, name: &str, symbols_offset: u64) -> crate::Result<Program> {
@@ -17,7 +17,7 @@ fn agrees_with_nm() {
         let [symbol] = program.named(fields[fields.len() - 1])[..] else { panic!("{line}") };
         assert_eq!(symbol.addr.0, hex(line));
         if let [_, size, letter, name] = fields[..] {
-            assert_eq!((symbol.size, symbol.kind == Kind::Function), (hex(size), letter == "T"));
+            assert_eq!((symbol.size, symbol.kind == SymbolKind::Function), (hex(size), letter == "T"));
             assert_eq!(program.label(symbol.addr + 1).unwrap(), format!("{name}+0x1"));
         }
     }

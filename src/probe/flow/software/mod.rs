@@ -20,7 +20,7 @@ use crate::probe::live::Engine;
 use crate::probe::trap::{Location, Tenant};
 use crate::pt::encoder::Encoder;
 use crate::recording::branches::StreamInfo;
-use crate::symbols::{Program, Span};
+use crate::symbols::{CodeRange, Program};
 use crate::sync::lock;
 use crate::vm::{Hold, Vcpu};
 
@@ -59,18 +59,18 @@ impl Source for Software {
         Ok(())
     }
 
-    fn prepare(&mut self, spans: Vec<Span>, settings: &Settings, program: &Program) -> Result<Vec<Span>> {
+    fn prepare(&mut self, ranges: Vec<CodeRange>, settings: &Settings, program: &Program) -> Result<Vec<CodeRange>> {
         (self.buffer, self.sync_every) = (settings.get(&BUFFER) as usize, settings.get(&SYNC_EVERY));
         let mut count = 0;
-        for span in &spans {
-            let stops = stops::stops(span, program.code(span.range.start));
+        for range in &ranges {
+            let stops = stops::stops(range, program.code(range.addrs.start));
             count += stops.len();
             if count > MAX_STOPS {
                 bail!("the branch trace needs more than the limit of {MAX_STOPS} sites; choose fewer functions");
             }
             self.stops.push(Mutex::new(stops.into()));
         }
-        Ok(spans)
+        Ok(ranges)
     }
 
     fn arm(&self, engine: &Engine, code: &Code, hold: &Hold<'_>, is_needed: bool) -> Result<()> {
@@ -114,7 +114,7 @@ impl Software {
     /// Moves the traps of a region that the guest has rewritten.
     fn replan(&self, engine: &Engine, code: &Code, hold: &Hold<'_>, index: usize) -> Result<()> {
         let region = &code.regions[index];
-        let new: Arc<[VirtAddr]> = stops::stops(&region.span, &region.bytes()).into();
+        let new: Arc<[VirtAddr]> = stops::stops(&region.range, &region.bytes()).into();
         let old = std::mem::replace(&mut *lock(&self.stops[index]), new.clone());
         if !self.is_armed() {
             return Ok(());

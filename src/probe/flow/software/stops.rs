@@ -5,13 +5,14 @@ use rustc_hash::FxHashSet;
 
 use crate::addr::VirtAddr;
 use crate::pt::branch::{Branch, Exit};
-use crate::symbols::Span;
+use crate::symbols::CodeRange;
 use crate::x86;
 
 /// Each branch in `bytes`, each load of CR3, the last instruction, and wherever other code may enter; in order.
-pub(super) fn stops(span: &Span, bytes: &[u8]) -> Vec<VirtAddr> {
-    let (mut addr, bytes) = (span.range.start, &bytes[..bytes.len().min((span.range.end - span.range.start) as usize)]);
-    let valid = x86::sweep(bytes, addr, span.bitness).take_while(|instruction| !instruction.is_invalid());
+pub(super) fn stops(range: &CodeRange, bytes: &[u8]) -> Vec<VirtAddr> {
+    let (mut addr, bytes) =
+        (range.addrs.start, &bytes[..bytes.len().min((range.addrs.end - range.addrs.start) as usize)]);
+    let valid = x86::sweep(bytes, addr, range.bitness).take_while(|instruction| !instruction.is_invalid());
     let listing = Vec::from_iter(valid.map(|instruction| {
         let branch = Branch::of(&instruction, addr.0);
         (std::mem::replace(&mut addr, VirtAddr(branch.end)), instruction, branch)
@@ -24,7 +25,7 @@ pub(super) fn stops(span: &Span, bytes: &[u8]) -> Vec<VirtAddr> {
         // Nothing here leads to it, so whatever does comes from outside, as an unwinder does.
         let is_padding = matches!(instruction.mnemonic(), Mnemonic::Nop | Mnemonic::Int3);
         is_entry |= is_unreached && !is_padding && !targets.contains(addr);
-        if is_entry || !matches!(branch.exit, Exit::Next | Exit::PtWrite) || VirtAddr(branch.end) == span.range.end {
+        if is_entry || !matches!(branch.exit, Exit::Next | Exit::PtWrite) || VirtAddr(branch.end) == range.addrs.end {
             stops.push(*addr);
         }
         is_entry = matches!(branch.exit, Exit::Call | Exit::IndirectCall | Exit::Far | Exit::VmEntry);

@@ -52,7 +52,7 @@ impl<'e> SoftwareTap<'e> {
     fn leads(&self, region: usize, from: VirtAddr, to: VirtAddr) -> bool {
         let stops = self.source.stops_in(region);
         let next_stop = stops.get(stops.partition_point(|stop| *stop < from));
-        (self.code.regions[region].span.range.start..=to).contains(&from) && next_stop.is_none_or(|stop| *stop >= to)
+        (self.code.regions[region].range.addrs.start..=to).contains(&from) && next_stop.is_none_or(|stop| *stop >= to)
     }
 
     /// Where the trace stands, if that leads to where `cpu` does.
@@ -82,7 +82,7 @@ impl<'e> SoftwareTap<'e> {
     /// Makes sure that the traps, and the recording, fit the code from `from` to the next stop.
     fn verify(&mut self, index: usize, from: VirtAddr) -> Result<()> {
         let (region, stops) = (&self.code.regions[index], self.source.stops_in(index));
-        let stop = stops.get(stops.partition_point(|stop| *stop < from)).map_or(region.span.range.end, |stop| *stop);
+        let stop = stops.get(stops.partition_point(|stop| *stop < from)).map_or(region.range.addrs.end, |stop| *stop);
         let stretch = from..stop + MAX_INSTRUCTION as u64;
         if !region.has_changed(self.engine, stretch.clone()) {
             return Ok(());

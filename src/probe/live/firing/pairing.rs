@@ -9,7 +9,7 @@ use super::{Firing, Shot};
 use crate::addr::{PhysAddr, VirtAddr};
 use crate::config::When;
 use crate::probe::live::Hook;
-use crate::probe::live::calls::{Call, Jump, Nesting, Recorded, SlotKey};
+use crate::probe::live::calls::{Call, Nesting, Recorded, SlotKey, Transfer};
 use crate::probe::live::capture::Moment;
 use crate::probe::live::subscriber::UserData;
 use crate::probe::plan::{Captures, Role};
@@ -32,7 +32,7 @@ impl Firing<'_> {
     pub fn expect_retry(&self, hooks: &[Arc<Hook>]) {
         let is_call = |hook: &&Arc<Hook>| matches!(hook.point.role, Role::Entry(_)) && hook.probe.pairs_calls;
         for hook in hooks.iter().filter(is_call).filter(|_| self.user.is_some()) {
-            self.engine.calls.jump(self.slot(hook, &self.hit.before, 0), Jump::Loop);
+            self.engine.calls.jump(self.slot(hook, &self.hit.before, 0), Transfer::Loop);
         }
     }
 
@@ -49,7 +49,7 @@ impl Firing<'_> {
         let key = self.slot(hook, cpu, 0);
         let caller = cpu.code_address(now.top_of_stack().unwrap_or(0));
         let jump = engine.calls.arrive(&engine.recorder, key, caller);
-        if jump == Some(Jump::Loop) {
+        if jump == Some(Transfer::Loop) {
             if let Some(site) = hook.second.filter(|site| {
                 hook.when() == When::Blocks && !hook.probe.spec.once && self.admits(hook, *site, later, now)
             }) {
@@ -123,9 +123,9 @@ impl Firing<'_> {
         let is_unknown = departure == Some(Departure::Unknown);
         if departure != Some(Departure::Return) && (extent.contains(target) || hook.when() == When::Call) {
             let goes_on = if target == extent.entry {
-                !calls.jump(key, Jump::Loop)
+                !calls.jump(key, Transfer::Loop)
             } else {
-                extent.contains(target) || calls.jump(key, Jump::TailCall)
+                extent.contains(target) || calls.jump(key, Transfer::TailCall)
             };
             if goes_on && !extent.contains(target) {
                 self.tail_call = Some((now.cpu.stack_top(), target));

@@ -12,7 +12,7 @@ use rustc_hash::FxHashSet;
 
 use super::{Ground, Obstacle, Terrain};
 use crate::addr::VirtAddr;
-use crate::symbols::{Kind, Symbol, switches_stack};
+use crate::symbols::{Symbol, SymbolKind, switches_stack};
 use crate::sync::lock;
 use crate::x86::{self, Bitness};
 
@@ -55,7 +55,7 @@ impl Terrain {
     /// The span with the instruction at `addr`.
     pub(super) fn span(&self, addr: VirtAddr) -> Result<Arc<Span>, Obstacle> {
         let program = &self.program;
-        let function = program.sized_function(addr).filter(|symbol| symbol.kind == Kind::Function);
+        let function = program.sized_function(addr).filter(|symbol| symbol.kind == SymbolKind::Function);
         let function = function.filter(|_| program.is_in_image(addr)).ok_or("it is in no function of the image")?;
         let mut known = lock(&self.spans);
         let spans = known.entry(function.addr).or_insert_with(|| self.cut(function)).as_ref().map_err(|why| *why)?;

@@ -33,9 +33,16 @@ struct PerfFile {
     sideband: Vec<(Stamp, Record)>,
     /// By the index of their ring.
     queues: BTreeMap<u32, Queue>,
-    /// The offsets at which a ring was full, by its CPU or else its thread.
-    truncations: FxHashMap<Result<u32, u32>, Vec<u64>>,
+    /// The offsets at which a ring was full.
+    truncations: FxHashMap<Ring, Vec<u64>>,
     pids: FxHashMap<u32, u32>,
+}
+
+/// Whose ring it is.
+#[derive(PartialEq, Eq, Hash)]
+enum Ring {
+    Cpu(u32),
+    Thread(u32),
 }
 
 struct Queue {
@@ -138,7 +145,7 @@ impl PerfFile {
                     queue.buffers.push((body.u64(8), found.scratch.add(input.take(body.u64(0)))?));
                 }
                 record::AUX if body.u64(16) & AUX_TRUNCATED != 0 => {
-                    for ring in stamp.cpu.map(Ok).into_iter().chain([Err(stamp.tid)]) {
+                    for ring in stamp.cpu.map(Ring::Cpu).into_iter().chain([Ring::Thread(stamp.tid)]) {
                         self.truncations.entry(ring).or_default().push(body.u64(0).saturating_add(body.u64(8)));
                     }
                 }
@@ -191,7 +198,8 @@ impl PerfFile {
                 timing: Timing { reference: queue.reference, ..timing },
                 ..StreamInfo::default()
             };
-            let truncations = self.truncations.remove(&thread.map_or(Ok(queue.cpu), |(_, tid)| Err(tid)));
+            let truncations =
+                self.truncations.remove(&thread.map_or(Ring::Cpu(queue.cpu), |(_, tid)| Ring::Thread(tid)));
             found.streams.push(FoundStream { info, pieces: join(&queue.buffers, truncations.unwrap_or_default()) });
         }
         let (records, build_ids) = (self.sideband, self.build_ids);

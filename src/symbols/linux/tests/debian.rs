@@ -11,7 +11,7 @@ use crate::config::Guest;
 use crate::expr::types::Shape;
 use crate::symbols::linux::relative;
 use crate::symbols::tests::Workshop;
-use crate::symbols::{Kind, Program};
+use crate::symbols::{Program, SymbolKind};
 use crate::x86::Bitness;
 use crate::x86::graph::Departure;
 
@@ -42,7 +42,7 @@ fn compare(program: &Program, entries: &[Value], base: &[Value]) -> (usize, usiz
             assert!(found.eq(expected) && entry["size"] == ty.size, "{entry}");
             structs += 1;
         } else if let ([symbol], true) = (&program.named(&name(entry))[..], entry["kind"] == "FUNC")
-            && program.table.at(symbol.addr).filter(|alias| alias.kind == Kind::Function).count() == 1
+            && program.table.at(symbol.addr).filter(|alias| alias.kind == SymbolKind::Function).count() == 1
             && let (Some(signature), Some(prototype)) =
                 (program.signature(symbol.addr), by_id.get(&entry["type_id"].as_u64()))
         {
@@ -87,7 +87,8 @@ fn graphs_find_the_listed_returns() {
         }
         let table = kernel.files[0].plain_section(".return_sites");
         let listed: Vec<_> = (0..).map_while(|index| relative(table, index * 4)).collect();
-        let is_in_function = |site: &&VirtAddr| kernel.containing(**site).is_some_and(|it| it.kind == Kind::Function);
+        let is_in_function =
+            |site: &&VirtAddr| kernel.containing(**site).is_some_and(|it| it.kind == SymbolKind::Function);
         let missed = listed.iter().filter(is_in_function).filter(|site| !found.contains(*site));
         // A weak function that another has replaced stays in the image, with no name.
         let is_nameless = |site: VirtAddr| {

@@ -2,9 +2,9 @@
 
 use iced_x86::{FlowControl, Instruction, Mnemonic, OpKind, Register};
 
-use super::unwind::{Base, Rule};
-use super::{Kind, Program};
+use super::{Base, Rule};
 use crate::addr::VirtAddr;
+use crate::symbols::{Program, Symbol, SymbolKind};
 use crate::x86::{self, Bitness};
 
 /// How many instructions a prologue or epilogue is taken to have at most.
@@ -54,8 +54,8 @@ impl Program {
 
     /// How far the stack has grown and where the caller's frame pointer is, if no new one is set up before `pc`.
     fn in_prologue(&self, pc: VirtAddr, inside: VirtAddr, bitness: Bitness) -> Option<(i64, Option<i64>)> {
-        let is_entry = |symbol: &&super::Symbol| {
-            (symbol.kind == Kind::Function || symbol.kind == Kind::Label && symbol.is_global)
+        let is_entry = |symbol: &&Symbol| {
+            (symbol.kind == SymbolKind::Function || symbol.kind == SymbolKind::Label && symbol.is_global)
                 && symbol.cold_part_of().is_none()
         };
         let Some(function) = self.containing(inside).filter(is_entry) else {
@@ -84,8 +84,11 @@ impl Program {
         let mut depth = 0;
         for instruction in x86::sweep(self.code(pc), pc, bitness).take(MAX_STEPS) {
             let target = VirtAddr(instruction.near_branch_target());
-            let is_tail_call =
-                || self.table.at(target).any(|callee| callee.kind == Kind::Function && callee.cold_part_of().is_none());
+            let is_tail_call = || {
+                self.table
+                    .at(target)
+                    .any(|callee| callee.kind == SymbolKind::Function && callee.cold_part_of().is_none())
+            };
             match instruction.flow_control() {
                 FlowControl::Return if pc == inside => return Some(depth),
                 FlowControl::UnconditionalBranch if pc == inside && is_tail_call() => return Some(depth),

@@ -1,11 +1,16 @@
 //! Where code is, and where its instructions start.
 
+mod graphs;
+pub(super) mod ranges;
+pub(super) mod survey;
+mod tables;
+
 use std::ops::Range;
 use std::sync::Arc;
 
 use iced_x86::Instruction;
 
-use super::{Kind, Program, Symbol};
+use super::{Program, Symbol, SymbolKind};
 use crate::addr::{PhysAddr, VirtAddr};
 use crate::image::Protocol;
 use crate::x86::{self, Bitness};
@@ -85,7 +90,7 @@ impl Program {
     }
 
     pub fn sized_function(&self, addr: VirtAddr) -> Option<&Symbol> {
-        self.containing(addr).filter(|symbol| symbol.is_sized && symbol.kind != Kind::Data)
+        self.containing(addr).filter(|symbol| symbol.is_sized && symbol.kind != SymbolKind::Data)
     }
 
     /// The stretch around `addr` between the nearest places that are known to start an instruction.

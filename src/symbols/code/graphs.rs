@@ -5,8 +5,8 @@ use std::ops::Range;
 
 use iced_x86::Instruction;
 
-use super::{Kind, Program, Symbol};
 use crate::addr::VirtAddr;
+use crate::symbols::{Program, Symbol, SymbolKind};
 use crate::x86::Bitness;
 use crate::x86::graph::{Code, Departure, Extent, Flow, Graph, SeenTargets};
 
@@ -22,11 +22,11 @@ impl Program {
         Some(Graph::recover(program.extent(entry)?, &Callees { program, open: RefCell::new(vec![entry]) }, seen))
     }
 
-    pub(super) fn extent(&self, entry: VirtAddr) -> Option<Extent> {
+    pub(in crate::symbols) fn extent(&self, entry: VirtAddr) -> Option<Extent> {
         if self.code(entry).is_empty() {
             return None;
         }
-        let exact = self.table.at(entry).find(|symbol| symbol.is_sized && symbol.kind == Kind::Function);
+        let exact = self.table.at(entry).find(|symbol| symbol.is_sized && symbol.kind == SymbolKind::Function);
         let Some(function) = exact.or_else(|| self.sized_function(entry)) else {
             let bitness = self.stretch(self.linked(entry)).map_or(self.bitness, |range| self.bitness_of(&range));
             return Some(Extent { entry, ranges: vec![self.unsized_body(entry, bitness)], bitness });
@@ -53,7 +53,8 @@ impl Program {
         let in_text = self.text_around(entry).map_or(u64::MAX, |text| text.end - entry);
         let end = entry + in_text.min(self.code(entry).len() as u64).min(MAX_UNSIZED);
         let mut later = self.table.from(entry + 1).iter().take_while(|symbol| symbol.addr < end);
-        let end = later.find(|symbol| symbol.kind != Kind::Label || symbol.is_global).map_or(end, |next| next.addr);
+        let end =
+            later.find(|symbol| symbol.kind != SymbolKind::Label || symbol.is_global).map_or(end, |next| next.addr);
         // `call` to the next instruction only asks where the code is.
         let calls = self
             .listing(&(entry..end), bitness)
@@ -109,7 +110,7 @@ impl Callees<'_> {
         // A retpoline calls a label just ahead, which replaces the return address.
         let is_trick = |found: &Instruction| {
             let callee = VirtAddr(found.near_branch_target());
-            let is_function = || self.program.table.at(callee).any(|symbol| symbol.kind == Kind::Function);
+            let is_function = || self.program.table.at(callee).any(|symbol| symbol.kind == SymbolKind::Function);
             found.is_call_near() && (1..32).contains(&(callee - VirtAddr(found.next_ip()))) && !is_function()
         };
         graph.blocks.values().any(|block| match block.departure {

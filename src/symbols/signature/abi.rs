@@ -2,9 +2,9 @@
 
 use iced_x86::Register as Iced;
 
-use super::dwarf::{Function, Passing};
-use super::{Home, Program};
 use crate::expr::types::{Shape, TypeId, Types};
+use crate::symbols::dwarf::{Function, Passing};
+use crate::symbols::{Home, Program};
 use crate::x86::{Bitness, Register};
 
 pub(super) const INTEGER_ARGUMENTS: [Iced; 6] = [Iced::RDI, Iced::RSI, Iced::RDX, Iced::RCX, Iced::R8, Iced::R9];

@@ -2,8 +2,8 @@
 
 use iced_x86::{Instruction, Mnemonic, Register};
 
-use super::{Kind, Program};
 use crate::addr::VirtAddr;
+use crate::symbols::{Program, SymbolKind};
 
 /// What a program's code does to the CPU's tables.
 #[derive(Debug, Clone, Default)]
@@ -46,7 +46,7 @@ impl Program {
 
     fn is_sure(&self, lidt: &Instruction) -> bool {
         let addr = VirtAddr(lidt.ip());
-        let is_data = self.containing(addr).is_some_and(|symbol| symbol.kind == Kind::Data);
+        let is_data = self.containing(addr).is_some_and(|symbol| symbol.kind == SymbolKind::Data);
         !is_data && !self.bytes_in(&(addr..addr + lidt.len() as u64)).ends_with(&LIDT_16_BIT)
     }
 }

@@ -1,10 +1,12 @@
 //! Where a function's arguments are when it is entered, and its result when it has returned.
 
+mod abi;
+
 use iced_x86::{Mnemonic, Register as Iced};
 
-use super::abi::{FLOAT_ARGUMENTS, INTEGER_ARGUMENTS};
+use self::abi::{FLOAT_ARGUMENTS, INTEGER_ARGUMENTS};
 use super::dwarf::{Declared, Function, Place};
-use super::{Kind, Program};
+use super::{Program, SymbolKind};
 use crate::addr::VirtAddr;
 use crate::expr::types::{Shape, Type, TypeId, Types};
 use crate::x86::{self, Bitness, Register};
@@ -74,8 +76,10 @@ impl Program {
     /// BTF knows functions by name alone, so it has nothing for a clone, and cannot tell namesakes apart.
     fn function_by_name(&self, entry: VirtAddr) -> Option<Function> {
         let btf = self.btf()?;
-        let is_alone = |name| self.named(name).iter().all(|other| other.addr == entry || other.kind == Kind::Data);
-        let names = self.table.at(entry).filter(|symbol| symbol.kind == Kind::Function).map(|symbol| symbol.raw_name());
+        let is_alone =
+            |name| self.named(name).iter().all(|other| other.addr == entry || other.kind == SymbolKind::Data);
+        let names =
+            self.table.at(entry).filter(|symbol| symbol.kind == SymbolKind::Function).map(|symbol| symbol.raw_name());
         names.filter(|name| !name.contains('.') && is_alone(name)).find_map(|name| btf.function(name))
     }
 

@@ -1,5 +1,7 @@
 //! Walking the guest's stack.
 
+mod prologue;
+
 use iced_x86::Register;
 
 use super::Program;

@@ -3,14 +3,14 @@
 use iced_x86::{Instruction, Mnemonic, OpKind, Register};
 use rustc_hash::FxHashSet;
 
-use super::Program;
 use crate::addr::VirtAddr;
+use crate::symbols::Program;
 use crate::x86::flags;
 use crate::x86::graph::{Departure, Graph};
 
 /// What one pass over the whole program finds.
 #[derive(Default)]
-pub(super) struct Survey {
+pub(in crate::symbols) struct Survey {
     /// Every address in code that an instruction or an aligned word of data mentions.
     mentioned: FxHashSet<VirtAddr>,
     switches_stacks: bool,

@@ -1,73 +1,73 @@
-//! Stretches that hold nothing but instructions.
+//! The code that a branch trace follows: ranges that hold nothing but instructions.
 
 use std::ops::Range;
 
-use super::code::absorb;
-use super::{Program, Want};
+use super::absorb;
 use crate::addr::VirtAddr;
 use crate::config::Text;
 use crate::error::{Result, bail};
+use crate::symbols::{Program, Want};
 use crate::units;
 use crate::x86::Bitness;
 
 /// Whole instructions, one after the other, within one function.
 #[derive(Debug, Clone)]
-pub(crate) struct Span {
-    pub range: Range<VirtAddr>,
+pub(crate) struct CodeRange {
+    pub addrs: Range<VirtAddr>,
     pub bitness: Bitness,
 }
 
-impl Span {
-    /// `spans` in order, with those that overlap joined.
-    pub fn merge(mut spans: Vec<Self>) -> Vec<Self> {
-        spans.sort_by_key(|span| span.range.start);
-        spans.dedup_by(|next, kept| absorb(&mut kept.range, &next.range));
-        spans
+impl CodeRange {
+    /// `ranges` in order, with those that overlap joined.
+    pub fn merge(mut ranges: Vec<Self>) -> Vec<Self> {
+        ranges.sort_by_key(|range| range.addrs.start);
+        ranges.dedup_by(|next, kept| absorb(&mut kept.addrs, &next.addrs));
+        ranges
     }
 }
 
 impl Program {
     /// The code of the functions that `at` names, or that in a range `A..B` of addresses, both ends included.
-    pub fn spans(&self, at: &Text) -> Result<Vec<Span>> {
+    pub fn code_ranges(&self, at: &Text) -> Result<Vec<CodeRange>> {
         let ends = at.text.split_once("..").and_then(|(a, b)| units::parse_number(a).zip(units::parse_number(b)));
-        let spans = match ends {
+        let ranges = match ends {
             Some((first, last)) => {
-                self.spans_between(VirtAddr(first), VirtAddr(last)).map_err(|error| at.error(error))?
+                self.ranges_between(VirtAddr(first), VirtAddr(last)).map_err(|error| at.error(error))?
             }
             None => {
                 let entries = self.sites(at, Want { functions: true, anywhere: false })?;
-                entries.into_iter().flat_map(|entry| self.spans_of(entry)).collect()
+                entries.into_iter().flat_map(|entry| self.ranges_of(entry)).collect()
             }
         };
-        if spans.is_empty() {
+        if ranges.is_empty() {
             return Err(
                 at.error(format_args!("the code of `{}` is not known; give its ELF file with --symbols", at.text))
             );
         }
-        Ok(spans)
+        Ok(ranges)
     }
 
-    fn spans_of(&self, entry: VirtAddr) -> Vec<Span> {
+    fn ranges_of(&self, entry: VirtAddr) -> Vec<CodeRange> {
         let Some(extent) = self.extent(entry) else { return Vec::new() };
-        let mut ranges = extent.ranges;
+        let mut parts = extent.ranges;
         if self.sized_function(entry).is_none() {
             // Nothing says where it ends, and a probe on data would change the guest.
             let blocks = self.graph(entry, &Default::default()).into_iter().flat_map(|graph| graph.blocks);
-            ranges = blocks.map(|(start, block)| start..VirtAddr(block.last().next_ip())).collect();
-            ranges.dedup_by(|next, kept| {
+            parts = blocks.map(|(start, block)| start..VirtAddr(block.last().next_ip())).collect();
+            parts.dedup_by(|next, kept| {
                 let touches = next.start <= kept.end;
                 kept.end = if touches { kept.end.max(next.end) } else { kept.end };
                 touches
             });
         }
-        ranges.iter().filter_map(|range| self.valid_part(range, extent.bitness)).collect()
+        parts.iter().filter_map(|part| self.valid_part(part, extent.bitness)).collect()
     }
 
-    fn spans_between(&self, first: VirtAddr, last: VirtAddr) -> Result<Vec<Span>> {
+    fn ranges_between(&self, first: VirtAddr, last: VirtAddr) -> Result<Vec<CodeRange>> {
         if first > last {
             bail!("the range is empty; put the lower end first");
         }
-        let mut spans = Vec::new();
+        let mut ranges = Vec::new();
         for text in self.text.iter().filter(|text| text.start <= last && first < text.end) {
             let mut addr = text.start.max(first);
             self.sites(&Text::new(addr.to_string()), Want::default())?;
@@ -76,26 +76,26 @@ impl Program {
             {
                 let found = match self.sized_function(addr) {
                     Some(_) => Vec::from_iter(self.valid_part(&(addr..stretch.end), self.bitness_of(&stretch))),
-                    None => self.spans_of(addr),
+                    None => self.ranges_of(addr),
                 };
-                let within = |span: Span| {
-                    let ends = self.listing(&span.range, span.bitness).take_while(|found| found.ip() <= last.0);
-                    Some(Span {
-                        range: span.range.start..span.range.start + ends.map(|it| it.len() as u64).sum(),
-                        ..span
+                let within = |range: CodeRange| {
+                    let ends = self.listing(&range.addrs, range.bitness).take_while(|found| found.ip() <= last.0);
+                    Some(CodeRange {
+                        addrs: range.addrs.start..range.addrs.start + ends.map(|it| it.len() as u64).sum(),
+                        ..range
                     })
-                    .filter(|span| !span.range.is_empty())
+                    .filter(|range| !range.addrs.is_empty())
                 };
-                spans.extend(found.into_iter().filter_map(within));
+                ranges.extend(found.into_iter().filter_map(within));
                 addr = stretch.end;
             }
         }
-        Ok(spans)
+        Ok(ranges)
     }
 
-    fn valid_part(&self, range: &Range<VirtAddr>, bitness: Bitness) -> Option<Span> {
+    fn valid_part(&self, range: &Range<VirtAddr>, bitness: Bitness) -> Option<CodeRange> {
         let size =
             self.listing(range, bitness).take_while(|found| !found.is_invalid()).map(|found| found.len() as u64).sum();
-        (size > 0).then(|| Span { range: range.start..range.start + size, bitness })
+        (size > 0).then(|| CodeRange { addrs: range.start..range.start + size, bitness })
     }
 }
