@@ -5,7 +5,7 @@ use std::io::Write;
 use std::sync::Arc;
 
 use super::plan;
-use crate::config::{CpuMode, DEFAULT_MODULE, Guest, Module, Probe, When};
+use crate::config::{Config, CpuMode, DEFAULT_MODULE, Guest, Module, Probe, When};
 use crate::error::{Result, bail};
 use crate::image::Protocol;
 use crate::symbols::{Program, Symbol, SymbolKind};
@@ -105,7 +105,7 @@ fn choose<'p>(guest: &Guest, program: &'p Arc<Program>) -> Vec<&'p Symbol> {
     functions.sort_by_cached_key(|symbol| (program.short_source(symbol.addr).is_none(), Reverse(symbol.size)));
     let mut names = std::collections::BTreeSet::new();
     functions.retain(|symbol| names.insert(&symbol.name));
-    let terrain = Arc::new(plan::Terrain::new(guest, program));
+    let terrain = Arc::new(plan::Terrain::new(&Config::new(guest.clone()), program));
     let can_trace = |symbol: &&Symbol| {
         let probe = Probe::at(&symbol.name).when(When::Call).capture(["args"]);
         plan::plan_module(&Module::new(DEFAULT_MODULE).probe(probe), &terrain, guest).is_ok()

@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use super::Tracer;
 use crate::config::{Config, Ring};
@@ -11,7 +11,7 @@ use crate::error::{Result, bail};
 use crate::files;
 use crate::image::Protocol;
 use crate::probe::live::{Engine, Method};
-use crate::probe::{flow, plan, trap};
+use crate::probe::{flow, plan};
 use crate::recording::{Header, ImageInfo, Recorder};
 use crate::symbols::Program;
 use crate::vm::{Ending, Vm, host};
@@ -50,7 +50,7 @@ impl<'a> TracerBuilder<'a> {
                 "this host's KVM emulates ring 0, and cannot run Linux; use a host with VT-x or AMD-V, or put `scripts/rigs/on-kvm-amd` before this command"
             );
         }
-        let terrain = Arc::new(plan::Terrain::of(config, &program));
+        let terrain = Arc::new(plan::Terrain::new(config, &program));
         let plans = plan::plan(config, &terrain)?;
         let flow =
             plan::FlowPlan::new(config, &program)?.map(|plan| flow::Prepared::new(plan, &program)).transpose()?;
@@ -58,10 +58,7 @@ impl<'a> TracerBuilder<'a> {
             files::keep_input(input, output)?;
         }
         let method = Method::choose(guest, &program, host::behaviour(guest.ring)?);
-        let mut enabled = plans.iter().filter(|plan| plan.spec.enabled).flat_map(|plan| &plan.probes);
-        if let Some(probe) = enabled.find(|probe| probe.is_hardware() && !method.host.has_hardware_breakpoints) {
-            return Err(probe.error(plan::NO_HARDWARE_BREAKPOINTS));
-        }
+        plan::DebugRegisters::new([], method.host.has_hardware_breakpoints).claim_for(&plans)?;
         tracing::info!(protocol = ?program.image.protocol, route = method.route(), "loading {}", guest.image.display());
         let (vm, booted) = Vm::new(guest, &program.image, terrain.ground.is_ok(), self.serial)?;
         let (vm, images) = (Arc::new(vm), vec![program.image.describe()]);
@@ -75,7 +72,7 @@ impl<'a> TracerBuilder<'a> {
         recorder.add_mangled(program.symbols().iter().filter_map(|it| Some((it.mangled.clone()?, it.addr))).collect());
         // Linux needs ticks for little but flushing its console.
         let slowest = if program.image.protocol == Protocol::Linux { 20 } else { 100 };
-        let (tick, sample_every) = trap::tick_schedule(config.sample_rate, slowest);
+        let (tick, sample_every) = tick_schedule(config.sample_rate, slowest);
         let engine = Engine::new(vm, terrain, recorder, method, config.sample_rate.map(|_| sample_every));
         engine.os.attach(&engine)?;
         flow.map_or(Ok(()), |flow| flow.install(&engine))?;
@@ -99,4 +96,11 @@ fn header(config: &Config, method: &Method, images: Vec<ImageInfo>) -> Header {
         exit_cost_ns: method.host.exit_cost.as_nanos() as u64,
         ..Header::of_this_process()
     }
+}
+
+/// How often to interrupt the vCPUs, and on every how-manieth of those ticks to take a sample.
+fn tick_schedule(sample_rate: Option<u32>, slowest: u32) -> (Duration, u32) {
+    let rate = sample_rate.unwrap_or(slowest);
+    let ticks_per_sample = slowest.div_ceil(rate);
+    (Duration::from_secs(1) / (rate * ticks_per_sample), ticks_per_sample)
 }

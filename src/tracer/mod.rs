@@ -10,11 +10,10 @@ use std::time::Duration;
 
 pub use self::builder::TracerBuilder;
 pub use self::module::ModuleHandle;
-use crate::config::{Config, Guest, Module};
-use crate::error::{Error, Result, bail};
+use crate::config::{Config, Guest};
+use crate::error::{Error, Result};
 use crate::image::Protocol;
 use crate::probe::live::{Engine, Event, Kind, Subscription};
-use crate::probe::plan;
 use crate::probe::trap::Runner;
 use crate::recording::{ImageInfo, Record, Recording};
 use crate::sync::lock;
@@ -41,31 +40,6 @@ impl Tracer {
     /// As [`new`](Self::new), with a choice of where the output goes.
     pub fn builder(config: &Config) -> TracerBuilder<'_> {
         TracerBuilder::new(config)
-    }
-
-    /// Adds a module, also while the guest runs. If that fails, none of its sites is armed.
-    pub fn add_module(&self, module: &Module) -> Result<ModuleHandle> {
-        if self.module(&module.name).is_some() {
-            bail!("there is a module called `{}` already; choose another name", module.name);
-        }
-        self.install(plan::plan_module(module, &self.engine.terrain, &self.guest)?)
-    }
-
-    fn install(&self, plan: plan::ModulePlan) -> Result<ModuleHandle> {
-        if plan.probes.iter().any(|probe| probe.planner.program.is_user) {
-            self.engine.os.watch_user_space(&self.engine)?;
-        }
-        let starts_enabled = plan.spec.enabled;
-        let handle = ModuleHandle::new(&self.engine, self.engine.add_module(plan));
-        if starts_enabled {
-            handle.enable()?;
-        }
-        Ok(handle)
-    }
-
-    /// The module of that name. A probe file's `[trace]` is called `trace`.
-    pub fn module(&self, name: &str) -> Option<ModuleHandle> {
-        self.engine.module(name).map(|module| ModuleHandle::new(&self.engine, module))
     }
 
     /// Calls `callback` for each matching event, on the thread of the vCPU that caused it.
@@ -127,29 +101,19 @@ impl Tracer {
         self.engine.recorder.snapshot()
     }
 
-    /// Makes [`run`](Self::run) return soon.
-    pub fn stop(&self) {
-        self.engine.vm.crew.end(Ending::Stopped);
-    }
-
-    /// As [`stop`](Self::stop), on behalf of a signal.
-    pub(crate) fn interrupt(&self, signal: u8) {
-        self.engine.vm.crew.end(Ending::Signal(signal));
-    }
-
     /// Runs the guest to its end, and returns the finished recording. A crash of the guest is not an error.
     pub fn run(&self) -> Result<Recording> {
         let engine = &*self.engine;
         let booted =
             lock(&self.booted).take().ok_or_else(|| Error::new("a tracer runs its guest once; build another"))?;
-        self.images.iter().for_each(|image| engine.announce("load", image));
+        self.images.iter().for_each(|image| engine.announce_load(image));
         engine.recorder.start_clock();
         engine.jumps.start();
         let ending = engine.vm.run(booted, self.tick, self.guest.timeout, |vcpu| Runner::new(engine, vcpu).run());
         engine.vm.devices.serial.flush();
         engine.abandon_calls();
         engine.unload_generated_code();
-        self.images.iter().for_each(|image| engine.announce("unload", image));
+        self.images.iter().for_each(|image| engine.announce_unload(image));
         let unclaimed = engine.vm.devices.unclaimed();
         // Linux looks for many a device that it can do without.
         if !unclaimed.is_empty() && engine.program.image.protocol != Protocol::Linux {

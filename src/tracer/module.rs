@@ -1,12 +1,71 @@
-//! Switching a module.
+//! Adding modules to a tracer, and switching them.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use crate::error::Result;
-use crate::probe::live::{Engine, LiveModule};
+use super::Tracer;
+use crate::config::Module;
+use crate::error::{Result, bail};
+use crate::probe::hook::LiveModule;
+use crate::probe::live::Engine;
+use crate::probe::plan::{self, ModulePlan};
 use crate::recording::Recording;
 
-/// A module of a [`Tracer`](crate::Tracer). Any thread may use it at any time, a probe's callback included.
+impl Tracer {
+    /// Adds a module, also while the guest runs. If that fails, none of its sites is armed.
+    pub fn add_module(&self, module: &Module) -> Result<ModuleHandle> {
+        self.install(self.plan(std::slice::from_ref(module))?.remove(0))
+    }
+
+    /// Adds all of `modules` at one moment of the guest's run, or none.
+    pub(crate) fn add_modules(&self, modules: &[Module]) -> Result<()> {
+        let (plans, was_paused) = (self.plan(modules)?, self.is_paused());
+        self.pause();
+        let installed = plans.into_iter().try_for_each(|plan| self.install(plan).map(drop));
+        if installed.is_err() {
+            modules.iter().filter_map(|module| self.module(&module.name)).for_each(|module| _ = module.disable());
+        }
+        self.engine.vm.crew.set_paused(was_paused);
+        installed
+    }
+
+    /// Finds every mistake that can be found without touching the guest.
+    fn plan(&self, modules: &[Module]) -> Result<Vec<ModulePlan>> {
+        let mut names = BTreeSet::from_iter(self.engine.modules().iter().map(|module| module.name.clone()));
+        if let Some(taken) = modules.iter().find(|module| !names.insert(module.name.clone())) {
+            bail!("there is a module called `{}` already; choose another name", taken.name);
+        } else if self.engine.flow.get().is_none() {
+            plan::FlowPlan::refuse_switches(modules)?;
+        }
+        let plans = modules.iter().map(|module| plan::plan_module(module, &self.engine.terrain, &self.guest));
+        let plans = plans.collect::<Result<Vec<_>>>()?;
+        self.engine.debug_registers().claim_for(&plans).map(|()| plans)
+    }
+
+    pub(super) fn install(&self, plan: ModulePlan) -> Result<ModuleHandle> {
+        if plan.probes.iter().any(|probe| probe.planner.program.is_user) {
+            self.engine.os.watch_user_space(&self.engine)?;
+        }
+        let starts_enabled = plan.spec.enabled;
+        let handle = ModuleHandle::new(&self.engine, self.engine.add_module(plan));
+        if starts_enabled {
+            handle.enable()?;
+        }
+        Ok(handle)
+    }
+
+    /// The module of that name. A probe file's `[trace]` is called `trace`.
+    pub fn module(&self, name: &str) -> Option<ModuleHandle> {
+        self.engine.module(name).map(|module| ModuleHandle::new(&self.engine, module))
+    }
+
+    /// Every module, in the order in which they were added.
+    pub fn modules(&self) -> Vec<ModuleHandle> {
+        self.engine.modules().into_iter().map(|module| ModuleHandle::new(&self.engine, module)).collect()
+    }
+}
+
+/// A module of a [`Tracer`]. Any thread may use it at any time, a probe's callback included.
 #[derive(Clone)]
 pub struct ModuleHandle {
     engine: Arc<Engine>,
@@ -14,7 +73,7 @@ pub struct ModuleHandle {
 }
 
 impl ModuleHandle {
-    pub(super) fn new(engine: &Arc<Engine>, module: Arc<LiveModule>) -> Self {
+    fn new(engine: &Arc<Engine>, module: Arc<LiveModule>) -> Self {
         Self { engine: engine.clone(), module }
     }
 

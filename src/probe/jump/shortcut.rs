@@ -4,7 +4,7 @@ use iced_x86::Register as Iced;
 
 use crate::addr::VirtAddr;
 use crate::expr::{Expr, Int};
-use crate::probe::live::Hook;
+use crate::probe::hook::Hook;
 use crate::probe::plan::{Input, Load, Needs, Role, constant};
 use crate::recording::Slim;
 use crate::x86::Register;

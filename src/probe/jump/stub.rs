@@ -12,9 +12,9 @@ use super::log::{self, COUNTERS, Event, Half, LENGTH};
 use super::shortcut::Shortcut;
 use super::{Annex, Built, condition};
 use crate::addr::VirtAddr;
-use crate::probe::live::Hook;
+use crate::probe::hook::Hook;
 use crate::probe::plan::Needs;
-use crate::probe::trap::Patch;
+use crate::probe::sites::Patch;
 use crate::recording::{SiteId, Unrecorded};
 
 /// What a stub is built from.

@@ -9,9 +9,9 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
-use super::Hook;
 use super::subscriber::UserData;
 use crate::addr::{PAGE_SIZE, PhysAddr, VirtAddr};
+use crate::probe::hook::Hook;
 use crate::recording::{ProbeId, Recorder};
 use crate::sync::lock;
 

@@ -1,11 +1,13 @@
 //! Probes while the guest runs: arming them, firing them, and turning their hits into records.
 
 mod arming;
+mod builtin;
 mod calls;
 mod capture;
+mod context;
 mod firing;
-mod hook;
-mod markers;
+
+mod method;
 mod places;
 mod subscriber;
 mod tasks;
@@ -15,26 +17,25 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use self::arming::Arming;
+use self::builtin::Builtins;
 use self::calls::OpenCalls;
 pub(crate) use self::capture::Logged;
 pub(crate) use self::firing::Firing;
-pub(crate) use self::hook::{Hook, LiveModule};
-use self::markers::Builtins;
 use self::places::Places;
 use self::subscriber::Subscribers;
-pub use self::subscriber::{Event, Kind, Subscription};
 use super::jump::Jumps;
 use super::os::{self, Os};
 use super::plan::Terrain;
-use super::trap::{Patch, Sites, View};
+use super::sites::{Sites, View};
 use crate::addr::VirtAddr;
-use crate::config::{CpuMode, Guest, Ring};
-use crate::image::Protocol;
 use crate::recording::Recorder;
 use crate::symbols::Program;
 use crate::sync::lock;
 use crate::vm::Vm;
-use crate::vm::host::{Behaviour, Route};
+use crate::vm::host::Route;
+
+pub(crate) use self::method::Method;
+pub use self::subscriber::{Event, Kind, Subscription};
 
 /// What all vCPUs share.
 pub(crate) struct Engine {
@@ -56,45 +57,13 @@ pub(crate) struct Engine {
     pub sample_every: Option<u32>,
     pub subscribers: Subscribers,
     pub flow: OnceLock<super::flow::Flow>,
+    has_hardware_breakpoints: bool,
     arming: Mutex<Arming>,
     calls: OpenCalls,
     parked: tasks::Parked,
     places: Places,
     builtins: Builtins,
     warned: Mutex<BTreeSet<&'static str>>,
-}
-
-/// How this guest is trapped on this host.
-pub(crate) struct Method {
-    pub patch: Patch,
-    pub host: Behaviour,
-    manages_tables: bool,
-    may_debug: bool,
-    idt_loads: Vec<VirtAddr>,
-}
-
-impl Method {
-    pub fn choose(guest: &Guest, program: &Program, host: Behaviour) -> Self {
-        if program.image.protocol == Protocol::Linux {
-            let patch = if host.route == Route::DebugExit { Patch::Int3 } else { Patch::Out };
-            return Self { patch, host, manages_tables: true, may_debug: true, idt_loads: Vec::new() };
-        }
-        let in_ring_0 = guest.ring == Ring::Kernel;
-        let found = in_ring_0.then(|| program.table_instructions());
-        let starts_in_long_mode = matches!(program.image.protocol, Protocol::Elf64 | Protocol::Flat(CpuMode::Long));
-        // A separate symbol file often describes code that is unpacked later, and that cannot be searched now.
-        let manages_tables =
-            found.as_ref().is_some_and(|found| found.manages_tables || !starts_in_long_mode || guest.symbols.is_some());
-        let patch = if manages_tables && host.route != Route::DebugExit { Patch::Out } else { Patch::Int3 };
-        let may_debug = found.as_ref().is_some_and(|found| found.sets_debug_registers);
-        let idt_loads = found.filter(|_| patch == Patch::Out).map(|found| found.lidt_sites.clone()).unwrap_or_default();
-        Self { patch, host, manages_tables, may_debug, idt_loads }
-    }
-
-    /// The route by which a trap reaches the VMM.
-    pub fn route(&self) -> String {
-        if self.patch == Patch::Out { "port".into() } else { self.host.route.to_string() }
-    }
 }
 
 impl Engine {
@@ -117,7 +86,8 @@ impl Engine {
             sample_every,
             subscribers: Subscribers::default(),
             flow: OnceLock::new(),
-            arming: Arming::new(method.idt_loads, method.host.has_hardware_breakpoints).into(),
+            has_hardware_breakpoints: method.host.has_hardware_breakpoints,
+            arming: Arming::new(&method).into(),
             calls: OpenCalls::new(),
             parked: Default::default(),
             os: os::recognise(&program, vm.layout.vcpus),

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use super::Engine;
+use super::{Engine, Event, Kind};
 use crate::addr::VirtAddr;
-use crate::recording::{FunctionGraph, GraphBlock, GraphInstruction, ImageInfo, Inlined, Place, PlaceId};
+use crate::recording::{Change, FunctionGraph, GraphBlock, GraphInstruction, ImageInfo, Inlined, Place, PlaceId};
 use crate::symbols::Program;
 use crate::sync::lock;
 use crate::x86::graph::Graph;
@@ -62,6 +62,25 @@ impl Places {
 }
 
 impl Engine {
+    /// Tells the timeline and subscribers that `image` has come.
+    pub fn announce_load(&self, image: &ImageInfo) {
+        self.announce(Change::Load(image.clone()), "load", image);
+    }
+
+    pub fn announce_unload(&self, image: &ImageInfo) {
+        self.announce(Change::Unload(image.clone()), "unload", image);
+    }
+
+    fn announce(&self, change: Change, operation: &str, image: &ImageInfo) {
+        self.recorder.transition(self.vm.crew.own_vcpu().unwrap_or(0), change);
+        self.subscribers.notify(Event { image: Some(image), ..Event::new(Kind::Image, operation) });
+    }
+
+    /// Announces the end of all code that the guest has named.
+    pub fn unload_generated_code(&self) {
+        self.places.forget_all().for_each(|code| self.announce_unload(&code));
+    }
+
     /// The kernel module that has a symbol at `addr`, or else the image.
     fn program_at(&self, addr: VirtAddr) -> Arc<Program> {
         self.places

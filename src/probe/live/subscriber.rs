@@ -6,11 +6,14 @@ use std::sync::{Arc, Mutex};
 
 use wildmatch::WildMatch;
 
-use super::{Engine, Firing, Hook, markers};
+use super::builtin::markers;
+use super::{Engine, Firing};
 use crate::config::When;
 use crate::hit::Hit;
+use crate::probe::hook::Hook;
 use crate::recording::{Argument, Detail, ImageInfo, Phase, Row};
 use crate::sync::lock;
+use crate::value::Value;
 
 /// A family of [`Event`]s.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -199,7 +202,7 @@ impl Firing<'_> {
         hit: &Hit<'_>,
         user_data: &mut UserData,
     ) {
-        let argument = |((name, type_name), (_, value)): ((_, Option<_>), &'a (_, crate::Value))| Argument {
+        let argument = |((name, type_name), (_, value)): ((_, Option<_>), &'a (_, Value))| Argument {
             name,
             type_name: type_name.unwrap_or(value.type_name()),
             value,

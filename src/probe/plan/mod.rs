@@ -1,6 +1,7 @@
 //! From probes as described to the instructions at which to stop. It needs no KVM, and finds every mistake before a boot.
 
 mod captures;
+mod debug_registers;
 mod flow;
 mod jumps;
 mod parts;
@@ -11,6 +12,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 pub(crate) use self::captures::Captures;
+pub(crate) use self::debug_registers::DebugRegisters;
 pub(crate) use self::flow::FlowPlan;
 pub(crate) use self::jumps::{Ground, JUMP_LENGTH, Load, Needs, Obstacle, Span, Terrain, constant};
 pub(crate) use self::parts::Part;
@@ -26,9 +28,6 @@ use crate::units;
 const MAX_PROBES: usize = 100_000;
 const MAX_POINTS: usize = 1_000_000;
 const MAX_SAMPLE_RATE: u32 = 10_000;
-pub(crate) const DEBUG_REGISTERS: usize = 4;
-pub(crate) const NO_HARDWARE_BREAKPOINTS: &str =
-    "hardware breakpoints do not fire on this host for this guest; use mechanism = \"trap\"";
 
 pub(crate) struct ModulePlan {
     /// The module's settings; its probes are in `probes`.
@@ -71,15 +70,8 @@ pub(crate) fn plan(config: &Config, terrain: &Arc<Terrain>) -> Result<Vec<Module
     let plans = config.modules.iter().map(|module| plan_within(module, &mut parts, &mut budget));
     let mut plans = plans.collect::<Result<Vec<_>>>()?;
     jumps::reconcile(&mut plans)?;
-    let mut registers = BTreeSet::new();
-    for probe in
-        plans.iter().filter(|plan| plan.spec.enabled).flat_map(|plan| &plan.probes).filter(|probe| probe.is_hardware())
-    {
-        registers.extend(probe.points.iter().map(|point| point.addr));
-        if registers.len() > DEBUG_REGISTERS {
-            return Err(probe.error(&too_many_breakpoints(registers.len())));
-        }
-    }
+    // Whether they fire is known only once there is a host.
+    DebugRegisters::new([], true).claim_for(&plans)?;
     Ok(plans)
 }
 
@@ -88,12 +80,6 @@ pub(crate) fn plan_module(module: &Module, terrain: &Arc<Terrain>, guest: &Guest
     check_probe_count(std::slice::from_ref(module))?;
     let mut plan = plan_within(module, &mut Parts::new(guest, terrain), &mut Budget(MAX_POINTS))?;
     jumps::reconcile(std::slice::from_mut(&mut plan)).map(|()| plan)
-}
-
-pub(crate) fn too_many_breakpoints(needed: usize) -> String {
-    format!(
-        "hardware probes need {needed} debug registers, and there are {DEBUG_REGISTERS}; use mechanism = \"trap\" for the rest"
-    )
 }
 
 fn check_probe_count(modules: &[Module]) -> Result<()> {
@@ -193,7 +179,7 @@ impl ProbePlan {
         &self.planner.spec
     }
 
-    pub fn is_hardware(&self) -> bool {
+    fn is_hardware(&self) -> bool {
         self.spec().mechanism == Mechanism::Hardware
     }
 
@@ -203,7 +189,7 @@ impl ProbePlan {
     }
 
     /// An error that points at the probe's first site.
-    pub fn error(&self, message: &str) -> Error {
+    fn error(&self, message: &str) -> Error {
         self.spec().at[0].error(message)
     }
 }

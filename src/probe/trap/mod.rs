@@ -1,48 +1,28 @@
 //! Trap probes: a patched byte, or a debug register, stops the vCPU at a site.
 //!
 //! The patch stays in place while the instruction under it is carried out some other way, so there is no moment in which
-//! another vCPU could slip past. `sites` keeps the patches, `route` recognises their exits, `step` carries instructions
-//! out, and the loop here ties them to the probes in `live`.
+//! another vCPU could slip past. `route` recognises a patch's exit, `step` carries the instruction out, and the
+//! loop here ties them to the probes in `live`.
 
+mod cache;
 mod route;
-mod sites;
 mod step;
-mod view;
 
 use std::rc::Rc;
-use std::sync::Arc;
-use std::time::Duration;
 
 use iced_x86::Instruction;
-use rustc_hash::FxHashMap;
 
+use self::cache::{Cache, Site};
 use self::route::Gate;
-use self::sites::Way;
-pub(crate) use self::sites::{Detour, Fallback, Location, Patch, Sites, Tenant};
 use self::step::Outcome;
-pub(crate) use self::view::View;
 use super::flow::Follower;
 use super::jump::Log;
-use super::live::{Engine, Firing, Hook};
-use super::plan::Span;
+use super::live::{Engine, Firing};
+use super::sites::{View, Way};
 use crate::addr::{PhysAddr, VirtAddr};
 use crate::error::Result;
 use crate::vm::{Exit, Hold, MARKER_PORT, Vcpu};
-use crate::x86::{self, Bitness, MAX_INSTRUCTION, paging};
-
-/// An instruction at which a vCPU has stopped, decoded once.
-struct Site {
-    instruction: Instruction,
-    bytes: [u8; MAX_INSTRUCTION],
-    is_patched: bool,
-    hooks: Vec<Arc<Hook>>,
-    loads_idt: bool,
-    concerns_os: bool,
-    /// The span that is waiting for its jump, or has one.
-    span: Option<Arc<Span>>,
-    /// Set for a trap in generated code.
-    fallback: Option<Fallback>,
-}
+use crate::x86::{self, Bitness, paging};
 
 /// One vCPU's loop.
 pub(crate) struct Runner<'e> {
@@ -50,9 +30,7 @@ pub(crate) struct Runner<'e> {
     vcpu: Vcpu<'e>,
     firing: Firing<'e>,
     log: Log,
-    /// Spares hits the lock on the shared table. It is valid for one generation of that table.
-    cache: FxHashMap<(PhysAddr, u64, u32), Rc<Site>>,
-    cached_generation: u64,
+    cache: Cache,
     /// The generation whose hardware breakpoints this vCPU has, and whose jumps it is known not to stand in.
     applied_generation: Option<u64>,
     gate: Gate,
@@ -67,8 +45,7 @@ impl<'e> Runner<'e> {
             log: Log::new(engine, vcpu.index),
             vcpu,
             firing,
-            cache: FxHashMap::default(),
-            cached_generation: 0,
+            cache: Cache::default(),
             applied_generation: None,
             gate: Gate::default(),
             flow: None,
@@ -152,34 +129,8 @@ impl<'e> Runner<'e> {
         paging::translate(&self.vcpu.cpu, &self.view(), addr)
     }
 
-    /// The instruction at offset `ip` of the code segment, with whatever is hooked there.
     fn site(&mut self, ip: u64) -> Option<Rc<Site>> {
-        const MAX_CACHED: usize = 1 << 18;
-        let (sites, cpu) = (&self.engine.sites, &self.vcpu.cpu);
-        if self.cached_generation != sites.generation() || self.cache.len() > MAX_CACHED {
-            self.cache = FxHashMap::default();
-            self.cached_generation = sites.generation();
-        }
-        let (addr, bitness) = (cpu.code_address(ip), cpu.bitness());
-        let phys = self.physical(addr)?;
-        let key = (phys, ip, bitness as u32);
-        if let Some(site) = self.cache.get(&key) {
-            return Some(site.clone());
-        }
-        let (instruction, bytes) = x86::fetch(&x86::Cpu { rip: ip, ..cpu.clone() }, &self.view());
-        let (is_patched, tenants) = sites.at(phys, addr);
-        let loads_idt = tenants.iter().any(|tenant| matches!(tenant, Tenant::IdtLoad));
-        let concerns_os = tenants.iter().any(|tenant| matches!(tenant, Tenant::Os(_)));
-        let span = tenants.iter().find_map(|tenant| Some(tenant.as_anchor()?.point.jump.as_ref().ok()?.span.clone()));
-        let (span, fallback) = (span.filter(|span| span.range().contains(&addr)), sites.fallback(phys));
-        let is_patched = is_patched || fallback.is_some();
-        let hooks = Vec::from_iter(tenants.into_iter().filter_map(Tenant::into_hook));
-        let site = Rc::new(Site { instruction, bytes, is_patched, hooks, loads_idt, concerns_os, span, fallback });
-        // Only writes to the bytes of a patched instruction on its own page start a new generation.
-        if is_patched && !instruction.is_invalid() && (addr + (instruction.len() as u64 - 1)).page() == addr.page() {
-            self.cache.insert(key, site.clone());
-        }
-        Some(site)
+        self.cache.site(self.engine.view(), &self.vcpu.cpu, ip)
     }
 
     /// Deals with the site at rip, or hands it to its stub.
@@ -315,11 +266,4 @@ impl<'e> Runner<'e> {
     fn is_64_bit(&self) -> bool {
         self.vcpu.cpu.bitness() == Bitness::Bits64
     }
-}
-
-/// How often to interrupt the vCPUs, and on every how-manieth of those ticks to take a sample.
-pub(crate) fn tick_schedule(sample_rate: Option<u32>, slowest: u32) -> (Duration, u32) {
-    let rate = sample_rate.unwrap_or(slowest);
-    let ticks_per_sample = slowest.div_ceil(rate);
-    (Duration::from_secs(1) / (rate * ticks_per_sample), ticks_per_sample)
 }

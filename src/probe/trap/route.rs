@@ -1,8 +1,9 @@
 //! Recognising a patch's exit, by whichever route it came, and putting the vCPU back at the site.
 
-use super::{Location, Patch, Runner, Tenant};
+use super::Runner;
 use crate::addr::VirtAddr;
 use crate::error::Result;
+use crate::probe::sites::{Location, Patch, Tenant};
 use crate::vm::Exit;
 use crate::x86::{Cpu, flags, paging, tables};
 

@@ -17,7 +17,7 @@ use super::source::{SYNC_EVERY, Setting, Settings, Source, Tap};
 use crate::addr::{PhysAddr, VirtAddr};
 use crate::error::{Result, bail};
 use crate::probe::live::Engine;
-use crate::probe::trap::{Location, Tenant};
+use crate::probe::sites::{Location, Tenant};
 use crate::pt::encoder::Encoder;
 use crate::recording::branches::StreamInfo;
 use crate::symbols::{CodeRange, Program};

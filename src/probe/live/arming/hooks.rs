@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use crate::config::When;
+use crate::probe::hook::{Hook, LiveModule, LiveProbe};
 use crate::probe::live::Engine;
-use crate::probe::live::hook::{Hook, LiveModule, LiveProbe};
 use crate::probe::plan::{Captures, Point, ProbePlan, Role};
 use crate::recording::{Phase, ProbeInfo};
 use crate::symbols::Program;

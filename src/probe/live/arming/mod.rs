@@ -3,17 +3,16 @@
 mod hooks;
 mod parts;
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::Engine;
-use super::hook::{Hook, LiveModule, LiveProbe};
+use super::{Engine, Method};
 use crate::addr::{PhysAddr, VirtAddr};
 use crate::config::Mechanism;
-use crate::error::{Result, bail};
-use crate::probe::plan::{self, ModulePlan, Role};
-use crate::probe::trap::{Location, Tenant};
+use crate::error::Result;
+use crate::probe::hook::{Hook, LiveModule, LiveProbe};
+use crate::probe::plan::{DebugRegisters, ModulePlan, Role};
+use crate::probe::sites::{Location, Tenant};
 use crate::sync::lock;
 use crate::vm::Hold;
 use crate::x86::graph::Extent;
@@ -26,8 +25,7 @@ pub(super) struct Arming {
     in_parts: Vec<Arc<LiveProbe>>,
     in_programs: Vec<Arc<Hook>>,
     /// Patched along with the first trap probe.
-    idt_loads: Vec<VirtAddr>,
-    has_hardware_breakpoints: bool,
+    idt_loads: Vec<(Location, Tenant)>,
 }
 
 struct ModuleState {
@@ -39,8 +37,10 @@ struct ModuleState {
 }
 
 impl Arming {
-    pub fn new(idt_loads: Vec<VirtAddr>, has_hardware_breakpoints: bool) -> Self {
-        Self { modules: Vec::new(), in_parts: Vec::new(), in_programs: Vec::new(), idt_loads, has_hardware_breakpoints }
+    pub fn new(method: &Method) -> Self {
+        let idt_loads = method.idt_loads.iter().map(|addr| (Location::Memory(*addr), Tenant::IdtLoad)).collect();
+
+        Self { modules: Vec::new(), in_parts: Vec::new(), in_programs: Vec::new(), idt_loads }
     }
 }
 
@@ -125,22 +125,19 @@ impl Engine {
         phys.filter(|phys| is_ram(phys) && !self.os.has_freed(*phys)).map(Location::Memory)
     }
 
+    /// The debug registers as they stand.
+    pub fn debug_registers(&self) -> DebugRegisters {
+        DebugRegisters::new(self.sites.breakpoints(), self.has_hardware_breakpoints)
+    }
+
     /// Puts all of `hooks` in the site table, or none.
     fn place_hooks(&self, hold: &Hold<'_>, arming: &mut Arming, hooks: &[(Location, Arc<Hook>)]) -> Result<()> {
         let register = |(location, _): &(Location, _)| {
             if let Location::DebugRegister(addr) = location { Some(*addr) } else { None }
         };
         let wanted = Vec::from_iter(hooks.iter().filter_map(register));
-        let needed = BTreeSet::from_iter(self.sites.breakpoints().into_iter().chain(wanted.iter().copied())).len();
-        if needed > plan::DEBUG_REGISTERS {
-            bail!("{}", plan::too_many_breakpoints(needed));
-        } else if !wanted.is_empty() && !arming.has_hardware_breakpoints {
-            bail!("{}", plan::NO_HARDWARE_BREAKPOINTS);
-        }
+        self.debug_registers().claim(wanted.iter().copied())?;
         let idt_loads = if wanted.len() < hooks.len() { std::mem::take(&mut arming.idt_loads) } else { Vec::new() };
-        let idt_loads = idt_loads
-            .into_iter()
-            .filter_map(|addr| Some((Location::Memory(self.program.physical(addr)?), Tenant::IdtLoad)));
         if let Err(error) = self.sites.add(hold, &self.vm.ram, tenants(hooks).chain(idt_loads)) {
             return self.sites.remove(hold, &self.vm.ram, tenants(hooks)).and(Err(error));
         }
@@ -159,9 +156,7 @@ impl Engine {
 
     /// Adds sites that belong to no probe.
     pub fn add_stops(&self, hold: &Hold<'_>, stops: impl IntoIterator<Item = (Location, Tenant)>) -> Result<()> {
-        let idt_loads = std::mem::take(&mut lock(&self.arming).idt_loads).into_iter();
-        let idt_loads =
-            idt_loads.filter_map(|addr| Some((Location::Memory(self.program.physical(addr)?), Tenant::IdtLoad)));
+        let idt_loads = std::mem::take(&mut lock(&self.arming).idt_loads);
         self.sites.add(hold, &self.vm.ram, stops.into_iter().chain(idt_loads))
     }
 

@@ -2,16 +2,17 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rustc_hash::FxHashSet;
 
 use super::{Arming, tenants};
 use crate::addr::{PAGE_SIZE, PhysAddr, VirtAddr};
-use crate::error::Result;
-use crate::probe::live::hook::LiveProbe;
-use crate::probe::live::{Engine, Hook};
+use crate::error::{Error, Result};
+use crate::probe::hook::{Hook, LiveProbe};
+use crate::probe::live::Engine;
 use crate::probe::plan::Part;
-use crate::probe::trap::Location;
+use crate::probe::sites::Location;
 use crate::symbols::Program;
 use crate::sync::lock;
 use crate::vm::Hold;
@@ -83,17 +84,13 @@ impl Engine {
             has_placed_all &= !frames.is_empty();
             frames.into_iter().try_for_each(|frame| self.place_in_frame(hold, arming, hook.clone(), frame))?;
         }
-        if has_placed_all {
-            Ok(())
-        } else {
-            Err(crate::error::Error::new("the code lies on a page that has no sites yet"))
-        }
+        if has_placed_all { Ok(()) } else { Err(Error::new("the code lies on a page that has no sites yet")) }
     }
 
     fn place_in_frame(&self, hold: &Hold<'_>, arming: &mut Arming, hook: Arc<Hook>, frame: PhysAddr) -> Result<()> {
         let index = hook.probe.module.index;
         let located = [(Location::Memory(frame + hook.point.stop.page_offset()), hook)];
-        if arming.modules[index].module.is_enabled() && !located[0].1.spent.load(std::sync::atomic::Ordering::Relaxed) {
+        if arming.modules[index].module.is_enabled() && !located[0].1.spent.load(Relaxed) {
             self.place_hooks(hold, arming, &located)?;
         }
         arming.modules[index].located.extend(located);

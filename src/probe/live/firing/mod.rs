@@ -11,14 +11,15 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashMap;
 
 use self::replay::Unfinished;
+use super::Engine;
 use super::calls::{Call, Chain};
 use super::capture::Moment;
-use super::markers::Context;
+use super::context::Context;
 use super::subscriber::{Subscriber, UserData};
-use super::{Engine, Hook, LiveModule};
 use crate::addr::{PhysAddr, VirtAddr};
 use crate::config::When;
 use crate::error::Result;
+use crate::probe::hook::{Hook, LiveModule};
 use crate::probe::plan::{Captures, Role};
 use crate::recording::{Detail, Phase, PlaceId, Row, SiteId, Unrecorded};
 use crate::symbols::Program;
@@ -31,6 +32,8 @@ pub(crate) struct Firing<'e> {
     pub(super) index: u32,
     pub(super) subscribers: Vec<Arc<Subscriber>>,
     pub(super) context: Context,
+    /// A marker's operation and the registers just after its `out`.
+    pub(super) received_marker: Option<(u32, Cpu)>,
     pub(super) ticks: u32,
     hit: Unfinished,
     logged_hit: Unfinished,
@@ -87,6 +90,7 @@ impl<'e> Firing<'e> {
             index,
             subscribers: engine.subscribers.list(),
             context: Context::default(),
+            received_marker: None,
             ticks: 0,
             hit: Unfinished::default(),
             logged_hit: Unfinished::default(),

@@ -8,7 +8,7 @@ use iced_x86::FlowControl;
 use super::{Firing, Shot};
 use crate::addr::{PhysAddr, VirtAddr};
 use crate::config::When;
-use crate::probe::live::Hook;
+use crate::probe::hook::Hook;
 use crate::probe::live::calls::{Call, Nesting, Recorded, SlotKey, Transfer};
 use crate::probe::live::capture::Moment;
 use crate::probe::live::subscriber::UserData;
@@ -16,7 +16,7 @@ use crate::probe::plan::{Captures, Role};
 use crate::recording::{Detail, Phase, SiteId, Unrecorded};
 use crate::symbols::Thunk;
 use crate::x86::graph::{Departure, Extent};
-use crate::x86::{Cpu, paging};
+use crate::x86::{self, Cpu, paging};
 
 impl Firing<'_> {
     fn slot(&self, hook: &Hook, cpu: &Cpu, below_top: u64) -> SlotKey {
@@ -166,8 +166,8 @@ impl Firing<'_> {
 
     /// What an indirect jump has come to. Linux sends it through a thunk, or patches it into a return.
     fn past_thunk(&self, then: &Cpu, now: &Cpu) -> (Option<Departure>, VirtAddr) {
-        let (next, _) = crate::x86::fetch(now, &self.engine.view());
-        let was_fence = || crate::x86::fetch(then, &self.engine.view()).0.flow_control() == FlowControl::Next;
+        let (next, _) = x86::fetch(now, &self.engine.view());
+        let was_fence = || x86::fetch(then, &self.engine.view()).0.flow_control() == FlowControl::Next;
         match self.engine.program.thunk(now.pc()) {
             // In the thunk's place, the kernel may put `lfence` and a plain indirect jump.
             None if next.is_jmp_near_indirect() && next.op0_register().is_gpr64() && was_fence() => {
@@ -182,7 +182,7 @@ impl Firing<'_> {
 
     fn is_interrupt_return(&self, cpu: &Cpu) -> bool {
         use iced_x86::Mnemonic::{Iret, Iretd, Iretq};
-        matches!(crate::x86::fetch(cpu, &self.engine.view()).0.mnemonic(), Iret | Iretd | Iretq)
+        matches!(x86::fetch(cpu, &self.engine.view()).0.mnemonic(), Iret | Iretd | Iretq)
     }
 
     /// Closes `call`, if it is known, and records `shot` as its return.

@@ -11,7 +11,7 @@ use super::patchers::BRANCH;
 use super::programs::Mapping;
 use crate::addr::{PhysAddr, VirtAddr};
 use crate::error::Result;
-use crate::probe::trap::{Location, Tenant};
+use crate::probe::sites::{Location, Tenant};
 use crate::sync::lock;
 use crate::vm::{Hold, Vcpu};
 use crate::x86::{self, MAX_INSTRUCTION};

@@ -23,7 +23,7 @@ use super::{Os, Running};
 use crate::addr::{PhysAddr, VirtAddr};
 use crate::error::{Result, bail};
 use crate::probe::live::Engine;
-use crate::probe::trap::{Location, Tenant};
+use crate::probe::sites::{Location, Tenant};
 use crate::symbols::Program;
 use crate::sync::lock;
 use crate::vm::{Crash, Ending, Vcpu};

@@ -65,7 +65,7 @@ impl Modules {
             return Ok(());
         };
         match stage {
-            Stage::Placed => engine.announce("load", &module.image),
+            Stage::Placed => engine.announce_load(&module.image),
             Stage::Starting => module.arm(at)?,
             Stage::Started => {
                 let init = Vec::from_iter(module.sections.extract_if(.., |section| section.is_init()));
@@ -76,7 +76,7 @@ impl Modules {
                 engine.disarm_kernel_module(&hold, &module.image.name)?;
                 vacate(&module.sections, at, &hold)?;
                 drop(hold);
-                engine.announce("unload", &module.image);
+                engine.announce_unload(&module.image);
                 return Ok(());
             }
         }

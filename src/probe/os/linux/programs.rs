@@ -143,7 +143,7 @@ impl Programs {
                         lock(&self.frames).insert(new, frame);
                     } else if !lock(&self.frames).values().any(|other| other.name == frame.name) {
                         drop(hold);
-                        engine.part(&frame.name, false).inspect(|part| engine.announce("unload", &describe(part)));
+                        engine.part(&frame.name, false).inspect(|part| engine.announce_unload(&describe(part)));
                     }
                 }
                 Ok(())
@@ -226,7 +226,7 @@ impl Programs {
             }
             drop(hold);
             if is_first {
-                engine.announce("load", &describe(&part));
+                engine.announce_load(&describe(&part));
             }
         }
         Ok(())

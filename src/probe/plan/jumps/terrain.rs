@@ -41,7 +41,8 @@ pub(crate) struct Terrain {
 type Cut = Result<Vec<Arc<Span>>, Obstacle>;
 
 impl Terrain {
-    pub fn new(guest: &Guest, program: &Arc<Program>) -> Self {
+    pub fn new(config: &Config, program: &Arc<Program>) -> Self {
+        let guest = &config.guest;
         let (ground, data) = if program.image.protocol == Protocol::Linux {
             // The rest is code, or is freed after the boot.
             let bounds = [("__start_rodata", "__end_rodata"), ("_sdata", "_edata"), ("__bss_start", "__bss_stop")];
@@ -52,14 +53,9 @@ impl Terrain {
             let segments = program.image.segments.iter().map(|segment| segment.virt..segment.virt + segment.size);
             (bare_metal(guest, program), segments.collect())
         };
-        Self { ground, vcpus: guest.cpus, program: program.clone(), data, spans: Mutex::default() }
-    }
-
-    /// As [`Self::new`], for a whole run.
-    pub fn of(config: &Config, program: &Arc<Program>) -> Self {
-        let terrain = Self::new(&config.guest, program);
         // Its traps could lie under any jump, and generated code would run displaced branches unseen.
-        if config.flow.is_some() { Self { ground: Err("the run has a branch trace"), ..terrain } } else { terrain }
+        let ground = if config.flow.is_some() { Err("the run has a branch trace") } else { ground };
+        Self { ground, vcpus: guest.cpus, program: program.clone(), data, spans: Mutex::default() }
     }
 
     /// Whether these bytes can always be read, and hold no patch.

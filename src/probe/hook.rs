@@ -3,8 +3,8 @@
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
+use super::plan::{self, Part, Planner, Point, Role};
 use crate::config::{Mechanism, Probe, When};
-use crate::probe::plan::{self, Part, Planner, Point, Role};
 use crate::recording::{ModuleId, PlaceId, ProbeId, ProbeInfo, Recorder, SiteId};
 use crate::sync::lock;
 
@@ -12,17 +12,17 @@ pub(crate) struct LiveModule {
     pub name: String,
     pub id: ModuleId,
     /// Its place in the engine's list.
-    pub(super) index: usize,
-    pub(super) vcpus: u64,
-    pub(super) max_hits: Option<u64>,
+    pub index: usize,
+    pub vcpus: u64,
+    pub max_hits: Option<u64>,
     /// How many more records `max_hits` allows. Nothing else is ordered by it.
-    pub(super) allowance: AtomicU64,
+    pub allowance: AtomicU64,
     /// Changed under a hold.
-    pub(super) is_enabled: AtomicBool,
+    pub is_enabled: AtomicBool,
 }
 
 impl LiveModule {
-    pub(super) fn includes(&self, vcpu: u32) -> bool {
+    pub fn includes(&self, vcpu: u32) -> bool {
         self.vcpus >> vcpu & 1 == 1
     }
 
@@ -35,12 +35,12 @@ impl LiveModule {
         self.vcpus == u64::MAX && self.max_hits.is_none()
     }
 
-    pub(super) fn is_exhausted(&self) -> bool {
+    pub fn is_exhausted(&self) -> bool {
         self.max_hits.is_some() && self.allowance.load(Relaxed) == 0
     }
 
     /// Takes one record from the allowance, which vCPUs may race for.
-    pub(super) fn claim_record(&self) -> bool {
+    pub fn claim_record(&self) -> bool {
         self.max_hits.is_none() || self.allowance.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok()
     }
 }
@@ -56,12 +56,12 @@ pub(crate) struct LiveProbe {
     pub planner: Mutex<Planner>,
     pub recorder: Arc<Recorder>,
     /// What the recording says of it, and how many of its hooks are jumps and traps.
-    pub(super) description: Mutex<(ProbeInfo, [usize; 2])>,
+    pub description: Mutex<(ProbeInfo, [usize; 2])>,
 }
 
 impl LiveProbe {
     /// Changes the counts of jumps and traps, and the mechanism in the recording if that follows.
-    pub(super) fn recount(&self, change: impl FnOnce(&mut [usize; 2])) {
+    pub fn recount(&self, change: impl FnOnce(&mut [usize; 2])) {
         let (info, counts) = &mut *lock(&self.description);
         change(counts);
         let mechanism = plan::mechanism(counts[0], counts[1]);
@@ -70,9 +70,7 @@ impl LiveProbe {
             self.recorder.describe_probe(self.id, info.clone());
         }
     }
-}
 
-impl LiveProbe {
     pub fn user_program(&self) -> Option<&Arc<Part>> {
         self.part.as_ref().filter(|part| part.program.is_user)
     }
@@ -92,7 +90,7 @@ pub(crate) struct Hook {
     pub spent: AtomicBool,
     /// Its span has had its traps since before the guest started. This and the next change under a hold.
     pub is_early: AtomicBool,
-    pub(super) has_fallen_back: AtomicBool,
+    pub has_fallen_back: AtomicBool,
 }
 
 impl Hook {
@@ -113,7 +111,7 @@ impl Hook {
         }
     }
 
-    pub(super) fn when(&self) -> When {
+    pub fn when(&self) -> When {
         self.probe.spec.when
     }
 }

@@ -5,6 +5,7 @@
 mod cover;
 mod detour;
 mod patch;
+mod view;
 mod watch;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -16,9 +17,10 @@ use rustc_hash::FxHashMap;
 
 pub(crate) use self::detour::{Detour, Fallback, Way};
 pub(crate) use self::patch::Patch;
+pub(crate) use self::view::View;
+use super::hook::Hook;
 use crate::addr::{PAGE_SIZE, PhysAddr, VirtAddr};
 use crate::error::Result;
-use crate::probe::live::Hook;
 use crate::sync::lock;
 use crate::vm::{Access, Hold, Ram};
 use crate::x86::{MAX_INSTRUCTION, Memory};
