@@ -1,6 +1,7 @@
 /*
  * Keeps guestflow's page tables but has an IDT of its own, for ring 0. Every vCPU calls `work` in a loop, and so do
- * the handlers of its timer and of the NMIs that its neighbour sends. It stops at a byte of input.
+ * the handlers of its timer and of the NMIs that its neighbour sends. It stops at a byte of input, once both
+ * have run on every vCPU.
  */
 #include "guest.h"
 
@@ -56,6 +57,14 @@ static void load_idt(void)
     asm volatile("lidt %0" : : "m"(pointer) : "memory");
 }
 
+static bool all_were_interrupted(u32 count)
+{
+    for (u32 cpu = 0; cpu < count; cpu++)
+        if (cpus[cpu].calls[1] < 10 || cpus[cpu].calls[2] == 0)
+            return false;
+    return true;
+}
+
 void entry(u32 cpu, u32 count)
 {
     load_idt();
@@ -75,7 +84,7 @@ void entry(u32 cpu, u32 count)
         if (turn % 64 == 0) {
             APIC(TARGET) = (cpu + 1) % count << 24;
             APIC(COMMAND) = 0x400;
-            if (cpu == 0 && turn >= SCALED(3000) && cpus[0].calls[1] >= 10 && has_input())
+            if (cpu == 0 && turn >= SCALED(3000) && all_were_interrupted(count) && has_input())
                 stopping = true;
         }
     }

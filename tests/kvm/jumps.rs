@@ -125,7 +125,7 @@ fn interrupts_and_nmis_hit_the_same_site() {
         assert_eq!(calls.get(&index).copied().unwrap_or(0), run.said(&format!("calls.{index}")), "calls.{index}");
     }
     assert_eq!(run.account("work_long", ["hits"]), [calls.values().sum::<u64>()]);
-    assert!(calls[&1] >= 10 && calls.contains_key(&2) || calls.contains_key(&5), "{calls:?}");
+    assert!(calls.len() == 6 && calls[&1] >= 10 && calls[&4] >= 10, "{calls:?}");
 }
 
 fn jumps_and_traps_of_two_vcpus_merge_in_order() {

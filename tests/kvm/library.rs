@@ -60,7 +60,8 @@ fn tracer(image: &str, ring: Ring, cpus: u32, modules: impl IntoIterator<Item = 
     let (mut config, console) = (Config::new(Guest::new(built(image))), Console::default());
     config.guest.cpus = cpus;
     config.guest.ring = if ring == Ring3 { guestflow::Ring::User } else { guestflow::Ring::Kernel };
-    config.guest.timeout = Some(Duration::from_secs(120));
+    // Against a hang alone: each switch waits for every vCPU to be scheduled, which is slow on a busy machine.
+    config.guest.timeout = Some(Duration::from_secs(900));
     config.modules.extend(modules);
     (Tracer::builder(&config).serial(console.clone()).build().unwrap(), console)
 }
