@@ -33,7 +33,6 @@ mod control;
 mod error;
 mod expr;
 mod files;
-mod hit;
 mod image;
 mod probe;
 pub mod pt;
@@ -51,9 +50,8 @@ mod vm;
 mod x86;
 
 pub use addr::{PhysAddr, VirtAddr};
-pub use config::{Config, CpuMode, Flow, Guest, Mechanism, Module, Probe, Ring, When};
+pub use config::{CallbackResult, Config, CpuMode, Flow, Guest, Hit, Mechanism, Module, Probe, Ring, When};
 pub use error::{Error, Result};
-pub use hit::{CallbackResult, Hit};
 #[cfg(feature = "kvm")]
 pub use probe::live::{Event, Kind, Subscription};
 pub use recording::{

@@ -1,5 +1,6 @@
 //! What to run and what to probe: built by a program, or read from a probe file.
 
+mod callback;
 mod file;
 mod flow;
 mod guest;
@@ -12,6 +13,8 @@ mod tests;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+pub(crate) use callback::Inspect;
+pub use callback::{CallbackResult, Hit};
 pub use flow::Flow;
 pub use guest::{CpuMode, Guest, Ring};
 pub use probe::{Mechanism, Module, Probe, When};

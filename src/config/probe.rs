@@ -1,7 +1,7 @@
 //! Probes and modules as described, before they are matched to a guest.
 
 use super::Text;
-use crate::hit::{Callback, CallbackResult, Hit};
+use super::callback::{Callback, CallbackResult, Hit};
 
 /// When a probe fires.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]

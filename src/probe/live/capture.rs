@@ -2,8 +2,8 @@
 
 use super::Engine;
 use crate::addr::{PhysAddr, VirtAddr};
+use crate::config::Inspect;
 use crate::expr::{Env, Space};
-use crate::hit::Stopped;
 use crate::probe::plan::{Input, Load};
 use crate::recording::Task;
 use crate::value::{Fault, FaultKind, Value};
@@ -46,7 +46,7 @@ impl<'a> Moment<'a> {
     }
 }
 
-impl Stopped for Moment<'_> {
+impl Inspect for Moment<'_> {
     fn register(&self, register: Register) -> Value {
         let value = match register {
             Register::Xmm(index) => self.vcpu.xmm(index).map(Value::Vector),
@@ -96,7 +96,7 @@ impl Env<Input> for Moment<'_> {
     }
 
     fn read(&self, space: Space, addr: u64, bytes: &mut [u8]) -> Result<(), Fault> {
-        Stopped::read(self, space, addr, bytes)
+        Inspect::read(self, space, addr, bytes)
     }
 }
 

@@ -3,7 +3,7 @@
 use iced_x86::Register;
 
 use crate::addr::VirtAddr;
-use crate::hit::Hit;
+use crate::config::Hit;
 use crate::probe::live::capture::Moment;
 use crate::probe::live::subscriber::{Event, Kind};
 use crate::probe::live::{Engine, Firing};

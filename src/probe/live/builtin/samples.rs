@@ -1,6 +1,6 @@
 //! Samples, which a vCPU takes at its ticks.
 
-use crate::hit::Hit;
+use crate::config::Hit;
 use crate::probe::live::capture::Moment;
 use crate::probe::live::{Event, Firing, Kind};
 use crate::recording::{Phase, Row};

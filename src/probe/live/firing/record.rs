@@ -2,8 +2,7 @@
 
 use super::{Firing, Shot};
 use crate::addr::VirtAddr;
-use crate::config::When;
-use crate::hit::Hit;
+use crate::config::{Hit, When};
 use crate::probe::live::capture::{Moment, Room};
 use crate::probe::live::subscriber::UserData;
 use crate::recording::{Detail, Phase, PlaceId, Row};

@@ -21,14 +21,14 @@ impl fmt::Debug for Callback {
 }
 
 /// The registers and memory behind a [`Hit`].
-pub(crate) trait Stopped {
+pub(crate) trait Inspect {
     fn register(&self, register: Register) -> Value;
     fn read(&self, space: Space, addr: u64, bytes: &mut [u8]) -> Result<(), Fault>;
 }
 
 /// A vCPU that is stopped at a probe. Memory reads never show the probes' patches and never reach a device.
 pub struct Hit<'a> {
-    pub(crate) stopped: &'a dyn Stopped,
+    pub(crate) stopped: &'a dyn Inspect,
     pub(crate) vcpu: u32,
     pub(crate) addr: VirtAddr,
     pub(crate) added: Vec<(String, Value)>,
