@@ -8,8 +8,7 @@ use wildmatch::WildMatch;
 
 use super::builtin::markers;
 use super::{Engine, Firing};
-use crate::config::Hit;
-use crate::config::When;
+use crate::config::{Hit, When};
 use crate::probe::hook::Hook;
 use crate::recording::{Argument, Detail, ImageInfo, Phase, Row};
 use crate::sync::lock;
