@@ -1,9 +1,6 @@
 /* Has a function of 100,000 instructions, and runs the last hundred. */
 #include "guest.h"
 
-#define TEXT(value) #value
-#define EXPANDED(value) TEXT(value)
-
 u64 field_tail(u64);
 IN_TEXT(FUNCTION(field, ".rept " EXPANDED(SCALED(100000)) " - 100; inc %rdi; .endr")
         FUNCTION(field_tail, ".rept 98; inc %rdi; .endr; mov %rdi, %rax; ret"));

@@ -28,6 +28,10 @@ typedef uint64_t u64;
 /* In inline assembly, names the next instruction. The function around it must be PROBED. */
 #define SITE(name) ".globl " #name "\n" #name ": "
 
+/* The text of a macro's value, for assembly. */
+#define TEXT(value) #value
+#define EXPANDED(value) TEXT(value)
+
 /* Defines a function in assembly. */
 #define FUNCTION(name, body) ".type " #name ", @function\n" SITE(name) body "\n.size " #name ", . - " #name "\n"
 #define IN_TEXT(source) asm(".pushsection .text\n" source "\n.popsection")

@@ -16,6 +16,7 @@ pub fn tests() -> Vec<Trial> {
         a_crash_in_a_moved_instruction_names_its_own_address,
         interrupts_and_nmis_hit_the_same_site,
         jumps_and_traps_of_two_vcpus_merge_in_order,
+        a_trap_that_is_under_way_survives_becoming_a_jump,
         code_far_from_the_end_of_ram_gets_jumps,
         code_with_two_addresses_gets_traps,
     ]
@@ -136,6 +137,14 @@ fn jumps_and_traps_of_two_vcpus_merge_in_order() {
     assert_eq!([number(&run.info["records"]), run.account("hard", ["hits"])[0]], [run.said("numbers"), 20]);
     let strays: Vec<Value> = run.json(&["--where", "rdi + 1 != seq", "--limit", "4"]);
     assert_eq!(strays, [Value::Null; 0]);
+}
+
+/// One vCPU is often just past the `int3` of a span as the other gives that span its jump.
+fn a_trap_that_is_under_way_survives_becoming_a_jump() {
+    let guest = Guest::plain("climbs_together", Ring3).cpus(2).timeout("240s");
+    let run = guest.probe("name = 'all', at = 'ladder+*', count_only = true").passes();
+    assert_contains(run.probe("all")["mechanism"].as_str().unwrap(), &["jump"]);
+    assert_eq!(run.account("all", ["hits"]), [run.said("instructions")]);
 }
 
 fn code_far_from_the_end_of_ram_gets_jumps() {

@@ -78,7 +78,8 @@ impl<'e> Runner<'e> {
                     continue;
                 }
                 _ if self.rewind_to_trap(&exit) => self.arrive()?,
-                _ if self.rewind_removed_trap(&exit) => {}
+                // The patch may have given way to a jump, in whose span the vCPU now stands.
+                _ if self.rewind_removed_trap(&exit) => self.applied_generation = None,
                 Exit::Protected | Exit::CannotEmulate => self.touched_watched_page(&exit)?,
                 _ => self.serve(&exit, None)?,
             }
@@ -107,10 +108,11 @@ impl<'e> Runner<'e> {
             if applied.replace(sites.generation()) == *applied {
                 return Ok(());
             }
-            let (pc, cpu) = (vcpu.cpu.pc(), &mut vcpu.cpu);
+            let (pc, cpu) = (vcpu.cpu.pc(), &vcpu.cpu);
             let phys = engine.jumps.are_in_use().then(|| paging::translate(cpu, &engine.view(), pc)).flatten();
             if let Some(Way::Stub(entry)) = phys.map(|phys| sites.way(phys, pc)) {
-                cpu.rip = entry.0;
+                // Just past the `int3` of a one-byte instruction the vCPU stays, and that trap leads it to the stub.
+                vcpu.divert(entry)?;
             }
             if sites.ever_had_breakpoints() { vcpu.set_breakpoints(sites.breakpoints()) } else { Ok(()) }
         })

@@ -56,6 +56,20 @@ impl Vcpu<'_> {
         (exception.injected, exception.pending) = (0, 0);
     }
 
+    /// Moves rip, unless an exception has been raised and not yet delivered. New registers would make KVM forget it.
+    pub fn divert(&mut self, to: VirtAddr) -> Result<()> {
+        if self.cpu == self.synced && self.cpu.rip != to.0 {
+            // KVM reports no pending #BP, but refuses to queue a second exception. One that it accepts, the move undoes.
+            let second = kvm_guest_debug { control: self.debug.control | KVM_GUESTDBG_INJECT_BP, ..self.debug };
+            match self.fd.set_guest_debug(&second) {
+                Err(error) if error.errno() == libc::EBUSY => return Ok(()),
+                queued => queued.context("KVM_SET_GUEST_DEBUG failed")?,
+            }
+        }
+        self.cpu.rip = to.0;
+        Ok(())
+    }
+
     /// The vector that the CPU was delivering at the exit, and will deliver before any instruction.
     pub fn vector_under_way(&mut self) -> Option<u8> {
         let events = &self.fd.sync_regs_mut().events;
