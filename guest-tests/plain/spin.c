@@ -4,6 +4,10 @@
 static u64 counts[64];
 static volatile bool stop;
 
+/* Instructions of one byte, more than a jump covers. If one is skipped or repeated, it returns to the wrong place. */
+void juggle(void);
+IN_TEXT(FUNCTION(juggle, ".rept 3; push %rbx; pop %rbx; .endr; ret") "ud2");
+
 void entry(u32 cpu, u32 cpus)
 {
     u64 sum = 0;
@@ -12,6 +16,7 @@ void entry(u32 cpu, u32 cpus)
         print("spinning\n");
     do {
         sum = bump(sum, ++counts[cpu]);
+        juggle();
         /* Each look is an exit, which also keeps the records of jump probes few. */
         if (counts[cpu] % 16 == 0 && has_input())
             stop = true;

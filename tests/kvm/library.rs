@@ -122,8 +122,11 @@ fn switching_a_module_a_thousand_times_never_disturbs_the_guest(ring: Ring) {
 
 /// The second guest may sit interrupted in a stub, or among the instructions that a jump is about to replace.
 fn switching_jumps_never_disturbs_the_guest(guest: &str) {
-    let (ring, sites) =
-        if guest == "spin" { (Ring3, &["bump"][..]) } else { (Ring0, &["work", "work_add", "work_long"][..]) };
+    let (ring, sites) = if guest == "spin" {
+        (Ring3, &["juggle+*", "juggle+5", "bump"][..])
+    } else {
+        (Ring0, &["work", "work_add", "work_long"][..])
+    };
     let module = |site: &&str| Module::new(*site).probe(Probe::at(*site).count_only());
     let (tracer, console) = tracer(guest, ring, 4, sites.iter().map(module));
     let recording = while_spinning(&tracer, &console, || {
