@@ -2,8 +2,8 @@
 
 use std::mem;
 
-use super::cargo::Cargo;
 use super::lanes::Batch;
+use super::queue::Queue;
 use super::registry::Registry;
 use super::sink::Sink;
 use crate::addr::VirtAddr;
@@ -20,12 +20,12 @@ const BATCH: usize = 1 << 14;
 pub(crate) struct Composer {
     sink: Sink,
     registry: Registry,
-    rows: Vec<(u64, Cargo)>,
+    queue: Queue,
 }
 
 impl Composer {
     pub fn new(header: Header) -> Result<Self> {
-        Ok(Self { sink: Sink::create(None, header)?, registry: Registry::default(), rows: Vec::new() })
+        Ok(Self { sink: Sink::create(None, header)?, registry: Registry::default(), queue: Queue::default() })
     }
 
     /// Adds a probe in a module of its own, both called `name`.
@@ -71,12 +71,12 @@ impl Composer {
 
     /// Rows must come in order of time.
     pub fn row(&mut self, time_ns: u64, mut row: Row) -> Result<()> {
-        self.rows.push((time_ns, Cargo::whole(&mut row)));
-        if self.rows.len() >= BATCH { self.write(false) } else { Ok(()) }
+        self.queue.push(time_ns, &mut row);
+        if self.queue.rows.len() >= BATCH { self.write(false) } else { Ok(()) }
     }
 
     fn write(&mut self, flush: bool) -> Result<()> {
-        let mut batch = Batch { lanes: vec![mem::take(&mut self.rows)], ..Batch::default() };
+        let mut batch = Batch { lanes: vec![mem::take(&mut self.queue)], ..Batch::default() };
         Ok(self.sink.write(mem::take(&mut self.registry.pending), &mut batch, flush)?)
     }
 

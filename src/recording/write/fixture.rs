@@ -2,8 +2,8 @@
 
 use std::io::Write;
 
-use super::cargo::Cargo;
 use super::lanes::Batch;
+use super::queue::Queue;
 use super::registry::Registry;
 use super::sink::Sink;
 use crate::addr::VirtAddr;
@@ -103,8 +103,8 @@ impl Fixture {
     }
 
     pub fn row(&mut self, time_ns: u64, row: Row) {
-        self.batch.lanes.resize_with(1, Vec::new);
-        self.batch.lanes[0].push((time_ns, Cargo::whole(&mut { row })));
+        self.batch.lanes.resize_with(1, Queue::default);
+        self.batch.lanes[0].push(time_ns, &mut { row });
     }
 
     pub fn counted(&mut self, site: SiteId, counted: u64) {

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
-use super::cargo::Cargo;
+use super::queue::{Cargo, Parts, Queue};
 use crate::recording::format::catalog::Totals;
 use crate::recording::format::model::SiteId;
 use crate::recording::format::row::Unrecorded;
@@ -18,15 +18,12 @@ const CAPACITY: usize = 16 << 20;
 /// The lane for threads that run no vCPU.
 pub(super) const HOST: u32 = u32::MAX;
 
-/// A row with its time.
-type Stamped = (u64, Cargo);
-
 pub(super) struct Lanes {
     lanes: Box<[Lane]>,
     /// The bytes that may wait in one lane.
     capacity: usize,
-    /// Emptied lists. Fresh memory would cost a page fault for every few rows.
-    spares: Mutex<Vec<Vec<Stamped>>>,
+    /// Emptied queues. Fresh memory would cost a page fault for every few rows.
+    spares: Mutex<Vec<Queue>>,
     pub start: OnceLock<Instant>,
 }
 
@@ -40,7 +37,7 @@ struct Lane {
 
 #[derive(Default)]
 pub(super) struct Waiting {
-    rows: Vec<Stamped>,
+    queue: Queue,
     weight: usize,
     /// Rows may yet come from as far back as this, which jump probes have logged.
     horizon: Option<u64>,
@@ -49,13 +46,12 @@ pub(super) struct Waiting {
 }
 
 impl Waiting {
+    /// `push` adds rows, and returns their bytes.
     #[inline]
-    pub fn extend(&mut self, rows: impl Iterator<Item = Stamped>) {
+    pub fn add(&mut self, push: impl FnOnce(&mut Queue) -> usize) {
         if !self.closed {
-            let mut weight = 0;
-            self.rows.extend(rows.inspect(|(_, cargo)| weight += cargo.weight()));
-            self.weight += weight;
-            self.horizon = self.horizon.and(self.rows.last().map(|(time_ns, _)| *time_ns));
+            self.weight += push(&mut self.queue);
+            self.horizon = self.horizon.and(self.queue.rows.last().map(|(time_ns, _)| *time_ns));
         }
     }
 }
@@ -63,7 +59,7 @@ impl Waiting {
 /// What the lanes held: each one's rows in order of time, and hits without a row.
 #[derive(Default)]
 pub(super) struct Batch {
-    pub lanes: Vec<Vec<Stamped>>,
+    pub lanes: Vec<Queue>,
     pub tallies: Vec<(SiteId, Totals)>,
 }
 
@@ -157,33 +153,37 @@ impl Lanes {
 
     fn take(&self, lane: &Lane, waiting: &mut Waiting, watermark: u64, batch: &mut Batch) {
         batch.tallies.extend(waiting.tallies.drain());
-        let due = waiting.rows.partition_point(|(time_ns, _)| *time_ns <= watermark);
+        let due = waiting.queue.rows.partition_point(|(time_ns, _)| *time_ns <= watermark);
         if due > 0 {
             let mut later = lock(&self.spares).pop().unwrap_or_default();
-            later.extend(waiting.rows.drain(due..));
-            waiting.weight = later.iter().map(|(_, cargo)| cargo.weight()).sum();
-            batch.lanes.push(mem::replace(&mut waiting.rows, later));
+            waiting.weight = waiting.queue.move_tail(due, &mut later);
+            batch.lanes.push(mem::replace(&mut waiting.queue, later));
             lane.drained.notify_all();
         }
     }
 
     pub fn recycle(&self, mut batch: Batch) {
-        batch.lanes.iter_mut().for_each(Vec::clear);
+        batch.lanes.iter_mut().for_each(Queue::clear);
         lock(&self.spares).append(&mut batch.lanes);
     }
 }
 
 impl Batch {
     /// Visits the rows of all lanes in order of time.
-    pub fn try_for_each<E>(&mut self, mut visit: impl FnMut(u64, &mut Cargo) -> Result<(), E>) -> Result<(), E> {
-        let mut lanes = Vec::from_iter(self.lanes.iter_mut().map(Vec::as_mut_slice).filter(|rows| !rows.is_empty()));
+    pub fn try_for_each<E>(
+        &mut self,
+        mut visit: impl FnMut(u64, &Cargo, &mut Parts) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let lanes = self.lanes.iter_mut().map(|queue| (queue.rows.as_slice(), &mut queue.parts));
+        let mut lanes = Vec::from_iter(lanes.filter(|(rows, _)| !rows.is_empty()));
         while !lanes.is_empty() {
-            lanes.sort_by_key(|rows| rows[0].0);
-            let limit = lanes.get(1).map_or(u64::MAX, |rows| rows[0].0);
-            while lanes[0].first().is_some_and(|(time_ns, _)| *time_ns <= limit) {
-                lanes[0].split_off_first_mut().map_or(Ok(()), |(time_ns, cargo)| visit(*time_ns, cargo))?;
+            lanes.sort_by_key(|(rows, _)| rows[0].0);
+            let limit = lanes.get(1).map_or(u64::MAX, |(rows, _)| rows[0].0);
+            let (rows, parts) = &mut lanes[0];
+            while rows.first().is_some_and(|(time_ns, _)| *time_ns <= limit) {
+                rows.split_off_first().map_or(Ok(()), |(time_ns, cargo)| visit(*time_ns, cargo, parts))?;
             }
-            lanes.retain(|rows| !rows.is_empty());
+            lanes.retain(|(rows, _)| !rows.is_empty());
         }
         Ok(())
     }

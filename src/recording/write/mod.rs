@@ -1,11 +1,11 @@
 //! Making a recording: the [`recorder`] for a running guest, and the [`composer`] for records from elsewhere.
 
-mod cargo;
 pub(super) mod chunker;
 pub(super) mod composer;
 #[cfg(test)]
 pub(crate) mod fixture;
 mod lanes;
+mod queue;
 pub(super) mod recorder;
 mod registry;
 mod scribe;

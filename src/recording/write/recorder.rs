@@ -6,15 +6,15 @@ use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle, Thread};
 use std::time::Instant;
 
-use super::cargo::Cargo;
 use super::lanes::{Batch, HOST};
+use super::queue::Queue;
 use super::scribe::{Scribe, Subscriber};
 use crate::addr::VirtAddr;
 use crate::error::{Context, Result};
 use crate::recording::format::branches::{ChunkHead, Fact};
 use crate::recording::format::catalog::{Field, Item, Module, Site};
 use crate::recording::format::model::*;
-use crate::recording::format::row::{Row, Unrecorded};
+use crate::recording::format::row::{Detail, Row, Unrecorded};
 use crate::recording::format::slim::Slim;
 use crate::recording::format::timeline::{Change, Transition};
 use crate::recording::read::Recording;
@@ -137,34 +137,36 @@ impl Recorder {
 
     /// Stamps `row`, on its vCPU's thread. Like the next three, it blocks while the disk is behind.
     pub fn record(&self, mut row: Row) {
-        self.push(row.vcpu, Cargo::whole(&mut row), None, None);
+        self.push(row.vcpu, None, |queue, time_ns| queue.push(time_ns, &mut row));
     }
 
     /// Stamps `row`, on any thread.
     pub fn record_from_host(&self, mut row: Row) {
-        self.push(HOST, Cargo::whole(&mut row), None, None);
+        self.push(HOST, None, |queue, time_ns| queue.push(time_ns, &mut row));
     }
 
     /// Records a row at its site's address, at `time_ns` or now, and returns that time. `since` gives it a duration.
     pub fn record_hit(&self, row: &mut Row, time_ns: Option<u64>, since: Option<u64>) -> u64 {
-        let vcpu = row.vcpu;
-        let slim = Slim::of(row).filter(|_| since.is_none());
-        self.push(vcpu, slim.map_or_else(|| Cargo::whole(row), |slim| Cargo::Slim(vcpu as u8, slim)), time_ns, since)
+        self.push(row.vcpu, time_ns, |queue, time_ns| {
+            row.details.extend(since.map(|since| Detail::Duration(time_ns.saturating_sub(since))));
+            match Slim::of(row) {
+                Some(slim) => queue.push_slim(row.vcpu, [(time_ns, slim)].into_iter()),
+                None => queue.push(time_ns, row),
+            }
+        })
     }
 
     /// Records some rows, each with its time.
     #[inline]
     pub fn record_slim(&self, vcpu: u32, rows: impl Iterator<Item = (u64, Slim)>) {
-        let rows = rows.map(|(time_ns, slim)| (time_ns, Cargo::Slim(vcpu as u8, slim)));
-        self.scribe.lanes.fill(vcpu, &self.thread, |lane| lane.extend(rows));
+        self.scribe.lanes.fill(vcpu, &self.thread, |lane| lane.add(|queue| queue.push_slim(vcpu, rows)));
     }
 
-    fn push(&self, lane: u32, mut cargo: Cargo, time_ns: Option<u64>, since: Option<u64>) -> u64 {
+    fn push(&self, lane: u32, time_ns: Option<u64>, push: impl FnOnce(&mut Queue, u64) -> usize) -> u64 {
         self.scribe.lanes.fill(lane, &self.thread, |lane| {
             // Stamped under the lane's lock, so that a drain finds every row that is older than its watermark.
             let time_ns = time_ns.unwrap_or_else(|| self.now());
-            since.into_iter().for_each(|since| cargo.add_duration(time_ns.saturating_sub(since)));
-            lane.extend([(time_ns, cargo)].into_iter());
+            lane.add(|queue| push(queue, time_ns));
             time_ns
         })
     }

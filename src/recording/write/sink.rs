@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 
 use rustc_hash::FxHashMap;
 
-use super::cargo::Cargo;
 use super::lanes::Batch;
+use super::queue::Cargo;
 use crate::error::{Context, Result, bail};
 use crate::files;
 use crate::recording::format::branches::Fact;
@@ -74,23 +74,26 @@ impl Sink {
         for (site, totals) in &batch.tallies {
             self.unreported.entry(*site).or_default().add(*totals);
         }
-        for run in batch.lanes.iter().flat_map(|lane| lane.chunk_by(|a, b| a.1.site() == b.1.site())) {
+        for run in batch.lanes.iter().flat_map(|lane| lane.rows.chunk_by(|a, b| a.1.site() == b.1.site())) {
             self.unreported.entry(run[0].1.site()).or_default().rows += run.len() as u64;
         }
         if flush {
             self.write_totals()?;
         }
-        batch.try_for_each(|time_ns, cargo| -> io::Result<()> {
+        let mut entry = Entry::default();
+        batch.try_for_each(|time_ns, cargo, parts| -> io::Result<()> {
+            if let Cargo::Whole(head) = cargo {
+                parts.unpack(head, &mut entry.row);
+            }
             let Some(site) = self.catalog.sites.get(&cargo.site()) else { return Ok(()) };
             self.last_seq += 1;
-            let row = match cargo {
-                Cargo::Slim(vcpu, slim) if self.outbox.is_none() => {
+            if let Cargo::Slim(vcpu, slim) = cargo {
+                if self.outbox.is_none() {
                     return self.writer.slim_row((self.last_seq, time_ns), (*vcpu).into(), slim, site);
                 }
-                Cargo::Slim(vcpu, slim) => slim.to_row((*vcpu).into(), site),
-                Cargo::Whole(row) => std::mem::take(&mut **row),
-            };
-            let entry = Entry { seq: self.last_seq, time_ns, row };
+                entry.row = slim.to_row((*vcpu).into(), site);
+            }
+            (entry.seq, entry.time_ns) = (self.last_seq, time_ns);
             if let Some(outbox) = &mut self.outbox {
                 outbox.push(Record::new(&entry, site, &self.catalog));
             }

@@ -6,7 +6,7 @@ use std::thread;
 
 use super::fixture::{EXIT, account, probe_info, seqs};
 use crate::addr::VirtAddr;
-use crate::recording::{Header, Phase, Recorder, Recording, Row, Unrecorded};
+use crate::recording::{Detail, Header, Phase, Recorder, Recording, Row, Unrecorded};
 use crate::report::Filter;
 use crate::sync::lock;
 use crate::value::Value;
@@ -60,6 +60,28 @@ fn four_vcpus_lose_nothing_and_seq_follows_time() {
     assert_eq!(next, [EACH; 4]);
     assert_eq!(account(&recording, "p"), [8 * EACH, 4 * EACH, 4 * EACH, 0, 0]);
     assert!(delivered.try_iter().eq(1..=4 * EACH));
+}
+
+#[test]
+fn rows_that_are_held_back_keep_their_own_values_and_details() {
+    let recorder = create(None);
+    let row = rows(&recorder, None);
+    let value = |number: u64| (number % 3 != 0).then_some(Value::Unsigned(number));
+    let id = |number: u64| (number % 5 < 2).then_some(number);
+    for number in 0..30 {
+        if number == 13 {
+            recorder.expect_rows(1);
+            thread::sleep(std::time::Duration::from_millis(1));
+        }
+        let mut row = Row { details: Vec::from_iter(id(number).map(Detail::Id)), ..row(0, number.into()) };
+        row.values.retain(|_| value(number).is_some());
+        recorder.record_hit(&mut row, None, None);
+    }
+    assert_eq!(recorder.snapshot().unwrap().record_count(), 13);
+    let recording = recorder.finish(EXIT).unwrap();
+    let records = recording.records(&Filter::new()).unwrap().map(Result::unwrap);
+    let read = Vec::from_iter(records.map(|record| (record.value("v").cloned(), record.id())));
+    assert_eq!(read, Vec::from_iter((0..30).map(|number| (value(number), id(number)))));
 }
 
 #[test]

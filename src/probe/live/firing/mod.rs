@@ -12,7 +12,7 @@ use rustc_hash::FxHashMap;
 
 use self::replay::Unfinished;
 use super::Engine;
-use super::calls::{Call, Chain};
+use super::calls::{Call, Chain, Nesting};
 use super::capture::Moment;
 use super::context::Context;
 use super::subscriber::{Subscriber, UserData};
@@ -21,7 +21,7 @@ use crate::config::When;
 use crate::error::Result;
 use crate::probe::hook::{Hook, LiveModule};
 use crate::probe::plan::{Captures, Role};
-use crate::recording::{Detail, Phase, PlaceId, Row, SiteId, Unrecorded};
+use crate::recording::{Phase, PlaceId, Row, SiteId, Unrecorded};
 use crate::symbols::Program;
 use crate::vm::Vcpu;
 use crate::x86::graph::Extent;
@@ -72,14 +72,18 @@ struct Shot<'a> {
     site: SiteId,
     phase: Phase,
     captures: &'a Captures,
-    details: Vec<Detail>,
+    /// Shared by the two records of a pair.
+    id: Option<u64>,
+    /// The call's place among the others, and its caller.
+    call: Option<(Nesting, VirtAddr)>,
+    overhead_ns: Option<u64>,
     /// The time of the entry that this return belongs to.
     since: Option<u64>,
 }
 
 impl<'a> Shot<'a> {
     fn new(hook: &'a Hook, site: SiteId, phase: Phase) -> Self {
-        Self { hook, site, phase, captures: &hook.point.captures, details: Vec::new(), since: None }
+        Self { hook, site, phase, captures: &hook.point.captures, id: None, call: None, overhead_ns: None, since: None }
     }
 }
 
@@ -157,10 +161,8 @@ impl<'e> Firing<'e> {
                     Some(Unrecorded::Counted) => why_not = Unrecorded::Counted,
                     None if self.claims(hook) => {
                         let phase = if matches!(role, Role::Block) { Phase::Block } else { Phase::Before };
-                        let mut shot = Shot::new(hook, site, phase);
                         let (id, mut user_data) = (hook.second.map(|_| self.next_id()), UserData::default());
-                        shot.details.extend(id.map(Detail::Id));
-                        self.record(shot, now, &mut user_data);
+                        self.record(Shot { id, ..Shot::new(hook, site, phase) }, now, &mut user_data);
                         pair = id.map(|id| (id, user_data));
                     }
                     _ => {}
@@ -190,7 +192,7 @@ impl<'e> Firing<'e> {
             match (&hook.point.role, hook.second, pair) {
                 (Role::Exit(departure, extent), ..) => self.exit(&hook, *departure, extent, then, now),
                 (_, Some(site), Some((id, mut user_data))) if self.claims(&hook) => {
-                    let shot = Shot { details: vec![Detail::Id(id)], ..Shot::new(&hook, site, Phase::After) };
+                    let shot = Shot { id: Some(id), ..Shot::new(&hook, site, Phase::After) };
                     self.record(shot, now, &mut user_data);
                 }
                 (_, Some(site), None) if hook.when() == When::Both => {

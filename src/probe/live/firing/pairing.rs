@@ -13,7 +13,7 @@ use crate::probe::live::calls::{Call, Nesting, Recorded, SlotKey, Transfer};
 use crate::probe::live::capture::Moment;
 use crate::probe::live::subscriber::UserData;
 use crate::probe::plan::{Captures, Role};
-use crate::recording::{Detail, Phase, SiteId, Unrecorded};
+use crate::recording::{Phase, SiteId, Unrecorded};
 use crate::symbols::Thunk;
 use crate::x86::graph::{Departure, Extent};
 use crate::x86::{self, Cpu, paging};
@@ -78,7 +78,7 @@ impl Firing<'_> {
                 let is_tail_call = self.tail_call.take() == Some((cpu.stack_top(), hook.point.addr));
                 self.chain.enter(id, cpu.stack_top(), jump.is_some() || is_tail_call)
             });
-            shot.details = self.call_details(&nesting, caller);
+            shot.call = Some((nesting, caller));
             let time_ns = self.record(shot, now, &mut user_data);
             Recorded { nesting, is_in_chain, time_ns, vcpu: self.index, overhead: self.overhead_at(now), user_data }
         });
@@ -92,16 +92,6 @@ impl Firing<'_> {
                 hook.point.addr,
             );
         }
-    }
-
-    fn call_details(&mut self, nesting: &Nesting, caller: VirtAddr) -> Vec<Detail> {
-        let mut details = vec![
-            Detail::Id(nesting.own.id),
-            Detail::Depth(nesting.own.depth),
-            Detail::Caller(caller, self.place(caller, true)),
-        ];
-        details.extend(nesting.parent.map(|parent| Detail::Parent(parent.id)));
-        details
     }
 
     /// An instruction that may leave its function has led from `then` to `now`.
@@ -193,11 +183,11 @@ impl Firing<'_> {
                 self.chain.leave(&recorded.nesting);
             }
             let Some(shot) = &mut shot else { return self.engine.recorder.never_returned(recorded.nesting.own.id) };
-            (shot.details, shot.since) = (self.call_details(&recorded.nesting, caller), Some(recorded.time_ns));
+            (shot.call, shot.since) = (Some((recorded.nesting, caller)), Some(recorded.time_ns));
             if recorded.vcpu == self.index {
                 let time_ns = now.logged.map_or_else(|| self.engine.recorder.now(), |logged| logged.time_ns);
                 let overhead_ns = self.overhead_at(now).saturating_sub(recorded.overhead).as_nanos() as u64;
-                shot.details.push(Detail::Overhead(overhead_ns.min(time_ns.saturating_sub(recorded.time_ns))));
+                shot.overhead_ns = Some(overhead_ns.min(time_ns.saturating_sub(recorded.time_ns)));
             }
             user_data = recorded.user_data;
         }

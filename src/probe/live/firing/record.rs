@@ -3,6 +3,7 @@
 use super::{Firing, Shot};
 use crate::addr::VirtAddr;
 use crate::config::{Hit, When};
+use crate::probe::live::calls::Nesting;
 use crate::probe::live::capture::{Moment, Room};
 use crate::probe::live::subscriber::UserData;
 use crate::recording::{Detail, Phase, PlaceId, Row};
@@ -16,10 +17,7 @@ impl Firing<'_> {
     /// Returns the record's time.
     pub(super) fn record(&mut self, shot: Shot<'_>, now: Moment<'_>, user_data: &mut UserData) -> u64 {
         let (engine, hook, spec) = (self.engine, shot.hook, &shot.hook.probe.spec);
-        let (mut values, mut room) = (std::mem::take(&mut self.row.values), Room::default());
-        values.clear();
-        let mut row =
-            Row { values, details: shot.details, ..Row::new(self.index, shot.site, hook.point.addr, hook.place) };
+        let (mut row, mut room) = (self.begin_row(&shot), Room::default());
         let is_past_prologue = hook.point.stop != hook.point.addr && now.cpu.pc() == hook.point.stop;
         let at_entry = is_past_prologue.then(|| Cpu { rip: hook.point.addr.0, ..now.cpu.clone() });
         let now = Moment { cpu: at_entry.as_ref().unwrap_or(now.cpu), ..now };
@@ -61,6 +59,21 @@ impl Firing<'_> {
         let time_ns = engine.recorder.record_hit(&mut row, now.logged.map(|logged| logged.time_ns), shot.since);
         self.row = row;
         time_ns
+    }
+
+    /// A row with no values yet, in the memory of the last one.
+    fn begin_row(&mut self, shot: &Shot<'_>) -> Row {
+        let Row { mut values, mut details, .. } = std::mem::take(&mut self.row);
+        values.clear();
+        details.clear();
+        details.extend(shot.id.map(Detail::Id));
+        if let Some((Nesting { own, parent, .. }, caller)) = shot.call {
+            let place = self.place(caller, true);
+            details.extend([Detail::Id(own.id), Detail::Depth(own.depth), Detail::Caller(caller, place)]);
+            details.extend(parent.map(|parent| Detail::Parent(parent.id)));
+        }
+        details.extend(shot.overhead_ns.map(Detail::Overhead));
+        Row { values, details, ..Row::new(self.index, shot.site, shot.hook.point.addr, shot.hook.place) }
     }
 
     pub(in crate::probe::live) fn add_stack(&mut self, row: &mut Row, cpu: &Cpu, depth: usize) {
