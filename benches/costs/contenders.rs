@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use guestflow::Recording;
 
-use crate::measure::run;
+use crate::measure::{lines_with, run};
 use crate::shop::{Guest, SOURCES, Shop};
 
 pub const TWO_REGISTERS: &str = "capture = ['rdi', 'rsi']";
@@ -50,6 +50,15 @@ impl<'a> Trace<'a> {
         seconds
     }
 
+    /// The seconds until it prints a record.
+    pub fn first_record(self, keys: &str) -> f64 {
+        let mut command = self.command(Some(keys));
+        command.arg("--live");
+        let (records, first) = lines_with(command, "rdi=", Instant::now());
+        assert_eq!(records, self.guest.calls);
+        first.unwrap()
+    }
+
     /// The seconds that the probe adds to each call.
     pub fn cost(self, keys: &str, hits: u64) -> f64 {
         (self.probed(keys, hits) - self.unprobed()) / (self.cpus * self.guest.calls) as f64
@@ -69,8 +78,14 @@ pub fn floor(shop: &Shop, guest: &Guest, ring: &str, exits: u64) -> f64 {
     finished.seconds
 }
 
+/// The seconds from QEMU's start.
+pub struct Debugged {
+    pub first_record: Option<f64>,
+    pub end: f64,
+}
+
 /// `accelerator` is `kvm` or `tcg`.
-pub fn qemu_and_gdb(shop: &Shop, guest: &Guest, accelerator: &str, is_probed: bool) -> f64 {
+pub fn qemu_and_gdb(shop: &Shop, guest: &Guest, accelerator: &str, is_probed: bool) -> Debugged {
     let elf = guest.elf.to_str().unwrap();
     shop.run("gcc", &["-c", &format!("-DENTRY={}", guest.entry), &format!("{SOURCES}/firmware.S")]);
     shop.run("objcopy", &["-O", "binary", "-j", ".text", "firmware.o", "firmware"]);
@@ -92,9 +107,9 @@ pub fn qemu_and_gdb(shop: &Shop, guest: &Guest, accelerator: &str, is_probed: bo
         std::thread::sleep(Duration::from_millis(1));
     }
     // GDB takes the guest's end for a lost connection, and fails.
-    let gdb = shop.command("gdb", &["-nx", "-batch", "-x", "script", elf]).output().unwrap();
-    let (status, seconds) = (qemu.wait().unwrap(), started.elapsed().as_secs_f64());
-    let hits = String::from_utf8_lossy(&gdb.stdout).lines().filter(|line| line.starts_with("hit ")).count() as u64;
-    assert_eq!((status.code(), hits), (Some(1), if is_probed { guest.calls } else { 0 }), "{gdb:?}");
-    seconds
+    let (hits, first_record) =
+        lines_with(shop.command("gdb", &["-nx", "-batch", "-x", "script", elf]), "hit ", started);
+    let (status, end) = (qemu.wait().unwrap(), started.elapsed().as_secs_f64());
+    assert_eq!((status.code(), hits), (Some(1), if is_probed { guest.calls } else { 0 }));
+    Debugged { first_record, end }
 }

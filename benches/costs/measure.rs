@@ -1,8 +1,8 @@
 //! Timing whole processes, and printing what came of it.
 
-use std::io::Read;
+use std::io::{BufRead, BufReader, Read};
 use std::process::{Command, Stdio};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 const ROUNDS: usize = 5;
 
@@ -24,13 +24,30 @@ pub fn run(command: &mut Command) -> Finished {
     Finished { seconds, stdout }
 }
 
+/// Runs `command` to its end. Returns how many of its lines contain `word`, and the seconds from `started` to the first.
+pub fn lines_with(mut command: Command, word: &str, started: Instant) -> (u64, Option<f64>) {
+    let (reader, writer) = std::io::pipe().unwrap();
+    let mut child = command.stdin(Stdio::null()).stdout(writer.try_clone().unwrap()).stderr(writer).spawn().unwrap();
+    // It holds the pipe open.
+    drop(command);
+    let lines = BufReader::new(reader).lines();
+    let times = Vec::from_iter(lines.filter(|line| line.as_ref().unwrap().contains(word)).map(|_| started.elapsed()));
+    child.wait().unwrap();
+    (times.len() as u64, times.first().map(Duration::as_secs_f64))
+}
+
 /// The median of each contender, which take turns so that a drift of the machine hits them alike.
 pub fn medians<const N: usize>(contenders: [&dyn Fn() -> f64; N]) -> [f64; N] {
-    let rounds = [(); ROUNDS].map(|()| contenders.map(|contender| contender()));
+    medians_of(ROUNDS, contenders)
+}
+
+/// As [`medians`], for a difference that is small beside the noise.
+pub fn medians_of<const N: usize>(rounds: usize, contenders: [&dyn Fn() -> f64; N]) -> [f64; N] {
+    let rounds = Vec::from_iter((0..rounds).map(|_| contenders.map(|contender| contender())));
     std::array::from_fn(|index| {
-        let mut values = rounds.map(|round| round[index]);
+        let mut values = Vec::from_iter(rounds.iter().map(|round| round[index]));
         values.sort_by(f64::total_cmp);
-        values[ROUNDS / 2]
+        values[values.len() / 2]
     })
 }
 

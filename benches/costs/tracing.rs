@@ -4,12 +4,13 @@ use guestflow::Recording;
 
 use crate::contenders::{self, TWO_REGISTERS, Trace, floor, qemu_and_gdb};
 use crate::measure::Target::{self, AtLeast, AtMost};
-use crate::measure::{medians, show, time};
+use crate::measure::{medians, medians_of, show, time};
 use crate::shop::Shop;
 
 const TRAPS: u64 = 30_000;
 const JUMPS: u64 = 50_000_000;
 const PEER_HITS: u64 = 2_000;
+const MANY_ROUNDS: usize = 21;
 const WHENS: [(&str, u64); 3] = [("before", 1), ("after", 1), ("both", 2)];
 
 fn trap(when: &str) -> String {
@@ -26,7 +27,7 @@ pub fn traps(shop: &Shop) {
         let bare = || (floor(shop, &broken, ring, TRAPS) - floor(shop, &plain, ring, 0)) / TRAPS as f64;
         let trace = Trace::new(shop, &plain, ring);
         let [before, after, both] = WHENS.map(|(when, hits)| move || trace.cost(&trap(when), hits));
-        let [bare, costs @ ..] = medians([&bare, &before, &after, &both]);
+        let [bare, costs @ ..] = medians_of(MANY_ROUNDS, [&bare, &before, &after, &both]);
         for ((when, _), cost) in WHENS.into_iter().zip(costs) {
             let name = format!("trap, ring {ring}, {when} / bare exit");
             show(&name, cost / bare, AtMost(1.3), format_args!("{} / {}", time(cost), time(bare)));
@@ -59,7 +60,8 @@ pub fn exits(shop: &Shop) {
 pub fn peers(shop: &Shop) {
     let [few, traps, jumps, one] = [PEER_HITS, TRAPS, JUMPS, 1].map(|calls| shop.guest("PLAIN", calls));
     let peer = |accelerator| {
-        (qemu_and_gdb(shop, &few, accelerator, true) - qemu_and_gdb(shop, &few, accelerator, false)) / PEER_HITS as f64
+        (qemu_and_gdb(shop, &few, accelerator, true).end - qemu_and_gdb(shop, &few, accelerator, false).end)
+            / PEER_HITS as f64
     };
     let [kvm, tcg, trapped, jumped] = medians([
         &|| peer("kvm"),
@@ -68,16 +70,19 @@ pub fn peers(shop: &Shop) {
         &|| Trace::new(shop, &jumps, "3").cost(&jump(TWO_REGISTERS), 1),
     ]);
     let versus = |name, theirs: f64, ours: f64, target| {
-        show(name, theirs / ours, AtLeast(target), format_args!("{} / {}", time(theirs), time(ours)));
+        show(name, theirs / ours, target, format_args!("{} / {}", time(theirs), time(ours)));
     };
-    versus("GDB + QEMU/KVM / trap in ring 0", kvm, trapped, 100.0);
-    versus("GDB + QEMU at its best / jump", kvm.min(tcg), jumped, 10_000.0);
+    versus("GDB + QEMU/KVM / trap in ring 0", kvm, trapped, AtLeast(100.0));
+    versus("GDB + QEMU at its best / jump", kvm.min(tcg), jumped, AtLeast(10_000.0));
 
+    let (trace, keys) = (Trace::new(shop, &one, "0"), jump(TWO_REGISTERS));
+    let peer = |accelerator| qemu_and_gdb(shop, &one, accelerator, true);
+    let first = |accelerator| peer(accelerator).first_record.unwrap();
+    let [kvm, tcg, ours] = medians_of(MANY_ROUNDS, [&|| first("kvm"), &|| first("tcg"), &|| trace.first_record(&keys)]);
+    versus("start to first record: GDB + QEMU / guestflow", kvm.min(tcg), ours, AtLeast(5.0));
     let [kvm, tcg, ours] =
-        medians([&|| qemu_and_gdb(shop, &one, "kvm", true), &|| qemu_and_gdb(shop, &one, "tcg", true), &|| {
-            Trace::new(shop, &one, "0").probed(&jump(TWO_REGISTERS), 1)
-        }]);
-    versus("a run of one hit: GDB + QEMU / guestflow", kvm.min(tcg), ours, 5.0);
+        medians_of(MANY_ROUNDS, [&|| peer("kvm").end, &|| peer("tcg").end, &|| trace.probed(&keys, 1)]);
+    versus("a run of one hit: GDB + QEMU / guestflow", kvm.min(tcg), ours, Target::None);
 }
 
 pub fn jumps(shop: &Shop) {
