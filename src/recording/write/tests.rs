@@ -66,7 +66,7 @@ fn four_vcpus_lose_nothing_and_seq_follows_time() {
 fn rows_that_are_held_back_keep_their_own_values_and_details() {
     let recorder = create(None);
     let row = rows(&recorder, None);
-    let value = |number: u64| (number % 3 != 0).then_some(Value::Unsigned(number));
+    let value = |number: u64| (!number.is_multiple_of(3)).then_some(Value::Unsigned(number));
     let id = |number: u64| (number % 5 < 2).then_some(number);
     for number in 0..30 {
         if number == 13 {
