@@ -51,13 +51,15 @@ pub(super) struct Parts {
 impl Queue {
     /// Takes the values and details of `row`, and returns about how many bytes the queue has grown by.
     pub fn push(&mut self, time_ns: u64, row: &mut Row) -> usize {
-        if row.weight() > MAX_WEIGHT {
+        let mut weight = row.weight();
+        if weight > MAX_WEIGHT {
             row.values.clear();
             row.details.retain(|detail| !matches!(detail, Detail::Range(_) | Detail::Error(_)));
             row.details.push(Detail::Error("the values of one record may take at most 1 MiB".into()));
+            weight = row.weight();
         }
         let Row { vcpu, site, addr, place, .. } = *row;
-        let (values, details, weight) = (row.values.len(), row.details.len(), row.weight());
+        let (values, details) = (row.values.len(), row.details.len());
         self.rows.push((time_ns, Cargo::Whole(Head { vcpu, site, addr, place, values, details, weight })));
         self.parts.values.extend(row.values.drain(..));
         self.parts.details.extend(row.details.drain(..));
