@@ -1,9 +1,11 @@
 //! An ELF file's sections and symbol table.
 
+use std::borrow::Cow;
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use object::{Architecture, Object, ObjectSection, ObjectSymbol, SectionFlags, SectionIndex, SymbolSection, elf};
+use rustc_hash::FxHashMap;
 
 use super::dwarf::{CallFrames, Dwarf, Reader};
 use super::table::{Symbol, SymbolKind};
@@ -22,6 +24,8 @@ pub(super) struct ElfFile {
     pub bitness: Bitness,
     /// The sections with code.
     pub text: Vec<Range<VirtAddr>>,
+    /// Sections that stand in for those in `bytes`, by name.
+    relocated: FxHashMap<String, Arc<[u8]>>,
     dwarf: OnceLock<Option<Dwarf>>,
     frames: OnceLock<CallFrames>,
 }
@@ -36,7 +40,13 @@ impl ElfFile {
         let text = text.collect();
         let bitness = if file.architecture() == Architecture::I386 { Bitness::Bits32 } else { Bitness::Bits64 };
         let symbols = symbols(&file, |_| Some(shift), bytes.len());
-        Some((Self { bytes, shift, bitness, text, dwarf: OnceLock::new(), frames: OnceLock::new() }, symbols))
+        Some((Self { bytes, shift, bitness, ..Self::relocated(text, FxHashMap::default()) }, symbols))
+    }
+
+    /// A 64-bit object file whose code lies at `text`, given by its debug sections with their relocations applied.
+    pub fn relocated(text: Vec<Range<VirtAddr>>, relocated: FxHashMap<String, Arc<[u8]>>) -> Self {
+        let (dwarf, frames) = Default::default();
+        Self { bytes: Vec::new(), shift: 0, bitness: Bitness::Bits64, text, relocated, dwarf, frames }
     }
 
     /// The address in the file's own terms, if the file has code there.
@@ -49,11 +59,9 @@ impl ElfFile {
         let read = || {
             let file = object::File::parse(&*self.bytes).ok()?;
             let section = file.section_by_name(name)?;
-            let packed = section.compressed_data().ok()?;
-            let is_plausible = packed.uncompressed_size <= MAX_FILE.min(packed.data.len() as u64 * MAX_GROWTH);
-            Some((section.address(), Arc::from(is_plausible.then(|| packed.decompress().ok())??)))
+            Some((section.address(), Arc::from(unpacked(&section)?)))
         };
-        let (addr, bytes) = read().unwrap_or_default();
+        let (addr, bytes) = self.relocated.get(name).map(|bytes| (0, bytes.clone())).or_else(read).unwrap_or_default();
         (addr, Reader::new(bytes, gimli::LittleEndian))
     }
 
@@ -74,6 +82,13 @@ impl ElfFile {
     pub fn call_frames(&self, bitness: Bitness) -> &CallFrames {
         self.frames.get_or_init(|| CallFrames::parse(self, bitness))
     }
+}
+
+/// The contents of a section that may be compressed.
+pub(super) fn unpacked<'f>(section: &object::Section<'f, '_>) -> Option<Cow<'f, [u8]>> {
+    let packed = section.compressed_data().ok()?;
+    let is_plausible = packed.uncompressed_size <= MAX_FILE.min(packed.data.len() as u64 * MAX_GROWTH);
+    is_plausible.then(|| packed.decompress().ok())?
 }
 
 pub(super) fn has_flag(section: &object::Section, flag: u32) -> bool {
