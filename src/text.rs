@@ -44,6 +44,15 @@ pub(crate) fn from_guest(bytes: &[u8]) -> String {
     text
 }
 
+/// As [`from_guest`], and different bytes never give the same text: a backslash that would read as the start of an
+/// escape becomes `\x5c`.
+pub(crate) fn reversible(bytes: &[u8]) -> String {
+    let reads_as_escape = |after: &[u8]| matches!(after, [b'x', b'8' | b'9' | b'a'..=b'f', b'0'..=b'9' | b'a'..=b'f', ..] | [b'x', b'5', b'c', ..]);
+    let mut parts = bytes.split(|byte| *byte == b'\\');
+    let first = from_guest(parts.next().unwrap_or_default());
+    parts.fold(first, |text, part| text + if reads_as_escape(part) { "\\x5c" } else { "\\" } + &from_guest(part))
+}
+
 pub(crate) fn hex(bytes: &[u8]) -> String {
     bytes.iter().fold(String::new(), |mut text, byte| {
         let _ = write!(text, "{byte:02x}");
@@ -89,5 +98,19 @@ mod tests {
     fn escape_sequences_become_text() {
         assert_eq!(printable("a\x1b[2J\u{9b}\n\u{202e}é"), "a\\u{1b}[2J\\u{9b}\\n\\u{202e}é");
         assert_eq!(from_guest(b"caf\xc3\xa9\xff"), "café\\xff");
+    }
+
+    #[test]
+    fn different_bytes_give_different_text() {
+        assert_eq!(reversible(br"C:\x64\caf\xe9"), r"C:\x64\caf\x5cxe9");
+        const ALPHABET: &[u8] = b"\\x5ce9\xe9";
+        let mut all = vec![Vec::new()];
+        for _ in 0..5 {
+            all = all.iter().flat_map(|start| ALPHABET.iter().map(|byte| [start, &[*byte][..]].concat())).collect();
+            all.push(Vec::new());
+        }
+        all.extend([br"\x5cxe9".into(), br"\x5cx5c".into()]);
+        let texts = std::collections::BTreeSet::from_iter(all.iter().map(|bytes| reversible(bytes)));
+        assert_eq!(texts.len(), all.len());
     }
 }

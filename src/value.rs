@@ -14,15 +14,15 @@ pub enum Value {
     Unsigned(u64),
     /// A signed integer.
     Signed(i64),
-    /// An XMM register.
+    /// An XMM register, or the bits of a 128-bit integer.
     Vector(u128),
     /// A `float` or `double`.
     Float(f64),
     /// Raw memory.
     Bytes(Vec<u8>),
-    /// A string. A byte that is not UTF-8 stands as `\xNN`.
+    /// A string. A byte that is not UTF-8 stands as `\xNN`, and a backslash that would read as such as `\x5c`.
     Text(String),
-    /// An enumerator's number and name.
+    /// An enumerator's number and name; or the place of a Rust variant among its enum's, and its text, as `Some(4)`.
     Enum(i64, String),
     /// The value could not be had.
     Fault(Fault),

@@ -73,13 +73,14 @@ fn list(module: &str, probe: &ProbePlan, program: &Program, out: &mut dyn Write)
             columns::wrap(&format!("{:INDENT$}{cost}", ""), width, INDENT, out)?;
         }
     }
-    Ok(())
+    probe.notes.iter().try_for_each(|note| columns::wrap(&format!("  note: {}", printable(note)), width, INDENT, out))
 }
 
 /// Address, symbol, role, instruction, and the mechanism with its cost.
 fn row(probe: &ProbePlan, point: &Point, program: &Program) -> [String; 5] {
     let role = match point.role {
         Role::Entry(_) => "entry",
+        Role::Copy => "inlined entry",
         Role::Block => "block",
         Role::Exit(Some(Departure::Return), _) => "return",
         Role::Exit(Some(Departure::TailCall(_)), _) => "tail call",
@@ -87,14 +88,16 @@ fn row(probe: &ProbePlan, point: &Point, program: &Program) -> [String; 5] {
         Role::Exit(None, _) => "loop to entry",
         Role::Instruction | Role::Trigger => probe.spec().when.name(),
     };
-    let code = program.code(point.addr);
-    let instruction = x86::decode(code, point.addr.0, program.bitness());
+    let addr = if point.is_on_edge { point.stop } else { point.addr };
+    let role = if point.is_on_edge { format!("{role}, if on to {}", point.addr) } else { role.into() };
+    let code = program.code(addr);
+    let instruction = x86::decode(code, addr.0, program.bitness());
     let (text, cost) = match x86::is_emulated(&instruction, program.bitness()) {
         _ if code.is_empty() => ("(not in the image)".into(), "decoded when it runs"),
         true => (x86::disassemble(&instruction), "emulated, 1 exit"),
         false => (x86::disassemble(&instruction), "stepped, 2 exits"),
     };
-    let label = program.label(point.addr).unwrap_or_default();
+    let label = program.label_as(addr, point.function.as_deref()).unwrap_or_default();
     let mechanism = match &point.jump {
         Ok(jump) => format!("jump: no exit, {} bytes move from {}", jump.span.bytes.len(), jump.span.range().start),
         Err(_) if matches!(probe.spec().mechanism, Mechanism::Trap | Mechanism::Hardware) => {
@@ -102,5 +105,5 @@ fn row(probe: &ProbePlan, point: &Point, program: &Program) -> [String; 5] {
         }
         Err(obstacle) => format!("trap: {cost}; {obstacle}"),
     };
-    [point.addr.to_string(), label, role.into(), text, mechanism]
+    [addr.to_string(), label, role, text, mechanism]
 }

@@ -33,7 +33,7 @@ pub(super) const MODULE_KEYS: &[&str] = &["common", "vcpus", "max_hits", "max_re
 #[rustfmt::skip]
 pub(super) const PROBE_KEYS: &[&str] = &[
     "name", "at", "when", "if", "capture", "capture_entry", "capture_return", "stack", "mechanism", "arm_at",
-    "count_only", "once", "module", "flow",
+    "count_only", "once", "inlined", "module", "flow",
 ];
 
 pub(super) fn parse(source: Arc<ProbeFile>) -> Result<Config> {
@@ -172,6 +172,7 @@ fn probe(table: &Entry<'_>) -> Result<(Probe, Option<Text>)> {
             "mechanism" => probe.mechanism = entry.choice(Mechanism::NAMES)?,
             "arm_at" => probe.arm_at = Some(entry.text()?),
             "count_only" => probe.count_only = entry.flag()?,
+            "inlined" => probe.inlined = Some(entry.flag()?),
             "once" => probe.once = entry.flag()?,
             "flow" => probe.flow = Some(entry.choice(&[("start", true), ("stop", false)])?),
             "module" => module = Some(entry.text()?),

@@ -75,6 +75,7 @@ pub struct Probe {
     pub(crate) arm_at: Option<Text>,
     pub(crate) count_only: bool,
     pub(crate) once: bool,
+    pub(crate) inlined: Option<bool>,
     /// Whether it starts or stops the branch trace.
     pub(crate) flow: Option<bool>,
     pub(crate) callback: Option<Callback>,
@@ -151,6 +152,11 @@ impl Probe {
     /// Removes each site after its first hit.
     pub fn once(self) -> Self {
         Self { once: true, ..self }
+    }
+
+    /// Says whether a function's inlined copies are sites too. By default they are for a name, and not for a glob.
+    pub fn inlined(self, covered: bool) -> Self {
+        Self { inlined: Some(covered), ..self }
     }
 
     /// Starts or stops the branch trace of the vCPU at each record.

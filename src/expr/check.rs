@@ -1,9 +1,9 @@
 //! Resolving names and types, so that every mistake shows before the guest boots.
 
-use super::binding::{Binding, Compiled, finish, value};
+use super::binding::{Binding, Compiled};
 use super::syntax::{self, Form, Node};
 use super::types::{Shape, Types, members};
-use super::{Binary, DEFAULT_STRING, Expr, Int, MAX_CAPTURE, Mistake, Space};
+use super::{Binary, DEFAULT_STRING, Expr, Int, MAX_CAPTURE, Mistake, Space, Storage};
 use crate::text;
 use crate::value::Value;
 
@@ -27,7 +27,7 @@ pub(crate) trait Scope {
 
 pub(crate) fn compile<S: Scope>(text: &str, scope: &S) -> Result<Compiled<S::Input>, Mistake> {
     let binding = Checker { text, scope }.check(&syntax::parse(text)?)?;
-    Ok(finish(binding, scope.types()))
+    Ok(binding.finish(scope.types()))
 }
 
 /// `u8` to `i64`, `f32` and `f64`, as a function from bits to a value, with its size in bytes.
@@ -60,7 +60,7 @@ impl<S: Scope> Checker<'_, S> {
     }
 
     fn value(&self, node: &Node) -> Result<Expr<S::Input>, Mistake> {
-        Ok(value(self.check(node)?, self.scope.types()))
+        Ok(self.check(node)?.value(self.scope.types()))
     }
 
     fn number(&self, node: &Node) -> Result<Expr<S::Input>, Mistake> {
@@ -100,9 +100,8 @@ impl<S: Scope> Checker<'_, S> {
             (Form::Dereference, [pointer]) => self.index(pointer, Expr::number(0)),
             (Form::Member(name), [base]) => self.member(node, base, name),
             (Form::AddressOf, [operand]) => match self.check(operand)? {
-                Binding { expr, in_memory: true, .. } | Binding { expr: expr @ Expr::Constant(_), .. } => {
-                    Ok(expr.into())
-                }
+                Binding { storage: Storage::Memory(addr), .. }
+                | Binding { storage: Storage::Bits(addr @ Expr::Constant(_)), ty: None } => Ok(addr.into()),
                 _ => {
                     Err(mistake(operand, format!("`{}` is not in memory, so it has no address", self.source(operand))))
                 }
@@ -117,14 +116,21 @@ impl<S: Scope> Checker<'_, S> {
         }
         // Beside a string, a `char *` is its text; beside anything else, its address.
         let side = |node: &Node, other: &Node| match other.form {
-            Form::Literal(Value::Text(_)) => Ok(finish(self.check(node)?, self.scope.types()).expr),
+            Form::Literal(Value::Text(_)) => Ok(self.check(node)?.finish(self.scope.types()).expr),
             _ => self.value(node),
         };
         let sides = [side(left, right)?, side(right, left)?];
         let is_text = |expr: &&Expr<_>| {
             matches!(
                 expr,
-                Expr::Constant(Value::Text(_)) | Expr::String(_) | Expr::Bytes(..) | Expr::Enum(..) | Expr::Choice(_)
+                Expr::Constant(Value::Text(_) | Value::Fault(_))
+                    | Expr::String(_)
+                    | Expr::Text(_)
+                    | Expr::Bytes(..)
+                    | Expr::Join(..)
+                    | Expr::Enum(..)
+                    | Expr::Variant(..)
+                    | Expr::Choice(_)
             ) || matches!(expr, Expr::Input(input) if S::is_text(input))
         };
         let has_literal = [left, right].into_iter().find(|node| matches!(node.form, Form::Literal(Value::Text(_))));
@@ -176,23 +182,30 @@ impl<S: Scope> Checker<'_, S> {
             }
             _ => unknown,
         })?;
-        let (element, types) =
-            match binding.ty.zip(self.scope.types()).map(|(id, types)| (types.describe(id).shape, types)) {
-                Some((Shape::Pointer(Some(element)), types)) => (element, types),
-                Some((Shape::Array(element), types)) if binding.in_memory => (element, types),
-                _ => {
-                    return Err(mistake(
-                        base,
-                        format!("`{name}` has no type to point to; say what to load, as in `u64[{name}]`"),
-                    ));
-                }
-            };
-        let offset = index.binary(Binary::Multiply, Expr::number(types.describe(element).size));
-        Ok(Binding {
-            expr: value(binding, Some(types)).binary(Binary::Add, offset),
-            ty: Some(element),
-            in_memory: true,
-        })
+        let untyped =
+            || mistake(base, format!("`{name}` has no type to point to; say what to load, as in `u64[{name}]`"));
+        let (id, types) = binding.ty.zip(self.scope.types()).ok_or_else(untyped)?;
+        let pointer = binding.slice(types).map_or_else(|| binding.clone(), |(start, _)| start);
+        let (element, first) = match types.describe(pointer.ty.unwrap_or(id)).shape {
+            Shape::Pointer(Some(element)) => (element, Storage::Memory(pointer.value(Some(types)))),
+            Shape::Array(element) => (element, binding.storage),
+            _ => return Err(untyped()),
+        };
+        let stride = types.describe(element).size;
+        let storage = match (first, index) {
+            (Storage::Memory(addr), index) => {
+                Storage::Memory(addr.binary(Binary::Add, index.binary(Binary::Multiply, Expr::number(stride))))
+            }
+            (first, Expr::Constant(index)) => {
+                let offset = index.as_u64().and_then(|index| index.checked_mul(stride));
+                offset
+                    .filter(|offset| *offset < types.describe(id).size)
+                    .map_or(Storage::UNAVAILABLE, |at| first.at(at))
+            }
+            // No address leads into registers.
+            _ => Storage::UNAVAILABLE,
+        };
+        Ok(Binding { storage, ty: Some(element) })
     }
 
     fn member(&self, node: &Node, base: &Node, name: &str) -> Checked<S> {
@@ -206,41 +219,27 @@ impl<S: Scope> Checker<'_, S> {
                 ),
             ));
         };
-        if let Shape::Pointer(Some(target)) = types.describe(id).shape {
-            (record, id) = (Binding { expr: value(record, Some(types)), ty: None, in_memory: true }, target);
+        if let Some(target) = types.describe(id).shape.target() {
+            (record, id) = (Binding { storage: Storage::Memory(record.value(Some(types))), ty: Some(target) }, target);
         }
-        const MAX_LISTED: usize = 24;
-        let members = members(types, id);
-        let Some(member) = members.iter().find(|member| member.name == name) else {
-            let nearest = text::suggestion(name, members.iter().map(|member| &member.name));
-            let listed = Vec::from_iter(members.iter().take(MAX_LISTED).map(|member| member.name.as_str())).join(", ");
-            let more = if members.len() > MAX_LISTED { ", ..." } else { "" };
-            let message = format!("`{}` has no member `{name}`{nearest} It has: {listed}{more}", types.name(id));
-            return Err(mistake(node, message));
+        let variants = if let Shape::Variants(variants) = types.describe(id).shape { Some(variants) } else { None };
+        let members = match &variants {
+            Some(variants) => variants.all.iter().map(|variant| variant.data.clone()).collect(),
+            None => members(types, id),
         };
-        let shifted = |bits: Expr<S::Input>, by: u64| bits.binary(Binary::ShiftRight, Expr::number(by));
-        let bits = match (record.in_memory, member.bits) {
-            (true, None) => {
-                return Ok(Binding {
-                    expr: record.expr.plus(member.bit_offset / 8),
-                    ty: Some(member.ty),
-                    in_memory: true,
-                });
+        match (members.iter().position(|member| member.name == name), variants) {
+            (Some(index), Some(variants)) => Ok(record.variant(&variants, index, types)),
+            (Some(index), None) => Ok(record.member(&members[index], types)),
+            (None, _) => {
+                const MAX_LISTED: usize = 24;
+                let nearest = text::suggestion(name, members.iter().map(|member| &member.name));
+                let listed = Vec::from_iter(members.iter().take(MAX_LISTED).map(|it| it.name.as_str())).join(", ");
+                let more = if members.len() > MAX_LISTED { ", ..." } else { "" };
+                Err(mistake(
+                    node,
+                    format!("`{}` has no member `{name}`{nearest} It has: {listed}{more}", types.name(id)),
+                ))
             }
-            (true, Some(bits)) => {
-                let size = (member.bit_offset % 8 + u64::from(bits)).div_ceil(8).min(8);
-                shifted(
-                    Expr::Load(size as usize, record.expr.plus(member.bit_offset / 8).into()),
-                    member.bit_offset % 8,
-                )
-            }
-            (false, _) => shifted(record.expr, member.bit_offset),
-        };
-        let signed = matches!(types.describe(member.ty).shape, Shape::Int(Int { signed: true, .. }));
-        let expr = match member.bits {
-            Some(width) => Expr::Cast(Int { bits: width.clamp(1, 64), signed }, bits.into()),
-            None => bits,
-        };
-        Ok(Binding { expr, ty: Some(member.ty), in_memory: false })
+        }
     }
 }

@@ -72,6 +72,22 @@ impl<I> Expr<I> {
                 let read = |addr, bytes: &mut [u8]| env.read(Space::Virtual, addr, bytes);
                 Value::Text(read_string(read, range[0].integer(env)?, range[1].length(env)?)?)
             }
+            Self::Join(lengths, words) => {
+                let mut bytes = Vec::new();
+                for (length, word) in lengths.iter().zip(words) {
+                    bytes.extend(&low_bits(&word.evaluate(env)?)?.to_le_bytes()[..*length]);
+                }
+                Value::Bytes(bytes)
+            }
+            Self::Wide(bytes) => {
+                Value::Vector(u128::from_le_bytes(bytes.evaluate(env)?.to_bytes().try_into().map_err(|_| UNAVAILABLE)?))
+            }
+            Self::Text(bytes) => Value::Text(text::reversible(&bytes.evaluate(env)?.to_bytes())),
+            Self::Variant(number, name, fields) if fields.is_empty() => Value::Enum(*number, name.to_string()),
+            Self::Variant(number, name, fields) => {
+                let fields = fields.iter().map(|field| field.evaluate(env).unwrap_or_else(Value::Fault).quoted());
+                Value::Enum(*number, format!("{name}({})", Vec::from_iter(fields).join(", ")))
+            }
         })
     }
 
@@ -114,7 +130,7 @@ pub(crate) fn read_string(
             break;
         }
     }
-    Ok(text::from_guest(&bytes))
+    Ok(text::reversible(&bytes))
 }
 
 fn boolean(holds: bool) -> Value {

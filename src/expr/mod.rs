@@ -6,20 +6,23 @@
 mod binding;
 mod check;
 mod eval;
+mod storage;
 mod syntax;
 #[cfg(test)]
 mod tests;
 pub(crate) mod types;
 
 use std::ops::Range;
+use std::slice;
 use std::sync::Arc;
 
-pub(crate) use binding::{Binding, Compiled, finish};
+pub(crate) use binding::{Binding, Compiled};
 pub(crate) use check::{Scope, compile};
 pub(crate) use eval::{Env, Space, read_string};
+pub(crate) use storage::{Piece, Storage};
 pub(crate) use syntax::{Binary, Unary};
 
-use crate::value::Value;
+use crate::value::{FaultKind, Value};
 
 /// The most bytes that one capture may take.
 pub(crate) const MAX_CAPTURE: usize = 65_536;
@@ -41,6 +44,11 @@ pub(crate) struct Int {
 }
 
 impl Int {
+    /// Of `size` bytes, from 1 to 8.
+    pub fn unsigned(size: u64) -> Self {
+        Self { bits: size as u32 * 8, signed: false }
+    }
+
     /// The low bits of `word`, extended to 64 again.
     #[inline]
     pub fn narrow(self, word: u64) -> u64 {
@@ -50,7 +58,7 @@ impl Int {
 }
 
 /// A checked expression. `I` is whatever its scope resolves a name to.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq)]
 pub(crate) enum Expr<I> {
     Constant(Value),
     Input(I),
@@ -68,6 +76,14 @@ pub(crate) enum Expr<I> {
     Bytes(Space, Box<[Self; 2]>),
     /// Address and greatest length.
     String(Box<[Self; 2]>),
+    /// Bytes made of integers, each cut to its length.
+    Join(Arc<[usize]>, Vec<Self>),
+    /// Bytes, read as a 128-bit integer.
+    Wide(Box<Self>),
+    /// Bytes, read as text. A NUL does not end it.
+    Text(Box<Self>),
+    /// A variant of a Rust enum: its number, its name and its fields.
+    Variant(i64, Arc<str>, Vec<Self>),
 }
 
 impl<I> Expr<I> {
@@ -79,7 +95,65 @@ impl<I> Expr<I> {
         Self::Binary(operator, Box::new([self, right]))
     }
 
+    pub fn unavailable() -> Self {
+        Self::Constant(Value::Fault(FaultKind::Unavailable.into()))
+    }
+
     pub fn plus(self, offset: u64) -> Self {
         self.binary(Binary::Add, Self::number(offset))
+    }
+
+    pub fn cast(self, int: Int) -> Self {
+        Self::Cast(int, self.into())
+    }
+
+    pub fn operands(&self) -> &[Self] {
+        match self {
+            Self::Constant(_) | Self::Input(_) => &[],
+            Self::Unary(_, one) | Self::Cast(_, one) | Self::Float(_, one) | Self::Enum(_, one) => slice::from_ref(one),
+            Self::Load(_, one) | Self::Wide(one) | Self::Text(one) => slice::from_ref(one),
+            Self::Binary(_, two) | Self::Bytes(_, two) | Self::String(two) => &two[..],
+            Self::Choice(three) => &three[..],
+            Self::Join(_, many) | Self::Variant(_, _, many) => many,
+        }
+    }
+
+    /// An address as a base and a constant offset.
+    pub fn base_and_offset(&self) -> (&Self, i64) {
+        match (self, self.operands()) {
+            (Self::Cast(int, _), [inner]) if int.bits >= 32 => inner.base_and_offset(),
+            (Self::Binary(Binary::Add, _), [inner, Self::Constant(offset)]) => {
+                let (base, more) = inner.base_and_offset();
+                (base, more.wrapping_add(offset.as_u64().unwrap_or(0) as i64))
+            }
+            _ => (self, 0),
+        }
+    }
+
+    /// How many nodes it has.
+    pub fn size(&self) -> usize {
+        1 + self.operands().iter().map(Self::size).sum::<usize>()
+    }
+
+    /// The same expression, with each input replaced.
+    pub fn map<J>(self, input: &impl Fn(I) -> Expr<J>) -> Expr<J> {
+        let map = |operand: Self| operand.map(input);
+        match self {
+            Self::Constant(value) => Expr::Constant(value),
+            Self::Input(own) => input(own),
+            Self::Unary(operator, one) => Expr::Unary(operator, map(*one).into()),
+            Self::Binary(operator, two) => Expr::Binary(operator, two.map(map).into()),
+            Self::Choice(three) => Expr::Choice(three.map(map).into()),
+            Self::Cast(int, one) => Expr::Cast(int, map(*one).into()),
+            Self::Float(bits, one) => Expr::Float(bits, map(*one).into()),
+            Self::Enum(names, one) => Expr::Enum(names, map(*one).into()),
+            Self::Load(size, one) => Expr::Load(size, map(*one).into()),
+            Self::Bytes(space, two) => Expr::Bytes(space, two.map(map).into()),
+            Self::String(two) => Expr::String(two.map(map).into()),
+            Self::Join(lengths, many) => Expr::Join(lengths, many.into_iter().map(map).collect()),
+            Self::Wide(one) => Expr::Wide(map(*one).into()),
+            Self::Text(one) => Expr::Text(map(*one).into()),
+            Self::Variant(number, name, many) => Expr::Variant(number, name, many.into_iter().map(map).collect()),
+        }
     }
 }

@@ -91,7 +91,7 @@ impl Scope for Machine {
     const HAS_MEMORY: bool = true;
 
     fn resolve(&self, text: &str) -> Option<Binding<usize>> {
-        let typed = |bits, ty| Some(Binding { expr: Expr::number(bits), ty: Some(ty), in_memory: false });
+        let typed = |bits, ty| Some(Binding { ty: Some(ty), ..Expr::number(bits).into() });
         match text {
             "node" => typed(PAGE, POINTER),
             "pair" => typed(0x0074_fffe, PAIR),

@@ -100,7 +100,7 @@ impl Hook {
 
     /// Whether it has work to do once its instruction has completed.
     pub fn waits_for_completion(&self) -> bool {
-        matches!((&self.point.role, self.second), (Role::Exit(..), _) | (Role::Instruction, Some(_)))
+        matches!((&self.point.role, self.second), (Role::Exit(..), _) | (Role::Instruction | Role::Copy, Some(_)))
     }
 
     /// The hook was planned as a jump, and cannot be one after all.

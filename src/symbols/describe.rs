@@ -10,15 +10,16 @@ use crate::text;
 impl Program {
     /// `f(int size, char *name) -> void *` as far as the types are known, else the name.
     pub fn declaration(&self, symbol: &Symbol) -> String {
-        let Some(signature) = (symbol.kind == SymbolKind::Function).then(|| self.signature(symbol.addr)).flatten()
-        else {
+        let declared =
+            (symbol.kind == SymbolKind::Function).then(|| self.declared(symbol.addr, Some(symbol.source_name())));
+        let Some((signature, _)) = declared.flatten() else {
             return demangle::signature(symbol.raw_name()).unwrap_or_else(|| symbol.name.clone());
         };
         let parameters = signature.parameters.iter().map(|parameter| {
             let ty = self.name(parameter.ty);
             format!("{ty}{}{}", if ty.ends_with('*') { "" } else { " " }, parameter.name)
         });
-        let result = signature.result.map(|(ty, _)| format!(" -> {}", self.name(ty))).unwrap_or_default();
+        let result = signature.result.map(|ty| format!(" -> {}", self.name(ty))).unwrap_or_default();
         format!("{}({}){result}", symbol.name, Vec::from_iter(parameters).join(", "))
     }
 

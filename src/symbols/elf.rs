@@ -1,15 +1,21 @@
 //! An ELF file's sections and symbol table.
 
 use std::borrow::Cow;
+use std::ffi::OsStr;
 use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
-use object::{Architecture, Object, ObjectSection, ObjectSymbol, SectionFlags, SectionIndex, SymbolSection, elf};
+use object::{
+    Architecture, Object, ObjectSection, ObjectSymbol, SectionFlags, SectionIndex, SymbolFlags, SymbolSection, elf,
+};
 use rustc_hash::FxHashMap;
 
 use super::dwarf::{CallFrames, Dwarf, Reader};
 use super::table::{Symbol, SymbolKind};
 use crate::addr::VirtAddr;
+use crate::files;
 use crate::image::MAX_FILE;
 use crate::x86::Bitness;
 
@@ -18,6 +24,8 @@ const MAX_GROWTH: u64 = 256;
 
 /// An ELF file whose debug information is parsed when it is first asked for.
 pub(super) struct ElfFile {
+    /// Where it was read from, and so where to look for the files that it refers to.
+    pub path: PathBuf,
     bytes: Vec<u8>,
     /// Turns the file's addresses into the guest's.
     pub shift: u64,
@@ -31,7 +39,7 @@ pub(super) struct ElfFile {
 }
 
 impl ElfFile {
-    pub fn parse(bytes: Vec<u8>, shift: u64) -> Option<(Self, Vec<Symbol>)> {
+    pub fn parse(path: &Path, bytes: Vec<u8>, shift: u64) -> Option<(Self, Vec<Symbol>)> {
         let file = object::File::parse(&*bytes).ok()?;
         let text = file.sections().filter(|section| is_code(&file, section)).map(|section| {
             let start = VirtAddr(section.address()) + shift;
@@ -40,13 +48,57 @@ impl ElfFile {
         let text = text.collect();
         let bitness = if file.architecture() == Architecture::I386 { Bitness::Bits32 } else { Bitness::Bits64 };
         let symbols = symbols(&file, |_| Some(shift), bytes.len());
-        Some((Self { bytes, shift, bitness, ..Self::relocated(text, FxHashMap::default()) }, symbols))
+        Some((
+            Self { path: path.into(), bytes, shift, bitness, ..Self::relocated(text, FxHashMap::default()) },
+            symbols,
+        ))
     }
 
     /// A 64-bit object file whose code lies at `text`, given by its debug sections with their relocations applied.
     pub fn relocated(text: Vec<Range<VirtAddr>>, relocated: FxHashMap<String, Arc<[u8]>>) -> Self {
         let (dwarf, frames) = Default::default();
-        Self { bytes: Vec::new(), shift: 0, bitness: Bitness::Bits64, text, relocated, dwarf, frames }
+        Self {
+            path: PathBuf::new(),
+            bytes: Vec::new(),
+            shift: 0,
+            bitness: Bitness::Bits64,
+            text,
+            relocated,
+            dwarf,
+            frames,
+        }
+    }
+
+    /// A file that an image refers to. A device or a pipe, which could block, is none.
+    pub fn read(path: &Path) -> Option<Vec<u8>> {
+        path.is_file().then(|| files::read(path, MAX_FILE).ok())?
+    }
+
+    /// The same, for its sections alone.
+    pub fn open(path: &Path) -> Option<Self> {
+        Some(Self { path: path.into(), bytes: Self::read(path)?, ..Self::relocated(Vec::new(), FxHashMap::default()) })
+    }
+
+    pub fn build_id(&self) -> Option<&[u8]> {
+        object::File::parse(&*self.bytes).ok()?.build_id().ok()?
+    }
+
+    /// The name and the CRC-32 of the file that has this one's debug information.
+    pub fn debug_link(&self) -> Option<(&Path, u32)> {
+        let (name, crc) = object::File::parse(&*self.bytes).ok()?.gnu_debuglink().ok()??;
+        Some((Path::new(OsStr::from_bytes(name)), crc))
+    }
+
+    pub fn has_debug_info(&self) -> bool {
+        object::File::parse(&*self.bytes).is_ok_and(|file| file.has_debug_symbols())
+    }
+
+    /// The word in which the guest keeps what the ifunc resolver at `resolver` has chosen.
+    pub fn ifunc_slot(&self, resolver: VirtAddr) -> Option<VirtAddr> {
+        let relocations = [".rela.iplt", ".rela.plt", ".rela.dyn"].map(|name| self.plain_section(name).1);
+        let mut entries = relocations.into_iter().flat_map(|table| table.as_chunks::<8>().0.as_chunks::<3>().0);
+        let wanted = [elf::R_X86_64_IRELATIVE.into(), resolver.0.wrapping_sub(self.shift)].map(u64::to_le_bytes);
+        entries.find(|entry| entry[1..] == wanted).map(|entry| VirtAddr(u64::from_le_bytes(entry[0])) + self.shift)
     }
 
     /// The address in the file's own terms, if the file has code there.
@@ -58,8 +110,16 @@ impl ElfFile {
     pub fn section(&self, name: &str) -> (u64, Reader) {
         let read = || {
             let file = object::File::parse(&*self.bytes).ok()?;
-            let section = file.section_by_name(name)?;
-            Some((section.address(), Arc::from(unpacked(&section)?)))
+            let first = file.section_by_name(name)?;
+            let mut bytes = unpacked(&first)?;
+            // In a `.dwo`, each type unit has a section of its own.
+            let is_namesake = |other: &object::Section| other.name() == Ok(name) && other.index() != first.index();
+            for more in file.sections().filter(|section| name.ends_with(".dwo") && is_namesake(section)) {
+                let more = unpacked(&more)
+                    .filter(|more| ((bytes.len() + more.len()) as u64) < self.bytes.len() as u64 * MAX_GROWTH)?;
+                bytes.to_mut().extend_from_slice(&more);
+            }
+            Some((first.address(), Arc::from(bytes)))
         };
         let (addr, bytes) = self.relocated.get(name).map(|bytes| (0, bytes.clone())).or_else(read).unwrap_or_default();
         (addr, Reader::new(bytes, gimli::LittleEndian))
@@ -109,12 +169,14 @@ pub(super) fn symbols(
 ) -> Vec<Symbol> {
     // Many may share one long name.
     let mut budget = file_size as u64 * MAX_GROWTH / 64;
-    let (mut symbols, mut object) = (Vec::new(), 0);
+    let (mut symbols, mut object) = (Vec::new(), (0, None));
     for symbol in if file.symbol_table().is_some() { file.symbols() } else { file.dynamic_symbols() } {
-        object += u32::from(symbol.kind() == object::SymbolKind::File);
         let name = symbol.name_bytes().unwrap_or_default();
         let Some(rest) = budget.checked_sub(name.len() as u64) else { break };
         budget = rest;
+        if symbol.kind() == object::SymbolKind::File {
+            object = (object.0 + 1, (!name.is_empty()).then(|| Arc::from(String::from_utf8_lossy(name))));
+        }
         if name.is_empty()
             || matches!(symbol.kind(), object::SymbolKind::File | object::SymbolKind::Section | object::SymbolKind::Tls)
         {
@@ -135,7 +197,10 @@ pub(super) fn symbols(
             }
             _ => continue,
         };
-        symbols.push(Symbol { is_global: symbol.is_global(), object, ..found });
+        let is_ifunc =
+            matches!(symbol.flags(), SymbolFlags::Elf { st_info, .. } if st_info & 0xf == elf::STT_GNU_IFUNC);
+        let (object, file) = (object.0, object.1.clone().filter(|_| !symbol.is_global()));
+        symbols.push(Symbol { is_global: symbol.is_global(), is_ifunc, object, file, ..found });
     }
     symbols
 }

@@ -27,20 +27,25 @@ impl Program {
     /// Reads the guest's image and symbol file.
     pub fn load(guest: &Guest) -> Result<Self> {
         let (image, bytes) = Image::open(guest, Image::read(guest)?)?;
-        let own = if guest.flat.is_none() { ElfFile::parse(bytes, image.shift) } else { None };
+        let own = if guest.flat.is_none() {
+            ElfFile::parse(&guest.image, bytes, image.shift).map(ElfFile::with_debug_file)
+        } else {
+            None
+        };
         let mut findings = Findings::default();
         if let Some(path) = &guest.symbols {
             // Unless told otherwise, the symbols move with a position-independent image.
             let offset = Some(guest.symbols_offset).filter(|offset| *offset != 0);
-            findings = read_symbols(files::read(path, image::MAX_FILE)?, offset, &image).context(path.display())?;
+            findings =
+                read_symbols(path, files::read(path, image::MAX_FILE)?, offset, &image).context(path.display())?;
         }
         let Findings { mut symbols, described, mut files } = findings;
         symbols.iter_mut().for_each(|symbol| symbol.is_from_symbol_file = true);
         let mut linux = None;
-        if let Some((file, own_symbols)) = own {
+        if let Some((own_files, own_symbols)) = own {
             symbols.extend(own_symbols);
-            linux = (image.protocol == Protocol::Linux).then(|| Linux::of_kernel(&image, &file, &mut symbols));
-            files.push(file);
+            linux = (image.protocol == Protocol::Linux).then(|| Linux::of_kernel(&image, &own_files[0], &mut symbols));
+            files.extend(own_files);
         }
         Ok(Self::assemble(image, symbols, described, files, linux))
     }
@@ -56,12 +61,9 @@ impl Program {
             bail!("{}: this is a 32-bit program; build it for x86-64", path.display());
         }
         let image = Image::new(Protocol::Elf64, elf.entry, elf.segments);
-        let (file, symbols) = ElfFile::parse(bytes, 0).unzip();
+        let (files, symbols) = ElfFile::parse(path, bytes, 0).map(ElfFile::with_debug_file).unwrap_or_default();
         let image = Image { path: path.into(), build_id: elf.build_id, ..image };
-        Ok(Self {
-            is_user: true,
-            ..Self::assemble(image, symbols.unwrap_or_default(), Vec::new(), Vec::from_iter(file), None)
-        })
+        Ok(Self { is_user: true, ..Self::assemble(image, symbols, Vec::new(), files, None) })
     }
 
     pub(super) fn assemble(
@@ -82,6 +84,9 @@ impl Program {
             linux,
             boundaries: Default::default(),
             returns: Default::default(),
+            callers: Default::default(),
+            local_names: Default::default(),
+            tail_recursion: Default::default(),
             rules: Default::default(),
             sources: Default::default(),
             survey: Default::default(),
@@ -109,20 +114,21 @@ impl Program {
     }
 }
 
-fn read_symbols(bytes: Vec<u8>, offset: Option<u64>, image: &Image) -> Result<Findings> {
+fn read_symbols(path: &Path, bytes: Vec<u8>, offset: Option<u64>, image: &Image) -> Result<Findings> {
     if !Elf::is_elf(&bytes) {
         let symbols = nm::parse(&bytes, offset.unwrap_or(image.shift), &image.segments)?;
         return Ok(Findings { symbols, ..Findings::default() });
     }
     let mut elf = Elf::parse(&bytes)?;
     elf.move_by(offset.unwrap_or(if elf.is_position_independent { image.shift } else { 0 }))?;
-    let Some((file, symbols)) = ElfFile::parse(bytes, elf.shift).filter(|(_, symbols)| !symbols.is_empty()) else {
+    let parsed = ElfFile::parse(path, bytes, elf.shift).map(ElfFile::with_debug_file);
+    let Some((files, symbols)) = parsed.filter(|(_, symbols)| !symbols.is_empty()) else {
         bail!("it has no symbols; give the file from before it was stripped");
     };
-    if !matches(&elf, &file, image) {
+    if !matches(&elf, &files[0], image) {
         bail!("these symbols do not match {}; give the ones from the same build", image.path.display());
     }
-    Ok(Findings { symbols, described: elf.segments, files: vec![file] })
+    Ok(Findings { symbols, described: elf.segments, files })
 }
 
 /// Whether the symbol file agrees with the image wherever both have code.

@@ -1,6 +1,8 @@
 //! What is known about the guest's code: symbols, lines, types, flow graphs and stacks.
 
+mod activation;
 mod code;
+mod debug_file;
 pub(crate) mod demangle;
 mod describe;
 mod dwarf;
@@ -17,17 +19,20 @@ mod table;
 pub(crate) mod tests;
 mod types;
 mod unwind;
+mod variables;
 
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 pub(crate) use code::ranges::CodeRange;
 pub(crate) use code::survey::switches_stack;
+pub(crate) use dwarf::Operand;
 pub(crate) use linux::{KernelModule, Thunk};
 use memo::Memo;
-pub(crate) use signature::{Home, Signature};
-pub(crate) use sites::Want;
+pub(crate) use signature::{SYSTEM_V_ARGUMENTS, Signature};
+pub(crate) use sites::{Meaning, Resolved, Site, Want};
 pub(crate) use table::{Symbol, SymbolKind};
+pub(crate) use variables::Local;
 
 use crate::addr::{PhysAddr, VirtAddr};
 use crate::image::{self, Image, Segment};
@@ -45,12 +50,16 @@ pub(crate) struct Program {
     text: Vec<Range<VirtAddr>>,
     bitness: Bitness,
     table: table::Table,
-    /// The symbol file first, then the image, as far as they are ELF.
+    /// The symbol file first, then the image, as far as they are ELF. Each is followed by its separate debug file.
     files: Vec<elf::ElfFile>,
     linux: Option<linux::Linux>,
     boundaries: Memo<VirtAddr, Arc<code::Boundaries>>,
     returns: Memo<VirtAddr, bool>,
-    rules: Memo<(VirtAddr, bool, u8), Option<unwind::Rule>>,
+    callers: OnceLock<code::callers::Callers>,
+    /// By the file and the entry of a function or an inlined copy.
+    local_names: Memo<(usize, dwarf::Offset), Arc<rustc_hash::FxHashSet<String>>>,
+    tail_recursion: Memo<VirtAddr, bool>,
+    rules: Memo<(VirtAddr, bool, u8), unwind::Rule>,
     sources: source::Sources,
     survey: OnceLock<code::survey::Survey>,
 }
@@ -116,6 +125,13 @@ impl Program {
 
     /// `f` or `f+0x12`.
     pub fn label(&self, addr: VirtAddr) -> Option<String> {
-        self.containing(addr).map(|symbol| text::label(&symbol.name, addr - symbol.addr))
+        self.label_as(addr, None)
+    }
+
+    /// The same by the name `function`, if that is one of several for the code.
+    pub fn label_as(&self, addr: VirtAddr, function: Option<&str>) -> Option<String> {
+        let symbol = self.containing(addr)?;
+        let alias = self.table.at(symbol.addr).find(|alias| Some(alias.source_name()) == function);
+        Some(text::label(&alias.unwrap_or(symbol).name, addr - symbol.addr))
     }
 }

@@ -1,6 +1,5 @@
 //! Between addresses and lines of source code.
 
-use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -8,8 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use super::dwarf::Frame;
 use super::{Memo, Program};
 use crate::addr::VirtAddr;
-use crate::error::{Result, bail};
-use crate::{files, text};
+use crate::files;
 
 const MAX_SOURCE: u64 = 16 << 20;
 const MAX_ALL_SOURCES: u64 = 64 << 20;
@@ -74,41 +72,5 @@ impl Program {
     pub fn source_line(&self, file: &str, line: u32) -> Option<String> {
         let lines = self.sources.lines.get(file.into(), || self.sources.read(Path::new(file)).unwrap_or_default());
         lines.get(line.checked_sub(1)? as usize).cloned()
-    }
-
-    /// Where `line` starts in each function, and in each inlined copy of one.
-    pub(super) fn line_sites(&self, path: &str, line: u64) -> Result<Vec<VirtAddr>> {
-        let mut rows = Vec::new();
-        for file in &self.files {
-            let is_kept = |addr| file.unshifted(VirtAddr(addr) + file.shift).is_some();
-            let found = file.dwarf().into_iter().flat_map(|dwarf| dwarf.statements(path, is_kept));
-            rows.extend(found.map(|(line, addr)| (line, VirtAddr(addr) + file.shift)));
-        }
-        let Some(nearest) = rows.iter().map(|row| row.0).min_by_key(|found| (found.abs_diff(line), *found < line))
-        else {
-            let paths: Vec<_> =
-                self.files.iter().filter_map(|file| file.dwarf()).flat_map(|dwarf| dwarf.paths()).collect();
-            if paths.is_empty() {
-                bail!("the image has no line numbers; build it with -g, or write a symbol");
-            }
-            let names = paths.iter().map(|path| text::file_name(path)).map(text::printable);
-            bail!("no code comes from a file `{path}`{}", text::suggestion(path, names));
-        };
-        if nearest != line {
-            bail!("line {line} of {path} has no code; the nearest that has some is `{path}:{nearest}`");
-        }
-        let mut sites: Vec<_> = rows.into_iter().filter(|row| row.0 == line).map(|row| row.1).collect();
-        sites.sort_by_key(|addr| (self.containing(*addr).and_then(|symbol| symbol.cold_part_of()).is_some(), *addr));
-        let mut first = BTreeMap::new();
-        for addr in sites {
-            // The first instruction of a line may belong to a function that the line calls.
-            let frames = self.frames(addr);
-            let own = frames.iter().find(|frame| frame.line.map(u64::from) == Some(line)).or(frames.first());
-            let symbol =
-                self.containing(addr).map(|symbol| (symbol.cold_part_of().unwrap_or(symbol.raw_name()), symbol.object));
-            let key = own.and_then(|frame| frame.instance).ok_or(symbol);
-            first.entry(key).or_insert(addr);
-        }
-        Ok(first.into_values().collect())
     }
 }

@@ -1,12 +1,15 @@
 //! Symbols, by address and by name.
 
 use std::ops::Range;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use rustc_hash::FxHashMap;
 
 use super::demangle;
 use crate::addr::VirtAddr;
+
+const CLONE_MARKS: [&str; 7] = ["isra", "constprop", "part", "clone", "argprom", "argelim", "specialized"];
+const RENAMING_MARKS: [&str; 4] = ["lto_priv", "llvm", "__uniq", "localalias"];
 
 /// What a symbol stands for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -33,6 +36,10 @@ pub(crate) struct Symbol {
     pub(super) is_from_symbol_file: bool,
     /// Tells the local symbols of one object file from those of another.
     pub(super) object: u32,
+    /// The source file of a local symbol.
+    pub(super) file: Option<Arc<str>>,
+    /// It is a resolver, which returns the address of the function to call.
+    pub(super) is_ifunc: bool,
 }
 
 impl Symbol {
@@ -44,7 +51,19 @@ impl Symbol {
             None => (raw, None),
         };
         let (is_sized, size) = (size != 0, if size == 0 { room } else { size }.min(u64::MAX - addr.0));
-        Self { name, addr, size, kind, mangled, is_sized, is_global: false, is_from_symbol_file: false, object: 0 }
+        Self {
+            name,
+            addr,
+            size,
+            kind,
+            mangled,
+            is_sized,
+            is_global: false,
+            is_from_symbol_file: false,
+            object: 0,
+            file: None,
+            is_ifunc: false,
+        }
     }
 
     pub fn range(&self) -> Range<VirtAddr> {
@@ -53,6 +72,32 @@ impl Symbol {
 
     pub(super) fn raw_name(&self) -> &str {
         self.mangled.as_ref().unwrap_or(&self.name)
+    }
+
+    /// The name without what a compiler adds to that of a clone or of a static that it has renamed.
+    pub fn source_name(&self) -> &str {
+        let (mut name, is_added) = (self.name.as_str(), |part: &str| {
+            CLONE_MARKS.contains(&part) || RENAMING_MARKS.contains(&part) || part.parse::<u128>().is_ok()
+        });
+        while let Some((rest, _)) = name.rsplit_once('.').filter(|(rest, part)| !rest.is_empty() && is_added(part)) {
+            name = rest;
+        }
+        // The number of a `.cold.1` is its own.
+        if name.ends_with(".cold") { &self.name } else { name }
+    }
+
+    fn marks(&self) -> impl Iterator<Item = &str> {
+        self.name[self.source_name().len()..].split('.')
+    }
+
+    /// Whether it is a copy of a function that may take other arguments than its source says.
+    pub fn is_clone(&self) -> bool {
+        self.marks().any(|mark| CLONE_MARKS.contains(&mark))
+    }
+
+    /// Whether it is a function without its first statements, which GCC inlines.
+    pub(super) fn is_split_part(&self) -> bool {
+        self.marks().any(|mark| mark == "part")
     }
 
     /// The raw name of the function that this is the rarely run part of.
@@ -69,6 +114,8 @@ pub(super) struct Table {
     /// The symbols that addresses are named after, in order.
     owners: Vec<usize>,
     by_name: OnceLock<FxHashMap<String, Vec<usize>>>,
+    /// Those that the source calls otherwise, by that name without generic arguments.
+    by_source_name: OnceLock<FxHashMap<String, Vec<usize>>>,
     /// By the raw name of their function.
     cold: FxHashMap<String, Vec<usize>>,
 }
@@ -80,7 +127,15 @@ impl Table {
         symbols.dedup_by(|a, b| (a.addr, a.raw_name()) == (b.addr, b.raw_name()));
         symbols.sort_by_key(|symbol| {
             let underscores = symbol.name.bytes().take_while(|byte| *byte == b'_').count();
-            (symbol.size == 0, symbol.addr, !symbol.is_sized, symbol.kind, !symbol.is_global, underscores)
+            (
+                symbol.size == 0,
+                symbol.addr,
+                !symbol.is_sized,
+                symbol.kind,
+                symbol.is_ifunc,
+                !symbol.is_global,
+                underscores,
+            )
         });
         let placed = symbols.partition_point(|symbol| symbol.size != 0);
         for index in 0..placed {
@@ -103,7 +158,7 @@ impl Table {
                 cold.entry(function.into()).or_default().push(index);
             }
         }
-        Self { symbols, placed, owners, by_name: OnceLock::new(), cold }
+        Self { symbols, placed, owners, by_name: OnceLock::new(), by_source_name: OnceLock::new(), cold }
     }
 
     pub fn placed(&self) -> &[Symbol] {
@@ -148,6 +203,29 @@ impl Table {
             }
             None => Vec::new(),
         }
+    }
+
+    /// The same, and those that were made from what the source calls `name`: clones, and instances of a generic.
+    pub fn sources(&self, name: &str) -> Vec<&Symbol> {
+        let by_source_name = self.by_source_name.get_or_init(|| {
+            let mut by_source_name = FxHashMap::<_, Vec<_>>::default();
+            for (index, symbol) in self.placed().iter().enumerate() {
+                let bare = demangle::bare(symbol.source_name());
+                if bare != symbol.name {
+                    by_source_name.entry(bare.into_owned()).or_default().push(index);
+                }
+            }
+            by_source_name
+        });
+        let bare = demangle::bare(name);
+        let made = by_source_name.get(&*bare).into_iter().flatten().map(|index| &self.symbols[*index]);
+        let others = made
+            .chain(self.named(&bare))
+            .filter(|symbol| symbol.name != name && demangle::answers_to(symbol.source_name(), name));
+        let mut found = Vec::from_iter(self.named(name).into_iter().chain(others));
+        found.sort_by_key(|symbol| (symbol.addr, symbol.raw_name()));
+        found.dedup_by(|a, b| std::ptr::eq(*a, *b));
+        found
     }
 
     /// The `.cold` parts that by their name belong to `function`.

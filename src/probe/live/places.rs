@@ -116,13 +116,26 @@ impl Engine {
     }
 
     pub(super) fn place_in(&self, program: &Program, addr: VirtAddr, is_return_address: bool) -> Option<PlaceId> {
+        Some(self.recorder.place(self.describe(program, addr, is_return_address)?))
+    }
+
+    /// The place of a probe's site, under the name of the `function` that was asked for.
+    pub(super) fn place_of_site(&self, program: &Program, addr: VirtAddr, function: Option<&str>) -> Option<PlaceId> {
+        let mut place = self.describe(program, addr, false)?;
+        if let Some((function, symbol)) = function.zip(program.label_as(addr, function)) {
+            (place.function, place.symbol) = (function.into(), symbol);
+        }
+        Some(self.recorder.place(place))
+    }
+
+    fn describe(&self, program: &Program, addr: VirtAddr, is_return_address: bool) -> Option<Place> {
         let inside = VirtAddr(addr.0.saturating_sub(is_return_address.into()));
         let (function, start) = self.function_in(program, inside)?;
         let symbol = text::label(&function, addr - start);
         let location = program.locate(inside);
         let inlined =
             location.inlined.into_iter().map(|(function, file, line)| Inlined { function, file, line }).collect();
-        Some(self.recorder.place(Place { addr, symbol, function, file: location.file, line: location.line, inlined }))
+        Some(Place { addr, symbol, function, file: location.file, line: location.line, inlined })
     }
 
     /// Moves `graphs` into the recording, with all that drawing them needs.

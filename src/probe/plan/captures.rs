@@ -2,13 +2,14 @@
 
 use std::sync::OnceLock;
 
+use iced_x86::Register as Iced;
+
 use super::scope::{Input, SiteScope};
-use crate::addr::VirtAddr;
 use crate::config::{Probe, Text, When};
 use crate::error::Result;
-use crate::expr::{self, Compiled, Expr};
+use crate::expr::{self, Binary, Compiled, Expr, Storage};
 use crate::recording::FieldId;
-use crate::symbols::{Program, Signature};
+use crate::symbols::Operand;
 use crate::x86::Register;
 
 const MAX_CAPTURES: usize = 64;
@@ -29,6 +30,51 @@ pub(super) enum Stage {
 pub(crate) struct Captures {
     pub condition: Option<Expr<Input>>,
     pub values: Vec<Capture>,
+    pub kept: Kept,
+}
+
+/// What must be kept from a call's entry, beside the general registers, to show its arguments at its return.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct Kept {
+    /// So many bytes from the stack pointer up.
+    pub stack: usize,
+    pub vectors: bool,
+}
+
+impl Kept {
+    const MAX_STACK: u64 = 4096;
+
+    /// With what a value of `size` bytes in `storage` needs.
+    pub(super) fn with(self, storage: &Storage<Operand>, size: u64) -> Self {
+        match storage {
+            Storage::Bits(bits) => self.with_inputs(bits),
+            Storage::Memory(addr) => self.with_inputs(addr).with_bytes(addr, size),
+            Storage::Pieces(pieces) => {
+                pieces.iter().fold(self, |kept, it| kept.with(&it.storage, it.bytes.end - it.bytes.start))
+            }
+        }
+    }
+
+    fn with_inputs(self, expr: &Expr<Operand>) -> Self {
+        let kept = match expr {
+            Expr::Input(Operand::Register(Register::Xmm(_))) => Self { vectors: true, ..self },
+            Expr::Load(size, addr) => self.with_bytes(addr, *size as u64),
+            _ => self,
+        };
+        expr.operands().iter().fold(kept, Self::with_inputs)
+    }
+
+    fn with_bytes(self, addr: &Expr<Operand>, size: u64) -> Self {
+        match addr.base_and_offset() {
+            (Expr::Input(Operand::Register(Register::General(Iced::RSP | Iced::ESP))), offset @ 0..) if size > 0 => {
+                Self {
+                    stack: self.stack.max((offset as u64).saturating_add(size).min(Self::MAX_STACK) as usize),
+                    ..self
+                }
+            }
+            _ => self,
+        }
+    }
 }
 
 pub(crate) struct Capture {
@@ -39,23 +85,15 @@ pub(crate) struct Capture {
 }
 
 impl Captures {
-    pub(super) fn compile(
-        spec: &Probe,
-        common: &[Text],
-        stage: Stage,
-        program: &Program,
-        addr: VirtAddr,
-        signature: Option<Signature>,
-    ) -> Result<Self> {
+    pub(super) fn compile(spec: &Probe, common: &[Text], stage: Stage, scope: &SiteScope) -> Result<Self> {
         let own: [&[Text]; 2] = match stage {
             Stage::Entry if spec.when == When::Call => [&spec.capture_entry, &spec.capture],
             Stage::Entry if !spec.capture_entry.is_empty() => [&spec.capture_entry, &[]],
             Stage::Return | Stage::TailCall => [&spec.capture_return, &[]],
             _ => [&spec.capture, &[]],
         };
-        let scope = SiteScope { program, addr, signature, stage };
         let compile = |text: &Text, start: usize| {
-            expr::compile(&text.text[start..], &scope).map_err(|mistake| {
+            expr::compile(&text.text[start..], scope).map_err(|mistake| {
                 text.error_at(start + mistake.span.start..start + mistake.span.end, &mistake.message)
             })
         };
@@ -63,7 +101,7 @@ impl Captures {
         let condition = spec.condition.as_ref().filter(|_| (stage, spec.when) != (Stage::Return, When::Call));
         let mut captures = Self {
             condition: condition.map(|text| compile(text, 0)).transpose()?.map(|compiled| compiled.expr),
-            values: Vec::new(),
+            ..Self::default()
         };
         let mut written: Vec<(String, &str)> = Vec::new();
         for (index, text) in own.into_iter().flatten().chain(common).enumerate() {
@@ -90,7 +128,13 @@ impl Captures {
                 _ => captures.add(name, compile(text, start)?),
             }
         }
-        Ok(captures)
+        Ok(Self { kept: scope.kept.get(), ..captures })
+    }
+
+    /// The same, for hits at which `guard` holds too.
+    pub(super) fn guarded(self, guard: Option<Expr<Input>>) -> Self {
+        let condition = guard.into_iter().chain(self.condition).reduce(|guard, own| guard.binary(Binary::And, own));
+        Self { condition, ..self }
     }
 
     /// A parameter may be captured both by `args` and by name; the later, more particular capture wins.

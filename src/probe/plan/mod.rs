@@ -7,11 +7,14 @@ mod jumps;
 mod parts;
 mod points;
 mod scope;
+mod sites;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-pub(crate) use self::captures::Captures;
+pub(crate) use self::captures::{Captures, Kept};
 pub(crate) use self::debug_registers::DebugRegisters;
 pub(crate) use self::flow::FlowPlan;
 pub(crate) use self::jumps::{Ground, JUMP_LENGTH, Load, Needs, Obstacle, Span, Terrain, constant};
@@ -22,7 +25,7 @@ pub(crate) use self::scope::Input;
 use crate::addr::VirtAddr;
 use crate::config::{Config, Guest, MAX_STACK, Mechanism, Module, Probe, Text, When};
 use crate::error::{Error, Result, bail};
-use crate::symbols::Want;
+use crate::symbols::{Resolved, Want};
 use crate::units;
 
 const MAX_PROBES: usize = 100_000;
@@ -42,6 +45,8 @@ pub(crate) struct ProbePlan {
     /// The module or program that the sites lie in.
     pub part: Option<Arc<Part>>,
     pub points: Vec<Point>,
+    /// What a user must know to read its hits.
+    pub notes: Vec<String>,
     /// Where execution must get before the points are armed, if anywhere.
     pub triggers: Vec<VirtAddr>,
     /// Finds more points when a jump leads somewhere new.
@@ -125,21 +130,21 @@ fn plan_probe(spec: &Probe, module: &Module, parts: &mut Parts<'_>, budget: &mut
     check_keys(spec, first)?;
     let (part, named) = parts.of(spec)?;
     let program = part.as_ref().map_or(parts.kernel, |part| &part.program);
-    let want = Want { functions: spec.when.covers_functions(), anywhere: spec.arm_at.is_some() };
-    let mut sites = BTreeSet::new();
-    for at in &named {
-        let found = program.sites(at, want)?;
-        budget.take_points(found.len(), at)?;
-        sites.extend(found);
-    }
-    let trigger = |at| program.sites(at, Want { functions: false, anywhere: false });
-    let triggers = spec.arm_at.as_ref().map(trigger).transpose()?.unwrap_or_default();
+    let Resolved { sites, mut notes } =
+        sites::of_probe(spec, &named, program, |count, at| budget.take_points(count, at))?;
+    notes.extend(program.missing_debug_info());
+    let trigger = |at| {
+        program
+            .resolve(at, Want::default(), None)
+            .map(|found| BTreeSet::from_iter(found.sites.iter().map(|site| site.addr)))
+    };
+    let triggers = Vec::from_iter(spec.arm_at.as_ref().map(trigger).transpose()?.unwrap_or_default());
     let site_count = sites.len();
     let jumps =
         jumps::probe_obstacle(spec, module, parts.terrain, part.is_some()).map_or(Ok(parts.terrain.clone()), Err);
     let (planner, points) = Planner::new(spec, &module.common, sites, program, jumps)?;
     budget.take_points(points.len().saturating_sub(site_count), first)?;
-    Ok(ProbePlan { name: name(spec), part, points, triggers, planner })
+    Ok(ProbePlan { name: name(spec), part, points, notes, triggers, planner })
 }
 
 fn check_keys(spec: &Probe, at: &Text) -> Result<()> {

@@ -4,25 +4,33 @@
 //! return addresses stay untouched, and a `longjmp` is never taken for a return.
 
 use std::cell::OnceCell;
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::mem::{Discriminant, discriminant};
 use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::captures::{Captures, Stage};
+use super::captures::{Captures, Kept, Stage};
 use super::jumps::{Jump, Needs, Obstacle, Terrain};
+use super::scope::{Input, SiteScope};
 use crate::addr::VirtAddr;
 use crate::config::{Probe, Text, When};
 use crate::error::Result;
-use crate::symbols::{Program, Want};
+use crate::expr::{Binary, Expr};
+use crate::symbols::{Meaning, Program, Site};
 use crate::x86::graph::{Departure, Extent, Graph, SeenTargets};
 
 #[derive(Clone)]
 pub(crate) struct Point {
     pub addr: VirtAddr,
-    /// Where the patch goes: at `addr`, or past a prologue that changes nothing.
+    /// Where the patch goes: at `addr`, past a prologue that changes nothing, or on the way to `addr`.
     pub stop: VirtAddr,
+    /// A hit is the instruction at `stop` leading to `addr`.
+    pub is_on_edge: bool,
+    /// The function that was asked for, where the symbol at `addr` may have another name.
+    pub function: Option<Arc<str>>,
+    /// What an entry keeps for its return.
+    pub kept: Kept,
     pub role: Role,
     pub captures: Arc<Captures>,
     pub jump: std::result::Result<Jump, Obstacle>,
@@ -31,10 +39,21 @@ pub(crate) struct Point {
 impl Point {
     /// A trap, until the planner finds that it can be a jump.
     pub fn new(program: &Program, addr: VirtAddr, role: Role, when: When, captures: Arc<Captures>) -> Self {
-        let is_first_step =
-            matches!((&role, when), (Role::Entry(_) | Role::Trigger, _) | (Role::Instruction, When::Before));
+        let is_first_step = matches!(
+            (&role, when),
+            (Role::Entry(_) | Role::Copy | Role::Trigger, _) | (Role::Instruction, When::Before)
+        );
         let stop = if is_first_step { program.stop_for(addr) } else { addr };
-        Self { addr, stop, role, captures, jump: Err("it is one of guestflow's own stops") }
+        Self {
+            addr,
+            stop,
+            is_on_edge: false,
+            function: None,
+            kept: Kept::default(),
+            role,
+            captures,
+            jump: Err("it is one of guestflow's own stops"),
+        }
     }
 }
 
@@ -44,6 +63,8 @@ pub(crate) enum Role {
     Instruction,
     /// A function's first instruction, with the captures for its return or, under `blocks`, for a loop back to it.
     Entry(Arc<Captures>),
+    /// The start of a call that has no return to see, as in an inlined copy.
+    Copy,
     Block,
     /// An instruction that may leave the function or, with no departure, jump back to its entry.
     Exit(Option<Departure>, Arc<Extent>),
@@ -59,13 +80,14 @@ pub(crate) struct Planner {
     pub(super) terrain: std::result::Result<Arc<Terrain>, Obstacle>,
     pub(super) needs_at_return: OnceCell<std::result::Result<Needs, Obstacle>>,
     common: Vec<Text>,
-    sites: BTreeSet<VirtAddr>,
+    /// The probe's own functions, by their entries.
+    functions: BTreeMap<VirtAddr, Site>,
     /// Functions that have been looked at, the probe's own and those that they tail-call.
     visited: FxHashSet<VirtAddr>,
     planned: FxHashSet<(VirtAddr, Discriminant<Role>)>,
     seen: SeenTargets,
-    /// Only a function with a known signature needs captures of its own.
-    compiled: FxHashMap<(Stage, Option<VirtAddr>), Arc<Captures>>,
+    /// With no site for those that are the same at all.
+    compiled: FxHashMap<(Stage, Option<Site>), Arc<Captures>>,
     /// Graphs that are new or have grown, for the recording to keep.
     pub graphs: Vec<Graph>,
 }
@@ -74,43 +96,52 @@ impl Planner {
     pub(super) fn new(
         spec: &Probe,
         common: &[Text],
-        sites: BTreeSet<VirtAddr>,
+        sites: Vec<Site>,
         program: &Arc<Program>,
         terrain: std::result::Result<Arc<Terrain>, Obstacle>,
     ) -> Result<(Self, Vec<Point>)> {
+        let is_whole = |site: &Site| spec.when.covers_functions() && !matches!(site.meaning, Meaning::Copy(_));
+        let (whole, single): (Vec<_>, Vec<_>) = sites.into_iter().partition(is_whole);
+        let functions = BTreeMap::from_iter(whole.into_iter().map(|site| (site.addr, site)));
         let mut planner = Self {
             spec: spec.clone(),
             program: program.clone(),
             terrain,
             needs_at_return: OnceCell::new(),
             common: common.into(),
-            visited: sites.iter().copied().collect(),
-            sites: sites.clone(),
+            visited: functions.keys().copied().collect(),
+            functions,
             planned: FxHashSet::default(),
             seen: SeenTargets::new(),
             compiled: FxHashMap::default(),
             graphs: Vec::new(),
         };
-        let points = if spec.when.covers_functions() {
-            planner.cover(program, sites.into_iter().rev().collect())?
-        } else {
-            let point = |addr| {
-                let captures = planner.captures(program, Stage::Instruction, addr)?;
-                let point = Point::new(program, addr, Role::Instruction, spec.when, captures);
-                Ok(Point { jump: planner.jump(&point, false), ..point })
-            };
-            sites.into_iter().map(point).collect::<Result<_>>()?
-        };
+        let mut points = planner.cover(program, planner.functions.keys().rev().copied().collect())?;
+        for site in single {
+            points.push(planner.single_point(program, &site)?);
+        }
         Ok((planner, points))
+    }
+
+    fn single_point(&mut self, program: &Program, site: &Site) -> Result<Point> {
+        let when = self.spec.when;
+        let (role, stage) =
+            if when.covers_functions() { (Role::Copy, Stage::Entry) } else { (Role::Instruction, Stage::Instruction) };
+        let point = Point::new(program, site.addr, role, when, self.captures(program, stage, site)?);
+        let point = Point {
+            stop: site.via.unwrap_or(point.stop),
+            is_on_edge: site.via.is_some(),
+            function: site.name.clone(),
+            ..point
+        };
+        Ok(Point { jump: self.jump(&point, false), ..point })
     }
 
     /// Plans the probe afresh, now that the kernel has `placed` its module.
     pub fn start_over(&mut self, placed: Arc<Program>) -> Result<Vec<Point>> {
-        let want = Want { functions: self.spec.when.covers_functions(), anywhere: false };
-        let sites =
-            super::parts::sites_within(&self.spec).map(|at| placed.sites(&at, want)).collect::<Result<Vec<_>>>()?;
-        let (planner, points) =
-            Self::new(&self.spec, &self.common, sites.into_iter().flatten().collect(), &placed, self.terrain.clone())?;
+        let named = Vec::from_iter(super::parts::sites_within(&self.spec));
+        let sites = super::sites::of_probe(&self.spec, &named, &placed, |_, _| Ok(()))?.sites;
+        let (planner, points) = Self::new(&self.spec, &self.common, sites, &placed, self.terrain.clone())?;
         *self = planner;
         Ok(points)
     }
@@ -152,16 +183,38 @@ impl Planner {
         self.compiled.iter().filter(move |((stage, _), _)| is_wanted(*stage)).map(|(_, captures)| captures)
     }
 
-    fn captures(&mut self, program: &Program, stage: Stage, addr: VirtAddr) -> Result<Arc<Captures>> {
-        let is_entry = program.containing(addr).is_some_and(|symbol| symbol.addr == addr);
-        let signature = (is_entry && stage != Stage::Block).then(|| program.signature(addr)).flatten();
-        let key = (stage, signature.as_ref().map(|_| addr));
-        if let Some(captures) = self.compiled.get(&key) {
+    fn captures(&mut self, program: &Program, stage: Stage, site: &Site) -> Result<Arc<Captures>> {
+        let own_key = (stage, Some(site.clone()));
+        if let Some(captures) = self.compiled.get(&own_key) {
             return Ok(captures.clone());
         }
-        let captures = Arc::new(Captures::compile(&self.spec, &self.common, stage, program, addr, signature)?);
-        self.compiled.insert(key, captures.clone());
+        let signature = (stage != Stage::Block).then(|| program.signature_at(site)).flatten();
+        let is_plain = signature.is_none()
+            && site.chosen_in.is_none()
+            && !matches!(site.meaning, Meaning::Clone | Meaning::Copy(_));
+        if let Some(captures) = self.compiled.get(&(stage, None)).filter(|_| is_plain) {
+            return Ok(captures.clone());
+        }
+        let is_chosen = |slot| {
+            let chosen = Expr::Load(program.bitness().word(), program.running_address(slot).into());
+            chosen.binary(Binary::Equal, program.running_address(site.addr)).map(&Input::present)
+        };
+        let guard = site.chosen_in.filter(|_| (stage, self.spec.when) != (Stage::Return, When::Call)).map(is_chosen);
+        let scope = SiteScope::new(program, site, signature, stage, self.spec.when);
+        let captures = Arc::new(Captures::compile(&self.spec, &self.common, stage, &scope)?.guarded(guard));
+        self.compiled
+            .insert(if is_plain && !scope.depends_on_site.get() { (stage, None) } else { own_key }, captures.clone());
         Ok(captures)
+    }
+
+    fn entry_point(&mut self, program: &Program, site: &Site) -> Result<Point> {
+        let when = self.spec.when;
+        let later = self.captures(program, if when == When::Blocks { Stage::Block } else { Stage::Return }, site)?;
+        let kept = if self.pairs_calls() { self.captures(program, Stage::Return, site)?.kept } else { Kept::default() };
+        Ok(Point {
+            kept,
+            ..Point::new(program, site.addr, Role::Entry(later), when, self.captures(program, Stage::Entry, site)?)
+        })
     }
 
     fn cover(&mut self, program: &Program, mut functions: Vec<VirtAddr>) -> Result<Vec<Point>> {
@@ -169,31 +222,34 @@ impl Planner {
         let has_blocks = when == When::Blocks;
         let point = |addr, role, captures| Point::new(program, addr, role, when, captures);
         while let Some(entry) = functions.pop() {
-            if self.sites.contains(&entry) {
-                let later = self.captures(program, if has_blocks { Stage::Block } else { Stage::Return }, entry)?;
-                points.push(point(entry, Role::Entry(later), self.captures(program, Stage::Entry, entry)?));
+            let (own, known) = (self.functions.get(&entry).cloned(), points.len());
+            let site = own.clone().unwrap_or(Site::new(entry));
+            let is_part = site.meaning == Meaning::Part;
+            if own.is_some() && !is_part {
+                points.push(self.entry_point(program, &site)?);
             }
             let Some(graph) = program.graph(entry, &self.seen) else {
-                if self.sites.contains(&entry) {
+                if own.is_some() {
                     return Err(self.spec.at[0].error(format_args!("the code at {entry} is not in the image, so its exits are unknown; give its ELF file with --symbols")));
                 }
                 continue;
             };
             let extent = Arc::new(graph.extent.clone());
             for (&start, block) in &graph.blocks {
-                if has_blocks && start != entry {
-                    points.push(point(start, Role::Block, self.captures(program, Stage::Block, start)?));
+                if has_blocks && (start != entry || is_part) {
+                    points.push(point(start, Role::Block, self.captures(program, Stage::Block, &Site::new(start))?));
                 }
                 let stops = match block.departure {
-                    _ if block.successors.contains(&entry) && !self.spec.once => true,
                     Some(Departure::Unknown) if has_blocks => true,
+                    _ if is_part => false,
+                    _ if block.successors.contains(&entry) && !self.spec.once => true,
                     departure => departure.is_some() && self.pairs_calls(),
                 };
                 if stops {
                     let role = Role::Exit(block.departure, extent.clone());
                     let stage =
                         if block.departure == Some(Departure::Return) { Stage::Return } else { Stage::TailCall };
-                    let captures = if has_blocks { self.captures(program, stage, entry)? } else { Arc::default() };
+                    let captures = if has_blocks { self.captures(program, stage, &site)? } else { Arc::default() };
                     points.push(point(VirtAddr(block.last().ip()), role, captures));
                     reentered.insert(entry);
                 }
@@ -205,6 +261,7 @@ impl Planner {
                     functions.push(target);
                 }
             }
+            points[known..].iter_mut().for_each(|point| point.function.clone_from(&site.name));
             self.graphs.extend(has_blocks.then_some(graph));
         }
         points.retain(|point| self.planned.insert((point.addr, discriminant(&point.role))));

@@ -71,8 +71,8 @@ impl<'a> Query<'a> {
     pub fn new(catalog: &'a Catalog, text: &str) -> Result<Self> {
         let names = Names::new(catalog);
         // A capture's name need not be an expression.
-        if let Some(binding) = names.resolve(text).filter(|binding| matches!(binding.expr, Expr::Input(_))) {
-            return Ok(Self { catalog, expr: binding.expr });
+        if let Some(expr @ Expr::Input(_)) = names.resolve(text).map(|binding| binding.value(None)) {
+            return Ok(Self { catalog, expr });
         }
         match expr::compile(text, &names) {
             Ok(compiled) => Ok(Self { catalog, expr: compiled.expr }),

@@ -1,5 +1,6 @@
 //! Where code is, and where its instructions start.
 
+pub(super) mod callers;
 mod graphs;
 pub(super) mod ranges;
 pub(super) mod survey;

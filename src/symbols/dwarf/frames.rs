@@ -1,13 +1,45 @@
 //! Call frame information, from `.eh_frame` and `.debug_frame`.
 
 use gimli::{
-    BaseAddresses, CfaRule, CieOrFde, DebugFrame, EhFrame, RegisterRule, UnwindContext, UnwindSection, X86, X86_64,
+    BaseAddresses, CfaRule, CieOrFde, DebugFrame, EhFrame, RegisterRule, UnwindContext, UnwindExpression, UnwindSection,
 };
 
-use super::Reader;
+use super::{Computation, Reader};
 use crate::symbols::elf::ElfFile;
-use crate::symbols::unwind::{Base, Rule};
 use crate::x86::Bitness;
+
+/// How to get from a function's registers, at one address, to its caller's. Registers have DWARF's numbers.
+pub(in crate::symbols) struct FrameRules {
+    /// The canonical frame address: the stack pointer before the call.
+    pub cfa: Cfa,
+    /// The registers that the function has put away.
+    saved: Vec<(u16, Saved)>,
+    return_address: u16,
+}
+
+pub(in crate::symbols) enum Cfa {
+    Register(u16, i64),
+    Computed(Computation<'static>),
+}
+
+#[derive(Clone)]
+pub(in crate::symbols) enum Saved {
+    /// This far from the canonical frame address.
+    At(i64),
+    /// It has no value, as with the return address in the outermost function.
+    Undefined,
+    Otherwise,
+}
+
+impl FrameRules {
+    pub fn saved(&self, register: u16) -> Option<&Saved> {
+        self.saved.iter().find(|(number, _)| *number == register).map(|(_, saved)| saved)
+    }
+
+    pub fn return_address(&self) -> Option<&Saved> {
+        self.saved(self.return_address)
+    }
+}
 
 pub(in crate::symbols) struct CallFrames {
     eh_frame: Indexed<EhFrame<Reader>>,
@@ -25,9 +57,8 @@ impl CallFrames {
         Self { eh_frame: Indexed::new(eh_frame, bases.clone()), debug_frame: Indexed::new(debug_frame, bases) }
     }
 
-    /// How to find the caller at `addr`: `None` if that is not said in simple terms, `Some(None)` if there is none.
-    pub fn rule(&self, addr: u64, bitness: Bitness) -> Option<Option<Rule>> {
-        self.eh_frame.rule(addr, bitness).or_else(|| self.debug_frame.rule(addr, bitness))
+    pub fn rules(&self, addr: u64) -> Option<FrameRules> {
+        self.eh_frame.rules(addr).or_else(|| self.debug_frame.rules(addr))
     }
 }
 
@@ -51,23 +82,31 @@ impl<S: UnwindSection<Reader>> Indexed<S> {
         Self { section, bases, entries }
     }
 
-    fn rule(&self, addr: u64, bitness: Bitness) -> Option<Option<Rule>> {
+    fn rules(&self, addr: u64) -> Option<FrameRules> {
         let entry =
             &self.entries[self.entries.partition_point(|entry| entry.initial_address() <= addr).checked_sub(1)?];
         let mut context = UnwindContext::new();
         let row = entry.unwind_info_for_address(&self.section, &self.bases, &mut context, addr).ok()?;
-        let (sp, bp) = if bitness == Bitness::Bits64 { (X86_64::RSP, X86_64::RBP) } else { (X86::ESP, X86::EBP) };
-        let return_address = match row.register(entry.cie().return_address_register())? {
-            RegisterRule::Offset(offset) => offset,
-            RegisterRule::Undefined => return Some(None),
-            _ => return None,
+        let computed = |expression: &UnwindExpression<usize>| {
+            Some(Computation {
+                code: expression.get(&self.section).ok()?.0,
+                encoding: entry.cie().encoding(),
+                unit: None,
+            })
         };
-        let (base, frame) = match *row.cfa() {
-            CfaRule::RegisterAndOffset { register, offset } if register == sp => (Base::Stack, offset),
-            CfaRule::RegisterAndOffset { register, offset } if register == bp => (Base::Frame, offset),
-            _ => return None,
+        let cfa = match row.cfa() {
+            CfaRule::RegisterAndOffset { register, offset } => Cfa::Register(register.0, *offset),
+            CfaRule::Expression(expression) => Cfa::Computed(computed(expression)?),
         };
-        let saved_bp = if let Some(RegisterRule::Offset(offset)) = row.register(bp) { Some(offset) } else { None };
-        Some(Some(Rule { base, frame, return_address, saved_bp }))
+        let saved = row.registers().filter_map(|(register, rule)| {
+            let saved = match rule {
+                RegisterRule::SameValue => return None,
+                RegisterRule::Offset(offset) => Saved::At(*offset),
+                RegisterRule::Undefined => Saved::Undefined,
+                _ => Saved::Otherwise,
+            };
+            Some((register.0, saved))
+        });
+        Some(FrameRules { cfa, saved: saved.collect(), return_address: entry.cie().return_address_register().0 })
     }
 }

@@ -1,96 +1,135 @@
-//! What DWARF says about a function's parameters.
+//! What DWARF says about a function's parameters and variables.
 
-use gimli::{AttributeValue, DwLang, Expression, Operation, Reader as _, constants as dw};
+use gimli::constants as dw;
 
-use super::{Die, Dwarf, Reader};
+use super::{Die, Dwarf, Offset};
 use crate::expr::types::TypeId;
 
 pub(in crate::symbols) struct Function {
-    pub parameters: Vec<Declared>,
+    pub parameters: Vec<Variable>,
     /// `None` for void.
     pub result: Option<TypeId>,
-    pub is_rust: bool,
-    /// Nothing says that it departs from the usual calling convention.
-    pub is_conventional: bool,
+    pub compiler: Compiler,
+    pub convention: Convention,
     /// Callers widen its `float` arguments, as in C before prototypes.
     pub is_old_style: bool,
+    /// It has descriptions of its calls, which Clang gives only when it optimises.
+    pub describes_calls: bool,
 }
 
-pub(in crate::symbols) struct Declared {
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(in crate::symbols) enum Compiler {
+    Gcc,
+    /// Clang, or any other but rustc. LLVM may rewrite a signature and keep the function's name.
+    Llvm,
+    Rustc,
+}
+
+/// What is said about a function's calling convention.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(in crate::symbols) enum Convention {
+    /// Nothing: an attribute or an option may have chosen another than the usual one.
+    Unstated,
+    SystemV,
+    Microsoft,
+    /// It has been rewritten, or follows one that is not known here.
+    Other,
+}
+
+pub(in crate::symbols) struct Variable {
     pub name: String,
     pub ty: TypeId,
-    pub place: Place,
-    /// `place` is stated for the entry in particular, and not for the function's body as a whole.
-    pub is_exact: bool,
-}
-
-/// Where a parameter is said to be. Registers have DWARF's numbers.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(in crate::symbols) enum Place {
-    Register(u16),
-    /// A register points at it.
-    Behind(u16),
-    Constant(u64),
-    /// This far from the caller's stack pointer.
-    Call(i64),
-    /// Somewhere in the function's frame.
-    Frame,
-    Unknown,
+    /// The entry that may say where it is.
+    pub die: Option<Offset>,
+    /// Where it is, if it is static.
+    pub fixed_address: Option<u64>,
 }
 
 impl Dwarf {
-    /// The function that starts at `entry`. `file` is the number that goes into its types' ids.
-    pub fn function(&self, entry: u64, file: usize) -> Option<Function> {
-        let die = self.die(*self.index().functions.get(&entry)?)?;
-        let root = die.origins().last()?.root()?;
-        if root.language() == Some(dw::DW_LANG_Mips_Assembler) {
+    /// A function or an inlined copy of one, unless only its name and lines are given. `file` is the number that goes into its types' ids.
+    pub fn function(&self, instance: Offset, file: usize) -> Option<Function> {
+        let die = self.die(instance)?;
+        let (original, compiler) = (die.original(), self.compiler(instance)?);
+        if !original.flag(dw::DW_AT_prototyped) && !self.has_types(&original) {
             return None;
         }
-        let type_of = |die: &Die<'_>| die.origins().find_map(|origin| Some(origin.follow(dw::DW_AT_type)?.offset()));
-        let frame_base = die.entry.attr_value(dw::DW_AT_frame_base).and_then(|base| base.exprloc_value());
-        let counts_from_call =
-            matches!(frame_base.map(|base| die.operations(base)).as_deref(), Some([Operation::CallFrameCFA]));
         // A copy of a function may list its parameters in any order, and only some of them.
-        let present = die.parameters();
-        let original = die.origins().find(|origin| !origin.entry.has_attr(dw::DW_AT_abstract_origin))?;
+        let present = Vec::from_iter(die.parameters().into_iter().map(|copy| (copy.original().offset(), copy)));
         let mut parameters = Vec::new();
         for declared in original.parameters() {
-            let copy = present.iter().find(|copy| copy.origins().any(|origin| origin.offset() == declared.offset()));
+            let copy = present.iter().find(|(original, _)| *original == declared.offset()).map(|(_, copy)| copy);
             let name = declared.name().unwrap_or_else(|| format!("arg{}", parameters.len()));
             if copy.is_some() || !matches!(&*name, "__in_chrg" | "__vtt_parm") {
-                let (place, is_exact) =
-                    copy.and_then(|copy| copy.place(entry, counts_from_call)).unwrap_or((Place::Unknown, false));
-                parameters.push(Declared { name, ty: self.die(type_of(&declared)?)?.type_id(file), place, is_exact });
+                let ty = declared.declared_type()?.type_id(file);
+                parameters.push(Variable { name, ty, die: copy.map(Die::offset), fixed_address: None });
             }
         }
-        let convention = die.origins().find_map(|origin| origin.number(dw::DW_AT_calling_convention));
-        let producer = root.string(dw::DW_AT_producer).unwrap_or_default();
-        let result = type_of(&die).and_then(|offset| self.die(offset)).filter(|ty| ty.clone().resolved().is_some());
         Some(Function {
             parameters,
-            result: result.map(|ty| ty.type_id(file)),
-            is_rust: root.language() == Some(dw::DW_LANG_Rust),
-            is_conventional: convention.is_none_or(|number| number == u64::from(dw::DW_CC_normal.0))
-                && !["-mregparm", "-mabi=ms"].iter().any(|flag| producer.contains(flag)),
-            is_old_style: root.is_c() && !die.origins().any(|origin| origin.flag(dw::DW_AT_prototyped)),
+            result: die.declared_type().filter(|ty| ty.clone().resolved().is_some()).map(|ty| ty.type_id(file)),
+            compiler,
+            convention: die.convention(compiler),
+            is_old_style: original.is_c() && !die.origins().any(|origin| origin.flag(dw::DW_AT_prototyped)),
+            describes_calls: self.describes_calls(instance),
         })
+    }
+
+    /// Whether a function's calls are described, or cannot be in this version of DWARF.
+    pub fn describes_calls(&self, function: Offset) -> bool {
+        let flags = [dw::DW_AT_call_all_calls, dw::DW_AT_GNU_all_call_sites];
+        self.die(function)
+            .is_some_and(|die| flags.into_iter().any(|name| die.flag(name)) || die.unit.parsed.header.version() < 4)
+    }
+
+    /// `None` for an assembler.
+    pub fn compiler(&self, function: Offset) -> Option<Compiler> {
+        let root = self.die(function)?.original().root()?;
+        // `dwz` moves entries into units that say nothing of themselves.
+        let root = if root.language().is_some() { root } else { self.die(function)?.root()? };
+        match root.language() {
+            Some(dw::DW_LANG_Mips_Assembler) => None,
+            Some(dw::DW_LANG_Rust) => Some(Compiler::Rustc),
+            _ if root.string(dw::DW_AT_producer).is_some_and(|producer| producer.starts_with("GNU")) => {
+                Some(Compiler::Gcc)
+            }
+            _ => Some(Compiler::Llvm),
+        }
+    }
+
+    /// The parameters and variables of a function or a copy of one, the innermost first. Each has whether it is in
+    /// scope at `addr`.
+    pub fn variables(&self, instance: Offset, addr: u64, file: usize) -> Vec<(Variable, bool)> {
+        const MAX_SCOPES: usize = 4096;
+        let Some(die) = self.die(instance) else { return Vec::new() };
+        // What a copy has optimised away, and what is static, is listed only in its original.
+        let original = Some(die.original()).filter(|original| original.offset() != instance);
+        let mut found = Vec::new();
+        for (top, is_own) in original.map(|die| (die, false)).into_iter().chain([(die, true)]) {
+            let mut scopes = vec![(top, true)];
+            for _ in 0..MAX_SCOPES {
+                let Some((scope, is_in_scope)) = scopes.pop() else { break };
+                for child in scope.children() {
+                    match child.tag() {
+                        dw::DW_TAG_lexical_block => {
+                            let holds = is_in_scope && child.ranges().iter().any(|range| range.contains(&addr));
+                            scopes.push((child, holds));
+                        }
+                        dw::DW_TAG_variable | dw::DW_TAG_formal_parameter => {
+                            found.extend(child.variable(file, is_own).map(|variable| (variable, is_in_scope)))
+                        }
+                        _ => {}
+                    }
+                }
+            }
+        }
+        found.reverse();
+        found
     }
 }
 
 impl Die<'_> {
-    fn root(&self) -> Option<Self> {
-        Some(Self { entry: self.unit.entry(self.unit.header.root_offset()).ok()?, ..*self })
-    }
-
-    fn language(&self) -> Option<DwLang> {
-        self.root()?.number(dw::DW_AT_language).map(|number| DwLang(number as u16))
-    }
-
-    pub(super) fn is_c(&self) -> bool {
-        matches!(
-            self.language(),
-            Some(dw::DW_LANG_C | dw::DW_LANG_C89 | dw::DW_LANG_C99 | dw::DW_LANG_C11 | dw::DW_LANG_C17)
-        )
+    fn declared_type(&self) -> Option<Self> {
+        self.origins().find_map(|origin| origin.follow(dw::DW_AT_type))
     }
 
     fn parameters(&self) -> Vec<Self> {
@@ -102,36 +141,32 @@ impl Die<'_> {
         all.filter(|child| child.tag() == dw::DW_TAG_formal_parameter).take(MAX_PARAMETERS).collect()
     }
 
-    /// The first few operations, which is all that a simple location has.
-    fn operations(&self, expression: Expression<Reader>) -> Vec<Operation<Reader>> {
-        let mut rest = expression.0;
-        let next =
-            || (!rest.is_empty()).then(|| Operation::parse(&mut rest, self.unit.encoding()).unwrap_or(Operation::Nop));
-        std::iter::from_fn(next).take(3).collect()
+    /// `None` for a mere `extern` declaration.
+    fn variable(&self, file: usize, is_own: bool) -> Option<Variable> {
+        let name =
+            self.origins().find_map(|origin| origin.name()).filter(|_| !self.original().flag(dw::DW_AT_declaration))?;
+        let fixed_address = self.origins().find_map(|origin| origin.fixed_address());
+        Some(Variable {
+            name,
+            ty: self.declared_type()?.type_id(file),
+            die: is_own.then(|| self.offset()),
+            fixed_address,
+        })
     }
 
-    /// Where the parameter is at `entry`, and whether that is said of `entry` in particular.
-    fn place(&self, entry: u64, counts_from_call: bool) -> Option<(Place, bool)> {
-        if let Some(constant) = self.number(dw::DW_AT_const_value) {
-            return Some((Place::Constant(constant), true));
+    fn convention(&self, compiler: Compiler) -> Convention {
+        const WIN64: u64 = 0xc1;
+        const X86_64_SYSV: u64 = 0xc2;
+        /// `stdcall`, `fastcall` and `thiscall`, which are told apart by where the arguments are found.
+        const OF_32_BITS: [u64; 3] = [0xb1, 0xb3, 0xb5];
+        let stated = self.origins().find_map(|origin| origin.number(dw::DW_AT_calling_convention));
+        match stated.filter(|number| *number != u64::from(dw::DW_CC_normal.0) && !OF_32_BITS.contains(number)) {
+            Some(WIN64) => Convention::Microsoft,
+            Some(X86_64_SYSV) => Convention::SystemV,
+            Some(_) => Convention::Other,
+            // Clang names any convention of 64-bit code but the usual one.
+            None if compiler == Compiler::Llvm && self.unit.parsed.header.address_size() == 8 => Convention::SystemV,
+            None => Convention::Unstated,
         }
-        let (expression, is_exact) = match self.entry.attr_value(dw::DW_AT_location)? {
-            AttributeValue::Exprloc(expression) => (expression, false),
-            list => {
-                let mut list = self.unit.attr_locations(list).ok()??;
-                let mut entries = std::iter::from_fn(|| list.next().ok()?);
-                (entries.find(|found| (found.range.begin..found.range.end).contains(&entry))?.data, true)
-            }
-        };
-        let place = match self.operations(expression)[..] {
-            [Operation::Register { register }] => Place::Register(register.0),
-            [Operation::RegisterOffset { register, offset: 0, .. }] => Place::Behind(register.0),
-            [Operation::UnsignedConstant { value }, Operation::StackValue] => Place::Constant(value),
-            [Operation::SignedConstant { value }, Operation::StackValue] => Place::Constant(value as u64),
-            [Operation::FrameOffset { offset }] if counts_from_call => Place::Call(offset),
-            [Operation::FrameOffset { .. }, ..] => Place::Frame,
-            _ => Place::Unknown,
-        };
-        Some((place, is_exact))
     }
 }

@@ -1,115 +1,142 @@
-//! Line tables and inlined functions.
+//! Line tables.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 use std::path::{Component, Path, PathBuf};
-use std::sync::Mutex;
+use std::sync::Arc;
 
-use gimli::constants as dw;
+use gimli::{DwAt, constants as dw};
 
-use super::{Die, Dwarf, Reader, Unit, string};
-use crate::symbols::demangle;
-use crate::sync::lock;
+use super::die::string;
+use super::{Die, Dwarf, Offset, Point, Unit};
 
-/// A function, real or inlined, and a position in it.
-pub(in crate::symbols) struct Frame {
-    pub function: String,
-    pub file: Option<String>,
-    pub line: Option<u32>,
-    /// Tells this copy of the function from others.
-    pub instance: Option<(usize, usize)>,
+/// A place in the source code. Line 0 is for code that comes from none, and column 0 for an unknown one.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub(in crate::symbols) struct Coordinates {
+    pub file: Arc<Path>,
+    pub line: u32,
+    pub column: u32,
+}
+
+/// Several rows may share an address. The last is that of the instruction; the others are of statements that left none.
+#[derive(Debug, Clone)]
+pub(in crate::symbols) struct Row {
+    pub point: Point,
+    pub at: Coordinates,
+    pub is_statement: bool,
+    pub ends_prologue: bool,
+}
+
+#[derive(Default)]
+pub(super) struct LineTable {
+    /// By their numbers.
+    files: Vec<Option<Arc<Path>>>,
+    /// Runs of rows whose addresses do not fall, by their first address.
+    sequences: Vec<Vec<Row>>,
+}
+
+impl LineTable {
+    fn parse(unit: &Unit) -> Self {
+        let mut table = Self { files: files(unit), sequences: Vec::new() };
+        let Some(mut rows) = unit.parsed.line_program.clone().map(|program| program.rows()) else { return table };
+        let mut sequence = Vec::<Row>::new();
+        while let Ok(Some((_, row))) = rows.next_row() {
+            let addr = row.address();
+            if row.end_sequence() {
+                sequence.retain(|earlier| earlier.point.addr < addr);
+                table.sequences.extend(Some(std::mem::take(&mut sequence)).filter(|rows| !rows.is_empty()));
+            } else if let Some(file) = table.file(row.file_index()) {
+                let view = sequence.last().filter(|last| last.point.addr == addr).map_or(0, |last| last.point.view + 1);
+                let column = if let gimli::ColumnType::Column(column) = row.column() { column.get() as u32 } else { 0 };
+                let at = Coordinates { file, line: row.line().map_or(0, |line| line.get() as u32), column };
+                sequence.push(Row {
+                    point: Point { addr, view },
+                    at,
+                    is_statement: row.is_stmt(),
+                    ends_prologue: row.prologue_end(),
+                });
+            }
+        }
+        table.sequences.sort_by_key(|rows| rows[0].point.addr);
+        table
+    }
+
+    fn file(&self, number: u64) -> Option<Arc<Path>> {
+        self.files.get(usize::try_from(number).ok()?)?.clone()
+    }
 }
 
 impl Dwarf {
-    /// The functions at `addr`, innermost first.
-    pub fn frames(&self, addr: u64) -> Vec<Frame> {
-        let lines =
-            self.lines.get_or_init(|| addr2line::Context::from_arc_dwarf(self.sections.clone()).ok().map(Mutex::new));
-        let Some(lines) = lines.as_ref().filter(|_| addr != u64::MAX).map(lock) else { return Vec::new() };
-        let unit = lines.find_dwarf_and_unit(addr).skip_all_loads().map(|unit| unit.header.offset().0);
-        let Ok(mut frames) = lines.find_frames(addr).skip_all_loads() else { return Vec::new() };
-        let convert = |frame: addr2line::Frame<Reader>| {
-            let raw = frame.function.as_ref().and_then(|function| function.raw_name().ok()).unwrap_or("??".into());
-            let (file, line) = frame.location.map(|location| (location.file, location.line)).unwrap_or_default();
-            Frame {
-                function: demangle::short(&raw).unwrap_or_else(|| raw.into_owned()),
-                file: file.map(String::from),
-                line,
-                instance: unit.zip(frame.dw_die_offset.map(|offset| offset.0)),
-            }
-        };
-        std::iter::from_fn(|| frames.next().ok()?).map(convert).collect()
+    fn line_table<'d>(&'d self, unit: &'d Unit) -> &'d LineTable {
+        let unit = unit.skeleton.map_or(unit, |skeleton| &self.units[skeleton]);
+        unit.lines.get_or_init(|| LineTable::parse(unit))
+    }
+
+    fn main_units(&self) -> impl Iterator<Item = &Unit> {
+        self.units.iter().take_while(|unit| Arc::ptr_eq(&unit.sections, &self.main))
     }
 
     /// Every source file.
-    pub fn paths(&self) -> BTreeSet<String> {
-        self.units().flat_map(files).map(|(_, path)| path.to_string_lossy().into_owned()).collect()
+    pub fn paths(&self) -> BTreeSet<Arc<Path>> {
+        self.main_units().flat_map(files).flatten().collect()
     }
 
-    /// The line and address of each statement in the files whose path ends with `suffix`.
-    ///
-    /// The rows of a function that the linker dropped remain, starting at an address that `is_kept` denies.
-    pub fn statements(&self, suffix: &str, is_kept: impl Fn(u64) -> bool) -> Vec<(u64, u64)> {
-        let suffix = tidy(Path::new(suffix));
-        let mut found = Vec::new();
-        for unit in self.units() {
-            let wanted: BTreeSet<u64> =
-                files(unit).filter(|(_, path)| path.ends_with(&suffix)).map(|(index, _)| index).collect();
-            let Some(program) = unit.line_program.as_ref().filter(|_| !wanted.is_empty()) else { continue };
-            let first_of_unit = found.len();
-            let mut rows = program.clone().rows();
-            let (mut start, mut sequence) = (None, Vec::new());
-            while let Ok(Some((_, row))) = rows.next_row() {
-                let first = *start.get_or_insert(row.address());
-                if row.end_sequence() {
-                    found.extend(sequence.drain(..).filter(|(_, addr)| *addr < row.address() && is_kept(first)));
-                    start = None;
-                } else if row.is_stmt() && wanted.contains(&row.file_index()) {
-                    sequence.extend(row.line().map(|line| (line.get(), row.address())));
-                }
-            }
-            // A line that only calls an inlined function may have no row of its own.
-            let listed: BTreeSet<u64> = found[first_of_unit..].iter().map(|(line, _)| *line).collect();
-            found.extend(
-                self.inlined_calls(unit, &wanted)
-                    .into_iter()
-                    .filter(|(line, addr)| !listed.contains(line) && is_kept(*addr)),
-            );
-        }
-        found
+    /// The sequences of rows in the units that have code from a file whose path ends with `suffix`.
+    pub fn sequences_from(&self, suffix: &Path) -> impl Iterator<Item = &[Row]> {
+        let units =
+            self.main_units().filter(move |unit| files(unit).iter().flatten().any(|path| path.ends_with(suffix)));
+        units.flat_map(|unit| &self.line_table(unit).sequences).map(|rows| &rows[..])
     }
 
-    /// The line and address of each inlined call that is written in one of `files`.
-    fn inlined_calls(&self, unit: Unit<'_>, files: &BTreeSet<u64>) -> Vec<(u64, u64)> {
-        let (mut entries, mut calls) = (unit.entries(), Vec::new());
-        while let Ok(Some(entry)) = entries.next_dfs() {
-            if entry.tag() == dw::DW_TAG_inlined_subroutine {
-                let call = Die { dwarf: self, unit, entry: entry.clone() };
-                let is_wanted = call.number(dw::DW_AT_call_file).is_some_and(|file| files.contains(&file));
-                calls.extend(call.number(dw::DW_AT_call_line).zip(call.entry_address()).filter(|_| is_wanted));
-            }
-        }
-        calls
+    /// The rows for `range`, in the line table of the unit that has `entry`.
+    pub fn rows(&self, entry: Offset, range: &Range<u64>) -> &[Row] {
+        let Some(die) = self.die(entry) else { return &[] };
+        let sequences = &self.line_table(die.unit).sequences;
+        // A function may start before the first row that is of it.
+        let begun = sequences.partition_point(|rows| rows[0].point.addr < range.end);
+        let rows = sequences[..begun].last().map_or(&[][..], |rows| rows);
+        let [start, end] = [range.start, range.end].map(|addr| rows.partition_point(|row| row.point.addr < addr));
+        rows.get(start..end).unwrap_or_default()
     }
 }
 
-/// A unit's source files, by index.
-fn files(unit: Unit<'_>) -> impl Iterator<Item = (u64, PathBuf)> {
-    unit.unit.line_program.iter().map(|program| program.header()).flat_map(move |header| {
-        (0..=header.file_names().len() as u64).filter_map(move |index| {
-            let file = header.file(index)?;
-            let parts = [
-                header.directory(0),
-                file.directory(header).filter(|_| file.directory_index() != 0),
-                Some(file.path_name()),
-            ];
-            let path: PathBuf = parts.into_iter().filter_map(|part| string(unit, part?)).collect();
-            Some((index, tidy(&path)))
-        })
-    })
+impl Die<'_> {
+    /// Where this is declared. A definition leaves out what it shares with its declaration.
+    pub(super) fn declared_at(&self) -> Option<Coordinates> {
+        let number = |name: DwAt| self.origins().find_map(|origin| origin.number(name)).unwrap_or(0) as u32;
+        let file = self.origins().find_map(|origin| origin.file(dw::DW_AT_decl_file))?;
+        Some(Coordinates { file, line: number(dw::DW_AT_decl_line), column: number(dw::DW_AT_decl_column) })
+    }
+
+    /// Where the call is written that this inlined copy stands for.
+    pub(super) fn called_at(&self) -> Option<Coordinates> {
+        let number = |name| self.number(name).unwrap_or(0) as u32;
+        let file = self.file(dw::DW_AT_call_file)?;
+        Some(Coordinates { file, line: number(dw::DW_AT_call_line), column: number(dw::DW_AT_call_column) })
+    }
+
+    fn file(&self, name: DwAt) -> Option<Arc<Path>> {
+        let number = self.number(name)?;
+        self.dwarf.line_table(self.unit).file(number)
+    }
+}
+
+fn files(unit: &Unit) -> Vec<Option<Arc<Path>>> {
+    let Some(header) = unit.parsed.line_program.as_ref().map(|program| program.header()) else { return Vec::new() };
+    let path = |number| {
+        let file = header.file(number)?;
+        let parts = [
+            header.directory(0),
+            file.directory(header).filter(|_| file.directory_index() != 0),
+            Some(file.path_name()),
+        ];
+        Some(tidy(&PathBuf::from_iter(parts.into_iter().filter_map(|part| string(unit, part?)))).into())
+    };
+    (0..=header.file_names().len() as u64).map(path).collect()
 }
 
 /// `path` without `.` and `..`.
-fn tidy(path: &Path) -> PathBuf {
+pub(in crate::symbols) fn tidy(path: &Path) -> PathBuf {
     let mut tidy = PathBuf::new();
     for part in path.components() {
         match part {

@@ -1,172 +1,145 @@
 //! Reading DWARF. Addresses here are those in the file, before any shift.
+//!
+//! The units may come from several files. Their sections are numbered as if they stood in a row, so one offset names an
+//! entry in any of them.
 
+mod body;
+mod computation;
+mod die;
 mod frames;
 mod functions;
+mod index;
+mod inlining;
 mod lines;
+mod location;
+mod split;
 mod types;
 
 use std::sync::{Arc, Mutex, OnceLock};
 
-use gimli::{AttributeValue, DwAt, DwTag, Reader as _, constants as dw};
+use gimli::{DebugTypeSignature, DwoId, Reader as _, Section as _, UnitType};
 use rustc_hash::FxHashMap;
 
-pub(super) use frames::CallFrames;
-pub(super) use functions::{Declared, Function, Place};
-pub(super) use lines::Frame;
+pub(super) use body::{Body, Instance, Passed};
+pub(crate) use computation::Operand;
+pub(super) use computation::{Computation, Machine};
+pub(super) use die::Offset;
+pub(super) use frames::{CallFrames, Cfa, FrameRules, Saved};
+pub(super) use functions::{Compiler, Convention, Function, Variable};
+pub(super) use index::Inlined;
+pub(super) use inlining::Frame;
+pub(super) use lines::{Coordinates, Row, tidy};
+pub(super) use location::{Location, Point};
 pub(super) use types::Passing;
 
+use self::die::Die;
 use super::elf::ElfFile;
+use super::memo::Memo;
 
 pub(super) type Reader = gimli::EndianArcSlice<gimli::LittleEndian>;
-type Unit<'d> = gimli::UnitRef<'d, Reader>;
+type Sections = gimli::Dwarf<Reader>;
 
 /// How many references to follow in a row: they may form a cycle.
 const MAX_CHAIN: usize = 32;
 
 pub(super) struct Dwarf {
-    sections: Arc<gimli::Dwarf<Reader>>,
+    main: Arc<Sections>,
     /// In the order of their offsets.
-    units: Vec<gimli::Unit<Reader>>,
-    lines: OnceLock<Option<Mutex<addr2line::Context<Reader>>>>,
-    index: OnceLock<Index>,
+    units: Vec<Unit>,
+    /// The offset at which the next section starts.
+    end: usize,
+    /// Where the entries of the supplementary file start, as `dwz` makes one.
+    supplement: Option<usize>,
+    /// The sections of each split unit, from that unit on.
+    split: FxHashMap<DwoId, Arc<Sections>>,
+    type_units: FxHashMap<DebugTypeSignature, Offset>,
+    /// The files that it refers to, and that were not found.
+    pub missing: Vec<String>,
+    inlining: OnceLock<Option<Mutex<addr2line::Context<Reader>>>>,
+    index: OnceLock<index::Index>,
+    bodies: Memo<Offset, Arc<Body>>,
 }
 
-/// Offsets of entries in `.debug_info`.
-#[derive(Default)]
-struct Index {
-    /// By entry address.
-    functions: FxHashMap<u64, usize>,
-    /// Complete structs, classes, unions and enums, by name; `None` if several of different sizes share it.
-    definitions: FxHashMap<String, Option<(usize, Option<u64>)>>,
+struct Unit {
+    sections: Arc<Sections>,
+    parsed: gimli::Unit<Reader>,
+    /// The offset at which its section starts.
+    base: usize,
+    /// For a split unit, the one that stands for it in the main file and has its line table.
+    skeleton: Option<usize>,
+    /// `.debug_loc` and `.debug_loclists`, for the views in them.
+    location_lists: [Reader; 2],
+    lines: OnceLock<lines::LineTable>,
+}
+
+impl Unit {
+    fn start(&self) -> usize {
+        self.base + self.parsed.header.offset().0
+    }
+
+    fn reader(&self) -> gimli::UnitRef<'_, Reader> {
+        self.parsed.unit_ref(&self.sections)
+    }
 }
 
 impl Dwarf {
     pub fn parse(file: &ElfFile) -> Option<Self> {
-        let sections = gimli::Dwarf::load(|id| Ok::<_, ()>(file.section(id.name()).1)).ok()?;
-        let mut headers = sections.units();
-        let headers = std::iter::from_fn(|| headers.next().ok()?);
-        let units: Vec<_> = headers.filter_map(|header| sections.unit(header).ok()).collect();
-        (!units.is_empty()).then(|| Self {
-            sections: Arc::new(sections),
-            units,
-            lines: OnceLock::new(),
-            index: OnceLock::new(),
-        })
+        let (mut main, mut missing) = (sections(file, |id| Some(id.name())), Vec::new());
+        main.sup = split::supplement(file, &mut missing);
+        let (units, end, supplement, split, type_units, inlining, index, bodies) = Default::default();
+        let mut dwarf =
+            Self { main: main.into(), units, end, supplement, split, type_units, missing, inlining, index, bodies };
+        dwarf.add_units(dwarf.main.clone(), None);
+        if dwarf.units.is_empty() {
+            return None;
+        }
+        dwarf.add_split_units(&file.path);
+        if let Some(supplement) = dwarf.main.sup.clone() {
+            dwarf.supplement = Some(dwarf.end);
+            dwarf.add_units(supplement, None);
+        }
+        Some(dwarf)
     }
 
-    fn units(&self) -> impl Iterator<Item = Unit<'_>> {
-        self.units.iter().map(|unit| unit.unit_ref(&self.sections))
-    }
-
-    fn die(&self, offset: usize) -> Option<Die<'_>> {
-        let index = self.units.partition_point(|unit| unit.header.offset().0 <= offset).checked_sub(1)?;
-        let unit = self.units[index].unit_ref(&self.sections);
-        let entry = unit.entry(gimli::UnitOffset(offset - unit.header.offset().0)).ok()?;
-        Some(Die { dwarf: self, unit, entry })
-    }
-
-    fn index(&self) -> &Index {
-        self.index.get_or_init(|| {
-            let mut index = Index::default();
-            for unit in self.units() {
-                let mut entries = unit.entries();
-                while let Ok(Some(entry)) = entries.next_dfs() {
-                    let die = || Die { dwarf: self, unit, entry: entry.clone() };
-                    match entry.tag() {
-                        dw::DW_TAG_subprogram => index.add_function(&die()),
-                        tag if types::is_record(tag) || tag == dw::DW_TAG_enumeration_type => index.add_type(&die()),
-                        _ => {}
-                    }
+    fn add_units(&mut self, sections: Arc<Sections>, skeleton: Option<usize>) {
+        let (mut units, mut type_units) = (sections.units(), sections.type_units());
+        let groups = [
+            (Vec::from_iter(std::iter::from_fn(|| units.next().ok()?)), sections.debug_info.reader().len()),
+            (Vec::from_iter(std::iter::from_fn(|| type_units.next().ok()?)), sections.debug_types.reader().len()),
+        ];
+        let mut lists = Vec::new();
+        sections.locations.borrow(|section| lists.push(section.clone()));
+        let Ok(location_lists) = <[_; 2]>::try_from(lists) else { return };
+        for (headers, size) in groups {
+            for mut parsed in headers.into_iter().filter_map(|header| sections.unit(header).ok()) {
+                skeleton.inspect(|skeleton| parsed.copy_relocated_attributes(&self.units[*skeleton].parsed));
+                let unit = Unit {
+                    sections: sections.clone(),
+                    parsed,
+                    base: self.end,
+                    skeleton,
+                    location_lists: location_lists.clone(),
+                    lines: OnceLock::new(),
+                };
+                if let UnitType::Type { type_signature, type_offset }
+                | UnitType::SplitType { type_signature, type_offset } = unit.parsed.header.type_()
+                {
+                    self.type_units.entry(type_signature).or_insert(Offset(unit.start().saturating_add(type_offset.0)));
                 }
+                self.units.push(unit);
             }
-            index
-        })
+            self.end += size;
+        }
+    }
+
+    fn die(&self, Offset(offset): Offset) -> Option<Die<'_>> {
+        let unit = &self.units[self.units.partition_point(|unit| unit.start() <= offset).checked_sub(1)?];
+        Some(Die { dwarf: self, unit, entry: unit.parsed.entry(gimli::UnitOffset(offset - unit.start())).ok()? })
     }
 }
 
-impl Index {
-    fn add_function(&mut self, die: &Die) {
-        if let Some(entry) = die.entry_address() {
-            self.functions.entry(entry).or_insert(die.offset());
-        }
-    }
-
-    fn add_type(&mut self, die: &Die) {
-        if let Some(name) = die.name().filter(|_| !die.flag(dw::DW_AT_declaration)) {
-            let size = die.number(dw::DW_AT_byte_size);
-            let known = self.definitions.entry(name).or_insert(Some((die.offset(), size)));
-            known.take_if(|(_, known_size)| *known_size != size);
-        }
-    }
-}
-
-/// One entry of `.debug_info`.
-#[derive(Clone)]
-struct Die<'d> {
-    dwarf: &'d Dwarf,
-    unit: Unit<'d>,
-    entry: gimli::DebuggingInformationEntry<Reader>,
-}
-
-impl<'d> Die<'d> {
-    fn offset(&self) -> usize {
-        self.unit.header.offset().0 + self.entry.offset().0
-    }
-
-    fn tag(&self) -> DwTag {
-        self.entry.tag()
-    }
-
-    fn number(&self, name: DwAt) -> Option<u64> {
-        let raw = self.entry.attr_value_raw(name)?;
-        raw.udata_value().or_else(|| raw.sdata_value().map(|signed| signed as u64))
-    }
-
-    fn flag(&self, name: DwAt) -> bool {
-        matches!(self.entry.attr_value(name), Some(AttributeValue::Flag(true)))
-    }
-
-    fn string(&self, name: DwAt) -> Option<String> {
-        string(self.unit, self.entry.attr_value(name)?)
-    }
-
-    fn name(&self) -> Option<String> {
-        self.string(dw::DW_AT_name)
-    }
-
-    fn follow(&self, name: DwAt) -> Option<Self> {
-        match self.entry.attr_value(name)? {
-            AttributeValue::UnitRef(offset) => self.dwarf.die(self.unit.header.offset().0.checked_add(offset.0)?),
-            AttributeValue::DebugInfoRef(offset) => self.dwarf.die(offset.0),
-            _ => None,
-        }
-    }
-
-    /// This entry, then those that it is a copy or the definition of.
-    fn origins(&self) -> impl Iterator<Item = Self> + use<'d> {
-        let origin = |die: &Self| die.follow(dw::DW_AT_abstract_origin).or_else(|| die.follow(dw::DW_AT_specification));
-        std::iter::successors(Some(self.clone()), origin).take(MAX_CHAIN)
-    }
-
-    fn children(&self) -> Vec<Self> {
-        let mut children = Vec::new();
-        let Ok(mut tree) = self.unit.entries_tree(Some(self.entry.offset())) else { return children };
-        let Ok(mut nodes) = tree.root().map(gimli::EntriesTreeNode::children) else { return children };
-        while let Ok(Some(node)) = nodes.next() {
-            children.push(Self { dwarf: self.dwarf, unit: self.unit, entry: node.entry().clone() });
-        }
-        children
-    }
-
-    /// Compilers list the part with the entry first.
-    fn entry_address(&self) -> Option<u64> {
-        match self.entry.attr_value(dw::DW_AT_low_pc) {
-            Some(low) => self.unit.attr_address(low).ok()?,
-            None => Some(self.unit.die_ranges(&self.entry).ok()?.next().ok()??.begin),
-        }
-    }
-}
-
-fn string(unit: Unit, value: AttributeValue<Reader>) -> Option<String> {
-    Some(unit.attr_string(value).ok()?.to_string_lossy().ok()?.into_owned())
+/// The debug sections of `file`, each under its `name`.
+fn sections(file: &ElfFile, name: impl Fn(gimli::SectionId) -> Option<&'static str>) -> Sections {
+    let Ok(sections) = Sections::load(|id| Ok::<_, std::convert::Infallible>(file.section(name(id).unwrap_or("-")).1));
+    sections
 }

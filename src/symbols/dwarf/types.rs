@@ -1,10 +1,10 @@
 //! Types. A [`TypeId`] holds a file, an entry's offset, and how many dimensions of an array are already indexed.
 
-use gimli::{AttributeValue, DwTag, constants as dw};
+use gimli::{DwTag, Operation, constants as dw};
 
-use super::{Die, MAX_CHAIN};
+use super::{Die, MAX_CHAIN, Offset};
 use crate::expr::Int;
-use crate::expr::types::{Member, Shape, Type, TypeId};
+use crate::expr::types::{Member, Shape, Type, TypeId, Variant, Variants, Wide};
 use crate::symbols::Program;
 
 const FILE_SHIFT: u32 = 56;
@@ -49,7 +49,7 @@ impl Program {
     }
 
     fn type_entry(&self, id: TypeId) -> Option<(Die<'_>, usize)> {
-        let die = self.files.get(id.0 >> FILE_SHIFT)?.dwarf()?.die(id.0 % (1 << DIMENSION_SHIFT))?;
+        let die = self.files.get(id.0 >> FILE_SHIFT)?.dwarf()?.die(Offset(id.0 % (1 << DIMENSION_SHIFT)))?;
         Some((die, (id.0 % (1 << FILE_SHIFT)) >> DIMENSION_SHIFT))
     }
 
@@ -57,11 +57,11 @@ impl Program {
         self.type_entry(id).and_then(|(die, _)| die.resolved()).map_or(Passing::Unknown, |die| die.passing())
     }
 
-    /// Whether the type, or a member of it, asks for more than its natural alignment.
-    pub(in crate::symbols) fn is_overaligned(&self, id: TypeId) -> bool {
-        let is_aligned = |die: &Die| die.number(dw::DW_AT_alignment) > Some(8);
-        self.type_entry(id)
-            .is_some_and(|(die, _)| die.aliases().any(|die| is_aligned(&die) || die.children().iter().any(is_aligned)))
+    /// The greatest alignment that the type, or a member of it, asks for.
+    pub(in crate::symbols) fn stated_alignment(&self, id: TypeId) -> Option<u64> {
+        let with_members =
+            |die: Die<'_>| die.children().iter().chain([&die]).filter_map(|it| it.number(dw::DW_AT_alignment)).max();
+        self.type_entry(id)?.0.aliases().filter_map(with_members).max()
     }
 
     pub(in crate::symbols) fn dwarf_type(&self, id: TypeId) -> Type {
@@ -80,7 +80,7 @@ impl Program {
 
 impl<'d> Die<'d> {
     pub(super) fn type_id(&self, file: usize) -> TypeId {
-        TypeId(file << FILE_SHIFT | self.offset())
+        TypeId(file << FILE_SHIFT | self.offset().0)
     }
 
     fn target(&self) -> Option<Self> {
@@ -123,7 +123,7 @@ impl<'d> Die<'d> {
                 .into_iter()
                 .skip(indexed)
                 .try_fold(of_target()?, |size, length| size.checked_mul(length?)),
-            tag if is_pointer(tag) => Some(self.unit.header.address_size().into()),
+            tag if is_pointer(tag) => Some(self.unit.parsed.header.address_size().into()),
             _ => self.number(dw::DW_AT_byte_size).or_else(of_target),
         }
     }
@@ -142,7 +142,11 @@ impl<'d> Die<'d> {
             dw::DW_TAG_base_type => match self.encoding()? {
                 dw::DW_ATE_float if matches!(size, 4 | 8) => Shape::Float,
                 dw::DW_ATE_signed_char | dw::DW_ATE_unsigned_char if self.name()? == "char" => Shape::Char,
-                dw::DW_ATE_float | dw::DW_ATE_complex_float | dw::DW_ATE_decimal_float => return None,
+                dw::DW_ATE_float if size > 8 && self.name()? == "long double" => Shape::Wide(Wide::X87),
+                dw::DW_ATE_float => Shape::Wide(Wide::Vector),
+                dw::DW_ATE_complex_float => Shape::Wide(Wide::Complex),
+                dw::DW_ATE_signed | dw::DW_ATE_unsigned if size == 16 => Shape::Wide(Wide::Int),
+                dw::DW_ATE_decimal_float => return None,
                 _ => Shape::Int(int(self.is_signed())?),
             },
             dw::DW_TAG_enumeration_type => {
@@ -155,17 +159,36 @@ impl<'d> Die<'d> {
                 };
                 Shape::Enum(int, self.children().iter().filter_map(enumerator).collect())
             }
-            dw::DW_TAG_array_type if self.flag(dw::DW_AT_GNU_vector) => return None,
+            dw::DW_TAG_array_type if self.flag(dw::DW_AT_GNU_vector) => Shape::Wide(Wide::Vector),
             dw::DW_TAG_array_type if indexed + 1 < self.dimensions().len() => {
                 Shape::Array(TypeId(self.type_id(file).0 | (indexed + 1) << DIMENSION_SHIFT))
             }
             dw::DW_TAG_array_type => Shape::Array(self.target()?.type_id(file)),
             tag if is_pointer(tag) => Shape::Pointer(self.target().map(|target| target.type_id(file))),
             tag if is_record(tag) && !self.flag(dw::DW_AT_declaration) => {
-                Shape::Record(self.children().iter().filter_map(|child| child.member(file)).collect())
+                let children = self.children();
+                match children.iter().find(|child| child.tag() == dw::DW_TAG_variant_part) {
+                    Some(part) => Shape::Variants(part.variants(file)?),
+                    None => Shape::Record(children.iter().filter_map(|child| child.member(file)).collect()),
+                }
             }
             _ => return None,
         })
+    }
+
+    fn variants(&self, file: usize) -> Option<Variants> {
+        let variant = |variant: &Self| {
+            let data = variant.children().iter().find_map(|child| child.member(file))?;
+            let tag = variant.number(dw::DW_AT_discr_value);
+            (tag.is_some() || !variant.entry.has_attr(dw::DW_AT_discr_value)).then_some(Variant { tag, data })
+        };
+        let all = self
+            .children()
+            .iter()
+            .filter(|child| child.tag() == dw::DW_TAG_variant)
+            .map(variant)
+            .collect::<Option<_>>()?;
+        Some(Variants { tag: self.follow(dw::DW_AT_discr).and_then(|tag| tag.member(file)), all })
     }
 
     fn member(&self, file: usize) -> Option<Member> {
@@ -174,14 +197,19 @@ impl<'d> Die<'d> {
         }
         let ty = self.target()?;
         let bits = self.number(dw::DW_AT_bit_size);
-        let start = match self.entry.attr_value(dw::DW_AT_data_member_location) {
+        let start = match self.computation(dw::DW_AT_data_member_location).map(|it| it.sole_operation()) {
+            // Version 2 gives every offset so.
+            Some(Some(Operation::PlusConstant { value })) => value.checked_mul(8)?,
             // A virtual base class has no fixed place.
-            Some(AttributeValue::Exprloc(_)) => return None,
-            Some(_) => self.number(dw::DW_AT_data_member_location)?.checked_mul(8)?,
-            None => self.number(dw::DW_AT_data_bit_offset).unwrap_or(0),
+            Some(_) => return None,
+            None => match self.number(dw::DW_AT_data_member_location) {
+                Some(offset) => offset.checked_mul(8)?,
+                None => self.number(dw::DW_AT_data_bit_offset).unwrap_or(0),
+            },
         };
         // Before version 5, a bit field is placed from the top of its storage unit.
-        let within = self.number(dw::DW_AT_bit_offset).zip(bits).zip(self.number(dw::DW_AT_byte_size));
+        let unit = || self.number(dw::DW_AT_byte_size).or_else(|| ty.clone().resolved()?.size(0, MAX_CHAIN));
+        let within = self.number(dw::DW_AT_bit_offset).zip(bits).and_then(|found| Some((found, unit()?)));
         let within =
             within.map_or(0, |((from_top, bits), size)| size.wrapping_mul(8).wrapping_sub(from_top).wrapping_sub(bits));
         let (name, bits) = (self.name().unwrap_or_default(), bits.map(|bits| bits.min(64) as u32));

@@ -2,8 +2,8 @@
 
 use super::btf::{Btf, Entry, Kind};
 use crate::expr::Int;
-use crate::expr::types::{Member, Shape, Type, TypeId, Types};
-use crate::symbols::dwarf::{Declared, Function, Place};
+use crate::expr::types::{Member, Shape, Type, TypeId, Types, Wide};
+use crate::symbols::dwarf::{Compiler, Convention, Function, Variable};
 
 /// Tells these types' ids from DWARF's.
 const MARK: usize = 0xff << 56;
@@ -45,18 +45,20 @@ impl Btf {
         let prototype = self.entry(id).filter(|entry| entry.kind == Kind::Prototype)?;
         // A last parameter of no type stands for `...`.
         let declared = prototype.rest.as_chunks().0.iter().take_while(|[_, ty]| *ty != 0);
-        let parameters = declared.enumerate().map(|(index, &[name, ty])| Declared {
+        let parameters = declared.enumerate().map(|(index, &[name, ty])| Variable {
             name: Some(self.string(name)).filter(|name| !name.is_empty()).unwrap_or_else(|| format!("arg{index}")),
             ty: type_id(ty),
-            place: Place::Unknown,
-            is_exact: false,
+            die: None,
+            fixed_address: None,
         });
         Some(Function {
             parameters: parameters.collect(),
             result: self.resolved(prototype.operand).map(|_| type_id(prototype.operand)),
-            is_rust: false,
-            is_conventional: true,
+            // The kernel's build leaves out the functions whose parameters its compiler has moved.
+            compiler: Compiler::Gcc,
+            convention: Convention::SystemV,
             is_old_style: false,
+            describes_calls: false,
         })
     }
 
@@ -91,6 +93,7 @@ impl Btf {
         let int = |signed| (1..=8).contains(&operand).then(|| Int { bits: operand * 8, signed });
         Some(match kind {
             Kind::Int if operand == 1 && self.string(entry.name) == "char" => Shape::Char,
+            Kind::Int if operand == 16 => Shape::Wide(Wide::Int),
             Kind::Int => Shape::Int(int(rest[0] & SIGNED != 0)?),
             Kind::Float if matches!(operand, 4 | 8) => Shape::Float,
             Kind::Pointer => Shape::Pointer((operand != 0).then(|| type_id(operand))),

@@ -1,212 +1,321 @@
-//! Where the calling conventions put arguments and results: System V for 64-bit code, cdecl for 32-bit code.
+//! Where each calling convention puts a function's arguments and its result.
 
 use iced_x86::Register as Iced;
 
-use crate::expr::types::{Shape, TypeId, Types};
-use crate::symbols::dwarf::{Function, Passing};
-use crate::symbols::{Home, Program};
+use super::home::{behind, on_stack, register};
+use crate::expr::types::{self, Scalar, Shape, TypeId, Types, Wide};
+use crate::expr::{Expr, Piece, Storage};
+use crate::symbols::dwarf::{Compiler, Convention, Function, Passing};
+use crate::symbols::{Operand, Program};
 use crate::x86::{Bitness, Register};
 
-pub(super) const INTEGER_ARGUMENTS: [Iced; 6] = [Iced::RDI, Iced::RSI, Iced::RDX, Iced::RCX, Iced::R8, Iced::R9];
+pub(crate) const SYSTEM_V_ARGUMENTS: [Iced; 6] = [Iced::RDI, Iced::RSI, Iced::RDX, Iced::RCX, Iced::R8, Iced::R9];
+const MICROSOFT_ARGUMENTS: [Iced; 4] = [Iced::RCX, Iced::RDX, Iced::R8, Iced::R9];
+const REGPARM_ARGUMENTS: [Iced; 3] = [Iced::RAX, Iced::RDX, Iced::RCX];
+const FASTCALL_ARGUMENTS: [Iced; 2] = [Iced::RCX, Iced::RDX];
+pub(super) const RESULTS: [Iced; 2] = [Iced::RAX, Iced::RDX];
 pub(super) const FLOAT_ARGUMENTS: usize = 8;
-/// How many members, however nested, one type is followed through.
-const MAX_PARTS: usize = 1024;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Abi {
+    SystemV,
+    Microsoft,
+    /// cdecl and stdcall, with so many registers as `regparm` gives them.
+    Regparm(usize),
+    /// Or thiscall, with one register.
+    Fastcall(usize),
+    /// cdecl under `-freg-struct-return`.
+    StructsInRegisters,
+}
+
+/// A convention's answer for one function. `None` stands for what is in doubt.
+#[derive(Default)]
+pub(super) struct Placement {
+    /// As far as they are known, since each depends on those before it.
+    pub parameters: Vec<Storage<Operand>>,
+    pub result: Option<Storage<Operand>>,
+    /// Where the caller passes the address for the result.
+    pub result_pointer: Option<Register>,
+}
+
+/// What a convention wants to know of a type.
+pub(super) struct Layout {
+    pub size: u64,
+    pub shape: Shape,
+    /// Of an array, only those near the start.
+    pub scalars: Vec<Scalar>,
+    pub has_array: bool,
+    alignment: u64,
+    is_packed: bool,
+    passing: Passing,
+}
 
 /// Which kind of register eight bytes of a value need. Where both meet, the greater wins.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Bank {
-    Float,
-    Integer,
+pub(super) enum Bank {
+    Vector,
+    General,
 }
 
+/// The registers that are still free.
+pub(super) struct Free {
+    pub general: &'static [Iced],
+    pub vectors: std::ops::Range<usize>,
+}
+
+impl Free {
+    /// A register for each of `parts`, if there are enough for all.
+    pub fn take(&mut self, parts: &[(Bank, std::ops::Range<u64>)]) -> Option<Storage<Operand>> {
+        let (mut general, mut vectors) = (self.general.iter(), self.vectors.clone());
+        let mut next = |bank| {
+            if bank == Bank::General {
+                general.next().copied().map(Register::General)
+            } else {
+                vectors.next().map(Register::Xmm)
+            }
+        };
+        let pieces =
+            parts.iter().map(|(bank, bytes)| Some(Piece { bytes: bytes.clone(), storage: register(next(*bank)?) }));
+        let mut pieces = pieces.collect::<Option<Vec<_>>>()?;
+        (self.general, self.vectors) = (general.as_slice(), vectors);
+        Some(if matches!(&pieces[..], [only] if only.bytes.start == 0) {
+            pieces.remove(0).storage
+        } else {
+            Storage::Pieces(pieces)
+        })
+    }
+}
+
+/// `size` bytes in general registers of `word` bytes each.
+pub(super) fn words(size: u64, word: u64) -> Vec<(Bank, std::ops::Range<u64>)> {
+    (0..size).step_by(word as usize).map(|start| (Bank::General, start..size.min(start + word))).collect()
+}
+
+impl Abi {
+    /// Those that a function may follow, the usual one first.
+    pub fn candidates(stated: Convention, bitness: Bitness) -> &'static [Self] {
+        use Abi::*;
+        match (bitness, stated) {
+            (Bitness::Bits16, _) => &[],
+            (Bitness::Bits32, _) => {
+                &[Regparm(0), Regparm(1), Regparm(2), Regparm(3), Fastcall(1), Fastcall(2), StructsInRegisters]
+            }
+            (_, Convention::SystemV | Convention::Other) => &[SystemV],
+            (_, Convention::Microsoft) => &[Microsoft],
+            (_, Convention::Unstated) => &[SystemV, Microsoft],
+        }
+    }
+
+    pub fn place(self, program: &Program, function: &Function) -> Placement {
+        let layout = |ty| {
+            let layout = program.layout(ty).filter(|layout| layout.passing != Passing::Unknown)?;
+            (!layout.has(|shape| matches!(shape, Shape::Opaque))).then_some(layout)
+        };
+        let widened = |layout: Layout| match layout.shape {
+            Shape::Float if function.is_old_style => Layout { size: 8, ..layout },
+            _ => layout,
+        };
+        let parameters = function.parameters.iter().map_while(|parameter| layout(parameter.ty).map(widened));
+        let Some(result) = function.result.map_or(Some(None), |ty| layout(ty).map(Some)) else {
+            return Placement::default();
+        };
+        let placement = match self {
+            Self::SystemV => system_v(parameters, result, function.compiler),
+            Self::Microsoft => microsoft(parameters, result),
+            _ => self.i386(parameters, result),
+        };
+        placement.unwrap_or_default()
+    }
+
+    fn i386(self, parameters: impl Iterator<Item = Layout>, result: Option<Layout>) -> Option<Placement> {
+        let general = match self {
+            Self::Regparm(count) => &REGPARM_ARGUMENTS[..count],
+            Self::Fastcall(count) => &FASTCALL_ARGUMENTS[..count],
+            _ => &[],
+        };
+        let (mut free, mut stack, mut placement) = (Free { general, vectors: 0..0 }, 4u64, Placement::default());
+        let mut place = |size: u64, is_float: bool, is_scalar: bool| {
+            let fits = !is_float && size <= 12 && (matches!(self, Self::Regparm(_)) || is_scalar && size <= 4);
+            fits.then(|| free.take(&words(size, 4))).flatten().or_else(|| {
+                // What does not fit still uses the registers up.
+                free.general =
+                    free.general.get(if is_float { 0 } else { size.div_ceil(4) as usize }..).unwrap_or_default();
+                let start = stack;
+                stack = stack.checked_add(size.checked_next_multiple_of(4)?)?;
+                Some(on_stack(start))
+            })
+        };
+        match result {
+            Some(Layout { shape: Shape::Wide(Wide::Vector | Wide::Complex), .. }) => return None,
+            Some(it) if it.is_record() && !(self == Self::StructsInRegisters && matches!(it.size, 1 | 2 | 4 | 8)) => {
+                if let Storage::Bits(Expr::Input(Operand::Register(pointer))) = place(4, false, true)? {
+                    placement.result_pointer = Some(pointer);
+                }
+                placement.result = Some(behind(register(Register::General(Iced::RAX)), 4));
+            }
+            // These come back on the x87 stack.
+            Some(it) if it.is_float() => placement.result = Some(Storage::UNAVAILABLE),
+            Some(it) => placement.result = Free { general: &RESULTS, vectors: 0..0 }.take(&words(it.size.min(16), 4)),
+            None => {}
+        }
+        let homes = parameters.map_while(|it| match it.passing {
+            Passing::ByReference => Some(behind(place(4, false, true)?, 4)),
+            _ if it.scalars.is_empty() || it.has(|shape| matches!(shape, Shape::Wide(Wide::Vector))) => None,
+            _ => place(it.size, it.is_float(), !it.is_record()),
+        });
+        Some(Placement { parameters: homes.collect(), ..placement })
+    }
+}
+
+fn system_v(parameters: impl Iterator<Item = Layout>, result: Option<Layout>, compiler: Compiler) -> Option<Placement> {
+    let (mut free, mut stack) = (Free { general: &SYSTEM_V_ARGUMENTS, vectors: 0..FLOAT_ARGUMENTS }, 0u64);
+    let mut placement = Placement::default();
+    match result.map(|result| result.class()) {
+        None => {}
+        Some(Class::Unknown) => return None,
+        Some(Class::X87) => placement.result = Some(Storage::UNAVAILABLE),
+        Some(Class::Registers(parts)) => placement.result = Free { general: &RESULTS, vectors: 0..2 }.take(&parts),
+        Some(Class::Memory | Class::Reference) => {
+            free.general = &free.general[1..];
+            placement.result_pointer = Some(Register::General(Iced::RDI));
+            placement.result = Some(behind(register(Register::General(Iced::RAX)), 8));
+        }
+    }
+    let homes = parameters.map_while(|it| {
+        let mut push = |size: u64, alignment: u64| {
+            let start = stack.checked_next_multiple_of(alignment.max(8))?;
+            stack = start.checked_add(size)?;
+            Some(on_stack(start.checked_add(8)?))
+        };
+        match it.class() {
+            Class::Unknown => None,
+            Class::Reference => Some(behind(free.take(&words(8, 8)).or_else(|| push(8, 8))?, 8)),
+            // Before version 18, LLVM splits and aligns these in a way of its own.
+            Class::Registers(parts) if compiler != Compiler::Gcc && matches!(it.shape, Shape::Wide(Wide::Int)) => {
+                free.take(&parts)
+            }
+            Class::Registers(parts) => free.take(&parts).or_else(|| push(it.size, it.alignment)),
+            Class::Memory | Class::X87 => push(it.size, it.alignment),
+        }
+    });
+    Some(Placement { parameters: homes.collect(), ..placement })
+}
+
+fn microsoft(parameters: impl Iterator<Item = Layout>, result: Option<Layout>) -> Option<Placement> {
+    // Compilers differ on the rest.
+    let is_settled = |it: &Layout| {
+        it.passing == Passing::Copied && !it.scalars.is_empty() && !matches!(it.shape, Shape::Wide(Wide::X87))
+    };
+    let is_small = |it: &Layout| matches!(it.size, 1 | 2 | 4 | 8);
+    let (mut placement, rax) = (Placement::default(), register(Register::General(Iced::RAX)));
+    placement.result = match result {
+        None => None,
+        Some(it) if !is_settled(&it) => return None,
+        Some(
+            Layout { shape: Shape::Float, .. } | Layout { shape: Shape::Wide(Wide::Int | Wide::Vector), size: 16, .. },
+        ) => Some(register(Register::Xmm(0))),
+        Some(it) if is_small(&it) => Some(rax),
+        Some(_) => {
+            placement.result_pointer = Some(Register::General(Iced::RCX));
+            Some(behind(rax, 8))
+        }
+    };
+    let slots = usize::from(placement.result_pointer.is_some())..;
+    let homes = parameters.take_while(is_settled).zip(slots).map(|(it, slot)| {
+        let home = match MICROSOFT_ARGUMENTS.get(slot) {
+            Some(_) if matches!(it.shape, Shape::Float) => register(Register::Xmm(slot)),
+            Some(general) => register(Register::General(*general)),
+            None => on_stack(8 + 8 * slot as u64),
+        };
+        if is_small(&it) { home } else { behind(home, 8) }
+    });
+    Some(Placement { parameters: homes.collect(), ..placement })
+}
+
+/// How System V passes a type.
 enum Class {
-    /// One register for each entry, if so many are free.
-    Registers(Vec<Bank>),
+    /// A register for each part, if so many are free.
+    Registers(Vec<(Bank, std::ops::Range<u64>)>),
     Memory,
+    /// In memory as an argument, and on the x87 stack as a result.
+    X87,
     /// The caller passes the address of a copy.
     Reference,
     Unknown,
 }
 
-fn general(register: Iced) -> Home {
-    Home::Register(Register::General(register))
+impl Layout {
+    fn has(&self, is_wanted: impl Fn(&Shape) -> bool) -> bool {
+        self.scalars.iter().any(|scalar| is_wanted(&scalar.ty.shape))
+    }
+
+    fn is_record(&self) -> bool {
+        matches!(self.shape, Shape::Record(_))
+    }
+
+    /// A float, or a struct of nothing else.
+    fn is_float(&self) -> bool {
+        matches!(&self.scalars[..], [only] if matches!(only.ty.shape, Shape::Float | Shape::Wide(Wide::X87 | Wide::Complex)))
+    }
+
+    fn class(&self) -> Class {
+        let only = if let [only] = &self.scalars[..] { Some(&only.ty) } else { None };
+        match only.map(|ty| (&ty.shape, ty.size)) {
+            _ if self.passing == Passing::ByReference => return Class::Reference,
+            Some((Shape::Wide(Wide::Vector), 16)) if self.size == 16 => {
+                return Class::Registers(vec![(Bank::Vector, 0..16)]);
+            }
+            // Whether it fills a ymm or zmm register depends on the compiler's options.
+            Some((Shape::Wide(Wide::Vector), ..8 | 17..)) => return Class::Unknown,
+            Some((Shape::Wide(Wide::X87), _)) if self.size == 16 => return Class::X87,
+            Some((Shape::Wide(Wide::Complex), 32)) if !self.is_record() => return Class::X87,
+            _ if self.size > 16 || self.is_packed || self.has(|shape| matches!(shape, Shape::Wide(Wide::X87))) => {
+                return Class::Memory;
+            }
+            _ if self.scalars.iter().any(|it| matches!(it.ty.shape, Shape::Wide(Wide::Vector)) && it.ty.size != 8) => {
+                return Class::Unknown;
+            }
+            _ => {}
+        }
+        let classify = |(_, bytes): (Bank, std::ops::Range<u64>)| {
+            let within =
+                self.scalars.iter().filter(|scalar| scalar.bytes.start < bytes.end && bytes.start < scalar.bytes.end);
+            Some((within.map(|scalar| Bank::of(&scalar.ty.shape)).max()?, bytes))
+        };
+        Class::Registers(words(self.size, 8).into_iter().filter_map(classify).collect())
+    }
+}
+
+impl Bank {
+    pub fn of(scalar: &Shape) -> Self {
+        if matches!(scalar, Shape::Float | Shape::Wide(Wide::Vector | Wide::Complex)) {
+            Self::Vector
+        } else {
+            Self::General
+        }
+    }
 }
 
 impl Program {
-    /// The homes of the parameters, and of the result, if `function` follows the convention.
-    pub(super) fn conventional_homes(&self, function: &Function, bitness: Bitness) -> (Vec<Home>, Home) {
-        let (mut homes, result) = match bitness {
-            Bitness::Bits64 => self.system_v(function),
-            Bitness::Bits32 => self.cdecl(function),
-            Bitness::Bits16 => (Vec::new(), Home::Unavailable),
+    /// `None` for a type with too many parts.
+    pub(super) fn layout(&self, id: TypeId) -> Option<Layout> {
+        /// No convention passes more in registers.
+        const LOOKED_AT: u64 = 64;
+        let (mut passing, mut stated_alignment, mut has_array) = (Passing::Copied, 1, false);
+        let scalars = types::scalars(self, id, LOOKED_AT, |id, ty| {
+            stated_alignment = self.stated_alignment(id).unwrap_or(1).max(stated_alignment);
+            has_array |= matches!(ty.shape, Shape::Array(_));
+            if matches!(ty.shape, Shape::Record(_)) {
+                passing = passing.max(self.passing(id));
+            }
+        })?;
+        let natural = |scalar: &Scalar| {
+            (scalar.ty.size >> u8::from(matches!(scalar.ty.shape, Shape::Wide(Wide::Complex)))).max(1)
         };
-        homes.resize(function.parameters.len(), Home::Unavailable);
-        (homes, result)
+        let is_packed =
+            scalars.iter().any(|scalar| !scalar.is_bit_field && !scalar.bytes.start.is_multiple_of(natural(scalar)));
+        let alignment = scalars.iter().filter(|_| !is_packed).map(natural).fold(stated_alignment, u64::max);
+        let types::Type { size, shape } = self.describe(id);
+        Some(Layout { size, shape, scalars, has_array, alignment, is_packed, passing })
     }
-
-    /// Stops at the first parameter that is in doubt, since the places of the rest depend on it.
-    fn system_v(&self, function: &Function) -> (Vec<Home>, Home) {
-        let (mut integers, mut floats, mut stack) = (0, 0, Some(8u64));
-        let result = match function.result.map(|ty| (self.class(ty, function.is_rust), self.describe(ty))) {
-            None => Home::Unavailable,
-            Some((Class::Registers(banks), _)) => match banks[..] {
-                [Bank::Integer] => general(Iced::RAX),
-                [Bank::Float] => Home::Register(Register::Xmm(0)),
-                _ => Home::Unavailable,
-            },
-            Some((Class::Memory | Class::Reference, _)) => {
-                integers = 1;
-                Home::Indirect(Register::General(Iced::RAX))
-            }
-            Some((Class::Unknown, ty)) if function.is_rust && ty.size > 32 => {
-                integers = 1;
-                Home::Unavailable
-            }
-            Some((Class::Unknown, ty)) if function.is_rust && ty.size <= 8 => Home::Unavailable,
-            Some((Class::Unknown, ty)) if matches!(ty.shape, Shape::Opaque) && (1..=16).contains(&ty.size) => {
-                Home::Unavailable
-            }
-            Some((Class::Unknown, _)) => return (Vec::new(), Home::Unavailable),
-        };
-        let homes = function.parameters.iter().map_while(|parameter| {
-            let (class, ty) = (self.class(parameter.ty, function.is_rust), self.describe(parameter.ty));
-            let is_reference = matches!(class, Class::Reference);
-            let banks = match class {
-                Class::Registers(banks) => Some(banks),
-                Class::Reference => Some(vec![Bank::Integer]),
-                Class::Memory => None,
-                Class::Unknown => return None,
-            };
-            let needs = |bank| banks.iter().flatten().filter(|needed| **needed == bank).count();
-            let after = (integers + needs(Bank::Integer), floats + needs(Bank::Float));
-            let home =
-                match banks.as_deref().filter(|_| after.0 <= INTEGER_ARGUMENTS.len() && after.1 <= FLOAT_ARGUMENTS) {
-                    Some(banks) => {
-                        let (integer, float) = (integers, floats);
-                        (integers, floats) = after;
-                        match banks {
-                            [Bank::Integer] if is_reference => {
-                                Home::Indirect(Register::General(INTEGER_ARGUMENTS[integer]))
-                            }
-                            [Bank::Integer] if ty.size <= 8 => general(INTEGER_ARGUMENTS[integer]),
-                            [Bank::Float] if ty.size <= 8 => Home::Register(Register::Xmm(float)),
-                            _ => Home::Unavailable,
-                        }
-                    }
-                    // Rust may split a pair between the last register and the stack.
-                    None if function.is_rust && ty.size > 8 => return None,
-                    None => {
-                        let size = if is_reference { 8 } else { ty.size };
-                        let start = stack.filter(|_| {
-                            is_reference || self.parts(parameter.ty).is_some_and(|parts| !parts.may_be_overaligned)
-                        });
-                        stack = start.and_then(|start| start.checked_add(size.checked_next_multiple_of(8)?));
-                        start.filter(|_| !is_reference).map_or(Home::Unavailable, Home::Stack)
-                    }
-                };
-            Some(home)
-        });
-        (homes.collect(), result)
-    }
-
-    fn cdecl(&self, function: &Function) -> (Vec<Home>, Home) {
-        let mut stack = 4u64;
-        let result = match function.result.map(|ty| self.describe(ty)).map(|ty| (ty.shape, ty.size)) {
-            Some((Shape::Record(_), _)) if !function.is_rust => {
-                stack += 4;
-                Home::Indirect(Register::General(Iced::RAX))
-            }
-            Some((Shape::Record(_) | Shape::Array(_) | Shape::Opaque, _)) => return (Vec::new(), Home::Unavailable),
-            // Floats come back on the x87 stack, and wide integers in two registers.
-            None | Some((Shape::Float, _) | (_, 5..)) => Home::Unavailable,
-            Some(_) => general(Iced::RAX),
-        };
-        let homes = function.parameters.iter().map_while(|parameter| {
-            let (ty, start) = (self.describe(parameter.ty), stack);
-            let is_plain = match ty.shape {
-                Shape::Record(ref members) if function.is_rust || members.is_empty() => false,
-                Shape::Float => !function.is_old_style,
-                _ => self
-                    .parts(parameter.ty)
-                    .is_some_and(|parts| parts.passing == Passing::Copied && !parts.may_be_overaligned),
-            };
-            stack = start.checked_add(ty.size.checked_next_multiple_of(4)?)?;
-            is_plain.then_some(Home::Stack(start))
-        });
-        (homes.collect(), result)
-    }
-
-    fn class(&self, id: TypeId, is_rust: bool) -> Class {
-        let ty = self.describe(id);
-        if is_rust && matches!(ty.shape, Shape::Record(_) | Shape::Array(_) | Shape::Opaque) {
-            // Rust makes no promise about the rest.
-            return match ty.size {
-                0 => Class::Registers(Vec::new()),
-                16 if self.name(id).starts_with(['&', '*']) => Class::Registers(vec![Bank::Integer; 2]),
-                _ => Class::Unknown,
-            };
-        }
-        let Some(parts) = self.parts(id) else { return Class::Unknown };
-        match parts.passing {
-            Passing::ByReference => Class::Reference,
-            Passing::Unknown => Class::Unknown,
-            // A lone vector may fill a ymm or zmm register.
-            Passing::Copied if parts.has_opaque && ty.size <= 64 && (ty.size <= 16 || ty.size.is_power_of_two()) => {
-                Class::Unknown
-            }
-            Passing::Copied if ty.size > 16 || parts.is_packed => Class::Memory,
-            Passing::Copied => Class::Registers(parts.banks.into_iter().flatten().collect()),
-        }
-    }
-
-    /// Takes a type apart down to its scalars, unless it has too many.
-    fn parts(&self, id: TypeId) -> Option<Parts> {
-        let mut parts = Parts {
-            banks: [None; 2],
-            passing: Passing::Copied,
-            is_packed: false,
-            has_opaque: false,
-            may_be_overaligned: false,
-        };
-        let mut pending = vec![(id, 0u64, None)];
-        for _ in 0..MAX_PARTS {
-            let Some((id, bit, bits)) = pending.pop() else { return Some(parts) };
-            let ty = self.describe(id);
-            parts.may_be_overaligned |= self.is_overaligned(id);
-            match ty.shape {
-                Shape::Record(members) => {
-                    parts.passing = parts.passing.max(self.passing(id));
-                    pending.extend(
-                        members.iter().map(|member| (member.ty, bit.wrapping_add(member.bit_offset), member.bits)),
-                    );
-                }
-                Shape::Array(element) => {
-                    let stride = self.describe(element).size.max(1);
-                    let offsets = (0..ty.size.min(16)).step_by(stride as usize);
-                    pending.extend(offsets.map(|offset| (element, bit.wrapping_add(offset * 8), None)));
-                }
-                Shape::Opaque if ty.size == 0 => parts.passing = parts.passing.max(Passing::Unknown),
-                Shape::Opaque => (parts.has_opaque, parts.may_be_overaligned) = (true, true),
-                scalar => {
-                    let bank = if matches!(scalar, Shape::Float) { Bank::Float } else { Bank::Integer };
-                    parts.is_packed |= bits.is_none() && !(bit / 8).is_multiple_of(ty.size);
-                    if let Some(slot) = parts.banks.get_mut((bit / 64) as usize) {
-                        *slot = (*slot).max(Some(bank));
-                    }
-                }
-            }
-        }
-        None
-    }
-}
-
-/// What a type is made of.
-struct Parts {
-    /// For its first 16 bytes.
-    banks: [Option<Bank>; 2],
-    passing: Passing,
-    is_packed: bool,
-    /// It holds a vector, a `long double` or the like.
-    has_opaque: bool,
-    may_be_overaligned: bool,
 }

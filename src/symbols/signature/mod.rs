@@ -1,145 +1,178 @@
 //! Where a function's arguments are when it is entered, and its result when it has returned.
+//!
+//! What DWARF and the function's own code show comes first. A calling convention fills the gaps, but only where the
+//! compiler cannot have changed it, and only with an answer that all conventions give which fit the evidence.
 
 mod abi;
+mod evidence;
+mod home;
+mod prologue;
+mod result;
 
-use iced_x86::{Mnemonic, Register as Iced};
-
-use self::abi::{FLOAT_ARGUMENTS, INTEGER_ARGUMENTS};
-use super::dwarf::{Declared, Function, Place};
-use super::{Program, SymbolKind};
+pub(crate) use self::abi::SYSTEM_V_ARGUMENTS;
+use self::abi::{Abi, Placement};
+use self::evidence::Evidence;
+use self::home::{Home, STACK};
+use super::activation::Described;
+use super::code::callers::Use;
+use super::dwarf::{Compiler, Convention, Function};
+use super::{Operand, Program, Symbol, SymbolKind};
 use crate::addr::VirtAddr;
-use crate::expr::types::{Shape, Type, TypeId, Types};
-use crate::x86::{self, Bitness, Register};
+use crate::expr::Storage;
+use crate::expr::types::{self, Shape, TypeId, Types};
+use crate::x86::Bitness;
 
 #[derive(Debug, Clone)]
 pub(crate) struct Signature {
     pub parameters: Vec<Parameter>,
     /// `None` for void.
-    pub result: Option<(TypeId, Home)>,
+    pub result: Option<(TypeId, Storage<Operand>)>,
+    /// Nothing shows that the arguments are elsewhere than the usual convention puts them.
+    pub is_usual: bool,
 }
 
 #[derive(Debug, Clone)]
 pub(crate) struct Parameter {
     pub name: String,
     pub ty: TypeId,
-    pub home: Home,
+    pub storage: Storage<Operand>,
 }
-
-/// Where a value is.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Home {
-    /// The low bits of a 64-bit general register or of an XMM register.
-    Register(Register),
-    /// This far above the stack pointer at entry.
-    Stack(u64),
-    /// The register points at it.
-    Indirect(Register),
-    Constant(u64),
-    Unavailable,
-}
-
-/// What compilers add to the name of a copy that takes other arguments than its source says.
-const CLONE_MARKS: [&str; 6] = [".isra", ".constprop", ".part", ".argprom", ".argelim", ".specialized"];
 
 impl Program {
     /// The signature of the function that starts at `entry`, if DWARF or BTF has it.
     pub fn signature(&self, entry: VirtAddr) -> Option<Signature> {
-        let described = self.files.iter().enumerate().find_map(|(index, file)| {
-            let addr = file.unshifted(entry)?;
-            file.dwarf()?.function(addr, index)
+        self.signature_as(entry, None)
+    }
+
+    /// The same by the declaration of `name`, where several functions share the code.
+    pub(super) fn signature_as(&self, entry: VirtAddr, name: Option<&str>) -> Option<Signature> {
+        let (function, described) = self.declared(entry, name)?;
+        let evidence = match &described {
+            Some(described) => evidence::gather(described, &function),
+            None => function.parameters.iter().map(|_| Evidence::NONE).collect(),
+        };
+        let is_rewritten = self.may_be_rewritten(&function, &evidence, entry);
+        let candidates = Abi::candidates(function.convention, self.bitness).iter();
+        let placements = candidates.map(|abi| (*abi, abi.place(self, &function)));
+        let mut fitting =
+            Vec::from_iter(placements.filter(|(abi, placement)| self.fits(*abi, placement, &evidence, entry)));
+        let is_usual = !self.table.at(entry).any(Symbol::is_clone)
+            && fitting.first().is_some_and(|(abi, _)| matches!(abi, Abi::SystemV | Abi::Regparm(0)));
+        fitting.retain(|_| !is_rewritten && function.compiler != Compiler::Rustc);
+        let agreed = |ask: &dyn Fn(&Placement) -> Option<&Storage<Operand>>| {
+            let mut answers = fitting.iter().map(|(_, placement)| ask(placement));
+            answers.next()?.filter(|first| answers.all(|other| other == Some(first))).cloned()
+        };
+        let taken =
+            Vec::from_iter(evidence.iter().flat_map(|it| Home::all(&it.storage)).map(|(_, home)| home.carrier()));
+        let result = agreed(&|placement| placement.result.as_ref())
+            .or_else(|| self.unconventional_result(&function, entry, is_rewritten, &taken));
+        let parameters = function.parameters.iter().zip(evidence).enumerate().map(|(index, (declared, evidence))| {
+            // LLVM lets callers pass anything in a register that the function does not use.
+            let is_passed = |storage: &Storage<Operand>| {
+                function.compiler == Compiler::Gcc
+                    || evidence.is_spilled
+                    || evidence.is_located && !matches!(storage, Storage::Pieces(_))
+            };
+            let conventional = agreed(&|placement| placement.parameters.get(index)).filter(is_passed);
+            let ty = self.describe(declared.ty);
+            let storage = match conventional {
+                _ if function.is_old_style && matches!(ty.shape, Shape::Float) && ty.size == 4 => Storage::UNAVAILABLE,
+                Some(conventional)
+                    if !Home::all(&evidence.storage).is_empty() || !self.is_whole(&evidence.storage, declared.ty) =>
+                {
+                    conventional
+                }
+                _ if self.bitness == Bitness::Bits16 && !matches!(evidence.storage, Storage::Bits(_)) => {
+                    Storage::UNAVAILABLE
+                }
+                _ => evidence.storage,
+            };
+            Parameter { name: declared.name.clone(), ty: declared.ty, storage }
         });
-        let function = described.or_else(|| self.function_by_name(entry))?;
-        let is_clone =
-            self.table.at(entry).any(|symbol| CLONE_MARKS.iter().any(|mark| symbol.raw_name().contains(mark)));
-        let is_conventional = function.is_conventional && !is_clone;
-        let (expected, result) = self.conventional_homes(&function, self.bitness);
-        // Unoptimised code moves its arguments to the places that DWARF names only after it is entered.
-        let is_settled = is_clone || !self.saves_frame_pointer(entry);
-        let stated: Vec<_> =
-            function.parameters.iter().map(|declared| self.stated_home(declared, is_settled)).collect();
-        let mut evidence = function.parameters.iter().zip(&stated).zip(&expected);
-        let is_contradicted =
-            evidence.any(|((declared, stated), expected)| self.contradicts(declared, *stated, *expected));
-        let is_trusted = is_conventional && !is_contradicted && !self.may_be_rearranged(&function, entry);
-        let is_widened = |ty: Type| function.is_old_style && matches!(ty.shape, Shape::Float) && ty.size == 4;
-        let parameters = function.parameters.iter().zip(stated).zip(expected).map(|((declared, stated), expected)| {
-            let home = stated.or(is_trusted.then_some(expected)).filter(|_| !is_widened(self.describe(declared.ty)));
-            Parameter { name: declared.name.clone(), ty: declared.ty, home: home.unwrap_or(Home::Unavailable) }
-        });
-        // Every convention returns a scalar in the same place.
-        let is_scalar = |ty| !matches!(self.describe(ty).shape, Shape::Record(_));
-        let is_sure = |ty| is_conventional && (!is_contradicted || is_scalar(ty));
-        let result = function.result.map(|ty| (ty, if is_sure(ty) { result } else { Home::Unavailable }));
-        Some(Signature { parameters: parameters.collect(), result })
+        Some(Signature {
+            parameters: parameters.collect(),
+            result: function.result.map(|ty| (ty, result.unwrap_or(Storage::UNAVAILABLE))),
+            is_usual,
+        })
+    }
+
+    /// The declaration of the function at `entry`, and its description if that is DWARF's.
+    pub(super) fn declared(&self, entry: VirtAddr, name: Option<&str>) -> Option<(Function, Option<Described<'_>>)> {
+        let is_asked_for =
+            |it: &Described| it.dwarf.function_name(it.die()).is_some_and(|(own, _)| Some(&*own) == name);
+        let all = self.all_described(entry).filter(|function| function.entry() == entry);
+        let described = all.min_by_key(|function| !is_asked_for(function));
+        let Some((mut function, described)) =
+            described.and_then(|it| Some((it.dwarf.function(it.die(), it.file)?, it)))
+        else {
+            return Some((self.function_by_name(entry, name)?, None));
+        };
+        // The compiler has folded the function that was asked for into this one, which takes its arguments alike.
+        let is_folded = !is_asked_for(&described) && self.table.at(entry).nth(1).is_some();
+        let folded = name
+            .filter(|_| is_folded)
+            .and_then(|name| described.dwarf.function(described.dwarf.codeless_function(name)?, described.file));
+        if let Some(folded) = folded.filter(|folded| folded.parameters.len() == function.parameters.len()) {
+            function
+                .parameters
+                .iter_mut()
+                .zip(folded.parameters)
+                .for_each(|(own, theirs)| (own.name, own.ty) = (theirs.name, theirs.ty));
+            function.result = folded.result;
+        }
+        Some((function, Some(described)))
     }
 
     /// BTF knows functions by name alone, so it has nothing for a clone, and cannot tell namesakes apart.
-    fn function_by_name(&self, entry: VirtAddr) -> Option<Function> {
+    fn function_by_name(&self, entry: VirtAddr, asked_for: Option<&str>) -> Option<Function> {
         let btf = self.btf()?;
         let is_alone =
             |name| self.named(name).iter().all(|other| other.addr == entry || other.kind == SymbolKind::Data);
         let names =
             self.table.at(entry).filter(|symbol| symbol.kind == SymbolKind::Function).map(|symbol| symbol.raw_name());
-        names.filter(|name| !name.contains('.') && is_alone(name)).find_map(|name| btf.function(name))
+        let mut names = Vec::from_iter(names.filter(|name| !name.contains('.') && is_alone(name)));
+        names.sort_by_key(|name| Some(*name) != asked_for);
+        names.into_iter().find_map(|name| btf.function(name))
     }
 
-    fn saves_frame_pointer(&self, entry: VirtAddr) -> bool {
-        let mut start = x86::sweep(self.code(entry), entry, self.bitness).take(2);
-        start.any(|found| found.mnemonic() == Mnemonic::Push && found.op0_register().full_register() == Iced::RBP)
+    /// Whether the compiler may have changed what the function takes or returns. GCC gives such a function a new name;
+    /// LLVM does it to any that it sees all calls of.
+    fn may_be_rewritten(&self, function: &Function, evidence: &[Evidence], entry: VirtAddr) -> bool {
+        let is_unoptimised =
+            function.compiler == Compiler::Llvm && !function.describes_calls && evidence.iter().all(|it| it.is_spilled);
+        let is_local = || !self.table.at(entry).any(|symbol| symbol.is_global && !symbol.raw_name().contains(".llvm."));
+        function.convention == Convention::Other
+            || self.table.at(entry).any(Symbol::is_clone)
+            || function.compiler != Compiler::Gcc
+                && !is_unoptimised
+                && is_local()
+                && self.callers(entry).next().is_some()
     }
 
-    /// Optimisers give a function that only they can call a convention of their own, and may not say so.
-    fn may_be_rearranged(&self, function: &Function, entry: VirtAddr) -> bool {
-        let is_unoptimised = function.parameters.iter().all(|declared| {
-            matches!(declared.place, Place::Call(_) | Place::Frame) && !declared.is_exact
-                || self.describe(declared.ty).size == 0
-        });
-        let is_local = !self.table.at(entry).any(|symbol| symbol.is_global);
-        !is_unoptimised && (function.is_rust || self.bitness == Bitness::Bits32 && is_local)
-    }
-
-    /// The home that DWARF gives, where that holds at the first instruction.
-    fn stated_home(&self, declared: &Declared, is_settled: bool) -> Option<Home> {
-        let size = self.describe(declared.ty).size;
-        match declared.place {
-            Place::Constant(value) if size <= 8 => Some(Home::Constant(value)),
-            Place::Call(offset @ 0..) if self.bitness == Bitness::Bits32 => Some(Home::Stack(offset as u64 + 4)),
-            _ if !declared.is_exact && !is_settled => None,
-            Place::Register(number) if size <= self.bitness.word() as u64 => {
-                self.argument_register(number).map(Home::Register)
-            }
-            Place::Behind(number) => self.argument_register(number).map(Home::Indirect),
-            _ => None,
-        }
-    }
-
-    /// The register that DWARF calls `number`, if an argument can arrive in it.
-    fn argument_register(&self, number: u16) -> Option<Register> {
-        const XMM0: usize = 17;
-        let number = usize::from(number);
-        let general = match self.bitness {
-            Bitness::Bits64 if (XMM0..XMM0 + FLOAT_ARGUMENTS).contains(&number) => {
-                return Some(Register::Xmm(number - XMM0));
-            }
-            Bitness::Bits64 => {
-                [5, 4, 1, 2, 8, 9].iter().position(|found| *found == number).map(|index| INTEGER_ARGUMENTS[index])
-            }
-            _ => [Iced::RAX, Iced::RCX, Iced::RDX].get(number).copied(),
+    /// Whether a convention agrees with the evidence, and puts nothing that the function needs where it never looks.
+    fn fits(&self, abi: Abi, placement: &Placement, evidence: &[Evidence], entry: VirtAddr) -> bool {
+        let is_looked_at = |home: Home| match home.carrier() {
+            Home::Register(register) => self.use_of(register, entry) >= Use::Unknown,
+            Home::Memory(..) => true,
         };
-        general.map(Register::General)
+        let agrees = |(expected, evidence): (&Storage<Operand>, &Evidence)| {
+            let found = Home::all(&evidence.storage);
+            let is_as_expected = |(offset, home): &(u64, Home)| match (Home::of(&expected.at(*offset)), home) {
+                // The callee may keep the first four arguments in the slots that the caller leaves for them.
+                (_, Home::Memory(STACK, ..40)) if abi == Abi::Microsoft => true,
+                (expected, found) => expected.is_none_or(|expected| expected == *found),
+            };
+            found.iter().all(is_as_expected)
+                && (!found.is_empty() || !evidence.is_spilled || Home::of(expected).is_none_or(is_looked_at))
+        };
+        placement.parameters.iter().zip(evidence).all(agrees)
+            && placement.result_pointer.map(Home::Register).is_none_or(is_looked_at)
     }
 
-    /// Whether DWARF shows that the function has another convention, as with `ms_abi` or `regparm`.
-    fn contradicts(&self, declared: &Declared, stated: Option<Home>, expected: Home) -> bool {
-        match (stated, declared.place, expected) {
-            (Some(Home::Constant(_)), ..) | (.., Home::Unavailable) => false,
-            (Some(stated), ..) => stated != expected,
-            (None, Place::Call(offset @ 0..), _) => expected != Home::Stack(offset as u64 + self.bitness.word() as u64),
-            // Only narrower and wider arguments are copied out of the caller's frame.
-            (None, Place::Call(_), Home::Stack(_)) => {
-                self.bitness == Bitness::Bits32 && self.describe(declared.ty).size == 4
-            }
-            _ => false,
-        }
+    fn is_whole(&self, storage: &Storage<Operand>, ty: TypeId) -> bool {
+        let is_small = self.describe(ty).size <= prologue::MAX_COPY;
+        is_small
+            && types::used_bytes(self, ty).into_iter().zip(0..).all(|(is_used, offset)| !is_used || storage.has(offset))
     }
 }

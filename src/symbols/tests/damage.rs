@@ -44,6 +44,11 @@ fn ask_everything(program: &Program, ram: &Ram) {
     for at in ["*", "*+*", "_start+4", "0x401003", "calls.c:17", "flow.c:16", "nothing"] {
         let _ = program.sites(&Text::new(at), Want::default());
     }
+    for at in ["twice", "u_cloned", "calls.c:58", "inner"] {
+        for site in program.resolve(&Text::new(at), Want::default(), None).into_iter().flat_map(|found| found.sites) {
+            let _ = (program.signature_at(&site), program.local(&site, "v1"), program.symbol_for(&site, "sink"));
+        }
+    }
     program.table_instructions();
     program.member_offset("task", "times.high");
     for addr in program.symbols().iter().map(|symbol| symbol.addr).chain([program.entry()]) {

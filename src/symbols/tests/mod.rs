@@ -5,7 +5,7 @@ mod graphs;
 mod names;
 mod running;
 mod sites;
-mod stepper;
+pub(crate) mod stepper;
 mod types;
 
 use std::collections::BTreeMap;

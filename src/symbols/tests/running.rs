@@ -7,32 +7,23 @@ use iced_x86::Register as Iced;
 use super::Workshop;
 use super::stepper::Stepper;
 use crate::addr::{PhysAddr, VirtAddr};
-use crate::expr::types::{Shape, TypeId};
-use crate::symbols::{Home, Program};
+use crate::expr::types::{Shape, TypeId, Types};
+use crate::expr::{Binding, Expr, Storage};
+use crate::symbols::{Operand, Program};
+use crate::value::Value;
 use crate::x86::paging::{self, tests::Ram};
 use crate::x86::{Cpu, Memory, Register, Segment, cr0};
 
-/// The number in `home`, or in its first member.
-fn value(program: &Program, process: &Stepper, ty: TypeId, home: Home) -> Option<f64> {
-    let (cpu, types) = (process.cpu(), program.types().unwrap());
-    let load = |addr| paging::read_int(&cpu, process, addr, 8).unwrap();
-    let bits = match home {
-        Home::Register(Register::Xmm(number)) => process.xmm(number),
-        Home::Register(register) => register.read(&cpu).unwrap(),
-        Home::Stack(offset) => load(cpu.stack_top() + offset),
-        Home::Indirect(register) => load(VirtAddr(register.read(&cpu).unwrap())),
-        Home::Constant(bits) => bits,
-        Home::Unavailable => return None,
-    };
-    let mut ty = types.describe(ty);
-    if let Shape::Record(members) = &ty.shape {
-        ty = types.describe(members[0].ty);
+/// The number in `storage`, or in its first member.
+fn value(program: &Program, process: &Stepper, mut ty: TypeId, storage: Storage<Operand>) -> Option<f64> {
+    if let Shape::Record(members) = program.describe(ty).shape {
+        ty = members[0].ty;
     }
-    Some(match (ty.shape, ty.size) {
-        (Shape::Float, 4) => f32::from_bits(bits as u32).into(),
-        (Shape::Float, _) => f64::from_bits(bits),
-        (_, size) => (bits & u64::MAX >> (64 - 8 * size.min(8))) as f64,
-    })
+    match (Binding { storage, ty: Some(ty) }).value(Some(program)).evaluate(process).ok()? {
+        Value::Float(number) => Some(number),
+        Value::Vector(bits) => Some(bits as f64),
+        other => Some(other.as_u64().unwrap() as f64),
+    }
 }
 
 /// Steps through the program and checks the stack at every instruction. Returns how many values it found right.
@@ -40,8 +31,8 @@ fn follow(shop: &Workshop, program: &Program, build: &str) -> usize {
     let listing = shop.objdump();
     let mut process = Stepper::start(&shop.path("guest"));
     let (mut calls, mut right) = (Vec::new(), 0);
-    let mut check = |process: &Stepper, what: String, ty, home, expected: f64, may_lack: bool| {
-        match value(program, process, ty, home) {
+    let mut check = |process: &Stepper, what: String, ty, home: Storage<_>, expected: f64, may_lack: bool| {
+        match value(program, process, ty, home.clone()) {
             Some(found) => assert_eq!(found, expected, "{build}: {what} in {home:?}"),
             None => return assert!(may_lack, "{build}: {what} is unavailable"),
         }
@@ -60,7 +51,7 @@ fn follow(shop: &Workshop, program: &Program, build: &str) -> usize {
                     &process,
                     format!("{} of {label}", parameter.name),
                     parameter.ty,
-                    parameter.home,
+                    parameter.storage,
                     number,
                     mark == "u",
                 );
@@ -135,12 +126,14 @@ fn cdecl_arguments_lie_on_the_stack() {
     );
     for level in ["-O0", "-O2"] {
         let program = shop.gcc(&format!("-m32 -fno-pie -g {level} cdecl.c {}", crate::image::tests::multiboot(&shop)));
-        let homes =
-            |name| Vec::from_iter(program.signature(shop.nm(name)).unwrap().parameters.iter().map(|found| found.home));
-        assert_eq!(homes("_start"), [8, 12, 20, 32].map(Home::Stack), "{level}");
-        let [eax, edx] = [Iced::RAX, Iced::RDX].map(|register| Home::Register(Register::General(register)));
-        let [a, b] = if level == "-O0" { [Home::Unavailable; 2] } else { [eax, edx] };
-        assert_eq!(homes("quick"), [a, b, Home::Stack(4)], "{level}");
+        let homes = |name| {
+            Vec::from_iter(program.signature(shop.nm(name)).unwrap().parameters.into_iter().map(|found| found.storage))
+        };
+        let [eax, edx, esp] =
+            [Iced::RAX, Iced::RDX, Iced::RSP].map(|it| Expr::Input(Operand::Register(Register::General(it))));
+        let on_stack = |offset| Storage::Memory(esp.clone().plus(offset));
+        assert_eq!(homes("_start"), [8, 12, 20, 32].map(on_stack), "{level}");
+        assert_eq!(homes("quick"), [Storage::Bits(eax), Storage::Bits(edx), on_stack(4)], "{level}");
     }
 }
 

@@ -11,7 +11,10 @@ use std::process::{Child, Command};
 use iced_x86::Register;
 
 use crate::addr::PhysAddr;
-use crate::x86::{Cpu, Memory, Segment, efer};
+use crate::expr::{Env, Space};
+use crate::symbols::Operand;
+use crate::value::{Fault, FaultKind, Value};
+use crate::x86::{self, Cpu, Memory, Segment, efer};
 
 pub struct Stepper {
     child: Child,
@@ -61,15 +64,30 @@ impl Stepper {
         cpu
     }
 
-    /// The low half of an XMM register.
-    pub fn xmm(&self, number: usize) -> u64 {
+    fn xmm(&self, number: usize) -> u128 {
         // SAFETY: the struct is plain integers, and is the one that this request fills.
         let words = unsafe {
             let mut registers: libc::user_fpregs_struct = std::mem::zeroed();
             libc::ptrace(libc::PTRACE_GETFPREGS, self.child.id(), 0usize, &mut registers);
             registers.xmm_space
         };
-        u64::from(words[4 * number]) | u64::from(words[4 * number + 1]) << 32
+        words[4 * number..][..4].iter().rev().fold(0, |bits, word| bits << 32 | u128::from(*word))
+    }
+}
+
+impl Env<Operand> for Stepper {
+    const LENIENT: bool = false;
+
+    fn input(&self, operand: &Operand) -> Result<Value, Fault> {
+        match operand {
+            Operand::Register(x86::Register::Xmm(number)) => Ok(Value::Vector(self.xmm(*number))),
+            Operand::Register(register) => Ok(Value::Unsigned(register.read(&self.cpu()).unwrap())),
+            Operand::AtEntry(_) | Operand::Slide => Err(FaultKind::Unavailable.into()),
+        }
+    }
+
+    fn read(&self, _: Space, addr: u64, bytes: &mut [u8]) -> Result<(), Fault> {
+        self.memory.read_exact_at(bytes, addr).map_err(|_| FaultKind::NotMapped.at(addr))
     }
 }
 

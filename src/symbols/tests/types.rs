@@ -15,7 +15,7 @@ impl Scope for Data {
     const HAS_MEMORY: bool = true;
 
     fn resolve(&self, text: &str) -> Option<Binding<()>> {
-        (text == "req").then_some(Binding { expr: Expr::Input(()), ty: Some(self.1), in_memory: false })
+        (text == "req").then_some(Binding { ty: Some(self.1), ..Expr::Input(()).into() })
     }
 
     fn unknown(&self, name: &str) -> String {

@@ -1,12 +1,15 @@
 //! Walking the guest's stack.
 
+mod handlers;
 mod prologue;
 
 use iced_x86::Register;
 
 use super::Program;
+use super::activation::numbered;
+use super::dwarf::{Cfa, FrameRules, Saved};
 use crate::addr::VirtAddr;
-use crate::x86::{Bitness, Cpu, Memory, paging};
+use crate::x86::{self, Bitness, Cpu, Memory, paging};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Base {
@@ -16,7 +19,16 @@ pub(super) enum Base {
 
 /// How to get from a function's registers to its caller's.
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Rule {
+pub(super) enum Rule {
+    Call(Offsets),
+    /// It returns by `iret`. In place of a return address it has the frame that the CPU pushed.
+    Interrupt(Offsets),
+    /// It has no caller.
+    Outermost,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Offsets {
     pub base: Base,
     /// From the base register to the caller's stack pointer, from which the other offsets count.
     pub frame: i64,
@@ -25,56 +37,206 @@ pub(super) struct Rule {
     pub saved_bp: Option<i64>,
 }
 
+pub(crate) struct Stack {
+    /// The innermost first.
+    pub frames: Vec<StackFrame>,
+    /// It has more frames, which could not be found.
+    pub is_cut: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct StackFrame {
+    pub addr: VirtAddr,
+    /// Otherwise the function stands at `addr` itself: it is the innermost, or was interrupted there.
+    pub is_return_address: bool,
+}
+
+/// A function's place on the stack.
+#[derive(Clone, Copy)]
+struct Level {
+    frame: StackFrame,
+    sp: u64,
+    bp: u64,
+}
+
+/// Why a walk has ended.
+enum End {
+    Outermost,
+    Cut,
+}
+
+struct Walker<'a, M> {
+    program: &'a Program,
+    /// How far the code runs from where it was linked.
+    slide: u64,
+    cpu: &'a Cpu,
+    memory: &'a M,
+}
+
 impl Program {
     /// Up to `frames` addresses: where `cpu` is, then the return addresses, as long as they lie in known code.
     pub fn unwind(&self, cpu: &Cpu, memory: &impl Memory, frames: usize) -> Vec<VirtAddr> {
-        self.unwind_through(&[], cpu, memory, frames)
+        self.unwind_through(&[], cpu, memory, frames).frames.iter().map(|frame| frame.addr).collect()
     }
 
     /// The same for a stack that may pass through a kernel's `modules`.
-    pub fn unwind_through(&self, modules: &[&Self], cpu: &Cpu, memory: &impl Memory, frames: usize) -> Vec<VirtAddr> {
-        self.unwind_by_orc(modules, cpu, memory, frames).unwrap_or_else(|| self.unwind_moved(0, cpu, memory, frames))
+    pub fn unwind_through(&self, modules: &[&Self], cpu: &Cpu, memory: &impl Memory, frames: usize) -> Stack {
+        let Some(addrs) = self.unwind_by_orc(modules, cpu, memory, frames) else {
+            return self.unwind_moved(0, cpu, memory, frames);
+        };
+        let frames =
+            addrs.into_iter().enumerate().map(|(index, addr)| StackFrame { addr, is_return_address: index > 0 });
+        Stack { frames: frames.collect(), is_cut: false }
     }
 
     /// The same by call-frame rules, for code that runs `slide` bytes from where it was linked.
-    pub fn unwind_moved(&self, slide: u64, cpu: &Cpu, memory: &impl Memory, frames: usize) -> Vec<VirtAddr> {
-        let bitness = cpu.bitness();
-        let stack_base = cpu.address_part(Register::SS).unwrap_or(0);
-        let read = |offset: u64| {
-            paging::read_int(cpu, memory, cpu.wrap(stack_base.wrapping_add(offset & bitness.mask())), bitness.word())
-        };
-        let [mut sp, mut bp] = [Register::RSP, Register::RBP].map(|register| cpu.get(register) & bitness.mask());
-        let mut is_innermost = true;
-        let caller = |pc: &VirtAddr| {
-            let rule = self.rule(pc.back(slide), std::mem::take(&mut is_innermost), bitness)?;
-            let caller_sp = if rule.base == Base::Stack { sp } else { bp }.wrapping_add_signed(rule.frame);
-            let return_address = cpu.code_address(read(caller_sp.wrapping_add_signed(rule.return_address))?);
-            // Stacks grow down, so this ends any cycle.
-            if caller_sp <= sp || !self.is_text(self.linked(return_address.back(slide).back(1))) {
-                return None;
-            }
-            // In an epilogue the slot is named even after it was popped, when an interrupt may have reused it.
-            if let Some(slot) =
-                rule.saved_bp.map(|offset| caller_sp.wrapping_add_signed(offset)).filter(|slot| *slot >= sp)
-            {
-                bp = read(slot)?;
-            }
-            sp = caller_sp;
-            Some(return_address)
-        };
-        std::iter::successors(Some(cpu.pc()), caller).take(frames).collect()
+    pub fn unwind_moved(&self, slide: u64, cpu: &Cpu, memory: &impl Memory, frames: usize) -> Stack {
+        let walker = Walker { program: self, slide, cpu, memory };
+        let [sp, bp] = [Register::RSP, Register::RBP].map(|register| cpu.get(register) & cpu.bitness().mask());
+        let innermost = Level { frame: StackFrame { addr: cpu.pc(), is_return_address: false }, sp, bp };
+        Stack::walk(innermost, |level| level.frame, |level| walker.caller(level), frames)
     }
 
-    fn rule(&self, pc: VirtAddr, is_innermost: bool, bitness: Bitness) -> Option<Rule> {
-        self.rules.get((pc, is_innermost, bitness as u8), || {
+    fn rule(&self, frame: StackFrame, bitness: Bitness) -> Rule {
+        self.rules.get((frame.addr, frame.is_return_address, bitness as u8), || {
             // A call may be the last instruction of its function.
-            let inside = self.linked(if is_innermost { pc } else { pc.back(1) });
+            let (pc, inside) = (self.linked(frame.addr), self.linked(frame.addr.back(frame.is_return_address.into())));
             let mut files = self.files.iter().filter(|_| bitness == self.bitness);
-            let stated = files.find_map(|file| {
-                let addr = file.unshifted(inside)?;
-                file.call_frames(bitness).rule(addr, bitness)
-            });
-            stated.unwrap_or_else(|| Some(self.rule_from_code(self.linked(pc), inside, bitness)))
+            let stated = files
+                .find_map(|file| Rule::stated(&file.call_frames(bitness).rules(file.unshifted(inside)?)?, bitness));
+            let goes_on = self.sized_function(inside).is_none_or(|function| function.range().contains(&pc));
+            let is_handler = || self.interrupt_return(pc, bitness).filter(|_| goes_on).map(Rule::Interrupt);
+            match stated {
+                Some(Rule::Call(offsets)) => is_handler().map_or(Rule::Call(offsets), |_| Rule::Interrupt(offsets)),
+                Some(outermost) => is_handler().unwrap_or(outermost),
+                None => is_handler().unwrap_or_else(|| Rule::Call(self.offsets_from_code(pc, inside, bitness))),
+            }
+        })
+    }
+}
+
+impl Stack {
+    /// Follows `caller` from the `innermost` level, for at most so many `frames`.
+    fn walk<L>(
+        innermost: L,
+        frame: impl Fn(&L) -> StackFrame,
+        caller: impl Fn(&L) -> Result<L, End>,
+        frames: usize,
+    ) -> Self {
+        let (mut stack, mut level) = (Self { frames: Vec::new(), is_cut: false }, Ok(innermost));
+        while stack.frames.len() < frames {
+            match level {
+                Ok(found) => {
+                    stack.frames.push(frame(&found));
+                    level = if stack.frames.len() < frames { caller(&found) } else { Err(End::Outermost) };
+                }
+                Err(end) => return Self { is_cut: matches!(end, End::Cut), ..stack },
+            }
+        }
+        stack
+    }
+}
+
+impl Rule {
+    /// `None` if it is not said in simple terms.
+    fn stated(rules: &FrameRules, bitness: Bitness) -> Option<Self> {
+        let return_address = match rules.return_address() {
+            Some(Saved::At(offset)) => *offset,
+            Some(Saved::Undefined) | None => return Some(Self::Outermost),
+            Some(_) => return None,
+        };
+        let named = |number| {
+            if let x86::Register::General(register) = numbered(number, bitness)? { Some(register) } else { None }
+        };
+        let (base, frame) = match rules.cfa {
+            Cfa::Register(number, offset) if named(number)? == Register::RSP => (Base::Stack, offset),
+            Cfa::Register(number, offset) if named(number)? == Register::RBP => (Base::Frame, offset),
+            _ => return None,
+        };
+        let bp = (0..8).find(|number| named(*number) == Some(Register::RBP))?;
+        let saved_bp = if let Some(Saved::At(offset)) = rules.saved(bp) { Some(*offset) } else { None };
+        Some(Self::Call(Offsets { base, frame, return_address, saved_bp }))
+    }
+}
+
+impl<M: Memory> Walker<'_, M> {
+    fn word(&self) -> u64 {
+        self.cpu.bitness().word() as u64
+    }
+
+    fn read(&self, offset: u64) -> Option<u64> {
+        let (cpu, base) = (self.cpu, self.cpu.address_part(Register::SS).unwrap_or(0));
+        paging::read_int(
+            cpu,
+            self.memory,
+            cpu.wrap(base.wrapping_add(offset & cpu.bitness().mask())),
+            cpu.bitness().word(),
+        )
+    }
+
+    fn linked(&self, addr: VirtAddr) -> VirtAddr {
+        self.program.linked(addr.back(self.slide))
+    }
+
+    fn caller(&self, level: &Level) -> Result<Level, End> {
+        let (program, frame) = (self.program, level.frame);
+        let function = |addr| program.containing(addr).map(|symbol| symbol.addr);
+        let is_first_function = || {
+            function(self.linked(frame.addr.back(frame.is_return_address.into())))
+                .is_some_and(|start| Some(start) == function(program.entry()))
+        };
+        let (offsets, is_handler) =
+            match program.rule(StackFrame { addr: frame.addr.back(self.slide), ..frame }, self.cpu.bitness()) {
+                Rule::Call(offsets) => (offsets, false),
+                Rule::Interrupt(offsets) => (offsets, true),
+                Rule::Outermost => return Err(End::Outermost),
+            };
+        let base = if offsets.base == Base::Stack { level.sp } else { level.bp };
+        let sp = base.wrapping_add_signed(offsets.frame);
+        let slot = sp.wrapping_add_signed(offsets.return_address);
+        // In an epilogue the slot is named even after it was popped, when an interrupt may have reused it.
+        let saved_bp = offsets.saved_bp.map(|offset| sp.wrapping_add_signed(offset)).filter(|slot| *slot >= level.sp);
+        let found = self.read(slot).zip(saved_bp.map_or(Some(level.bp), |slot| self.read(slot)));
+        let end = || {
+            if base == 0 || found.is_some_and(|(addr, _)| addr == 0) && !is_handler || is_first_function() {
+                End::Outermost
+            } else {
+                End::Cut
+            }
+        };
+        // Stacks grow down, so this ends any cycle of calls.
+        let (addr, bp) = found.filter(|_| sp > level.sp).ok_or_else(end)?;
+        let addr = self.cpu.code_address(addr);
+        let is_code = program.is_text(self.linked(addr.back(1)));
+        let is_call = !is_handler && is_code && program.follows_a_call(self.linked(addr));
+        match (!is_call).then(|| self.interrupted(slot, bp)).flatten() {
+            Some(interrupted) => interrupted,
+            None if is_code && !is_handler => Ok(Level { frame: StackFrame { addr, is_return_address: true }, sp, bp }),
+            None => Err(end()),
+        }
+    }
+
+    /// The code that the frame at `slot` has interrupted, if the CPU has pushed one there. A handler may have an error
+    /// code and a vector's number below it.
+    fn interrupted(&self, slot: u64, bp: u64) -> Option<Result<Level, End>> {
+        /// Of the flags, the one that is always set and those that never are.
+        const FIXED_FLAGS: u64 = !0x3f_7fd5;
+        let own_cs = u64::from(self.cpu.segment(Register::CS).selector);
+        (0..3).map(|skipped| slot.wrapping_add(skipped * self.word())).find_map(|start| {
+            let field = |index: u64| self.read(start.wrapping_add(index * self.word()));
+            let (addr, cs) = (self.cpu.code_address(field(0)?), field(1)? & 0xffff);
+            let is_from_user = cs & 3 > own_cs & 3 && cs > 7;
+            if field(2)? & FIXED_FLAGS != 2 || cs != own_cs && !is_from_user {
+                return None;
+            }
+            // In 32-bit code, the stack pointer is pushed only if the ring changes.
+            let sp = if self.word() == 8 || is_from_user { field(3)? } else { start.wrapping_add(3 * self.word()) };
+            let level = Level { frame: StackFrame { addr, is_return_address: false }, sp, bp };
+            Some(if self.program.is_text(self.linked(addr)) {
+                Ok(level)
+            } else {
+                Err(if is_from_user { End::Outermost } else { End::Cut })
+            })
         })
     }
 }

@@ -2,7 +2,7 @@
 
 use iced_x86::{FlowControl, Instruction, Mnemonic, OpKind, Register};
 
-use super::{Base, Rule};
+use super::{Base, Offsets};
 use crate::addr::VirtAddr;
 use crate::symbols::{Program, Symbol, SymbolKind};
 use crate::x86::{self, Bitness};
@@ -10,7 +10,7 @@ use crate::x86::{self, Bitness};
 /// How many instructions a prologue or epilogue is taken to have at most.
 const MAX_STEPS: usize = 32;
 
-fn is_on(instruction: &Instruction, mnemonic: Mnemonic, register: Register) -> bool {
+pub(super) fn is_on(instruction: &Instruction, mnemonic: Mnemonic, register: Register) -> bool {
     instruction.mnemonic() == mnemonic && instruction.op0_register().full_register() == register
 }
 
@@ -19,7 +19,7 @@ fn sets_frame_pointer(instruction: &Instruction) -> bool {
 }
 
 /// By how much `instruction` lowers the stack pointer, if that is plain to see.
-fn growth(instruction: &Instruction) -> Option<i64> {
+pub(super) fn growth(instruction: &Instruction) -> Option<i64> {
     let constant = || instruction.try_immediate(1).ok().map(|bits| i64::from(bits as i32));
     match instruction.mnemonic() {
         Mnemonic::Call => Some(0),
@@ -36,11 +36,11 @@ fn growth(instruction: &Instruction) -> Option<i64> {
 }
 
 impl Program {
-    /// The rule at `pc`, in the function around `inside`: the frame pointer's, unless that is not yet or no longer set.
-    pub(super) fn rule_from_code(&self, pc: VirtAddr, inside: VirtAddr, bitness: Bitness) -> Rule {
+    /// The offsets at `pc`, in the function around `inside`: the frame pointer's, unless that is not yet or no longer set.
+    pub(super) fn offsets_from_code(&self, pc: VirtAddr, inside: VirtAddr, bitness: Bitness) -> Offsets {
         let word = bitness.word() as i64;
         let on_stack =
-            |depth: i64, saved_bp| Rule { base: Base::Stack, frame: depth + word, return_address: -word, saved_bp };
+            |depth: i64, saved_bp| Offsets { base: Base::Stack, frame: depth + word, return_address: -word, saved_bp };
         let known = self
             .in_epilogue(pc, inside, bitness)
             .map(|depth| (depth, None))
@@ -48,8 +48,14 @@ impl Program {
         match known {
             Some((depth, saved_bp)) => on_stack(depth, saved_bp),
             None if sets_frame_pointer(&x86::decode(self.code(pc), pc.0, bitness)) => on_stack(word, Some(-2 * word)),
-            None => Rule { base: Base::Frame, frame: 2 * word, return_address: -word, saved_bp: Some(-2 * word) },
+            None => Offsets { base: Base::Frame, frame: 2 * word, return_address: -word, saved_bp: Some(-2 * word) },
         }
+    }
+
+    /// Whether a call ends at `addr`.
+    pub(super) fn follows_a_call(&self, addr: VirtAddr) -> bool {
+        let is_call = |found: Instruction| found.mnemonic() == Mnemonic::Call && found.next_ip() == addr.0;
+        (2..=8).any(|length| is_call(self.decode(addr.back(length))))
     }
 
     /// How far the stack has grown and where the caller's frame pointer is, if no new one is set up before `pc`.

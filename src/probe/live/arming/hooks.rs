@@ -27,6 +27,7 @@ impl Engine {
             when: spec.when.name().into(),
             mechanism: plan.mechanism().into(),
         };
+        plan.notes.drain(..).for_each(|note| self.recorder.note(note));
         self.record_graphs(&mut plan.planner.graphs, &program);
         let probe = Arc::new(LiveProbe {
             id: self.recorder.add_probe(info.clone()),
@@ -57,6 +58,9 @@ impl Engine {
         };
         name_fields(&point.captures);
         let phases = match (&point.role, probe.spec.when) {
+            (Role::Instruction, _) if point.is_on_edge => [None, Some(Phase::Before)],
+            (Role::Copy, _) if point.is_on_edge => [None, Some(Phase::Enter)],
+            (Role::Copy, _) => [Some(Phase::Enter), None],
             (Role::Instruction, When::Before) => [Some(Phase::Before), None],
             (Role::Instruction, When::After) => [None, Some(Phase::After)],
             (Role::Instruction, _) => [Some(Phase::Before), Some(Phase::After)],
@@ -69,7 +73,11 @@ impl Engine {
             (Role::Exit(Some(_), _), When::Blocks) if probe.pairs_calls => [None, Some(Phase::Return)],
             (Role::Exit(..) | Role::Trigger, _) => [None, None],
         };
-        let place = phases.iter().any(Option::is_some).then(|| self.place_in(program, point.addr, false)).flatten();
+        let place = phases
+            .iter()
+            .any(Option::is_some)
+            .then(|| self.place_of_site(program, point.addr, point.function.as_deref()))
+            .flatten();
         let [first, second] = phases.map(|phase| Some(self.recorder.add_site(probe.id, point.addr, place, phase?)));
         let awaits_its_code =
             probe.part.is_none() && probe.spec.arm_at.is_none() && !self.program.is_in_image(point.addr);

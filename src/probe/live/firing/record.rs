@@ -81,7 +81,7 @@ impl Firing<'_> {
             return;
         }
         let (modules, view) = (self.engine.places.modules(), self.engine.view());
-        let addrs = match &self.user {
+        let stack = match &self.user {
             Some((program, slide)) => program.unwind_moved(*slide, cpu, &view, depth),
             None => self.engine.program.unwind_through(
                 &Vec::from_iter(modules.iter().map(|module| &**module)),
@@ -90,8 +90,9 @@ impl Firing<'_> {
                 depth,
             ),
         };
-        let frames =
-            Vec::from_iter(addrs.into_iter().enumerate().map(|(index, addr)| (addr, self.place(addr, index > 0))));
+        let frames = Vec::from_iter(
+            stack.frames.iter().map(|frame| (frame.addr, self.place(frame.addr, frame.is_return_address))),
+        );
         match self.engine.recorder.stack(&frames) {
             Some(stack) => row.details.push(Detail::Stack(stack)),
             None => self.engine.warn_once("there are too many different stacks, and later ones are left out", row.addr),

@@ -11,7 +11,7 @@ use rustc_hash::FxHashSet;
 pub(crate) use self::needs::{Load, Needs, constant};
 pub(crate) use self::spans::{JUMP_LENGTH, Span};
 pub(crate) use self::terrain::{Ground, Terrain};
-use super::{ModulePlan, Planner, Point, Role};
+use super::{Kept, ModulePlan, Planner, Point, Role};
 use crate::config::{Mechanism, Module, Probe, When};
 use crate::error::Result;
 use crate::x86::graph::Departure;
@@ -45,11 +45,16 @@ impl Planner {
     /// `is_reentered` says that the function of an entry may jump back to it.
     pub(super) fn jump(&self, point: &Point, is_reentered: bool) -> std::result::Result<Jump, Obstacle> {
         let (terrain, when) = (self.terrain.as_ref().map_err(|obstacle| *obstacle)?, self.spec.when);
+        if point.is_on_edge {
+            return Err("only some of the ways to it count");
+        } else if point.kept != Kept::default() {
+            return Err("its return shows arguments from the stack or from vector registers");
+        }
         let mut needs = Needs::default();
         needs.add(&point.captures, terrain)?;
         let is_independent = match &point.role {
             Role::Instruction => when == When::Before,
-            Role::Block => true,
+            Role::Block | Role::Copy => true,
             Role::Entry(later) => {
                 if when == When::Blocks {
                     needs.add(later, terrain)?;

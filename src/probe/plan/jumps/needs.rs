@@ -60,12 +60,6 @@ impl Needs {
                 Register::Ip(_) => {}
                 _ => return Err("it reads a segment, control or vector register"),
             },
-            Expr::Constant(_) | Expr::Input(_) => {}
-            Expr::Unary(_, inner) | Expr::Cast(_, inner) | Expr::Float(_, inner) | Expr::Enum(_, inner) => {
-                self.add_expr(inner, terrain)?
-            }
-            Expr::Binary(_, operands) => operands.iter().try_for_each(|inner| self.add_expr(inner, terrain))?,
-            Expr::Choice(parts) => parts.iter().try_for_each(|inner| self.add_expr(inner, terrain))?,
             Expr::Load(size, addr) => {
                 let addr = constant(addr).and_then(|addr| addr.as_u64()).map(VirtAddr);
                 let addr = addr.filter(|addr| terrain.is_data(*addr, *size)).ok_or("it reads memory that may fault")?;
@@ -75,6 +69,7 @@ impl Needs {
                 }
             }
             Expr::Bytes(..) | Expr::String(_) => return Err("it reads a string or a block of memory"),
+            _ => expr.operands().iter().try_for_each(|inner| self.add_expr(inner, terrain))?,
         }
         Ok(())
     }

@@ -7,19 +7,26 @@ use iced_x86::Register;
 use super::{FORMATS, addr, build, departures, load};
 use crate::addr::{PhysAddr, VirtAddr};
 use crate::expr::types::{self, Shape};
+use crate::expr::{Expr, Piece, Storage};
 use crate::symbols::tests::{Workshop, assert_refused};
-use crate::symbols::{Home, Program, Thunk};
+use crate::symbols::{Operand, Program, Thunk};
 use crate::x86::graph::Departure::{Return, TailCall, Unknown};
 use crate::x86::paging::tests::Ram;
 use crate::x86::{self, Cpu, Memory, Segment, efer};
 
-fn parameters(program: &Program, function: &str) -> Option<Vec<(String, Home)>> {
+fn parameters(program: &Program, function: &str) -> Option<Vec<(String, Storage<Operand>)>> {
     let (signature, types) = (program.signature(addr(program, function))?, program.types()?);
-    Some(signature.parameters.iter().map(|it| (format!("{}: {}", it.name, types.name(it.ty)), it.home)).collect())
+    Some(
+        signature
+            .parameters
+            .iter()
+            .map(|it| (format!("{}: {}", it.name, types.name(it.ty)), it.storage.clone()))
+            .collect(),
+    )
 }
 
-fn home(register: Register) -> Home {
-    Home::Register(x86::Register::General(register))
+fn home(register: Register) -> Storage<Operand> {
+    Storage::Bits(Expr::Input(Operand::Register(x86::Register::General(register))))
 }
 
 /// The stack of a vCPU at `pc`, whose memory holds `words`. Its rsp is 0x100 and its rbp 0x200.
@@ -30,7 +37,7 @@ fn unwind(program: &Program, modules: &[&Program], pc: VirtAddr, words: &[(u64, 
     let mut cpu = Cpu { rip: pc.0, efer: efer::LMA, segments, ..Cpu::default() };
     cpu.set(Register::RSP, 0x100);
     cpu.set(Register::RBP, 0x200);
-    program.unwind_through(modules, &cpu, &ram, 16)
+    program.unwind_through(modules, &cpu, &ram, 16).frames.iter().map(|frame| frame.addr).collect()
 }
 
 #[test]
@@ -42,7 +49,9 @@ fn btf_gives_signatures_unless_they_are_in_doubt() {
     assert_eq!(program.signature(addr(&program, "vfs_read")).unwrap().result.unwrap().1, home(Register::RAX));
     let homes = Vec::from_iter(parameters(&program, "wide").unwrap().into_iter().map(|(_, home)| home));
     let [c, d, e, f] = [Register::RDX, Register::RCX, Register::R8, Register::R9].map(home);
-    assert_eq!(homes, [Home::Unavailable, c, d, e, f, Home::Stack(8)]);
+    let half = |bytes, register| Piece { bytes, storage: home(register) };
+    let wide = Storage::Pieces(vec![half(0..8, Register::RDI), half(8..16, Register::RSI)]);
+    assert_eq!(homes, [wide, c, d, e, f, Storage::Memory(home(Register::RSP).integer(8).plus(8))]);
     for doubtful in ["wide.isra.0", "twice", "vfs_read.cold", "vfs_write"] {
         assert_eq!(parameters(&program, doubtful), None, "{doubtful}");
     }

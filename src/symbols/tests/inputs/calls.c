@@ -25,17 +25,17 @@ KEEP float many_reals(double v1, double v2, double v3, double v4, double v5, dou
     return 77;
 }
 KEEP struct big hidden(int v1, struct big v2, int v3, struct big v4) { return (struct big){ 77, v1 + v2.c, v3 + v4.b }; }
-KEEP struct small records(struct small v1, struct pair u2, struct mixed u3, struct floats v4, int v5, struct pair u6, int v7) {
-    fsink = v1.b + u2.b + u3.a + v4.b + v5 + u6.b + v7;
+KEEP struct small records(struct small v1, struct pair v2, struct mixed v3, struct floats v4, int v5, struct pair v6, int v7) {
+    fsink = v1.b + v2.b + v3.a + v4.b + v5 + v6.b + v7;
     return (struct small){ 77, 0 };
 }
-KEEP struct pair u_two_registers(struct packed v1, int v2) { return (struct pair){ 77, v1.b + v2 }; }
+KEEP struct pair two_registers(struct packed v1, int v2) { return (struct pair){ 77, v1.b + v2 }; }
 KEEP void unused(int v1, int v2, register int v3) { sink = v3; }
 KEEP void variadic(int v1, ...) { sink = v1; }
-KEEP void wide(int v1, __int128 u2, int u3) { sink = v1 + u2 + u3; }
-KEEP void extended(long double u1, int u2) { fsink = u1 + u2; }
-KEEP __attribute__((ms_abi)) long windows(long u1, long u2) {
-    sink = u1 + u2;
+KEEP void wide(int v1, __int128 v2, int v3) { sink = v1 + v2 + v3; }
+KEEP void extended(long double u1, int v2) { fsink = u1 + v2; }
+KEEP __attribute__((ms_abi)) long windows(long v1, long v2) {
+    sink = v1 + v2;
     return 77;
 }
 KEEP void old_style(u1, v2) float u1; int v2; { fsink = u1 + v2; }
@@ -74,7 +74,7 @@ KEEP void run(void) {
     many_reals(1, 2, 3, 4, 5, 6, 7, 8, 9, 10);
     hidden(1, (struct big){ 2 }, 3, (struct big){ 4 });
     records((struct small){ 1 }, (struct pair){ 2 }, (struct mixed){ 3 }, (struct floats){ 4 }, 5, (struct pair){ 6 }, 7);
-    u_two_registers((struct packed){ 1 }, 2);
+    two_registers((struct packed){ 1 }, 2);
     variadic(1, 2.0);
     wide(1, 2, 3);
     extended(1, 2);

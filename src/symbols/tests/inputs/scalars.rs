@@ -19,8 +19,8 @@ fn reals(v1: f64, v2: u16, v3: f32) -> f64 {
 }
 
 #[inline(never)]
-fn after_a_slice(text: &str, v2: u32, option: Option<u64>, u4: u32) {
-    black_box((text, v2, option, u4));
+fn after_a_slice(text: &str, v2: u32, option: Option<u64>, v4: u32) {
+    black_box((text, v2, option, v4));
 }
 
 #[inline(never)]

@@ -1,0 +1,124 @@
+//! What lies within one function's code: inlined copies of others, and calls.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use gimli::{Operation, constants as dw};
+use rustc_hash::FxHashMap;
+
+use super::{Computation, Coordinates, Die, Dwarf, Offset, Point};
+
+#[derive(Default)]
+pub(in crate::symbols) struct Body {
+    /// The function itself, then the copies within it, each after the one that holds it.
+    pub instances: Vec<Instance>,
+    /// Calls by their return addresses.
+    calls: FxHashMap<u64, Offset>,
+}
+
+/// The code of a function, on its own or inlined.
+pub(in crate::symbols) struct Instance {
+    pub die: Offset,
+    /// The function as the source defines it, which all of its instances share.
+    pub original: Offset,
+    /// The instance that it is inlined into.
+    pub parent: Option<usize>,
+    pub ranges: Vec<Range<u64>>,
+    /// Where it starts, if the compiler says. GCC does, but only for one copy of code that it has duplicated.
+    pub entry: Option<Point>,
+    pub declared_at: Option<Coordinates>,
+    pub called_at: Option<Coordinates>,
+}
+
+/// What a caller passes.
+#[derive(Clone, Copy, PartialEq)]
+pub(in crate::symbols) enum Passed {
+    /// In the register that DWARF gives this number.
+    Register(u16),
+    /// For a parameter that the callee no longer takes.
+    Parameter(Offset),
+}
+
+impl Instance {
+    fn new(die: &Die, parent: Option<usize>) -> Self {
+        let (ranges, view) = (die.ranges(), die.number(dw::DW_AT_GNU_entry_view).unwrap_or(0) as u32);
+        let entry = if parent.is_some() { die.address(dw::DW_AT_entry_pc) } else { ranges.first().map(|it| it.start) };
+        Self {
+            die: die.offset(),
+            original: die.original().offset(),
+            parent,
+            ranges,
+            entry: entry.map(|addr| Point { addr, view }),
+            declared_at: die.declared_at(),
+            called_at: die.called_at(),
+        }
+    }
+
+    pub fn contains(&self, addr: u64) -> bool {
+        self.ranges.iter().any(|range| range.contains(&addr))
+    }
+
+    /// GCC may split a function's tail off and inline it again. It then seems to be called where it is declared.
+    pub fn is_split_part(&self) -> bool {
+        self.called_at.is_some() && self.called_at == self.declared_at
+    }
+}
+
+impl Body {
+    fn parse(function: &Die) -> Self {
+        let mut body = Self::default();
+        // The instance around each entry above the present one; `None` within a nested function.
+        let mut above: Vec<Option<usize>> = Vec::new();
+        function.walk(|entry, depth| {
+            above.truncate(depth);
+            let (mut within, die) = (above.last().copied().flatten(), || Die { entry: entry.clone(), ..*function });
+            match entry.tag() {
+                dw::DW_TAG_subprogram if depth > 0 => within = None,
+                dw::DW_TAG_subprogram | dw::DW_TAG_inlined_subroutine if depth == 0 || within.is_some() => {
+                    body.instances.push(Instance::new(&die(), within));
+                    within = Some(body.instances.len() - 1);
+                }
+                dw::DW_TAG_call_site | dw::DW_TAG_GNU_call_site => {
+                    let call = die();
+                    let next = call.address(dw::DW_AT_call_return_pc).or_else(|| call.address(dw::DW_AT_low_pc));
+                    body.calls.extend(next.map(|next| (next, call.offset())));
+                }
+                _ => {}
+            }
+            above.push(within);
+        });
+        body
+    }
+
+    /// The innermost instance that has `addr`.
+    pub fn innermost(&self, addr: u64) -> Option<usize> {
+        self.instances.iter().rposition(|instance| instance.contains(addr))
+    }
+
+    /// An instance, and those that it is inlined into.
+    pub fn outwards(&self, instance: Option<usize>) -> impl Iterator<Item = &Instance> {
+        let get = |index: Option<usize>| self.instances.get(index?);
+        std::iter::successors(get(instance), move |inner| get(inner.parent))
+    }
+}
+
+impl Dwarf {
+    pub fn body(&self, function: Offset) -> Arc<Body> {
+        self.bodies.get(function, || self.die(function).map(|die| Body::parse(&die)).unwrap_or_default().into())
+    }
+
+    /// How the caller, `body`, can work out what it `passed` in the call that returns to `next`.
+    pub fn argument(&self, body: &Body, next: u64, passed: Passed) -> Option<Computation<'_>> {
+        let is_wanted = |argument: &Die| match passed {
+            Passed::Register(number) => argument.computation(dw::DW_AT_location).is_some_and(|location| {
+                location.sole_operation() == Some(Operation::Register { register: gimli::Register(number) })
+            }),
+            Passed::Parameter(parameter) => [dw::DW_AT_call_parameter, dw::DW_AT_abstract_origin]
+                .into_iter()
+                .filter_map(|name| argument.follow(name))
+                .any(|own| Some(own.original().offset()) == self.die(parameter).map(|it| it.original().offset())),
+        };
+        let argument = self.die(*body.calls.get(&next)?)?.children().into_iter().find(is_wanted)?;
+        argument.computation(dw::DW_AT_call_value).or_else(|| argument.computation(dw::DW_AT_GNU_call_site_value))
+    }
+}

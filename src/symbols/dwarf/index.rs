@@ -1,0 +1,213 @@
+//! What one pass over all entries finds: functions by address, and inlined functions, statics and types by name.
+
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+
+use gimli::constants as dw;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::{Die, Dwarf, Offset, types};
+use crate::symbols::demangle;
+
+#[derive(Default)]
+pub(super) struct Index {
+    /// Each part of each function, by address.
+    parts: Vec<(Range<u64>, Offset)>,
+    /// The functions that hold inlined copies, by what the copies refer to.
+    hosts: FxHashMap<Offset, Vec<Offset>>,
+    /// The namespaces and classes around the functions that have no mangled name, as `a::b::`.
+    qualifiers: FxHashMap<Offset, Arc<str>>,
+    /// Functions that have a definition but no code of their own, as when they are folded into another.
+    codeless: Vec<Offset>,
+    /// The variables that have a fixed address.
+    statics: Vec<(Offset, u64)>,
+    /// The starts of the units in which something has a type.
+    typed_units: FxHashSet<usize>,
+    /// Complete structs, classes, unions and enums, by name; `None` if several of different sizes share it.
+    pub definitions: FxHashMap<String, Option<(Offset, Option<u64>)>>,
+    /// By their names without generic arguments.
+    inlined: OnceLock<FxHashMap<String, Vec<Inlined>>>,
+    statics_by_name: OnceLock<FxHashMap<String, Vec<Static>>>,
+}
+
+/// A function that has been inlined somewhere.
+pub(in crate::symbols) struct Inlined {
+    /// As a symbol of it would be called.
+    pub name: String,
+    pub mangled: Option<String>,
+    pub original: Offset,
+    /// The functions that hold its copies.
+    pub hosts: Vec<Offset>,
+}
+
+/// A variable that has a fixed address.
+pub(in crate::symbols) struct Static {
+    pub addr: u64,
+    /// The unit that defines it.
+    pub unit: Offset,
+    pub is_external: bool,
+}
+
+impl Index {
+    fn add_unit(&mut self, root: &Die) {
+        // The function and the qualifier that hold within each entry above the present one.
+        let mut above: Vec<(Option<Offset>, Option<Arc<str>>)> = Vec::new();
+        let mut has_types = false;
+        root.walk(|entry, depth| {
+            has_types = has_types || entry.has_attr(dw::DW_AT_type);
+            above.truncate(depth);
+            let (mut function, mut qualifier) = above.last().cloned().unwrap_or_default();
+            let die = || Die { entry: entry.clone(), ..*root };
+            match entry.tag() {
+                dw::DW_TAG_subprogram => function = Some(self.add_function(&die(), qualifier.take())),
+                dw::DW_TAG_inlined_subroutine => self.add_copy(&die(), function),
+                dw::DW_TAG_variable if function.is_none() && entry.has_attr(dw::DW_AT_location) => {
+                    self.statics.extend(die().fixed_address().map(|addr| (die().offset(), addr)))
+                }
+                tag if types::is_record(tag) || tag == dw::DW_TAG_enumeration_type || tag == dw::DW_TAG_namespace => {
+                    let name = self.add_type(&die());
+                    let outer =
+                        qualifier.as_deref().filter(|outer| outer.len() < demangle::MAX_NAME).unwrap_or_default();
+                    qualifier = Some(format!("{outer}{}::", name.as_deref().unwrap_or("(anonymous namespace)")).into());
+                }
+                _ => {}
+            }
+            above.push((function, qualifier));
+        });
+        self.typed_units.extend(has_types.then(|| root.unit.start()));
+    }
+
+    fn add_function(&mut self, die: &Die, qualifier: Option<Arc<str>>) -> Offset {
+        let (offset, ranges) = (die.offset(), die.ranges());
+        if ranges.is_empty() && !die.flag(dw::DW_AT_declaration) && !die.entry.has_attr(dw::DW_AT_inline) {
+            self.codeless.push(offset);
+        }
+        self.parts.extend(ranges.into_iter().map(|range| (range, offset)));
+        self.qualifiers
+            .extend(qualifier.filter(|_| !die.entry.has_attr(dw::DW_AT_linkage_name)).map(|it| (offset, it)));
+        offset
+    }
+
+    fn add_copy(&mut self, die: &Die, host: Option<Offset>) {
+        if let Some((origin, host)) = die.reference(dw::DW_AT_abstract_origin).zip(host) {
+            let hosts = self.hosts.entry(origin).or_default();
+            hosts.extend((hosts.last() != Some(&host)).then_some(host));
+        }
+    }
+
+    /// Returns its name.
+    fn add_type(&mut self, die: &Die) -> Option<String> {
+        let name = die.name()?;
+        if die.tag() != dw::DW_TAG_namespace
+            && !die.flag(dw::DW_AT_declaration)
+            && !die.entry.has_attr(dw::DW_AT_signature)
+        {
+            let size = die.number(dw::DW_AT_byte_size);
+            let known = self.definitions.entry(name.clone()).or_insert(Some((die.offset(), size)));
+            known.take_if(|(_, known_size)| *known_size != size);
+        }
+        Some(name)
+    }
+}
+
+impl Dwarf {
+    pub(super) fn index(&self) -> &Index {
+        self.index.get_or_init(|| {
+            let mut index = Index::default();
+            self.units.iter().filter_map(|unit| self.root(unit)).for_each(|root| index.add_unit(&root));
+            index.parts.sort_by_key(|(range, _)| range.start);
+            index
+        })
+    }
+
+    /// The functions whose code has `addr`. There are several if the linker has folded them.
+    pub fn functions_around(&self, addr: u64) -> impl Iterator<Item = Offset> {
+        let parts = &self.index().parts;
+        let earlier = &parts[..parts.partition_point(|(range, _)| range.start <= addr)];
+        let nearest = earlier.chunk_by(|a, b| a.0.start == b.0.start).next_back().unwrap_or_default();
+        nearest.iter().filter(move |(range, _)| range.contains(&addr)).map(|(_, function)| *function)
+    }
+
+    /// A function's name, as its symbol would be called, and its mangled name.
+    pub fn function_name(&self, function: Offset) -> Option<(String, Option<String>)> {
+        let die = self.die(function)?;
+        let linkage_name =
+            |die: Die| die.string(dw::DW_AT_linkage_name).or_else(|| die.string(dw::DW_AT_MIPS_linkage_name));
+        if let Some(raw) = die.origins().find_map(linkage_name) {
+            return Some(demangle::short(&raw).map_or((raw.clone(), None), |name| (name, Some(raw))));
+        }
+        let (named, name) = die.origins().find_map(|origin| Some((origin.offset(), origin.name()?)))?;
+        Some((self.index().qualifiers.get(&named).map_or("", |qualifier| qualifier).to_owned() + &name, None))
+    }
+
+    /// The function called `name` that has no code of its own.
+    pub fn codeless_function(&self, name: &str) -> Option<Offset> {
+        let last_part = name.rsplit("::").next();
+        let is_named = |function: &Offset| {
+            self.die(*function).and_then(|die| die.origins().find_map(|origin| origin.name())).as_deref() == last_part
+                && self.function_name(*function).is_some_and(|(own, _)| own == name)
+        };
+        self.index().codeless.iter().copied().find(is_named)
+    }
+
+    fn inlined(&self) -> &FxHashMap<String, Vec<Inlined>> {
+        self.index().inlined.get_or_init(|| {
+            let describe = |(origin, hosts): (&Offset, &Vec<Offset>)| {
+                let (name, mangled) = self.function_name(*origin)?;
+                Some(Inlined { name, mangled, original: self.die(*origin)?.original().offset(), hosts: hosts.clone() })
+            };
+            let mut inlined = FxHashMap::<_, Vec<_>>::default();
+            for function in self.index().hosts.iter().filter_map(describe) {
+                inlined.entry(demangle::bare(&function.name).into_owned()).or_default().push(function);
+            }
+            inlined
+        })
+    }
+
+    pub fn inlined_functions(&self) -> impl Iterator<Item = &Inlined> {
+        self.inlined().values().flatten()
+    }
+
+    /// The inlined functions called `name`: plainly, mangled or by C++ signature.
+    pub fn inlined_named(&self, name: &str) -> impl Iterator<Item = &Inlined> {
+        let plain = demangle::short(name).unwrap_or_else(|| demangle::without_parameters(name).into());
+        self.inlined().get(&*demangle::bare(&plain)).into_iter().flatten().filter(move |function| {
+            demangle::answers_to(&function.name, name)
+                || function.mangled.as_ref().is_some_and(|raw| raw == name || demangle::has_signature(raw, name))
+        })
+    }
+
+    /// Whether the unit of `entry` describes more than lines and the names of functions.
+    pub(super) fn has_types(&self, entry: &Die) -> bool {
+        self.index().typed_units.contains(&entry.unit.start())
+    }
+
+    /// The variables called `name` that are defined outside any function.
+    pub fn statics(&self, name: &str) -> &[Static] {
+        let by_name = self.index().statics_by_name.get_or_init(|| {
+            let mut by_name = FxHashMap::<_, Vec<_>>::default();
+            for (die, addr) in
+                self.index().statics.iter().filter_map(|(offset, addr)| Some((self.die(*offset)?, *addr)))
+            {
+                let is_external = die.origins().any(|origin| origin.flag(dw::DW_AT_external));
+                if let Some((name, unit)) =
+                    die.origins().find_map(|origin| origin.name()).zip(self.unit_of(die.offset()))
+                {
+                    by_name.entry(name).or_default().push(Static { addr, unit, is_external });
+                }
+            }
+            by_name
+        });
+        by_name.get(name).map_or(&[], |statics| statics)
+    }
+
+    /// The unit whose source defines `entry`, wherever link-time optimisation has put its code.
+    pub fn unit_of(&self, entry: Offset) -> Option<Offset> {
+        Some(self.die(entry)?.original().root()?.offset())
+    }
+
+    /// The source file that `unit` was compiled from.
+    pub fn unit_name(&self, unit: Offset) -> Option<String> {
+        self.die(unit)?.name()
+    }
+}

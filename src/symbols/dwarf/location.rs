@@ -1,0 +1,128 @@
+//! Where a variable is said to be, at each point in the code.
+
+use std::ops::Range;
+
+use gimli::{AttributeValue, DwAt, Operation, RawLocListEntry as Raw, Reader as _, constants as dw};
+
+use super::{Computation, Die, Dwarf, Offset, Operand, Reader};
+use crate::expr::Storage;
+
+/// A point in the code. Statements that left no instruction share an address, and GCC numbers these views of it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Point {
+    pub addr: u64,
+    pub view: u32,
+}
+
+impl Point {
+    /// After all statements at `addr`: what its instruction sees.
+    pub fn instruction(addr: u64) -> Self {
+        Self { addr, view: u32::MAX }
+    }
+}
+
+pub(in crate::symbols) enum Location<'d> {
+    Nowhere,
+    Constant(Storage<Operand>),
+    /// One place for the variable's whole life, which it reaches only in the prologue.
+    Fixed(Computation<'d>),
+    /// A place for each stretch of code.
+    Listed(Vec<(Range<Point>, Computation<'d>)>),
+}
+
+impl<'d> Location<'d> {
+    /// The entry of a list that holds at `point`.
+    pub fn listed_at(&self, point: Point) -> Option<&Computation<'d>> {
+        let Self::Listed(list) = self else { return None };
+        list.iter().find(|(range, _)| range.contains(&point)).map(|(_, computation)| computation)
+    }
+}
+
+impl Dwarf {
+    pub fn location(&self, variable: Offset) -> Location<'_> {
+        let stated = |die: Die<'_>| die.entry.has_attr(dw::DW_AT_location) || die.entry.has_attr(dw::DW_AT_const_value);
+        let Some(die) = self.die(variable).and_then(|die| die.origins().find(|die| stated(die.clone()))) else {
+            return Location::Nowhere;
+        };
+        match (die.entry.attr_value(dw::DW_AT_const_value), die.number(dw::DW_AT_const_value)) {
+            (Some(AttributeValue::Block(bytes)), _) => Location::Constant(Storage::constant(&bytes)),
+            (Some(AttributeValue::Data16(bits)), _) => Location::Constant(Storage::constant(&bits.to_le_bytes())),
+            (_, Some(bits)) => Location::Constant(Storage::constant(&bits.to_le_bytes())),
+            _ => die.location(dw::DW_AT_location),
+        }
+    }
+
+    /// The address that the locations in `function` count from.
+    pub fn frame_base(&self, function: Offset) -> Location<'_> {
+        self.die(function).map_or(Location::Nowhere, |die| die.location(dw::DW_AT_frame_base))
+    }
+}
+
+impl<'d> Die<'d> {
+    pub(super) fn computation(&self, name: DwAt) -> Option<Computation<'d>> {
+        Some(self.computed_by(self.entry.attr_value(name)?.exprloc_value()?.0))
+    }
+
+    fn computed_by(&self, code: Reader) -> Computation<'d> {
+        Computation { code, encoding: self.unit.parsed.encoding(), unit: Some((self.dwarf, self.unit)) }
+    }
+
+    /// The address of a variable that has but one.
+    pub(super) fn fixed_address(&self) -> Option<u64> {
+        match self.computation(dw::DW_AT_location)?.sole_operation()? {
+            Operation::Address { address } => Some(address),
+            Operation::AddressIndex { index } => self.unit.reader().address(index).ok(),
+            _ => None,
+        }
+    }
+
+    fn location(&self, name: DwAt) -> Location<'d> {
+        self.computation(name)
+            .map(Location::Fixed)
+            .or_else(|| self.list(name).map(Location::Listed))
+            .unwrap_or(Location::Nowhere)
+    }
+
+    /// gimli leaves out the entries that cover no instruction, but a view may lie in one.
+    fn list(&self, name: DwAt) -> Option<Vec<(Range<Point>, Computation<'d>)>> {
+        let unit = self.unit.reader();
+        let mut entries = unit.raw_locations(unit.attr_locations_offset(self.entry.attr_value(name)?).ok()??).ok()?;
+        let (mut views, mut base, mut list) = (self.views(), unit.low_pc, Vec::new());
+        while let Ok(Some(entry)) = entries.next() {
+            let indexed = |index| unit.address(index).ok();
+            let (begin, end, data) = match entry {
+                Raw::BaseAddress { addr } => {
+                    base = addr;
+                    continue;
+                }
+                Raw::BaseAddressx { addr } => {
+                    base = indexed(addr)?;
+                    continue;
+                }
+                Raw::AddressOrOffsetPair { begin, end, data } | Raw::OffsetPair { begin, end, data } => {
+                    (base.wrapping_add(begin), base.wrapping_add(end), data)
+                }
+                Raw::StartxEndx { begin, end, data } => (indexed(begin)?, indexed(end)?, data),
+                Raw::StartxLength { begin, length, data } => {
+                    (indexed(begin)?, indexed(begin)?.wrapping_add(length), data)
+                }
+                Raw::StartEnd { begin, end, data } => (begin, end, data),
+                Raw::StartLength { begin, length, data } => (begin, begin.wrapping_add(length), data),
+                Raw::DefaultLocation { .. } => continue,
+            };
+            let mut point = |addr| Point {
+                addr,
+                view: views.as_mut().and_then(|views| views.read_uleb128_u32().ok()).unwrap_or(0),
+            };
+            list.push((point(begin)..point(end), self.computed_by(data.0)));
+        }
+        Some(list)
+    }
+
+    /// The two views of each entry in this variable's list.
+    fn views(&self) -> Option<Reader> {
+        let offset = self.entry.attr_value_raw(dw::DW_AT_GNU_locviews)?.offset_value()?;
+        let mut views = self.unit.location_lists[usize::from(self.unit.parsed.header.version() >= 5)].clone();
+        views.skip(offset).ok().map(|()| views)
+    }
+}

@@ -1,0 +1,89 @@
+//! Debug information in other files: split DWARF's `.dwo` and `.dwp`, and the supplement that `dwz` makes.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use gimli::{DwarfPackage, DwoId, Section as _};
+use rustc_hash::FxHashSet;
+
+use super::die::string;
+use super::{Dwarf, Reader, Sections, sections};
+use crate::symbols::elf::ElfFile;
+
+/// The sections of the file that `.gnu_debugaltlink` names.
+pub(super) fn supplement(file: &ElfFile, missing: &mut Vec<String>) -> Option<Arc<Sections>> {
+    let link = file.plain_section(".gnu_debugaltlink").1;
+    let (name, build_id) = link.split_at(link.iter().position(|byte| *byte == 0)?);
+    let path = file.path.with_file_name("").join(OsStr::from_bytes(name));
+    let found = ElfFile::open(&path).filter(|other| other.build_id() == Some(&build_id[1..]));
+    missing.extend(found.is_none().then(|| path.display().to_string()));
+    Some(sections(&found?, |id| Some(id.name())).into())
+}
+
+/// The package that lies beside `image`.
+fn package(image: &Path) -> Option<DwarfPackage<Reader>> {
+    let file = ElfFile::open(&image.with_added_extension("dwp"))?;
+    let section = |id: gimli::SectionId| Ok::<_, gimli::Error>(file.section(id.dwo_name().unwrap_or("-")).1);
+    DwarfPackage::load(section, file.section("-").1).ok()
+}
+
+/// What `load` gives, if that holds the unit `id`: from that unit on, and whole.
+fn holding(id: DwoId, load: impl Fn() -> Option<Sections>) -> Option<[Sections; 2]> {
+    let (mut rest, whole) = (load()?, load()?);
+    let mut headers = whole.units();
+    let mut units = std::iter::from_fn(|| headers.next().ok()?).filter_map(|header| whole.unit(header).ok());
+    let start = units.find(|unit| unit.dwo_id == Some(id))?.header.offset().0;
+    rest.debug_info = whole.debug_info.reader().range_from(start..).into();
+    Some([rest, whole])
+}
+
+impl Dwarf {
+    /// Adds the units that the skeletons in the main file, at `image`, stand for.
+    pub(super) fn add_split_units(&mut self, image: &Path) {
+        let ids = Vec::from_iter(
+            self.units.iter().enumerate().filter_map(|(index, unit)| Some((index, unit.parsed.dwo_id?))),
+        );
+        let package = ids.first().and_then(|_| package(image));
+        let mut opened = FxHashSet::default();
+        for (skeleton, id) in ids {
+            let paths = self.dwo_paths(skeleton, image);
+            let packed = package.iter().filter_map(|package| holding(id, || package.find_cu(id, &self.main).ok()?));
+            let loose = paths.iter().filter(|path| opened.insert((*path).clone())).filter_map(|path| {
+                let file = ElfFile::open(path)?;
+                holding(id, || {
+                    let mut sections = sections(&file, gimli::SectionId::dwo_name);
+                    sections.make_dwo(&self.main);
+                    Some(sections)
+                })
+            });
+            let found = packed.chain(loose).next();
+            match found {
+                Some([from_unit, sections]) => {
+                    if self.split.insert(id, from_unit.into()).is_none() {
+                        self.add_units(sections.into(), Some(skeleton));
+                    }
+                }
+                None => self.missing.extend(paths.first().map(|path| path.display().to_string())),
+            }
+        }
+        if let Some(package) = package {
+            for row in 1..=package.tu_index.unit_count() {
+                let Ok(sections) = package.tu_sections(row, &self.main) else { break };
+                self.add_units(sections.into(), None);
+            }
+        }
+    }
+
+    /// Where the `.dwo` of a skeleton was made, and where it would be had it moved along with the image.
+    fn dwo_paths(&self, skeleton: usize, image: &Path) -> Vec<PathBuf> {
+        let unit = &self.units[skeleton];
+        let Some(name) = unit.parsed.dwo_name().ok().flatten().and_then(|name| string(unit, name)) else {
+            return Vec::new();
+        };
+        let built_in = unit.parsed.comp_dir.as_ref().map(|folder| Path::new(OsStr::from_bytes(folder)).to_owned());
+        let folder = image.with_file_name("");
+        vec![built_in.unwrap_or_default().join(&name), folder.join(&name), folder.join(crate::text::file_name(&name))]
+    }
+}

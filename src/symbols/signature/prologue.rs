@@ -1,0 +1,413 @@
+//! Following arguments through a function's first instructions.
+//!
+//! DWARF often names the place that an argument is moved to, not the one in which it arrives. Running the moves on
+//! symbolic bytes leads back from the one to the other, whatever the calling convention.
+
+use iced_x86::{FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register as Iced};
+use rustc_hash::FxHashMap;
+
+use super::home::{Home, Pointer, STACK, register};
+use crate::addr::VirtAddr;
+use crate::expr::{Expr, Piece, Storage};
+use crate::symbols::{Operand, Program};
+use crate::x86::Register;
+
+const MAX_INSTRUCTIONS: usize = 512;
+/// The longest copy that is followed, in bytes.
+pub(super) const MAX_COPY: u64 = 1024;
+
+/// What an address counts from.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+enum Base {
+    Given(Pointer),
+    /// The stack pointer, once it has been rounded down.
+    Aligned,
+}
+
+type Address = (Base, i64);
+
+/// Where a byte has come from.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Byte {
+    Unknown,
+    Constant(u8),
+    /// This byte of an address. With a register for its base and no offset, that is of the register at the entry.
+    OfAddress(Address, u8),
+    OfVector(usize, u8),
+    /// From memory as it was at the entry.
+    Loaded(Pointer, i64),
+}
+
+/// Registers and memory after some of a function's first instructions.
+pub(super) struct State {
+    word: usize,
+    general: [Vec<Byte>; 16],
+    vectors: [Vec<Byte>; 16],
+    /// The first that was written to each byte, and the last. A push only makes room, and is no first write.
+    memory: FxHashMap<Address, (Option<Byte>, Byte)>,
+    /// The first that was written to each register.
+    first_writes: FxHashMap<Iced, Vec<Byte>>,
+    /// Just past the instruction that has made room for the frame.
+    pub frame_ready_at: Option<VirtAddr>,
+    /// Of the next instruction.
+    pub addr: VirtAddr,
+}
+
+fn spelt(address: Address) -> Vec<Byte> {
+    (0..8).map(|index| Byte::OfAddress(address, index)).collect()
+}
+
+fn constant(bits: u64) -> Vec<Byte> {
+    bits.to_le_bytes().map(Byte::Constant).into()
+}
+
+impl State {
+    /// Runs from `entry` to `end`, or to the first branch or call that it cannot follow.
+    pub fn run(program: &Program, entry: VirtAddr, end: Option<VirtAddr>) -> Self {
+        let mut state = Self {
+            word: program.bitness.word(),
+            general: std::array::from_fn(|number| {
+                spelt((Base::Given(Pointer::Register(Iced::RAX + number as u32)), 0))
+            }),
+            vectors: std::array::from_fn(|number| (0..16).map(|index| Byte::OfVector(number, index)).collect()),
+            memory: FxHashMap::default(),
+            first_writes: FxHashMap::default(),
+            frame_ready_at: None,
+            addr: entry,
+        };
+        let mut factory = InstructionInfoFactory::new();
+        for _ in 0..MAX_INSTRUCTIONS {
+            let instruction = program.decode(state.addr);
+            let followed = match instruction.flow_control() {
+                _ if Some(state.addr) == end => None,
+                FlowControl::Next => state.apply(&instruction).or_else(|| state.clobber(&instruction, &mut factory)),
+                FlowControl::Call => state.call(&instruction, program),
+                _ => None,
+            };
+            if followed.is_none() {
+                break;
+            }
+            state.addr = VirtAddr(instruction.next_ip());
+        }
+        state
+    }
+
+    fn get(&self, register: Iced) -> Option<Vec<Byte>> {
+        let is_high = (Iced::AH..=Iced::BH).contains(&register);
+        match register {
+            _ if register.is_gpr() => {
+                Some(self.general[register.full_register().number()][usize::from(is_high)..][..register.size()].into())
+            }
+            _ if register.is_xmm() => self.vectors.get(register.number()).cloned(),
+            _ => None,
+        }
+    }
+
+    /// Puts `bytes` at the bottom of a register. What is above them is unknown, unless it `keeps_the_rest`.
+    fn set(&mut self, register: Iced, bytes: &[Byte], keeps_the_rest: bool) -> Option<()> {
+        let full = register.full_register();
+        let own = if register.is_gpr() {
+            &mut self.general[full.number()]
+        } else {
+            self.vectors.get_mut(full.number()).filter(|_| full.is_zmm())?
+        };
+        let start = usize::from((Iced::AH..=Iced::BH).contains(&register));
+        if !keeps_the_rest {
+            own.fill(if register.is_gpr32() { Byte::Constant(0) } else { Byte::Unknown });
+        }
+        own.iter_mut().skip(start).zip(bytes).take(register.size()).for_each(|(own, new)| *own = *new);
+        self.first_writes.entry(full).or_insert_with(|| own.clone());
+        Some(())
+    }
+
+    fn as_address(&self, bytes: &[Byte]) -> Option<Address> {
+        let bytes = bytes.get(..self.word)?;
+        let (address, expected) = match bytes[0] {
+            Byte::OfAddress(address, _) => (address, spelt(address)),
+            Byte::Loaded(STACK, slot) => (
+                (Base::Given(Pointer::Stack(slot)), 0),
+                (0..8).map(|index| Byte::Loaded(STACK, slot.wrapping_add(index))).collect(),
+            ),
+            _ => return None,
+        };
+        expected.starts_with(bytes).then_some(address)
+    }
+
+    fn as_number(&self, bytes: &[Byte]) -> Option<u64> {
+        bytes.iter().take(self.word).rev().try_fold(0, |number, byte| {
+            if let Byte::Constant(byte) = byte { Some(number << 8 | u64::from(*byte)) } else { None }
+        })
+    }
+
+    fn pointer_in(&self, register: Iced) -> Option<Address> {
+        self.as_address(&self.get(register.full_register())?)
+    }
+
+    fn operand_address(&self, instruction: &Instruction) -> Option<Address> {
+        let is_plain =
+            instruction.memory_index() == Iced::None && !matches!(instruction.memory_segment(), Iced::FS | Iced::GS);
+        let (base, offset) = self.pointer_in(instruction.memory_base()).filter(|_| is_plain)?;
+        Some((base, offset.wrapping_add((instruction.memory_displacement32() as i32).into())))
+    }
+
+    /// What is there now, or else what was written there `first`.
+    fn load(&self, (base, start): Address, size: u64, first: bool) -> Vec<Byte> {
+        let byte = |offset: i64| match (self.memory.get(&(base, offset)), base) {
+            (Some((earliest, _)), _) if first => earliest.unwrap_or(Byte::Unknown),
+            (Some((_, latest)), _) => *latest,
+            (None, Base::Given(pointer)) if pointer != STACK || offset >= self.word as i64 => {
+                Byte::Loaded(pointer, offset)
+            }
+            (None, _) => Byte::Unknown,
+        };
+        (0..size).map(|index| byte(start.wrapping_add(index as i64))).collect()
+    }
+
+    fn store(&mut self, (base, start): Address, bytes: &[Byte]) {
+        for (byte, index) in bytes.iter().zip(0..) {
+            let written = self.memory.entry((base, start.wrapping_add(index))).or_insert((None, *byte));
+            *written = (written.0.or(Some(*byte)), *byte);
+        }
+    }
+
+    pub fn has_moved_stack(&self) -> bool {
+        self.pointer_in(Iced::RSP) != Some((Base::Given(STACK), 0))
+    }
+
+    fn read(&self, instruction: &Instruction, operand: u32) -> Option<Vec<Byte>> {
+        match instruction.op_kind(operand) {
+            OpKind::Register => self.get(instruction.op_register(operand)),
+            OpKind::Memory => {
+                Some(self.load(self.operand_address(instruction)?, instruction.memory_size().size() as u64, false))
+            }
+            _ => instruction.try_immediate(operand).ok().map(constant),
+        }
+    }
+
+    /// Writes as many of `bytes` as the instruction's first operand holds.
+    fn write(&mut self, instruction: &Instruction, bytes: &[Byte]) -> Option<()> {
+        if instruction.op0_kind() == OpKind::Register {
+            return self.set(instruction.op0_register(), bytes, instruction.op0_register().size() < 4);
+        }
+        self.store(self.operand_address(instruction)?, bytes.get(..instruction.memory_size().size())?);
+        Some(())
+    }
+
+    /// Carries out a move, or what compilers use for one. `None` for any other instruction.
+    fn apply(&mut self, instruction: &Instruction) -> Option<()> {
+        use Mnemonic::*;
+        let [target, source] =
+            [0, 1].map(|operand| (operand < instruction.op_count()).then(|| self.read(instruction, operand)).flatten());
+        let number = instruction
+            .op_count()
+            .checked_sub(1)
+            .and_then(|last| instruction.try_immediate(last).ok())
+            .map(|bits| i64::from(bits as i32));
+        let is_stack = instruction.op0_register().full_register() == Iced::RSP;
+        let padded =
+            |bytes: &[Byte], with| Vec::from_iter(bytes.iter().copied().chain(std::iter::repeat(with)).take(16));
+        let bytes = match (instruction.mnemonic(), number) {
+            (Movsb | Movsd | Movsq, _) if instruction.is_string_instruction() => {
+                let count = if instruction.has_rep_prefix() { self.as_number(&self.get(Iced::RCX)?)? } else { 1 };
+                let size = count.checked_mul(instruction.memory_size().size() as u64)?;
+                let ends = self.copy(self.pointer_in(Iced::RDI)?, self.pointer_in(Iced::RSI)?, size)?;
+                instruction.has_rep_prefix().then(|| self.set(Iced::RCX, &constant(0), false));
+                return [Iced::RDI, Iced::RSI]
+                    .into_iter()
+                    .zip(ends)
+                    .try_for_each(|(register, end)| self.set(register, &spelt(end), false));
+            }
+            (Push, _) => {
+                let (bytes, (base, top)) =
+                    (padded(&target.unwrap_or_default(), Byte::Unknown), self.pointer_in(Iced::RSP)?);
+                let size = -instruction.stack_pointer_increment();
+                let top = top.wrapping_sub(size.into());
+                self.memory.extend(
+                    (0..size).map(|index| ((base, top.wrapping_add(index.into())), (None, bytes[index as usize]))),
+                );
+                return self.set(Iced::RSP, &spelt((base, top)), false);
+            }
+            (And, Some(..=-1)) if is_stack && self.pointer_in(Iced::RSP)?.0 != Base::Aligned => {
+                self.frame_ready_at = None;
+                spelt((Base::Aligned, 0))
+            }
+            (Sub, Some(amount)) if is_stack => {
+                self.frame_ready_at.get_or_insert(VirtAddr(instruction.next_ip()));
+                spelt(self.pointer_in(Iced::RSP).map(|(base, top)| (base, top.wrapping_sub(amount)))?)
+            }
+            (Add, Some(amount)) => {
+                spelt(self.as_address(&target?).map(|(base, offset)| (base, offset.wrapping_add(amount)))?)
+            }
+            (Lea, _) => spelt(self.operand_address(instruction)?),
+            (
+                Mov | Movaps | Movups | Movapd | Movupd | Movdqa | Movdqu | Vmovaps | Vmovups | Vmovapd | Vmovupd
+                | Vmovdqa | Vmovdqu,
+                _,
+            ) => source?,
+            (Movzx, _) => padded(&source?, Byte::Constant(0)),
+            (Movsx | Movsxd, _) => padded(&source?, Byte::Unknown),
+            (Movss | Movd | Vmovss | Vmovd, _) if instruction.op_count() == 2 => {
+                padded(source?.get(..4)?, Byte::Unknown)
+            }
+            (Movsd | Movq | Movlps | Movlpd | Vmovsd | Vmovq | Vmovlps | Vmovlpd, _) if instruction.op_count() == 2 => {
+                padded(source?.get(..8)?, Byte::Unknown)
+            }
+            (Shr, Some(bits @ 0..64)) if bits % 8 == 0 => padded(target?.get(bits as usize / 8..)?, Byte::Constant(0)),
+            (Shl, Some(bits @ 0..64)) if bits % 8 == 0 => {
+                [vec![Byte::Constant(0); bits as usize / 8], target?].concat()
+            }
+            // LLVM clears the upper bits of a `bool`, which the conventions leave clear anyway.
+            (And, Some(1)) if instruction.op0_register().is_gpr8() => target?,
+            _ => return None,
+        };
+        self.write(instruction, &bytes)
+    }
+
+    /// Returns the ends of the two stretches.
+    fn copy(&mut self, to: Address, from: Address, size: u64) -> Option<[Address; 2]> {
+        let bytes = (size <= MAX_COPY).then(|| self.load(from, size, false))?;
+        self.store(to, &bytes);
+        Some([to, from].map(|(base, offset)| (base, offset.wrapping_add(size as i64))))
+    }
+
+    /// Makes all that `instruction` writes unknown. `None` if the stack is lost by that.
+    fn clobber(&mut self, instruction: &Instruction, factory: &mut InstructionInfoFactory) -> Option<()> {
+        let info = factory.info(instruction);
+        let writes =
+            |access| !matches!(access, OpAccess::Read | OpAccess::CondRead | OpAccess::NoMemAccess | OpAccess::None);
+        if let Some(address) =
+            self.operand_address(instruction).filter(|_| info.used_memory().iter().any(|it| writes(it.access())))
+        {
+            self.store(address, &vec![Byte::Unknown; instruction.memory_size().size()]);
+        }
+        for used in info.used_registers().iter().filter(|used| writes(used.access())) {
+            self.set(used.register().full_register(), &[], false);
+        }
+        self.pointer_in(Iced::RSP).map(drop)
+    }
+
+    /// Follows the calls that a prologue may make.
+    fn call(&mut self, instruction: &Instruction, program: &Program) -> Option<()> {
+        let target = VirtAddr(instruction.near_branch_target());
+        let name = program.owner(target).containing(target).map_or("", |symbol| &symbol.name);
+        let changed: &[Iced] = match name {
+            "mcount" | "_mcount" | "__fentry__" => &[],
+            _ if name.contains("get_pc_thunk") => &[program.decode(target).op0_register()],
+            "memcpy" if self.word == 8 => {
+                self.copy(
+                    self.pointer_in(Iced::RDI)?,
+                    self.pointer_in(Iced::RSI)?,
+                    self.as_number(&self.get(Iced::RDX)?)?,
+                )?;
+                self.vectors.iter_mut().for_each(|vector| vector.fill(Byte::Unknown));
+                &[Iced::RAX, Iced::RCX, Iced::RDX, Iced::RSI, Iced::RDI, Iced::R8, Iced::R9, Iced::R10, Iced::R11]
+            }
+            _ => return None,
+        };
+        changed.iter().try_for_each(|register| self.set(register.full_register(), &[], false))
+    }
+
+    /// The address that `addr` comes to with these registers, and the memory of `end`.
+    fn evaluate(&self, addr: &Expr<Operand>, end: &Self) -> Option<Address> {
+        let (base, offset) = addr.base_and_offset();
+        let (base, more) = match base {
+            Expr::Input(Operand::Register(Register::General(register))) => self.pointer_in(*register)?,
+            Expr::Input(Operand::AtEntry(Register::General(register))) => {
+                (Base::Given(Pointer::Register(*register)), 0)
+            }
+            Expr::Load(_, slot) => self.as_address(&end.load(self.evaluate(slot, end)?, 8, true))?,
+            _ => return None,
+        };
+        Some((base, more.wrapping_add(offset)))
+    }
+
+    /// Where the first `size` bytes of `storage` have come from.
+    fn bytes(&self, storage: &Storage<Operand>, size: u64, end: &Self, is_fixed: bool) -> Vec<Byte> {
+        let mut bytes = match storage {
+            Storage::Bits(Expr::Input(Operand::Register(held))) => {
+                let (name, full) = match *held {
+                    Register::General(register) => (register, register),
+                    Register::Xmm(number) => (Iced::XMM0 + number as u32, Iced::ZMM0 + number as u32),
+                    _ => (Iced::None, Iced::None),
+                };
+                end.first_writes
+                    .get(&full)
+                    .filter(|_| is_fixed)
+                    .cloned()
+                    .or_else(|| self.get(name).filter(|_| !is_fixed))
+            }
+            Storage::Bits(_) => None,
+            Storage::Memory(addr) => self.evaluate(addr, end).map(|address| end.load(address, size, true)),
+            Storage::Pieces(pieces) => {
+                let mut bytes = Vec::new();
+                for piece in pieces.iter().filter(|piece| piece.bytes.start < size) {
+                    bytes.resize(piece.bytes.start as usize, Byte::Unknown);
+                    bytes.extend(self.bytes(
+                        &piece.storage,
+                        piece.bytes.end.min(size) - piece.bytes.start,
+                        end,
+                        is_fixed,
+                    ));
+                }
+                Some(bytes)
+            }
+        }
+        .unwrap_or_default();
+        bytes.resize(size as usize, Byte::Unknown);
+        bytes
+    }
+
+    /// Where a variable was at the entry, given its `storage` now and which of its bytes are `used`.
+    ///
+    /// `end` is the last state that could be followed, since the variable may be written only later. One that
+    /// `is_fixed` in a register has what was first written there.
+    pub fn origin(&self, storage: &Storage<Operand>, used: &[bool], end: &Self, is_fixed: bool) -> Storage<Operand> {
+        let bytes = self.bytes(storage, used.len() as u64, end, is_fixed);
+        // Each byte's home, and where in that the variable would start.
+        let homes = bytes.iter().zip(0..).filter(|(_, at)| used[*at as usize]).map(|(byte, at): (_, i64)| {
+            let found = match *byte {
+                Byte::OfAddress((Base::Given(Pointer::Register(general)), 0), index)
+                    if carries_arguments(general, self.word) =>
+                {
+                    Some((Home::Register(Register::General(general)), i64::from(index) - at))
+                }
+                Byte::OfVector(number @ ..8, index) => {
+                    Some((Home::Register(Register::Xmm(number)), i64::from(index) - at))
+                }
+                Byte::Loaded(Pointer::Register(general), _)
+                    if general != Iced::RSP && !carries_arguments(general, self.word) =>
+                {
+                    None
+                }
+                Byte::Loaded(pointer, offset) => Some((Home::Memory(pointer, 0), offset.wrapping_sub(at))),
+                _ => None,
+            };
+            (at as u64, found)
+        });
+        let homes = Vec::from_iter(homes);
+        let runs = Vec::from_iter(homes.chunk_by(|a, b| a.1 == b.1));
+        let piece = |run: &&[(u64, Option<(Home, i64)>)]| {
+            let (start, (home, shift)) = (run[0].0, run[0].1?);
+            let whole = match home {
+                Home::Register(held) => register(held),
+                Home::Memory(pointer, _) => pointer.target(self.word as u64),
+            };
+            Some(Piece { bytes: start..run[run.len() - 1].0 + 1, storage: whole.at(start.wrapping_add_signed(shift)) })
+        };
+        let mut pieces = Vec::from_iter(runs.iter().filter_map(piece));
+        if runs.len() == 1 && pieces.first().is_some_and(|only| only.bytes.start == 0) {
+            pieces.remove(0).storage
+        } else {
+            Storage::Pieces(pieces)
+        }
+    }
+}
+
+/// Whether some convention passes an argument in `register`.
+pub(super) fn carries_arguments(register: Iced, word: usize) -> bool {
+    if word == 8 {
+        super::abi::SYSTEM_V_ARGUMENTS.contains(&register)
+    } else {
+        matches!(register, Iced::RAX | Iced::RCX | Iced::RDX)
+    }
+}

@@ -1,0 +1,135 @@
+//! Where the inlined copies of a function start.
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::host::Host;
+use super::paths::{Index, Passed};
+use super::{Meaning, Scope, Site};
+use crate::symbols::activation::Described;
+use crate::symbols::dwarf::{Compiler, Coordinates, Instance, Offset, Row};
+
+/// The row by which GCC marks the start of a copy. It is of the function's name, and is duplicated with the code.
+struct Marker<'p> {
+    index: Index,
+    row: &'p Row,
+    /// The statements before and after it.
+    previous: Option<&'p Coordinates>,
+    next: Option<&'p Coordinates>,
+}
+
+impl Described<'_> {
+    /// The sites of this function's copies of those in `wanted`, and whether their hits may differ from the calls.
+    pub(super) fn copies(&self, wanted: &FxHashMap<Offset, &str>) -> (Vec<Site>, bool) {
+        let Some(mut host) = Host::new(self.program, self.entry(), self.rows(), self.elf().shift) else {
+            return (Vec::new(), true);
+        };
+        let is_gcc = self.dwarf.compiler(self.die()) == Some(Compiler::Gcc);
+        let markers = if is_gcc && host.marks_statements() { self.markers(&host) } else { FxHashMap::default() };
+        let instances = &self.body.instances;
+        // A part that GCC has split off and inlined again goes on with the call that its function began.
+        let goes_on = |copy: &Instance| {
+            copy.is_split_part() && copy.parent.is_some_and(|parent| instances[parent].original == copy.original)
+        };
+        for (number, copy) in instances.iter().enumerate().skip(1).filter(|(_, copy)| !goes_on(copy)) {
+            let Some(name) = wanted.get(&copy.original) else { continue };
+            let (known, region) = (host.sites.len(), self.region(&host, copy));
+            match (
+                markers.get(&number),
+                copy.entry.and_then(|entry| Some((host.paths.index(self.shifted(entry.addr))?, entry.view))),
+            ) {
+                (Some(markers), _) => add_marked(
+                    &mut host,
+                    copy.die,
+                    &region,
+                    &Vec::from_iter(markers.iter().map(|it| (it.index, it.row.point.view))),
+                ),
+                (None, Some(entry)) => add_marked(&mut host, copy.die, &region, &[entry]),
+                (None, None) => host.add_region(&region, Some(copy.die), Meaning::Copy, self.is_optimised(&host)),
+            }
+            host.sites[known..].iter_mut().for_each(|site| site.name = Some((*name).into()));
+        }
+        (host.sites, host.is_in_doubt)
+    }
+
+    pub(super) fn is_optimised(&self, host: &Host) -> bool {
+        match self.dwarf.compiler(self.die()) {
+            Some(Compiler::Gcc) => host.marks_statements(),
+            Some(Compiler::Llvm) => self.dwarf.describes_calls(self.die()),
+            compiler => compiler == Some(Compiler::Rustc),
+        }
+    }
+
+    pub(super) fn region(&self, host: &Host, instance: &Instance) -> Vec<Index> {
+        instance
+            .ranges
+            .iter()
+            .flat_map(|range| host.paths.within(self.shifted(range.start)..self.shifted(range.end)))
+            .collect()
+    }
+
+    /// The markers of each copy, by its number. DWARF names one; the others are found by their likeness to it.
+    fn markers<'p>(&self, host: &Host<'p>) -> FxHashMap<usize, Vec<Marker<'p>>> {
+        let (statements, instances) = (Vec::from_iter(host.statements()), &self.body.instances);
+        let mut namesakes = FxHashMap::<_, Vec<_>>::default();
+        for (number, copy) in instances.iter().enumerate().skip(1) {
+            copy.declared_at
+                .as_ref()
+                .filter(|at| at.column != 0)
+                .inspect(|at| namesakes.entry(*at).or_default().push(number));
+        }
+        let mut unclaimed = FxHashMap::<_, Vec<_>>::default();
+        for (place, (index, row)) in
+            statements.iter().copied().enumerate().filter(|(_, (_, row))| namesakes.contains_key(&row.at))
+        {
+            let [previous, next] =
+                [place.wrapping_sub(1), place + 1].map(|place| statements.get(place).map(|(_, row)| &row.at));
+            // The function's own first row is no marker.
+            if place > 0 || index != host.paths.entry {
+                unclaimed.entry(&row.at).or_default().push(Marker { index, row, previous, next });
+            }
+        }
+        let mut claimed = FxHashMap::<usize, Vec<Marker>>::default();
+        for (at, mut markers) in unclaimed {
+            for &number in &namesakes[at] {
+                let Some(entry) = instances[number].entry else { continue };
+                let here = markers.iter().enumerate().filter(|(_, marker)| marker.row.point.addr == entry.addr);
+                let nearest =
+                    here.min_by_key(|(_, marker)| marker.row.point.view.abs_diff(entry.view)).map(|(place, _)| place);
+                claimed.extend(nearest.map(|place| (number, vec![markers.swap_remove(place)])));
+            }
+            for marker in markers {
+                let likeness = |number: &usize| {
+                    let first = &claimed.get(number)?[0];
+                    // All statements of a function that a macro defines are where its name is.
+                    let is_of_macro = first.next == Some(at);
+                    let likeness = [
+                        first.next == marker.next,
+                        first.previous == marker.previous,
+                        instances[*number].contains(marker.row.point.addr),
+                    ];
+                    (likeness[1] || !is_of_macro).then_some(likeness)
+                };
+                let likeliest = namesakes[at].iter().filter_map(|number| Some((likeness(number)?, *number))).max();
+                if let Some((_, number)) = likeliest {
+                    claimed.entry(number).or_default().push(marker);
+                }
+            }
+        }
+        claimed
+    }
+}
+
+/// Adds a site at each of a copy's `markers`, which are an instruction and a view. A marker may stand just before a
+/// label, and is then not on every way to its instruction.
+fn add_marked(host: &mut Host, instance: Offset, region: &[Index], markers: &[(Index, u32)]) {
+    let inside = FxHashSet::from_iter(region.iter().copied());
+    let passed = host.paths.passed(&markers.iter().map(|(index, _)| *index).collect());
+    for &(index, view) in markers {
+        let has_fresh_way = host.paths.before(index, &passed) != Passed::Always;
+        let is_new = |host: &Host, from: Index| match host.paths.closes_loop(from, index) {
+            true => !host.is_inner_loop(index, from, |index| inside.contains(&index)),
+            false => !(has_fresh_way && passed(from) == Passed::Always),
+        };
+        host.add(index, is_new, Meaning::Copy(Some(Scope { instance, view: Some(view) })));
+    }
+}

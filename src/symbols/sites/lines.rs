@@ -1,0 +1,187 @@
+//! Where a line of source starts, in each copy that the compiler has made of it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use super::host::Host;
+use super::paths::Index;
+use super::{Meaning, Resolved, Scope};
+use crate::addr::VirtAddr;
+use crate::error::{Result, bail};
+use crate::symbols::Program;
+use crate::symbols::activation::Described;
+use crate::symbols::dwarf::{Compiler, Coordinates, Instance, Row, tidy};
+use crate::text;
+
+/// A line, in any file whose path ends so.
+struct Line<'a> {
+    file: &'a Path,
+    number: u64,
+}
+
+impl Line<'_> {
+    fn has(&self, at: &Coordinates) -> bool {
+        u64::from(at.line) == self.number && at.file.ends_with(self.file)
+    }
+}
+
+impl Program {
+    pub(super) fn line_sites(&self, path: &str, number: u64) -> Result<Resolved> {
+        let line = Line { file: &tidy(Path::new(path)), number };
+        let (mut lines_with_code, mut hosts) = (BTreeSet::new(), BTreeMap::new());
+        for (file, dwarf) in self.files.iter().filter_map(|file| Some((file, file.dwarf()?))) {
+            let sequences = dwarf.sequences_from(line.file);
+            // The rows of a function that the linker dropped remain.
+            for rows in sequences.filter(|rows| file.unshifted(VirtAddr(rows[0].point.addr) + file.shift).is_some()) {
+                for function in rows.chunk_by(|a, b| {
+                    self.host_of(VirtAddr(a.point.addr) + file.shift)
+                        == self.host_of(VirtAddr(b.point.addr) + file.shift)
+                }) {
+                    let addr = VirtAddr(function[0].point.addr) + file.shift;
+                    let described = self.described(addr);
+                    // A line that only calls an inlined function may have no row of its own.
+                    let calls =
+                        described.iter().flat_map(|it| &it.body.instances).filter(|copy| !copy.ranges.is_empty());
+                    let statements = function.iter().filter(|row| row.is_statement).map(|row| &row.at);
+                    for at in statements
+                        .chain(calls.filter_map(|copy| copy.called_at.as_ref()))
+                        .filter(|at| at.line != 0 && at.file.ends_with(line.file))
+                    {
+                        lines_with_code.insert(u64::from(at.line));
+                        hosts.extend(line.has(at).then(|| {
+                            (
+                                described.as_ref().map_or(self.host_of(addr).unwrap_or(addr), Described::entry),
+                                (function, file.shift),
+                            )
+                        }));
+                    }
+                }
+            }
+        }
+        self.explain_absence(path, number, &lines_with_code)?;
+        let (mut resolved, mut doubts) = (Resolved::default(), Vec::new());
+        for (entry, (rows, shift)) in hosts {
+            let described = self.described(entry);
+            let host = match &described {
+                Some(function) => {
+                    Host::new(self, entry, function.rows(), shift).map(|host| function.add_line(host, &line))
+                }
+                None => Host::new(self, entry, rows.iter(), shift).map(|mut host| {
+                    host.add_region(&instructions_of(&host, &line), None, Meaning::Line, false);
+                    host
+                }),
+            };
+            match host {
+                Some(host) => {
+                    doubts.extend(host.is_in_doubt.then_some(entry));
+                    resolved.sites.extend(host.sites);
+                }
+                // Its code is not known.
+                None => resolved.sites.extend(
+                    rows.iter()
+                        .find(|row| line.has(&row.at))
+                        .map(|row| super::Site::new(VirtAddr(row.point.addr) + shift)),
+                ),
+            }
+        }
+        if resolved.sites.is_empty() {
+            bail!("the code of line {number} of {path} can never run; choose another line");
+        }
+        resolved.notes.extend(self.listed(&doubts).map(|hosts| {
+            format!("in {hosts}, the compiler has unrolled a loop or moved code, so the count of `{path}:{number}` may not be the source's")
+        }));
+        Ok(resolved)
+    }
+
+    fn host_of(&self, addr: VirtAddr) -> Option<VirtAddr> {
+        self.containing(addr).map(|symbol| symbol.addr)
+    }
+
+    fn explain_absence(&self, path: &str, line: u64, lines_with_code: &BTreeSet<u64>) -> Result<()> {
+        let Some(nearest) = lines_with_code.iter().min_by_key(|found| (found.abs_diff(line), **found < line)) else {
+            let paths =
+                Vec::from_iter(self.files.iter().filter_map(|file| file.dwarf()).flat_map(|dwarf| dwarf.paths()));
+            if paths.is_empty() {
+                let missing = self.missing_debug_info().unwrap_or("build it with -g, or write a symbol".into());
+                bail!("the image has no line numbers; {missing}");
+            }
+            let names = paths
+                .iter()
+                .filter_map(|path| Some(text::printable(&path.file_name()?.to_string_lossy()).into_owned()));
+            bail!("no code comes from a file `{path}`{}", text::suggestion(path, names));
+        };
+        if *nearest != line {
+            bail!("line {line} of {path} has no code; the nearest that has some is `{path}:{nearest}`");
+        }
+        Ok(())
+    }
+}
+
+fn instructions_of(host: &Host, line: &Line) -> Vec<Index> {
+    (0..host.paths.instructions.len()).filter(|index| host.source(*index).is_some_and(|at| line.has(at))).collect()
+}
+
+impl Described<'_> {
+    fn add_line<'p>(&self, mut host: Host<'p>, line: &Line) -> Host<'p> {
+        if self.dwarf.compiler(self.die()) == Some(Compiler::Gcc)
+            && host.marks_statements()
+            && host.statements().any(|(_, row)| line.has(&row.at))
+        {
+            self.add_statements(&mut host, line);
+            return host;
+        }
+        let (instances, is_optimised) = (&self.body.instances, self.is_optimised(&host));
+        let mut regions = BTreeMap::<usize, Vec<Index>>::new();
+        for index in instructions_of(&host, line) {
+            regions
+                .entry(self.body.innermost(self.unshifted(host.paths.addr(index))).unwrap_or(0))
+                .or_default()
+                .push(index);
+        }
+        for copy in instances.iter().filter(|copy| copy.called_at.as_ref().is_some_and(|at| line.has(at))) {
+            regions.entry(copy.parent.unwrap_or(0)).or_default().extend(self.region(&host, copy));
+        }
+        for (instance, mut region) in regions {
+            region.sort_unstable();
+            region.dedup();
+            host.add_region(&region, Some(instances[instance].die), Meaning::Line, is_optimised);
+        }
+        host
+    }
+
+    /// Of this function and those inlined into it, where the one is declared whose source has `at`.
+    fn written_in(&self, at: &Coordinates) -> Option<&Coordinates> {
+        let declared = self.body.instances.iter().filter_map(|instance| instance.declared_at.as_ref());
+        declared.filter(|name| name.line <= at.line && name.file == at.file).max_by_key(|name| name.line)
+    }
+
+    /// Adds a site wherever the line's first statement is reached from another.
+    fn add_statements(&self, host: &mut Host, line: &Line) {
+        let Some(first) =
+            host.statements().map(|(_, row)| &row.at).filter(|at| line.has(at)).min_by_key(|at| at.column)
+        else {
+            return;
+        };
+        let function = self.written_in(first);
+        let is_own = |row: &Row| row.at.file == first.file && self.written_in(&row.at) == function;
+        let copies =
+            Vec::from_iter(self.body.instances.iter().filter(|instance| instance.declared_at.as_ref() == function));
+        for (index, row) in Vec::from_iter(host.statements().filter(|(_, row)| row.at == *first)) {
+            let holds = |copy: &&&Instance| copy.contains(row.point.addr);
+            let copy = copies.iter().rfind(holds).or(copies.first().filter(|_| copies.len() == 1));
+            let scope = Scope {
+                instance: copy.or(copies.first()).map_or(self.die(), |copy| copy.die),
+                view: copy.map(|_| row.point.view),
+            };
+            // The statements of a macro are all where it is used.
+            let previous = host.statements_at(index).rfind(|other| other.point < row.point && is_own(other));
+            let is_new = |host: &Host, from| {
+                previous.is_some()
+                    || host.last_statements(from, is_own).iter().any(|last| last.is_none_or(|last| last.at != *first))
+            };
+            if previous.is_none_or(|previous| previous.at != *first) {
+                host.add(index, is_new, Meaning::Line(Some(scope)));
+            }
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! Finding the frame of an interrupt by following its handler to the `iret`. Entry stubs seldom have call frame
+//! information, and the frame pointer skips the function that was interrupted.
+
+use iced_x86::{FlowControl, Instruction, Mnemonic, OpKind, Register};
+use rustc_hash::FxHashSet;
+
+use super::prologue::{growth, is_on};
+use super::{Base, Offsets};
+use crate::addr::VirtAddr;
+use crate::symbols::Program;
+use crate::x86::{self, Bitness};
+
+const MAX_INSTRUCTIONS: usize = 256;
+
+/// The stack on the way out of a handler, in terms of the registers where that way starts.
+#[derive(Clone, Copy)]
+struct Progress {
+    base: Base,
+    sp: i64,
+    /// Where the frame pointer has been restored from.
+    saved_bp: Option<i64>,
+}
+
+impl Progress {
+    /// `None` if the stack pointer is lost by `instruction`.
+    fn after(self, instruction: &Instruction, word: i64) -> Option<Self> {
+        let is_from = |register| {
+            instruction.op1_register().full_register() == register
+                || instruction.memory_base().full_register() == register
+        };
+        let displacement = i64::from(instruction.memory_displacement32() as i32);
+        let from_frame = |sp| self.saved_bp.is_none().then_some(Self { base: Base::Frame, sp, saved_bp: None });
+        let loads = instruction.op_count() == 2 && instruction.op1_kind() == OpKind::Memory;
+        match instruction.mnemonic() {
+            Mnemonic::Leave => from_frame(word).map(|left| Self { saved_bp: Some(0), ..left }),
+            Mnemonic::Lea if is_on(instruction, Mnemonic::Lea, Register::RSP) && is_from(Register::RBP) => {
+                from_frame(displacement)
+            }
+            Mnemonic::Lea if is_on(instruction, Mnemonic::Lea, Register::RSP) && is_from(Register::RSP) => {
+                Some(Self { sp: self.sp + displacement, ..self })
+            }
+            Mnemonic::Mov if is_on(instruction, Mnemonic::Mov, Register::RSP) && is_from(Register::RBP) && !loads => {
+                from_frame(0)
+            }
+            Mnemonic::Mov if is_on(instruction, Mnemonic::Mov, Register::RBP) && is_from(Register::RSP) => {
+                // Before the frame is set up, what is pushed later is not on the stack yet.
+                loads.then_some(Self { saved_bp: Some(self.sp + displacement), ..self })
+            }
+            mnemonic => {
+                let popped = if mnemonic == Mnemonic::Popad {
+                    Some(2 * word)
+                } else {
+                    is_on(instruction, Mnemonic::Pop, Register::RBP).then_some(0)
+                };
+                Some(Self {
+                    sp: self.sp - growth(instruction)?,
+                    saved_bp: popped.map(|at| self.sp + at).or(self.saved_bp),
+                    ..self
+                })
+            }
+        }
+    }
+}
+
+impl Program {
+    /// Where the `iret` that `pc` leads to takes its frame from, if it leads to one.
+    pub(super) fn interrupt_return(&self, pc: VirtAddr, bitness: Bitness) -> Option<Offsets> {
+        let word = bitness.word() as i64;
+        let (mut pending, mut seen) =
+            (vec![(pc, Progress { base: Base::Stack, sp: 0, saved_bp: None })], FxHashSet::default());
+        while let Some((addr, progress)) = pending.pop().filter(|_| seen.len() < MAX_INSTRUCTIONS) {
+            let instruction = x86::decode(self.code(addr), addr.0, bitness);
+            let (next, target) = (VirtAddr(instruction.next_ip()), VirtAddr(instruction.near_branch_target()));
+            let successors = match instruction.flow_control() {
+                _ if !seen.insert(addr) => continue,
+                // Code that pushes a frame of its own uses `iret` as a jump.
+                _ if matches!(instruction.mnemonic(), Mnemonic::Iret | Mnemonic::Iretd | Mnemonic::Iretq)
+                    && progress.sp >= 0 =>
+                {
+                    let frame = progress.sp + word;
+                    return Some(Offsets {
+                        base: progress.base,
+                        frame,
+                        return_address: -word,
+                        saved_bp: progress.saved_bp.map(|at| at - frame),
+                    });
+                }
+                FlowControl::Next | FlowControl::Call | FlowControl::IndirectCall => vec![next],
+                FlowControl::ConditionalBranch => vec![target, next],
+                FlowControl::UnconditionalBranch => vec![target],
+                _ => continue,
+            };
+            // After a call that never returns, the next function may be a handler.
+            let stays = |to: &VirtAddr| {
+                *to != next || self.sized_function(addr).is_none_or(|function| function.range().contains(to))
+            };
+            let after = progress.after(&instruction, word);
+            pending.extend(successors.into_iter().filter(stays).filter_map(|to| Some((to, after?))));
+        }
+        None
+    }
+}
