@@ -128,10 +128,11 @@ impl Program {
         } else if let Some(addr) = self.by_debug_info(site, name, &symbols) {
             return Ok(Some(addr));
         }
-        // `count.0` is the static of some function.
-        symbols.retain(|symbol| {
-            symbol.name.strip_prefix(name).and_then(|rest| rest.strip_prefix('.')?.parse::<u32>().ok()).is_none()
-        });
+        // GCC's `count.0` is the static of some function, and LLVM's `count.1` that of another file.
+        let is_numbered = |symbol: &Symbol| {
+            symbol.name.strip_prefix(name).is_some_and(|rest| rest.trim_start_matches('.').parse::<u32>().is_ok())
+        };
+        symbols.retain(|symbol| !is_numbered(symbol) || self.unit_name(symbol).is_some());
         if let Some(addr) = if let [only] = symbols[..] { Some(only.addr) } else { self.by_object_file(site, &symbols) }
         {
             return Ok(Some(addr));
@@ -177,14 +178,18 @@ impl Program {
         }
     }
 
-    fn file_of(&self, symbol: &Symbol) -> Option<String> {
-        let described = self.files.iter().find_map(|file| {
+    /// The source file that DWARF says defines the variable `symbol`.
+    fn unit_name(&self, symbol: &Symbol) -> Option<String> {
+        self.files.iter().find_map(|file| {
             let dwarf = file.dwarf()?;
             let found =
                 dwarf.statics(symbol.source_name()).iter().find(|it| VirtAddr(it.addr) + file.shift == symbol.addr)?;
             dwarf.unit_name(found.unit)
-        });
-        described.or_else(|| symbol.file.as_deref().map(String::from))
+        })
+    }
+
+    fn file_of(&self, symbol: &Symbol) -> Option<String> {
+        self.unit_name(symbol).or_else(|| symbol.file.as_deref().map(String::from))
     }
 
     fn static_of(&self, file: &str, name: &str) -> Option<VirtAddr> {

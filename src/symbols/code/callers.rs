@@ -80,9 +80,9 @@ impl Program {
         const MAX_CALLS: usize = 64;
         let (mut pending, mut seen) = (Vec::from_iter(self.callers(function).take(MAX_CALLS)), FxHashSet::default());
         while let Some(branch) = pending.pop().filter(|_| seen.len() < MAX_CALLS) {
-            let found =
-                if branch.is_call_near() { self.use_of(register, VirtAddr(branch.next_ip())) } else { Use::Returned };
-            if found == Use::Read {
+            let next = VirtAddr(branch.next_ip());
+            let found = if branch.is_call_near() { self.use_of(register, next) } else { Use::Returned };
+            if found == Use::Read || found == Use::Unknown && self.is_passed_on(register, next) {
                 return true;
             }
             let caller = self
@@ -91,6 +91,16 @@ impl Program {
             pending.extend(caller.into_iter().flat_map(|caller| self.callers(caller.addr).take(MAX_CALLS)));
         }
         false
+    }
+
+    /// Whether the code at `start` goes straight to a call whose callee reads `register`.
+    fn is_passed_on(&self, register: Register, start: VirtAddr) -> bool {
+        let mut code = x86::sweep(self.code(start), start, self.bitness).take(32);
+        let call = code.find(|it| it.flow_control() != FlowControl::Next).filter(Instruction::is_call_near);
+        // A variadic function reads al, and saves registers whether they hold arguments or not.
+        let is_variadic = |callee| self.use_of(Register::General(Iced::RAX), callee) == Use::Read;
+        call.map(|call| VirtAddr(call.near_branch_target()))
+            .is_some_and(|callee| self.use_of(register, callee) == Use::Read && !is_variadic(callee))
     }
 
     /// Whether an instruction of the function at `entry` writes to `register`.

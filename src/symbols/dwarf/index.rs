@@ -1,6 +1,6 @@
 //! What one pass over all entries finds: functions by address, and inlined functions, statics and types by name.
 
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 use std::sync::{Arc, OnceLock};
 
 use gimli::constants as dw;
@@ -126,6 +126,13 @@ impl Dwarf {
         let earlier = &parts[..parts.partition_point(|(range, _)| range.start <= addr)];
         let nearest = earlier.chunk_by(|a, b| a.0.start == b.0.start).next_back().unwrap_or_default();
         nearest.iter().filter(move |(range, _)| range.contains(&addr)).map(|(_, function)| *function)
+    }
+
+    /// The functions that have a part which starts within `starts`.
+    pub fn functions_from(&self, starts: RangeInclusive<u64>) -> impl Iterator<Item = Offset> {
+        let parts = &self.index().parts;
+        let later = &parts[parts.partition_point(|(range, _)| range.start < *starts.start())..];
+        later.iter().take_while(move |(range, _)| starts.contains(&range.start)).map(|(_, function)| *function)
     }
 
     /// A function's name, as its symbol would be called, and its mangled name.

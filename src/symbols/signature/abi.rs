@@ -106,6 +106,17 @@ impl Abi {
         }
     }
 
+    /// The general registers that it passes arguments in.
+    pub fn registers(self) -> &'static [Iced] {
+        match self {
+            Self::SystemV => &SYSTEM_V_ARGUMENTS,
+            Self::Microsoft => &MICROSOFT_ARGUMENTS,
+            Self::Regparm(count) => &REGPARM_ARGUMENTS[..count],
+            Self::Fastcall(count) => &FASTCALL_ARGUMENTS[..count],
+            Self::StructsInRegisters => &[],
+        }
+    }
+
     pub fn place(self, program: &Program, function: &Function) -> Placement {
         let layout = |ty| {
             let layout = program.layout(ty).filter(|layout| layout.passing != Passing::Unknown)?;
@@ -128,11 +139,7 @@ impl Abi {
     }
 
     fn i386(self, parameters: impl Iterator<Item = Layout>, result: Option<Layout>) -> Option<Placement> {
-        let general = match self {
-            Self::Regparm(count) => &REGPARM_ARGUMENTS[..count],
-            Self::Fastcall(count) => &FASTCALL_ARGUMENTS[..count],
-            _ => &[],
-        };
+        let general = self.registers();
         let (mut free, mut stack, mut placement) = (Free { general, vectors: 0..0 }, 4u64, Placement::default());
         let mut place = |size: u64, is_float: bool, is_scalar: bool| {
             let fits = !is_float && size <= 12 && (matches!(self, Self::Regparm(_)) || is_scalar && size <= 4);

@@ -20,7 +20,7 @@ use super::{Operand, Program, Symbol, SymbolKind};
 use crate::addr::VirtAddr;
 use crate::expr::Storage;
 use crate::expr::types::{self, Shape, TypeId, Types};
-use crate::x86::Bitness;
+use crate::x86::{Bitness, Register};
 
 #[derive(Debug, Clone)]
 pub(crate) struct Signature {
@@ -73,6 +73,9 @@ impl Program {
                 function.compiler == Compiler::Gcc
                     || evidence.is_spilled
                     || evidence.is_located && !matches!(storage, Storage::Pieces(_))
+                    || Home::all(storage)
+                        .into_iter()
+                        .all(|(_, home)| matches!(home, Home::Register(it) if self.use_of(it, entry) == Use::Read))
             };
             let conventional = agreed(&|placement| placement.parameters.get(index)).filter(is_passed);
             let ty = self.describe(declared.ty);
@@ -166,7 +169,10 @@ impl Program {
             found.iter().all(is_as_expected)
                 && (!found.is_empty() || !evidence.is_spilled || Home::of(expected).is_none_or(is_looked_at))
         };
-        placement.parameters.iter().zip(evidence).all(agrees)
+        let mut carriers = evidence.iter().flat_map(|it| Home::all(&it.storage)).map(|(_, home)| home.carrier());
+        carriers
+            .all(|carrier| !matches!(carrier, Home::Register(Register::General(it)) if !abi.registers().contains(&it)))
+            && placement.parameters.iter().zip(evidence).all(agrees)
             && placement.result_pointer.map(Home::Register).is_none_or(is_looked_at)
     }
 

@@ -24,7 +24,8 @@ impl Described<'_> {
             return (Vec::new(), true);
         };
         let is_gcc = self.dwarf.compiler(self.die()) == Some(Compiler::Gcc);
-        let markers = if is_gcc && host.marks_statements() { self.markers(&host) } else { FxHashMap::default() };
+        let is_marked = is_gcc && host.marks_statements();
+        let markers = if is_marked { self.markers(&host) } else { FxHashMap::default() };
         let instances = &self.body.instances;
         // A part that GCC has split off and inlined again goes on with the call that its function began.
         let goes_on = |copy: &Instance| {
@@ -33,18 +34,23 @@ impl Described<'_> {
         for (number, copy) in instances.iter().enumerate().skip(1).filter(|(_, copy)| !goes_on(copy)) {
             let Some(name) = wanted.get(&copy.original) else { continue };
             let (known, region) = (host.sites.len(), self.region(&host, copy));
-            match (
-                markers.get(&number),
-                copy.entry.and_then(|entry| Some((host.paths.index(self.shifted(entry.addr))?, entry.view))),
-            ) {
-                (Some(markers), _) => add_marked(
-                    &mut host,
-                    copy.die,
-                    &region,
-                    &Vec::from_iter(markers.iter().map(|it| (it.index, it.row.point.view))),
-                ),
-                (None, Some(entry)) => add_marked(&mut host, copy.die, &region, &[entry]),
-                (None, None) => host.add_region(&region, Some(copy.die), Meaning::Copy, self.is_optimised(&host)),
+            let stated = copy.entry.and_then(|entry| Some((host.paths.index(self.shifted(entry.addr))?, entry.view)));
+            let found = markers.get(&number).into_iter().flatten().map(|marker| (marker.index, marker.row.point.view));
+            let mut starts = Vec::from_iter(found);
+            starts.extend(stated.filter(|_| starts.is_empty()));
+            if !starts.is_empty() {
+                add_marked(&mut host, copy.die, &region, &starts);
+            } else if is_marked {
+                // With no statement of its own, it is a stray instruction from a copy that starts elsewhere.
+                let is_own = |row: &Row| self.written_in(&row.at) == copy.declared_at.as_ref();
+                let statements =
+                    Vec::from_iter(region.iter().copied().filter(|index| host.statements_at(*index).any(is_own)));
+                let rest = Vec::from_iter(
+                    region.iter().copied().filter(|index| statements.first().is_some_and(|first| index >= first)),
+                );
+                host.add_region(&rest, Some(copy.die), Meaning::Copy, true);
+            } else {
+                host.add_region(&region, Some(copy.die), Meaning::Copy, self.is_optimised(&host));
             }
             host.sites[known..].iter_mut().for_each(|site| site.name = Some((*name).into()));
         }
@@ -99,15 +105,17 @@ impl Described<'_> {
             }
             for marker in markers {
                 let likeness = |number: &usize| {
-                    let first = &claimed.get(number)?[0];
+                    let first = claimed.get(number).map(|markers| &markers[0]);
+                    let is_like = |same: &dyn Fn(&Marker) -> bool| first.is_some_and(same);
+                    let has_same_call = is_like(&|first| first.previous == marker.previous);
                     // All statements of a function that a macro defines are where its name is.
-                    let is_of_macro = first.next == Some(at);
-                    let likeness = [
-                        first.next == marker.next,
-                        first.previous == marker.previous,
-                        instances[*number].contains(marker.row.point.addr),
-                    ];
-                    (likeness[1] || !is_of_macro).then_some(likeness)
+                    let is_of_macro = marker.previous == Some(at) || is_like(&|first| first.next == Some(at));
+                    let is_within = instances[*number].contains(marker.row.point.addr);
+                    (has_same_call || !is_of_macro).then_some([
+                        is_like(&|first| first.next == marker.next),
+                        has_same_call,
+                        is_within,
+                    ])
                 };
                 let likeliest = namesakes[at].iter().filter_map(|number| Some((likeness(number)?, *number))).max();
                 if let Some((_, number)) = likeliest {

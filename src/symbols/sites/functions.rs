@@ -7,7 +7,7 @@ use iced_x86::{FlowControl, OpKind};
 use rustc_hash::{FxHashMap, FxHashSet};
 use wildmatch::WildMatch;
 
-use super::{Meaning, Resolved, Site, Want};
+use super::{Meaning, OPTIMISED, Resolved, Site, Want};
 use crate::addr::VirtAddr;
 use crate::error::{Result, bail};
 use crate::symbols::dwarf::Inlined;
@@ -173,12 +173,12 @@ impl Program {
             doubts.extend(is_in_doubt.then(|| host.entry()));
         }
         let (name, places) = (printable(name), text::count((resolved.sites.len() - known) as u64, "place"));
-        if resolved.sites.len() > known {
-            let lack = if want.functions { "a call has an `enter` and can have no `return`, and " } else { "" };
-            resolved.notes.push(format!(
-                "`{name}` is inlined at {places}; there {lack}a call that the compiler has removed is not counted"
-            ));
+        if resolved.sites.len() > known && want.functions {
+            resolved
+                .notes
+                .push(format!("`{name}` is inlined at {places}, where a call has an `enter` but no `return`"));
         }
+        resolved.notes.extend((!copied.is_empty()).then(|| OPTIMISED.into()));
         resolved.notes.extend(self.listed(&doubts).map(|hosts| {
             format!("in {hosts}, the compiler has unrolled a loop or moved inlined code, so the count of `{name}` may not be the source's")
         }));

@@ -5,9 +5,9 @@ use std::path::Path;
 
 use super::host::Host;
 use super::paths::Index;
-use super::{Meaning, Resolved, Scope};
+use super::{Meaning, OPTIMISED, Resolved, Scope};
 use crate::addr::VirtAddr;
-use crate::error::{Result, bail};
+use crate::error::{Error, Result, bail};
 use crate::symbols::Program;
 use crate::symbols::activation::Described;
 use crate::symbols::dwarf::{Compiler, Coordinates, Instance, Row, tidy};
@@ -28,38 +28,17 @@ impl Line<'_> {
 impl Program {
     pub(super) fn line_sites(&self, path: &str, number: u64) -> Result<Resolved> {
         let line = Line { file: &tidy(Path::new(path)), number };
-        let (mut lines_with_code, mut hosts) = (BTreeSet::new(), BTreeMap::new());
-        for (file, dwarf) in self.files.iter().filter_map(|file| Some((file, file.dwarf()?))) {
-            let sequences = dwarf.sequences_from(line.file);
-            // The rows of a function that the linker dropped remain.
-            for rows in sequences.filter(|rows| file.unshifted(VirtAddr(rows[0].point.addr) + file.shift).is_some()) {
-                for function in rows.chunk_by(|a, b| {
-                    self.host_of(VirtAddr(a.point.addr) + file.shift)
-                        == self.host_of(VirtAddr(b.point.addr) + file.shift)
-                }) {
-                    let addr = VirtAddr(function[0].point.addr) + file.shift;
-                    let described = self.described(addr);
-                    // A line that only calls an inlined function may have no row of its own.
-                    let calls =
-                        described.iter().flat_map(|it| &it.body.instances).filter(|copy| !copy.ranges.is_empty());
-                    let statements = function.iter().filter(|row| row.is_statement).map(|row| &row.at);
-                    for at in statements
-                        .chain(calls.filter_map(|copy| copy.called_at.as_ref()))
-                        .filter(|at| at.line != 0 && at.file.ends_with(line.file))
-                    {
-                        lines_with_code.insert(u64::from(at.line));
-                        hosts.extend(line.has(at).then(|| {
-                            (
-                                described.as_ref().map_or(self.host_of(addr).unwrap_or(addr), Described::entry),
-                                (function, file.shift),
-                            )
-                        }));
-                    }
-                }
+        let mut hosts = BTreeMap::new();
+        self.for_each_statement(line.file, |at, addr, rows, shift| {
+            if line.has(at) {
+                let entry = self.described(addr).map(|function| function.entry());
+                hosts.insert(entry.or(self.containing(addr).map(|symbol| symbol.addr)).unwrap_or(addr), (rows, shift));
             }
+        });
+        if hosts.is_empty() {
+            return Err(self.explain_absence(path, &line));
         }
-        self.explain_absence(path, number, &lines_with_code)?;
-        let (mut resolved, mut doubts) = (Resolved::default(), Vec::new());
+        let (mut resolved, mut doubts, mut is_optimised) = (Resolved::default(), Vec::new(), false);
         for (entry, (rows, shift)) in hosts {
             let described = self.described(entry);
             let host = match &described {
@@ -73,6 +52,7 @@ impl Program {
             };
             match host {
                 Some(host) => {
+                    is_optimised |= described.is_some_and(|function| function.is_optimised(&host));
                     doubts.extend(host.is_in_doubt.then_some(entry));
                     resolved.sites.extend(host.sites);
                 }
@@ -87,33 +67,54 @@ impl Program {
         if resolved.sites.is_empty() {
             bail!("the code of line {number} of {path} can never run; choose another line");
         }
+        resolved.notes.extend(is_optimised.then(|| OPTIMISED.into()));
         resolved.notes.extend(self.listed(&doubts).map(|hosts| {
             format!("in {hosts}, the compiler has unrolled a loop or moved code, so the count of `{path}:{number}` may not be the source's")
         }));
         Ok(resolved)
     }
 
-    fn host_of(&self, addr: VirtAddr) -> Option<VirtAddr> {
-        self.containing(addr).map(|symbol| symbol.addr)
+    /// Visits the statements and inlined calls of the units that have code from `file`, each with its address, the rows
+    /// around it, and how far those lie below the code.
+    fn for_each_statement<'p>(&'p self, file: &Path, mut visit: impl FnMut(&Coordinates, VirtAddr, &'p [Row], u64)) {
+        for (elf, dwarf) in self.files.iter().filter_map(|elf| Some((elf, elf.dwarf()?))) {
+            let shifted = |addr| VirtAddr(addr) + elf.shift;
+            // The rows of a function that the linker dropped remain.
+            for rows in dwarf.sequences_from(file).filter(|rows| elf.unshifted(shifted(rows[0].point.addr)).is_some()) {
+                rows.iter()
+                    .filter(|row| row.is_statement)
+                    .for_each(|row| visit(&row.at, shifted(row.point.addr), rows, elf.shift));
+                // A line that only calls an inlined function may have no row of its own.
+                for body in
+                    dwarf.functions_from(rows[0].point.addr..=rows[rows.len() - 1].point.addr).map(|it| dwarf.body(it))
+                {
+                    let calls =
+                        body.instances.iter().filter_map(|copy| copy.called_at.as_ref().zip(copy.ranges.first()));
+                    calls.for_each(|(at, code)| visit(at, shifted(code.start), rows, elf.shift));
+                }
+            }
+        }
     }
 
-    fn explain_absence(&self, path: &str, line: u64, lines_with_code: &BTreeSet<u64>) -> Result<()> {
-        let Some(nearest) = lines_with_code.iter().min_by_key(|found| (found.abs_diff(line), **found < line)) else {
-            let paths =
-                Vec::from_iter(self.files.iter().filter_map(|file| file.dwarf()).flat_map(|dwarf| dwarf.paths()));
-            if paths.is_empty() {
-                let missing = self.missing_debug_info().unwrap_or("build it with -g, or write a symbol".into());
-                bail!("the image has no line numbers; {missing}");
-            }
-            let names = paths
-                .iter()
-                .filter_map(|path| Some(text::printable(&path.file_name()?.to_string_lossy()).into_owned()));
-            bail!("no code comes from a file `{path}`{}", text::suggestion(path, names));
-        };
-        if *nearest != line {
-            bail!("line {line} of {path} has no code; the nearest that has some is `{path}:{nearest}`");
+    fn explain_absence(&self, path: &str, line: &Line) -> Error {
+        let mut with_code = BTreeSet::new();
+        self.for_each_statement(line.file, |at, _, _, _| {
+            with_code.extend((at.line != 0 && at.file.ends_with(line.file)).then_some(u64::from(at.line)))
+        });
+        let number = line.number;
+        if let Some(nearest) = with_code.iter().min_by_key(|found| (found.abs_diff(number), **found < number)) {
+            return Error::new(format!(
+                "line {number} of {path} has no code; the nearest that has some is `{path}:{nearest}`"
+            ));
         }
-        Ok(())
+        let paths = Vec::from_iter(self.files.iter().filter_map(|file| file.dwarf()).flat_map(|dwarf| dwarf.paths()));
+        let names =
+            paths.iter().filter_map(|path| Some(text::printable(&path.file_name()?.to_string_lossy()).into_owned()));
+        Error::new(match self.missing_debug_info() {
+            Some(missing) => format!("no code is known to come from a file `{path}`; {missing}"),
+            None if paths.is_empty() => "the image has no line numbers; build it with -g, or write a symbol".into(),
+            None => format!("no code comes from a file `{path}`{}", text::suggestion(path, names)),
+        })
     }
 }
 
@@ -150,7 +151,7 @@ impl Described<'_> {
     }
 
     /// Of this function and those inlined into it, where the one is declared whose source has `at`.
-    fn written_in(&self, at: &Coordinates) -> Option<&Coordinates> {
+    pub(super) fn written_in(&self, at: &Coordinates) -> Option<&Coordinates> {
         let declared = self.body.instances.iter().filter_map(|instance| instance.declared_at.as_ref());
         declared.filter(|name| name.line <= at.line && name.file == at.file).max_by_key(|name| name.line)
     }

@@ -101,6 +101,8 @@ pub(crate) struct Want {
     pub anywhere: bool,
 }
 
+const OPTIMISED: &str = "in optimised code, a line or an inlined call is counted where the debug information puts it, \
+    and so not on a path from which the compiler has removed it";
 const LATER: &str = "if code arrives there later, set arm_at to a place that runs after it has";
 
 impl Program {

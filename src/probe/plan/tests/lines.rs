@@ -35,7 +35,10 @@ fn every_copy_of_a_line_counts() {
 fn locals_are_known_at_a_line() {
     for compiler in ["gcc -O0", "clang -O0", "gcc -O2", "gcc -O0 -gdwarf-2"] {
         let built = build(compiler, &[("guest.c", SOURCE)]);
-        built.expect(Probe::at("guest.c:8").capture(["sum", "n"]), &["sum=55,n=11"], &[]);
+        // GCC keeps no trace of this line on the path that is taken.
+        let hits: &[&str] = if compiler == "gcc -O2" { &[] } else { &["sum=55,n=11"] };
+        let notes = built.expect(Probe::at("guest.c:8").capture(["sum", "n"]), hits, &[]).notes;
+        assert_eq!(notes.contains("the compiler has removed it"), hits.is_empty());
         built.expect(Probe::at("guest.c:6").condition("i == 4").capture(["sum"]), &["sum=6"], &[]);
         let refusal = built.plan(Probe::at("guest.c:8").when(When::After).capture(["sum"])).err().unwrap().to_string();
         assert!(refusal.contains("only before"), "{refusal}");
