@@ -6,6 +6,7 @@ use super::Filter;
 use super::filter::Matcher;
 use super::names::Overloads;
 use super::nesting::Nesting;
+use super::render::table::STACK_CUT;
 use crate::addr::VirtAddr;
 use crate::error::Result;
 use crate::recording::{Catalog, Cursor, Phase, Place, Recording, Row, Selection, Site};
@@ -168,6 +169,9 @@ impl Tree<'_> {
         match stack.and_then(|id| self.catalog.stacks.get(&id)).filter(|stack| !stack.is_empty()) {
             None => frame = self.own_function(frame, row),
             Some(stack) => {
+                if row.stack_is_cut() {
+                    frame = self.child(frame, STACK_CUT);
+                }
                 for (addr, place) in stack.iter().rev() {
                     frame = self.function(frame, *addr, place.as_deref());
                     let inlined = place.iter().flat_map(|place| place.inlined.iter().rev());

@@ -29,6 +29,8 @@ pub(crate) enum Detail {
     /// The tracer's own nanoseconds within `Duration`.
     Overhead(u64),
     Stack(StackId),
+    /// Unwinding could not go on, although the stack has more frames.
+    StackCut,
     Range(String),
     Correlation(u64),
     Error(String),
@@ -76,6 +78,10 @@ impl Row {
         correlation -> u64: Detail::Correlation(id) => *id;
         error -> &str: Detail::Error(message) => message.as_str();
         task -> &Task: Detail::Task(task) => task;
+    }
+
+    pub fn stack_is_cut(&self) -> bool {
+        self.details.iter().any(|detail| matches!(detail, Detail::StackCut))
     }
 
     /// About how many bytes the row takes in memory.

@@ -37,6 +37,7 @@ const RANGE: u64 = 11;
 const ERROR: u64 = 12;
 const TASK: u64 = 13;
 const COMM: u64 = 14;
+const STACK_CUT: u64 = 15;
 
 /// What a segment holds. The pairs are least and greatest.
 #[derive(Debug, Clone, Encode, Decode)]
@@ -181,6 +182,7 @@ impl Encoder {
                 Detail::Duration(ns) => number(out, NUMBER_DETAIL, DURATION, ns),
                 Detail::Overhead(ns) => number(out, NUMBER_DETAIL, OVERHEAD, ns),
                 Detail::Stack(stack) => number(out, NUMBER_DETAIL, STACK, stack.0.into()),
+                Detail::StackCut => number(out, NUMBER_DETAIL, STACK_CUT, 0),
                 Detail::Correlation(id) => number(out, NUMBER_DETAIL, CORRELATION, id),
                 Detail::Task(ref task) => {
                     number(out, NUMBER_DETAIL, TASK, u64::from(task.pid) << 32 | u64::from(task.tid));
@@ -285,6 +287,7 @@ fn decode_part(input: &mut &[u8], previous: &mut Previous, row: &mut Row) -> Opt
         (NUMBER_DETAIL, DURATION) => row.details.push(Detail::Duration(number)),
         (NUMBER_DETAIL, OVERHEAD) => row.details.push(Detail::Overhead(number)),
         (NUMBER_DETAIL, STACK) => row.details.push(Detail::Stack(StackId(small()?))),
+        (NUMBER_DETAIL, STACK_CUT) => row.details.push(Detail::StackCut),
         (NUMBER_DETAIL, CORRELATION) => row.details.push(Detail::Correlation(number)),
         (NUMBER_DETAIL, TASK) => {
             row.details.push(Detail::Task(Task { pid: (number >> 32) as u32, tid: number as u32, comm: String::new() }))

@@ -217,6 +217,11 @@ impl Record {
         frames.flat_map(|(addr, place)| StackFrame::expand(*addr, place.as_deref()))
     }
 
+    /// Whether the [`stack`](Self::stack) lacks its outer frames, because unwinding could not go on.
+    pub fn stack_is_cut(&self) -> bool {
+        self.row.stack_is_cut()
+    }
+
     /// The task that the vCPU ran, in a Linux guest.
     pub fn task(&self) -> Option<&Task> {
         self.row.task()

@@ -48,6 +48,7 @@ impl Serialize for Line<'_> {
         optional(&mut map, "never_returned", record.never_returned().then_some(true))?;
         let stack: Vec<Frame> = record.stack().map(Into::into).collect();
         optional(&mut map, "stack", Some(stack).filter(|stack| !stack.is_empty()))?;
+        optional(&mut map, "stack_cut", record.stack_is_cut().then_some(true))?;
         optional(&mut map, "range", record.range())?;
         optional(&mut map, "correlation", record.correlation().map(Value::Unsigned).map(Shown))?;
         optional(&mut map, "error", record.error())?;

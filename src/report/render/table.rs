@@ -20,6 +20,9 @@ const VALUES_ROOM: usize = 18;
 /// The indent of what does not fit beside its record.
 const OVERFLOW_INDENT: usize = 8;
 
+/// What stands for the outer frames that a cut stack lacks.
+pub(in crate::report) const STACK_CUT: &str = "(stack cut)";
+
 struct Line {
     cells: [String; 6],
     values: Vec<String>,
@@ -129,6 +132,7 @@ impl Line {
             record.correlation().map(|id| format!("(correlation {id:#x})")),
             record.error().map(|message| format!("(error {message:?})")),
         ];
+        let frames = record.stack().map(|it| format!("at {}", frame(it)));
         Self {
             cells: [
                 record.seq().to_string(),
@@ -139,7 +143,7 @@ impl Line {
                 position(record),
             ],
             values: task.into_iter().chain(values(record)).chain(remarks.into_iter().flatten()).collect(),
-            stack: record.stack().map(|it| format!("at {}", frame(it))).collect(),
+            stack: frames.chain(record.stack_is_cut().then(|| STACK_CUT.into())).collect(),
         }
     }
 

@@ -169,7 +169,8 @@ impl Page {
         ];
         let fields =
             Vec::from_iter(fields.into_iter().filter_map(|(name, it)| Some([name, &it?].map(|it| texts.add(it)))));
-        let stack = record.stack().map(|frame| texts.add(&table::frame(frame))).collect();
+        let stack = record.stack().map(table::frame).chain(record.stack_is_cut().then(|| table::STACK_CUT.into()));
+        let stack = stack.map(|line| texts.add(&line)).collect();
         Row(record.seq(), record.time_ns(), record.vcpu(), site, values, fields, stack)
     }
 
