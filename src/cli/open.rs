@@ -17,6 +17,7 @@ pub(super) fn for_filter(path: &Path, filter: &Filter) -> Result<Recording> {
     let mut recording = Recording::open_as(path, false, &|summary| filter.may_reach(summary))?;
     print::warnings(&recording);
     recording.progress = progress::show;
+    recording.on_caveat = |caveat| print::say(&format!("warning: {caveat}"));
     Ok(recording)
 }
 
@@ -39,6 +40,7 @@ pub(super) fn for_calls(path: &Path) -> Result<Recording> {
 
 fn replayed(recording: Recording) -> Result<Recording> {
     let mut records = recording.branch_trace()?.to_records()?;
-    (records.name, records.progress) = (recording.name, recording.progress);
+    (records.name, records.progress, records.on_caveat) = (recording.name, recording.progress, recording.on_caveat);
+    records.notes().iter().for_each(|note| records.add_caveat(note));
     Ok(records)
 }

@@ -10,7 +10,7 @@ pub(crate) use format::catalog::{Catalog, Site};
 pub use format::model::{Crash, End, EndReason, ImageInfo, Phase};
 pub(crate) use format::model::{
     FieldId, FunctionGraph, GraphBlock, GraphInstruction, Header, Inlined, ModuleId, Place, PlaceId, ProbeId,
-    ProbeInfo, SiteId,
+    ProbeInfo, SiteId, StopCause,
 };
 pub(crate) use format::row::{Detail, Entry, Row, Unrecorded};
 pub(crate) use format::segment::Summary;

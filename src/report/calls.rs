@@ -8,7 +8,7 @@ use wildmatch::WildMatch;
 use super::Filter;
 use super::filter::Matcher;
 use super::names::is_named;
-use super::nesting::MAX_OPEN;
+use super::open_calls::OpenCalls;
 use super::owner::Owner;
 use super::render::{columns, table};
 use crate::error::{Result, bail};
@@ -81,22 +81,27 @@ impl CallTree {
                     trees.entry(Owner::of(&record)).or_insert_with(|| Tree { width: self.width, ..Tree::default() });
                 let length = tree.text.len();
                 tree.task = record.task().cloned();
-                let outer = record.parent().and_then(|parent| tree.open.get(&parent)).copied().unwrap_or_default();
+                // A call without an id has no parent either, and goes within the call that was last seen running.
+                let parent = if record.id().is_some() { record.parent() } else { tree.running };
+                let outer = parent.and_then(|parent| tree.open.get(parent)).copied().unwrap_or_default();
                 let is_inside = outer.is_inside || is_root(&table::function(&record));
                 let level = outer.level + u32::from(outer.is_shown);
                 let is_shown =
                     is_inside && self.depth.is_none_or(|depth| level < depth) && matcher.includes(entry, site);
-                let call = Call { level, is_inside, is_shown, enters: 1, is_closed: false };
+                let enters = (!record.tracing_stopped()).into();
+                let call = Call { level, is_inside, is_shown, enters, is_closed: false };
                 if site.phase == Phase::Enter {
                     if !is_shown && entry.row.weight() <= MAX_HIDDEN_BYTES {
                         tree.hide(&record);
                     }
-                    tree.enter(record, call)?
+                    tree.running = record.id().or(parent);
+                    tree.enter(record, call, recording)?
                 } else {
+                    tree.running = parent;
                     tree.leave(&record, call)?
                 }
                 waiting += tree.text.len() - length;
-                if waiting > MAX_WAITING || tree.task.is_none() && vcpus != u64::MAX {
+                if waiting > MAX_WAITING || tree.task.is_none() && vcpus >> 63 == 0 {
                     waiting = 0;
                     write_trees(&mut trees, &mut last_written, out)?;
                 }
@@ -121,7 +126,7 @@ fn write_trees(trees: &mut BTreeMap<Owner, Tree>, last_written: &mut Option<Owne
     Ok(())
 }
 
-/// The enters and returns of some vCPUs, a bit for each.
+/// The enters and returns of some vCPUs: bit `min(vcpu, 63)` for each.
 struct CallsOn(u64);
 
 impl Selection for CallsOn {
@@ -130,8 +135,7 @@ impl Selection for CallsOn {
     }
 
     fn includes(&self, entry: &Entry, site: &Site) -> bool {
-        self.0.checked_shr(entry.row.vcpu).is_some_and(|bits| bits & 1 == 1)
-            && matches!(site.phase, Phase::Enter | Phase::Return)
+        self.0 >> entry.row.vcpu.min(63) & 1 == 1 && matches!(site.phase, Phase::Enter | Phase::Return)
     }
 }
 
@@ -153,7 +157,8 @@ struct Tree {
     text: Vec<u8>,
     /// As its last record has it.
     task: Option<Task>,
-    open: BTreeMap<u64, Call>,
+    open: OpenCalls<Call>,
+    running: Option<u64>,
     hidden: BTreeMap<u64, Record>,
     /// The last enter, held back in case its return can share the line.
     pending: Option<(Record, u32)>,
@@ -169,19 +174,26 @@ impl Tree {
         }
     }
 
-    fn enter(&mut self, record: Record, mut call: Call) -> Result<()> {
-        // Without an id, it is a mark of coverage that no return will follow.
-        let Some(id) = record.id() else { return Ok(()) };
-        if let Some(known) = self.open.get_mut(&id) {
-            known.enters = known.enters.saturating_add(1);
-            if known.is_shown {
-                return Ok(());
+    fn enter(&mut self, record: Record, call: Call, recording: &Recording) -> Result<()> {
+        let stays_open = record.why_no_return().is_some();
+        match record.id().map(|id| (id, self.open.get_mut(id))) {
+            // It is a mark of coverage.
+            None if !stays_open => return Ok(()),
+            None => {}
+            Some((id, None)) => self.open.insert(id, call, stays_open, recording),
+            Some((_, Some(known))) => {
+                known.enters = known.enters.saturating_add(call.enters);
+                if known.is_shown {
+                    // The tree goes by a probe that sees the return, if there is one.
+                    let stopped =
+                        self.pending.as_mut().filter(|(it, _)| it.id() == record.id() && it.tracing_stopped());
+                    if let Some((enter, _)) = stopped.filter(|_| call.is_shown && !stays_open) {
+                        *enter = record;
+                    }
+                    return Ok(());
+                }
+                *known = Call { enters: known.enters, ..call };
             }
-            call.enters = known.enters;
-        }
-        self.open.insert(id, call);
-        if self.open.len() > MAX_OPEN {
-            self.open.pop_first();
         }
         if call.is_shown {
             self.write_pending()?;
@@ -193,11 +205,13 @@ impl Tree {
 
     /// `alone` is how the return would be shown without its enter.
     fn leave(&mut self, record: &Record, alone: Call) -> Result<()> {
-        let entered = record.id().and_then(|id| self.open.remove(&id));
+        let entered = record.id().and_then(|id| self.open.get(id)).copied();
         let hidden = record.id().and_then(|id| self.hidden.remove(&id));
         if let Some((id, call)) = record.id().zip(entered) {
-            self.open
-                .extend((call.enters > 1).then_some((id, Call { enters: call.enters - 1, is_closed: true, ..call })));
+            match self.open.get_mut(id) {
+                Some(open) if call.enters > 1 => *open = Call { enters: call.enters - 1, is_closed: true, ..call },
+                _ => _ = self.open.remove(id),
+            }
             if call.is_closed && call.is_shown {
                 return Ok(());
             }
@@ -224,8 +238,8 @@ impl Tree {
 
     fn write_pending(&mut self) -> Result<()> {
         let Some((enter, level)) = self.pending.take() else { return Ok(()) };
-        let ending = if enter.never_returned() { "  (never returned)" } else { " {" };
-        self.line(None, level, &(invocation(&enter) + ending))
+        let ending = enter.why_no_return().map_or(" {".into(), |why| format!("  ({why})"));
+        self.line(None, level, &(invocation(&enter) + &ending))
     }
 
     fn line(&mut self, duration_ns: Option<u64>, level: u32, text: &str) -> Result<()> {

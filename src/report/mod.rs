@@ -9,6 +9,7 @@ mod hits;
 pub(crate) mod info;
 mod names;
 mod nesting;
+mod open_calls;
 mod owner;
 mod profile;
 pub(crate) mod render;

@@ -108,8 +108,11 @@ impl Overloads {
 
     /// The same for the function around `place`.
     pub fn around<'a>(&'a self, place: &'a Place) -> &'a str {
-        let offset = place.symbol.strip_prefix(&place.function).and_then(|rest| rest.strip_prefix("+0x"));
-        let offset = offset.and_then(|digits| u64::from_str_radix(digits, 16).ok()).unwrap_or(0);
-        self.at(place.addr.back(offset), &place.function)
+        // The symbol of an inlined copy is its host's.
+        let offset = place.symbol.strip_prefix(&place.function).and_then(|rest| match rest {
+            "" => Some(0),
+            _ => u64::from_str_radix(rest.strip_prefix("+0x")?, 16).ok(),
+        });
+        offset.map_or(&place.function, |offset| self.at(place.addr.back(offset), &place.function))
     }
 }

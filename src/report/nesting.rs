@@ -1,23 +1,19 @@
 //! Following calls from their enters to their returns, to find each one's self time.
 
-use std::collections::BTreeMap;
-
-use crate::recording::{Catalog, Phase, Row, Site};
-
-/// Past this many open calls the oldest is forgotten, since a guest can leave any number open.
-pub(super) const MAX_OPEN: usize = 1 << 18;
+use super::open_calls::OpenCalls;
+use crate::recording::{Phase, Recording, Row, Site};
 
 /// The open calls by id, each with a label that its reader gives it.
 pub(super) struct Nesting<'a, Label> {
-    catalog: &'a Catalog,
-    open: BTreeMap<u64, Call<Label>>,
+    recording: &'a Recording,
+    open: OpenCalls<Call<Label>>,
 }
 
 #[derive(Clone, Copy)]
 struct Call<Label> {
     /// `None` while only its callees have been seen.
     label: Option<Label>,
-    /// Each probe on a function records its calls under one id, and the last return ends it.
+    /// Each probe on a function records its calls under one id, and the last return ends it. Stopped ones give none.
     enters: u32,
     /// The nearest call around this one that will return, and whose self time leaves this one out.
     payer: Option<u64>,
@@ -41,8 +37,8 @@ impl<Label> Call<Label> {
 }
 
 impl<'a, Label: Copy> Nesting<'a, Label> {
-    pub fn new(catalog: &'a Catalog) -> Self {
-        Self { catalog, open: BTreeMap::new() }
+    pub fn new(recording: &'a Recording) -> Self {
+        Self { recording, open: OpenCalls::default() }
     }
 
     /// Takes in any record, since calls that do not pass still surround others and take their time. `None` unless it is
@@ -55,27 +51,36 @@ impl<'a, Label: Copy> Nesting<'a, Label> {
         label: impl FnOnce(Option<Label>) -> Label,
     ) -> Option<Progress<Label>> {
         let id = row.id().filter(|_| matches!(site.phase, Phase::Enter | Phase::Return))?;
-        let mut call = self.open.remove(&id).unwrap_or(Call::UNSEEN);
+        let mut call = self.open.remove(id).unwrap_or(Call::UNSEEN);
         let label = *call.label.get_or_insert_with(|| {
-            let parent = row.parent().and_then(|id| self.open.get(&id)).copied().unwrap_or(Call::UNSEEN);
+            let parent = row.parent().and_then(|id| self.open.get(id)).copied().unwrap_or(Call::UNSEEN);
             call.payer = if parent.never_returns { parent.payer } else { row.parent() };
-            call.never_returns = self.catalog.never_returned(row, site);
             label(parent.label)
         });
         let mut progress = Progress { label, is_first_to_pass: passes && !call.passes, times_ns: None };
         call.passes |= passes;
-        call.enters = call.enters.saturating_add_signed(if site.phase == Phase::Enter { 1 } else { -1 });
-        if call.enters > 0 {
-            self.open.insert(id, call);
+        if site.phase == Phase::Enter {
+            // Of several probes, one that sees the return is enough.
+            call.never_returns =
+                (call.enters == 0 || call.never_returns) && self.recording.catalog.stays_open(row, site);
+        }
+        call.enters = match site.phase {
+            Phase::Enter => call.enters.saturating_add((!self.recording.catalog.tracing_stopped(row, site)).into()),
+            _ => call.enters.saturating_sub(1),
+        };
+        if call.enters > 0 || site.phase == Phase::Enter {
+            self.open.insert(id, call, call.never_returns, self.recording);
         } else if let Some(ns) = row.duration_ns() {
-            if let Some(payer) = call.payer.map(|id| self.open.entry(id).or_insert(Call::UNSEEN)) {
-                payer.children_ns = payer.children_ns.saturating_add(ns);
-            }
+            call.payer.inspect(|payer| self.charge(*payer, ns));
             progress.times_ns = call.passes.then_some((ns, ns.saturating_sub(call.children_ns)));
         }
-        if self.open.len() > MAX_OPEN {
-            self.open.pop_first();
-        }
         Some(progress)
+    }
+
+    fn charge(&mut self, payer: u64, ns: u64) {
+        match self.open.get_mut(payer) {
+            Some(call) => call.children_ns = call.children_ns.saturating_add(ns),
+            None => self.open.insert(payer, Call { children_ns: ns, ..Call::UNSEEN }, false, self.recording),
+        }
     }
 }

@@ -84,10 +84,10 @@ impl Recording {
         let overloads = Overloads::new(catalog);
         let profile = Profile { weight, frames: vec![Frame::default()], names: vec!["all".into()], records: 0 };
         let (names, children) = Default::default();
-        let mut tree = Tree { catalog, overloads: &overloads, profile, names, children };
+        let mut tree = Tree { recording: self, catalog, overloads: &overloads, profile, names, children };
         let mut cursor = Cursor::new(self);
         if weight == Weight::Calls {
-            let mut nesting = Nesting::new(catalog);
+            let mut nesting = Nesting::new(self);
             while let Some((entry, site)) = cursor.next(&())? {
                 tree.call(&mut nesting, &entry.row, site, matcher.includes(entry, site));
             }
@@ -113,6 +113,7 @@ impl Recording {
 }
 
 struct Tree<'a> {
+    recording: &'a Recording,
     catalog: &'a Catalog,
     overloads: &'a Overloads,
     profile: Profile,
@@ -127,7 +128,11 @@ impl Tree<'_> {
         let (known, depth) = (self.names.get(name).copied(), frames[parent].depth + 1);
         if let Some(child) = known.and_then(|name| self.children.get(&(parent, name))) {
             return *child;
-        } else if depth > MAX_DEPTH || frames.len() >= MAX_FRAMES {
+        } else if depth > MAX_DEPTH {
+            self.recording.add_caveat("in the flame graph, frames deeper than 1,000 count as their callers");
+            return parent;
+        } else if frames.len() >= MAX_FRAMES {
+            self.recording.add_caveat("in the flame graph, paths after the first 1,048,576 count as their callers");
             return parent;
         }
         let name = known.unwrap_or_else(|| {
@@ -188,7 +193,15 @@ impl Tree<'_> {
             let outer = parent.unwrap_or_else(|| self.base(row));
             self.own_function(outer, row)
         };
-        let Some(call) = nesting.take(row, site, passes, frame) else { return };
+        let call = nesting.take(row, site, passes, frame);
+        if passes && self.catalog.is_unpaired_call(row, site) {
+            self.recording.add_caveat(
+                "the flame graph of time lacks inlined calls, which have no duration; that of hits has them",
+            );
+        } else if passes && self.catalog.tracing_stopped(row, site) {
+            self.recording.add_caveat("the flame graph of time lacks the self time of calls in which tracing stopped");
+        }
+        let Some(call) = call else { return };
         self.profile.records += u64::from(passes);
         self.add(call.label, call.times_ns.map_or(0, |(_, self_ns)| self_ns));
     }

@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 
 use super::Filter;
 use super::filter::Matcher;
-use super::nesting::MAX_OPEN;
+use super::open_calls::MAX_OPEN;
 use super::owner::Owner;
 use super::render::table;
 use crate::error::Result;
@@ -17,7 +17,7 @@ use crate::recording::{Cursor, Phase, Record, Recording, Selection};
 use crate::value::Value;
 
 /// The bytes that the records of open spans may take. Past that, the oldest becomes a moment.
-const MAX_OPEN_BYTES: usize = 64 << 20;
+const MAX_OPEN_BYTES: usize = 512 << 20;
 
 /// A span or a moment. Records that share a time are spread a nanosecond apart, so that their order shows.
 pub(super) struct Piece<'a> {
@@ -38,6 +38,12 @@ impl Piece<'_> {
         self.end_ns.is_some() && self.last.is_none() && self.first.phase() != Phase::Return
     }
 
+    /// Why it is a call or a range without a duration.
+    pub fn remark(&self) -> Option<&'static str> {
+        let is_whole_call = self.is_unfinished() || self.first.id().is_none();
+        self.first.why_no_return().filter(|_| is_whole_call).or(self.is_unfinished().then_some("never ended"))
+    }
+
     /// A marker's text, a call's function, or else the probe.
     pub fn name(&self) -> String {
         let record = self.first;
@@ -53,7 +59,8 @@ impl Piece<'_> {
 pub(super) fn walk(recording: &Recording, filter: &Filter, emit: impl FnMut(Piece<'_>) -> Result<()>) -> Result<u64> {
     let (matcher, mut cursor) = (Matcher::new(recording, filter)?, Cursor::new(recording));
     let (open, calls, returned, ranges, tracks) = Default::default();
-    let (mut walk, mut count) = (Walk { emit, now: 0, open, open_bytes: 0, calls, returned, ranges, tracks }, 0);
+    let (mut walk, mut count) =
+        (Walk { recording, emit, now: 0, open, open_bytes: 0, calls, returned, ranges, tracks }, 0);
     while let Some((entry, site)) = cursor.next(&())? {
         walk.now = entry.time_ns.max(walk.now.saturating_add(1));
         let passes = matcher.includes(entry, site);
@@ -94,7 +101,8 @@ impl Track {
 }
 
 /// An open span goes by the seq of its first record.
-struct Walk<F> {
+struct Walk<'a, F> {
+    recording: &'a Recording,
     emit: F,
     now: u64,
     open: BTreeMap<u64, Held>,
@@ -108,15 +116,20 @@ struct Walk<F> {
     tracks: FxHashMap<Owner, Track>,
 }
 
-impl<F: FnMut(Piece<'_>) -> Result<()>> Walk<F> {
+impl<F: FnMut(Piece<'_>) -> Result<()>> Walk<'_, F> {
     fn take(&mut self, held: Held) -> Result<()> {
         let record = &held.record;
         let is = |operation: &str| matches!(record.value("op"), Some(Value::Text(text)) if text == operation);
-        // Several probes may record one call. The first makes the span.
+        // Several probes may record one call. The first makes the span, unless only a later one sees the return.
         let call = record.id().and_then(|id| self.calls.get(&id)).and_then(|seq| self.open.get(seq));
         match (record.phase(), record.id(), call) {
             (Phase::Enter, Some(id), None) => {
                 self.end_abandoned(Owner::of(record), record.parent())?;
+                self.calls.insert(id, record.seq());
+                self.begin(held)
+            }
+            (Phase::Enter, Some(id), Some(first)) if first.record.tracing_stopped() && !record.tracing_stopped() => {
+                self.remove(first.record.seq()).map_or(Ok(()), |first| self.moment(&first))?;
                 self.calls.insert(id, record.seq());
                 self.begin(held)
             }
@@ -149,6 +162,9 @@ impl<F: FnMut(Piece<'_>) -> Result<()>> Walk<F> {
         self.open.insert(held.record.seq(), held);
         while self.open.len() > MAX_OPEN || self.open_bytes > MAX_OPEN_BYTES {
             let Some(oldest) = self.open.keys().next().copied().and_then(|seq| self.remove(seq)) else { break };
+            self.recording.add_caveat(
+                "more than 1,048,576 calls and ranges, or 512 MiB of them, were open at once, so the timeline has the oldest as instants",
+            );
             self.moment(&oldest)?;
         }
         Ok(())
@@ -163,10 +179,13 @@ impl<F: FnMut(Piece<'_>) -> Result<()>> Walk<F> {
         Some(held)
     }
 
-    /// Ends the calls that never return, now that execution is back in the call `within`, or outside all.
+    /// Ends the calls that have no return, now that execution is back in the call `within`, or outside all.
     fn end_abandoned(&mut self, owner: Owner, within: Option<u64>) -> Result<()> {
         while let Some(&seq) = self.tracks.get(&owner).and_then(|track| track.open.last())
-            && self.open.get(&seq).is_some_and(|held| held.record.never_returned() && held.record.id() != within)
+            && self
+                .open
+                .get(&seq)
+                .is_some_and(|held| held.record.why_no_return().is_some() && held.record.id() != within)
         {
             self.close(seq, None)?;
         }

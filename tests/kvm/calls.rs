@@ -17,6 +17,7 @@ pub fn tests() -> Vec<Trial> {
         an_interrupt_nests_its_calls,
         a_tail_call_nests_across_probes,
         a_condition_keeps_pairs_whole,
+        max_hits_stops_tracing_within_calls,
         two_probes_on_a_function_count_its_calls_once,
         parameters_after_the_first_instruction_are_those_of_the_entry,
         arguments_and_results_have_their_types["typed_arguments-O0", "typed_arguments-O2"],
@@ -105,6 +106,14 @@ fn deep_recursion_pairs_every_call(ring: Ring) {
         outline(&run),
         Vec::from_iter((0..=deepest).map(|depth| format!("{depth} recurse {:#x}", deepest - depth)))
     );
+}
+
+fn max_hits_stops_tracing_within_calls() {
+    let run = awkward("r", Ring3, &["recurse"]).config("[trace]\nmax_hits = 3").passes();
+    let marks = run.json(&[]).into_iter().map(|record| json!([record["tracing_stopped"], record["never_returned"]]));
+    assert_eq!(Vec::from_iter(marks), vec![json!([true, null]); 3]);
+    assert_eq!([&run.info["probes"][0]["reached_max_hits"], &run.info["probes"][0]["was_disabled"]], [true, false]);
+    assert_contains(&run.stderr, &["stopped by max_hits"]);
 }
 
 fn tail_calls_return_together_and_a_loop_at_the_entry_is_one_call(ring: Ring) {

@@ -155,6 +155,7 @@ fn one_of_two_modules_on_an_address_can_be_disabled() {
         wait_until("more records", || tracer.snapshot().unwrap().record_count() > 2 * at_disable + 10);
     });
     assert_eq!(["kept", "disabled"].map(|probe| recording.account(probe).unwrap().hits), [console.total(), at_disable]);
+    assert_eq!(["kept", "disabled"].map(|probe| recording.account(probe).unwrap().was_disabled), [false, true]);
 }
 
 fn a_module_that_fails_to_enable_leaves_nothing_armed() {

@@ -69,11 +69,22 @@ struct Shard {
 
 pub(super) struct OpenCalls(Vec<Mutex<Shard>>);
 
-fn mark_never_returned(recorder: &Recorder, calls: impl IntoIterator<Item = Call>) {
-    calls
-        .into_iter()
-        .filter_map(|call| call.recorded)
-        .for_each(|recorded| recorder.never_returned(recorded.nesting.own.id));
+impl Recorded {
+    /// Marks the call, which came in by `entry`, as one that gets no return record.
+    pub fn give_up(&self, recorder: &Recorder, entry: &Hook) {
+        let (module, id) = (&entry.probe.module, self.nesting.own.id);
+        if module.is_enabled() && !module.is_exhausted() {
+            recorder.never_returned(id)
+        } else {
+            recorder.tracing_stopped(module.id, id)
+        }
+    }
+}
+
+fn give_up(recorder: &Recorder, calls: impl IntoIterator<Item = Call>) {
+    for call in calls {
+        call.recorded.inspect(|recorded| recorded.give_up(recorder, &call.entry));
+    }
 }
 
 impl OpenCalls {
@@ -102,7 +113,7 @@ impl OpenCalls {
         let jump = slot.jump.take().filter(|_| slot.calls.iter().take(1).all(|call| call.caller == caller));
         if jump.is_none() || slot.calls.is_empty() {
             drop(shard);
-            mark_never_returned(recorder, self.leave(key));
+            give_up(recorder, self.leave(key));
         }
         jump
     }
@@ -111,7 +122,7 @@ impl OpenCalls {
     pub fn enter(&self, recorder: &Recorder, key: SlotKey, call: Call) -> bool {
         let mut shard = self.shard(key);
         if shard.calls >= MAX_PER_SHARD {
-            mark_never_returned(recorder, [call]);
+            give_up(recorder, [call]);
             return false;
         }
         shard.calls += 1;
@@ -133,7 +144,7 @@ impl OpenCalls {
             let shard = &mut *lock(shard);
             for (_, slot) in shard.slots.extract_if(|_, slot| slot.calls.first().is_some_and(&chosen)) {
                 shard.calls -= slot.calls.len();
-                mark_never_returned(recorder, slot.calls);
+                give_up(recorder, slot.calls);
             }
         }
     }

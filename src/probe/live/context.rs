@@ -31,11 +31,11 @@ impl Context {
 pub(super) struct Pushed<T>(VecDeque<T>);
 
 impl<T> Pushed<T> {
-    pub fn push(&mut self, item: T) {
-        if self.0.len() == MAX_NESTING {
-            self.0.pop_front();
-        }
+    /// Gives the entry that is lost by it.
+    pub fn push(&mut self, item: T) -> Option<T> {
+        let lost = if self.0.len() == MAX_NESTING { self.0.pop_front() } else { None };
         self.0.push_back(item);
+        lost
     }
 
     pub fn pop(&mut self) -> Option<T> {

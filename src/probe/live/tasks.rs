@@ -41,6 +41,9 @@ impl Firing<'_> {
             let chain = std::mem::replace(&mut self.chain, parked.remove(&next.identity).unwrap_or_default());
             if parked.len() >= MAX_PARKED {
                 parked.clear();
+                self.engine.recorder.note(format!(
+                    "{MAX_PARKED} tasks were waiting within traced calls, so their next calls lack a parent"
+                ));
             }
             parked.extend((!chain.is_empty()).then_some((previous, chain)));
         }

@@ -37,6 +37,9 @@ pub(crate) enum Item {
     /// The names that the linker has for C++ and Rust symbols.
     Mangled(Vec<(String, VirtAddr)>),
     Branches(Fact),
+    /// The call with this id was open when this module stopped.
+    TracingStopped(ModuleId, u64),
+    Stopped(ModuleId, StopCause),
 }
 
 #[derive(Debug, Clone, Encode, Decode)]
@@ -118,6 +121,8 @@ pub(crate) struct Catalog {
     pub images: Vec<ImageInfo>,
     pub graphs: BTreeMap<VirtAddr, FunctionGraph>,
     pub never_returned: FxHashSet<u64>,
+    pub tracing_stopped: FxHashMap<u64, Vec<ModuleId>>,
+    pub stops: FxHashSet<(ModuleId, StopCause)>,
     pub notes: Vec<String>,
     pub cleared: FxHashMap<ModuleId, u64>,
     pub totals: FxHashMap<SiteId, Totals>,
@@ -158,6 +163,8 @@ impl Catalog {
             Item::Image(image) => self.images.push(image),
             Item::Graph(graph) => _ = self.graphs.insert(graph.entry, graph),
             Item::NeverReturned(id) => _ = self.never_returned.insert(id),
+            Item::TracingStopped(module, id) => self.tracing_stopped.entry(id).or_default().push(module),
+            Item::Stopped(module, cause) => _ = self.stops.insert((module, cause)),
             Item::Note(note) => self.notes.push(note),
             Item::Cleared(module, seq) => _ = self.cleared.insert(module, seq),
             Item::Totals(site, totals) => _ = self.totals.insert(site, totals),
@@ -197,5 +204,21 @@ impl Catalog {
     pub fn never_returned(&self, row: &Row, site: &Site) -> bool {
         matches!(site.phase, Phase::Enter | Phase::Before)
             && row.id().is_some_and(|id| self.never_returned.contains(&id))
+    }
+
+    /// Whether `row` opens a call whose return was no longer watched for. Another module may have seen it.
+    pub fn tracing_stopped(&self, row: &Row, site: &Site) -> bool {
+        let modules = || self.tracing_stopped.get(&row.id()?);
+        site.phase == Phase::Enter && modules().is_some_and(|modules| modules.contains(&self.probe_of(site).module_id))
+    }
+
+    /// Whether `row` opens a pair whose second record is known not to come.
+    pub fn stays_open(&self, row: &Row, site: &Site) -> bool {
+        self.never_returned(row, site) || self.tracing_stopped(row, site)
+    }
+
+    /// Whether `row` is all that there is of a call, as of one to an inlined copy. The like of `blocks` marks coverage.
+    pub fn is_unpaired_call(&self, row: &Row, site: &Site) -> bool {
+        site.phase == Phase::Enter && row.id().is_none() && self.probe_of(site).when != "blocks"
     }
 }

@@ -65,6 +65,13 @@ pub(crate) struct ProbeInfo {
     pub mechanism: String,
 }
 
+/// Why a module that was enabled stopped tracing.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Encode, Decode)]
+pub(crate) enum StopCause {
+    MaxHits,
+    Disabled,
+}
+
 /// What the symbols say about an address.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Encode, Decode)]
 pub(crate) struct Place {

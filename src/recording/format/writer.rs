@@ -15,6 +15,12 @@ use super::slim::Slim;
 const FRAME_TARGET: usize = 512 << 10;
 /// An item past this size could exceed the reader's limits.
 const MAX_ITEM: usize = 24 << 20;
+const MAX_ITEM_RATIO: u64 = 64;
+
+/// How many bytes of items a file of this length may hold. One that is built to fill a reader's memory holds more.
+pub(in crate::recording) fn item_budget(length: u64) -> u64 {
+    length.saturating_mul(MAX_ITEM_RATIO).saturating_add(32 << 20)
+}
 
 pub(crate) struct Writer<W> {
     pub out: W,
@@ -22,13 +28,22 @@ pub(crate) struct Writer<W> {
     pub length: u64,
     item_frames: u64,
     items: Vec<u8>,
+    /// The size of all items so far, expanded.
+    item_bytes: u64,
     rows: Encoder,
 }
 
 impl<W: Write> Writer<W> {
     pub fn new(mut out: W) -> io::Result<Self> {
         out.write_all(&frame::preamble(frame::VERSION))?;
-        Ok(Self { out, length: frame::PREAMBLE_SIZE, item_frames: 0, items: Vec::new(), rows: Encoder::default() })
+        Ok(Self {
+            out,
+            length: frame::PREAMBLE_SIZE,
+            item_frames: 0,
+            items: Vec::new(),
+            item_bytes: 0,
+            rows: Encoder::default(),
+        })
     }
 
     pub fn item(&mut self, item: &Item) -> io::Result<()> {
@@ -75,7 +90,11 @@ impl<W: Write> Writer<W> {
     /// Writes the frame twice, since every later row may depend on it.
     fn flush_items(&mut self) -> io::Result<()> {
         if !self.items.is_empty() {
-            let (number, body) = (codec::encode(&self.item_frames), Body::compress(&self.items)?);
+            let (mut number, body) = (codec::encode(&self.item_frames), Body::compress(&self.items)?);
+            // A guest can repeat itself until its items compress better than a reader allows, so the file is padded.
+            self.item_bytes += self.items.len() as u64;
+            let missing = self.item_bytes.saturating_sub(item_budget(self.length)).div_ceil(MAX_ITEM_RATIO);
+            number.resize(number.len() + missing as usize, 0);
             self.frame(frame::ITEMS, &number, &body)?;
             self.frame(frame::ITEMS, &number, &body)?;
             self.item_frames += 1;

@@ -5,7 +5,7 @@ use rustc_hash::FxHashMap;
 use super::eviction::Present;
 use crate::addr::VirtAddr;
 use crate::recording::format::catalog::{Catalog, Site, Totals};
-use crate::recording::format::model::{Phase, ProbeId, SiteId};
+use crate::recording::format::model::{Phase, ProbeId, SiteId, StopCause};
 
 /// One probe's hits. Always `hits == recorded + filtered + evicted + dropped`.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -37,6 +37,10 @@ pub struct Account {
     pub condition_faults: u64,
     /// Among `filtered`, the hits that were only to be counted.
     pub counted: u64,
+    /// Whether `max_hits` ever disabled its module. Hits are not counted while that lasts.
+    pub reached_max_hits: bool,
+    /// Whether a request ever did.
+    pub was_disabled: bool,
     /// The hits by address and phase.
     pub site_hits: Vec<SiteHits>,
     pub(crate) probe: ProbeId,
@@ -105,6 +109,8 @@ fn account(catalog: &Catalog, id: ProbeId, mut sites: Vec<(SiteId, &Site)>, pres
         dropped,
         condition_faults: totals.condition_faults,
         counted: totals.counted,
+        reached_max_hits: catalog.stops.contains(&(probe.module_id, StopCause::MaxHits)),
+        was_disabled: catalog.stops.contains(&(probe.module_id, StopCause::Disabled)),
         site_hits,
         probe: id,
     }

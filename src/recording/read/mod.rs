@@ -11,14 +11,17 @@ mod scan;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 
 use rustc_hash::FxHashMap;
 
 use self::account::Account;
 use self::chunks::Chunks;
+use super::format::branches::{SidebandEvent, SidebandRecord};
 use super::format::catalog::Catalog;
 use super::format::codec;
 use super::format::frame::{self, Frame};
@@ -26,6 +29,7 @@ use super::format::model::{End, Header, ImageInfo, ModuleId};
 use super::format::segment::Summary;
 use super::format::timeline::{Change, Transition};
 use crate::error::{Context, Error, Result, bail};
+use crate::sync::lock;
 
 /// A recording, open for reading. Records stay in the file until they are asked for.
 pub struct Recording {
@@ -55,6 +59,9 @@ pub struct Recording {
     warnings: Vec<String>,
     /// Is told, as a cursor moves on, how many segments lie behind it and how many there are.
     pub(crate) progress: fn(u64, u64),
+    caveats: Mutex<BTreeSet<String>>,
+    /// Is told of each new caveat.
+    pub(crate) on_caveat: fn(&str),
 }
 
 type Wanted<'a> = &'a dyn Fn(&Summary) -> bool;
@@ -101,6 +108,8 @@ impl Recording {
             closed: false,
             warnings: Vec::new(),
             progress: |_, _| {},
+            caveats: Mutex::default(),
+            on_caveat: |_| {},
         };
         recording.scan(length, is_live, wanted).context(format_args!("cannot read {}", recording.name))?;
         if recording.has_holes {
@@ -166,6 +175,18 @@ impl Recording {
         &self.warnings
     }
 
+    /// What the reports and exports made from it so far had to leave out, as at one of their limits.
+    pub fn caveats(&self) -> Vec<String> {
+        lock(&self.caveats).iter().cloned().collect()
+    }
+
+    pub(crate) fn add_caveat(&self, caveat: &str) {
+        let is_known = lock(&self.caveats).contains(caveat);
+        if !is_known && lock(&self.caveats).insert(caveat.into()) {
+            (self.on_caveat)(caveat);
+        }
+    }
+
     /// What guestflow had to say while it recorded.
     pub fn notes(&self) -> &[String] {
         &self.catalog.notes
@@ -203,8 +224,13 @@ impl Recording {
         &self.catalog.timeline
     }
 
-    /// Whether records may have a [`Task`].
+    /// Whether records may have a [`Task`]. Those made from a branch trace have its switches instead of a timeline.
     pub(crate) fn has_tasks(&self) -> bool {
+        let is_switch = |record: &SidebandRecord| matches!(record.event, SidebandEvent::Switch { .. });
+        self.timeline_has_tasks() || self.catalog.branches.sideband.iter().any(is_switch)
+    }
+
+    pub(crate) fn timeline_has_tasks(&self) -> bool {
         self.timeline().iter().any(|entry| matches!(entry.change, Change::Switch { task: Some(_), .. }))
     }
 

@@ -21,6 +21,8 @@ pub struct Record {
     caller: Option<Arc<Place>>,
     stack: Option<Stack>,
     never_returned: bool,
+    tracing_stopped: bool,
+    is_unpaired_call: bool,
     /// Without its values.
     row: Row,
 }
@@ -103,6 +105,8 @@ impl Record {
             caller: row.caller().and_then(|(_, place)| catalog.place(place)).cloned(),
             stack: row.stack().and_then(|id| catalog.stacks.get(&id)).cloned(),
             never_returned: catalog.never_returned(row, site),
+            tracing_stopped: catalog.tracing_stopped(row, site),
+            is_unpaired_call: catalog.is_unpaired_call(row, site),
             row: Row { values: Vec::new(), details: row.details.clone(), ..*row },
         }
     }
@@ -195,6 +199,21 @@ impl Record {
     /// Whether this record opens a pair that never closed. A subscriber sees records before that is known.
     pub fn never_returned(&self) -> bool {
         self.never_returned
+    }
+
+    /// Whether this record opens a call that was still running when `max_hits` or a request disabled its module.
+    pub fn tracing_stopped(&self) -> bool {
+        self.tracing_stopped
+    }
+
+    /// What to say of a call that has this record and no return.
+    pub(crate) fn why_no_return(&self) -> Option<&'static str> {
+        match self {
+            Self { tracing_stopped: true, .. } => Some("tracing stopped"),
+            Self { never_returned: true, .. } => Some("never returned"),
+            Self { is_unpaired_call: false, .. } => None,
+            _ => Some(if self.symbol() == self.function() { "entry only" } else { "inlined" }),
+        }
     }
 
     /// The captured value of this name.

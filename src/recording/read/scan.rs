@@ -8,6 +8,7 @@ use crate::recording::format::catalog::Item;
 use crate::recording::format::codec::{self, Undecodable};
 use crate::recording::format::frame::{self, Body, Frame};
 use crate::recording::format::segment::Summary;
+use crate::recording::format::writer::item_budget;
 
 const MAX_DAMAGE_WARNINGS: usize = 20;
 
@@ -21,8 +22,7 @@ impl Recording {
     /// Takes in the frames that it has not seen yet. The last one of a file that `is_live` may be half written.
     pub(super) fn scan(&mut self, length: u64, is_live: bool, wanted: Wanted<'_>) -> Result<()> {
         frame::check_preamble(&self.file, length)?;
-        // Real catalogs compress far less than this; one that is built to fill memory compresses more.
-        let mut budget = (32 << 20) + length.saturating_mul(64);
+        let mut budget = item_budget(length);
         let (mut intact, mut next_items) = self.scanned;
         let (mut searched, is_first_scan) = (intact, intact == frame::PREAMBLE_SIZE);
         let mut damage = Vec::new();

@@ -119,6 +119,12 @@ impl Fixture {
         self.registry.pending.push(Item::NeverReturned(id));
     }
 
+    /// Stops the present module, within the calls `open`.
+    pub fn stop(&mut self, cause: StopCause, open: &[u64]) {
+        self.registry.pending.push(Item::Stopped(self.module, cause));
+        self.registry.pending.extend(open.iter().map(|id| Item::TracingStopped(self.module, *id)));
+    }
+
     pub fn clear(&mut self, module: ModuleId) {
         self.end_segment();
         self.sink.clear(module).unwrap();

@@ -101,6 +101,15 @@ impl Recorder {
         self.add(Item::NeverReturned(id));
     }
 
+    /// Marks an open call whose module has stopped.
+    pub fn tracing_stopped(&self, module: ModuleId, id: u64) {
+        self.add(Item::TracingStopped(module, id));
+    }
+
+    pub fn module_stopped(&self, module: ModuleId, cause: StopCause) {
+        self.add(Item::Stopped(module, cause));
+    }
+
     /// Adds to the timeline.
     pub fn transition(&self, vcpu: u32, change: Change) {
         // Stamped under the lock, so that the timeline is in order.

@@ -11,6 +11,8 @@ use crate::recording::format::timeline::Transition;
 const MAX_STACK_FRAMES: usize = 2_000_000;
 /// A reader keeps the whole timeline in memory.
 const MAX_TRANSITIONS: usize = 1_000_000;
+/// Code that a guest names can have any number of places, and a reader keeps them all in memory.
+const MAX_PLACE_BYTES: usize = 512 << 20;
 const MAX_NOTES: usize = 1000;
 
 #[derive(Default)]
@@ -23,6 +25,7 @@ pub(super) struct Registry {
     armed: FxHashSet<SiteId>,
     fields: FxHashMap<Field, FieldId>,
     places: FxHashMap<Place, PlaceId>,
+    pub(super) place_bytes: usize,
     stacks: FxHashMap<Vec<(VirtAddr, Option<PlaceId>)>, StackId>,
     stack_frames: usize,
     transitions: usize,
@@ -67,7 +70,17 @@ impl Registry {
         })
     }
 
-    pub fn place(&mut self, place: Place) -> PlaceId {
+    /// Past the limit, all new places are one without a name.
+    pub fn place(&mut self, mut place: Place) -> PlaceId {
+        if let Some(id) = self.places.get(&place) {
+            return *id;
+        }
+        self.place_bytes += size_of::<Place>() + place.symbol.len() + place.function.len();
+        if self.place_bytes > MAX_PLACE_BYTES {
+            self.note("the recording holds 512 MiB of names for addresses, so new ones are `(unnamed)`".into());
+            let (symbol, function) = ("(unnamed)".into(), "(unnamed)".into());
+            place = Place { addr: VirtAddr(0), symbol, function, file: None, line: None, inlined: Vec::new() };
+        }
         let id = PlaceId(self.places.len() as u32);
         *self.places.entry(place).or_insert_with_key(|place| {
             self.pending.push(Item::Place(id, place.clone()));

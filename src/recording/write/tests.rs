@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
 use std::thread;
 
-use super::fixture::{EXIT, account, probe_info, seqs};
+use super::fixture::{EXIT, account, place, probe_info, seqs};
 use crate::addr::VirtAddr;
 use crate::recording::{Detail, Header, Phase, Recorder, Recording, Row, Unrecorded};
 use crate::report::Filter;
@@ -173,4 +173,23 @@ fn sites_count_addresses_and_leave_returns_out() {
         [account.sites, account.armed, account.filtered, account.counted, account.condition_faults],
         [2, 1, 3, 1, 2]
     );
+}
+
+#[test]
+fn a_guest_that_repeats_a_long_name_leaves_a_readable_recording() {
+    let recorder = create(None);
+    (0..20_000).for_each(|_| recorder.add_symbols(vec![("n".repeat(4000), VirtAddr(0), u64::MAX)]));
+    assert_eq!(recorder.finish(EXIT).unwrap().catalog.symbols.len(), 20_000);
+}
+
+#[test]
+fn places_past_the_limit_have_no_name() {
+    let recorder = create(None);
+    let known = recorder.place(place(1, "known"));
+    lock(&recorder.scribe.registry).place_bytes = 512 << 20;
+    let [again, late, later] =
+        [(1, "known"), (2, "late"), (3, "later")].map(|(addr, name)| recorder.place(place(addr, name)));
+    let recording = recorder.finish(EXIT).unwrap();
+    assert_eq!((again, late, &*recording.catalog.places[&late].symbol), (known, later, "(unnamed)"));
+    assert!(recording.notes()[0].contains("512 MiB"));
 }

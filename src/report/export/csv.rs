@@ -35,6 +35,7 @@ const COLUMNS: &[(&str, Cell)] = &[
     ("error", |record| record.error().map(inert)),
     ("file", |record| record.file().map(inert)),
     ("line", |record| Some(record.line()?.to_string())),
+    ("tracing_stopped", |record| record.tracing_stopped().then(|| "true".into())),
     ("stack_cut", |record| record.stack_is_cut().then(|| "true".into())),
 ];
 

@@ -60,12 +60,14 @@ impl Profile {
         let (visible, all, weight) = (self.visible(), self.frames[ROOT].total, self.weight());
         let rows = visible.iter().map(|(frame, _)| frame.depth + 1).max().unwrap_or(1);
         let (height, scale) = (HEADING + f64::from(rows) * ROW + MARGIN, (WIDTH - 2.0 * MARGIN) / all.max(1) as f64);
+        let is_whole = visible.len() == 1 + self.frames[1..].iter().filter(|frame| frame.total > 0).count();
+        let narrow = if is_whole { "" } else { " Frames under 0.01% are not drawn." };
         writeln!(
             out,
             r#"<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}" viewBox="0 0 {WIDTH} {height}">
 <style>text{{font:12px 'DejaVu Sans Mono',Menlo,Consolas,monospace;fill:#1a1a1a}}g:hover rect{{stroke:#000}}</style>
 <rect width="{WIDTH}" height="{height}" fill="white"/>
-<text x="{MARGIN}" y="20">Width is {}: {} in all. Point at a frame for its share.</text>"#,
+<text x="{MARGIN}" y="20">Width is {}: {} in all. Point at a frame for its share.{narrow}</text>"#,
             weight.meaning(),
             weight.show(all)
         )?;

@@ -46,6 +46,7 @@ impl Serialize for Line<'_> {
         optional(&mut map, "duration_ns", record.duration_ns())?;
         optional(&mut map, "overhead_ns", record.overhead_ns())?;
         optional(&mut map, "never_returned", record.never_returned().then_some(true))?;
+        optional(&mut map, "tracing_stopped", record.tracing_stopped().then_some(true))?;
         let stack: Vec<Frame> = record.stack().map(Into::into).collect();
         optional(&mut map, "stack", Some(stack).filter(|stack| !stack.is_empty()))?;
         optional(&mut map, "stack_cut", record.stack_is_cut().then_some(true))?;

@@ -55,6 +55,7 @@ const FIELDS: &[(&str, Getter)] = &[
     ("duration_ns", |it| Some(it.entry.row.duration_ns()?.into())),
     ("overhead_ns", |it| Some(it.entry.row.overhead_ns()?.into())),
     ("never_returned", |it| Some(Value::Unsigned(it.catalog.never_returned(&it.entry.row, it.site).into()))),
+    ("tracing_stopped", |it| Some(Value::Unsigned(it.catalog.tracing_stopped(&it.entry.row, it.site).into()))),
     ("stack_cut", |it| Some(Value::Unsigned(it.entry.row.stack_is_cut().into()))),
     ("pid", |it| Some(Value::Unsigned(it.entry.row.task()?.pid.into()))),
     ("tid", |it| Some(Value::Unsigned(it.entry.row.task()?.tid.into()))),

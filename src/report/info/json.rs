@@ -117,6 +117,8 @@ fn account_json(account: &Account) -> AccountJson<'_> {
         "dropped": account.dropped,
         "condition_faults": account.condition_faults,
         "counted": account.counted,
+        "reached_max_hits": account.reached_max_hits,
+        "was_disabled": account.was_disabled,
     });
     let site_hits = account.site_hits.iter().map(|site| SiteJson {
         addr: Shown(site.addr),

@@ -48,7 +48,7 @@ pub(super) fn facts(recording: &Recording) -> Vec<(String, String)> {
         let build_id = image.build_id.as_ref().map(|id| format!(", build id {id}")).unwrap_or_default();
         line("image", &format!("{} at {}, {}{build_id}", image.name, image.base, units::size(image.size)));
     }
-    if recording.has_tasks() {
+    if recording.timeline_has_tasks() {
         let changes = text::count(recording.timeline().len() as u64, "change");
         line("timeline", &format!("{changes}; `info --timeline` lists them"));
     }

@@ -30,10 +30,14 @@ pub(crate) fn write(recording: &Recording, max_probes: usize, width: Option<usiz
         let hits = rest.iter().map(|account| account.hits).fold(0, u64::saturating_add);
         let unarmed = rest.iter().filter(|account| account.armed == 0).count();
         let unhit = rest.iter().filter(|account| account.armed > 0 && account.hits == 0).count();
+        let stopped = match rest.iter().filter(|account| account.reached_max_hits || account.was_disabled).count() {
+            0 => String::new(),
+            count => format!("; {count} stopped early"),
+        };
         let (probes, hits) = (text::count(rest.len() as u64, "more probe"), text::count(hits, "hit"));
         writeln!(
             out,
-            "and {probes} with {hits} ({unhit} armed, 0 hits; {unarmed} never armed); `guestflow info` lists all"
+            "and {probes} with {hits} ({unhit} armed, 0 hits; {unarmed} never armed{stopped}); `guestflow info` lists all"
         )?;
     }
     for account in listed.iter().filter(|account| account.condition_faults > 0) {
@@ -66,6 +70,18 @@ pub(in crate::report) fn ending(recording: &Recording) -> String {
     format!("{what} (code {})", end.code)
 }
 
+/// What a probe's counts do not say by themselves.
+pub(in crate::report) fn state(account: &Account) -> String {
+    let hits = match (account.armed, account.hits) {
+        (0, 0) => Some("never armed"),
+        (_, 0) => Some("armed, 0 hits"),
+        (_, hits) => (hits == account.counted).then_some("counted only"),
+    };
+    let stops =
+        [account.reached_max_hits.then_some("stopped by max_hits"), account.was_disabled.then_some("was disabled")];
+    Vec::from_iter(hits.into_iter().chain(stops.into_iter().flatten())).join("; ")
+}
+
 fn write_accounts(accounts: &[&Account], width: Option<usize>, out: &mut dyn Write) -> Result<()> {
     // A column that says the same of every probe stays empty, and so is left out.
     let varies = |text: fn(&Account) -> &str| accounts.iter().any(|account| text(account) != text(accounts[0]));
@@ -74,12 +90,6 @@ fn write_accounts(accounts: &[&Account], width: Option<usize>, out: &mut dyn Wri
     let [filtered, evicted, dropped] = [occurs(|it| it.filtered), occurs(|it| it.evicted), occurs(|it| it.dropped)];
     let cell = |shown: bool, value: &dyn ToString| if shown { value.to_string() } else { String::new() };
     let rows = accounts.iter().map(|account| {
-        let state = match (account.armed, account.hits) {
-            (0, 0) => "never armed",
-            (_, 0) => "armed, 0 hits",
-            (_, hits) if hits == account.counted => "counted only",
-            _ => "",
-        };
         [
             account.name.clone(),
             cell(modules, &account.module),
@@ -90,7 +100,7 @@ fn write_accounts(accounts: &[&Account], width: Option<usize>, out: &mut dyn Wri
             cell(filtered, &account.filtered),
             cell(evicted, &account.evicted),
             cell(dropped, &account.dropped),
-            state.into(),
+            state(account),
         ]
     });
     let headings = [

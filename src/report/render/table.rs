@@ -127,7 +127,7 @@ impl Line {
         let task = record.task().map(|task| format!("[{}]", text::printable(&task.to_string())));
         let remarks = [
             record.duration_ns().map(|ns| format!("({})", units::duration(ns))),
-            record.never_returned().then(|| "(never returned)".into()),
+            record.why_no_return().map(|why| format!("({why})")),
             record.range().map(|name| format!("(range {name:?})")),
             record.correlation().map(|id| format!("(correlation {id:#x})")),
             record.error().map(|message| format!("(error {message:?})")),

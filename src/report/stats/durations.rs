@@ -16,6 +16,10 @@ pub struct CallStats {
     pub count: u64,
     /// How many of them returned.
     pub returned: u64,
+    /// How many have no duration because only their entry can be seen, as in an inlined copy.
+    pub entry_only: u64,
+    /// How many were still running when their module stopped.
+    pub tracing_stopped: u64,
     /// The sum of their durations. A recursive call counts again within its callers.
     pub total_ns: u64,
     /// The part of the total that was not spent in traced callees.
@@ -50,6 +54,20 @@ fn round(ns: u64) -> u64 {
 impl Durations {
     pub fn count(&mut self) {
         self.stats.count += 1;
+    }
+
+    pub fn count_entry_only(&mut self) {
+        self.count();
+        self.stats.entry_only += 1;
+    }
+
+    pub fn mark_stopped(&mut self) {
+        self.stats.tracing_stopped += 1;
+    }
+
+    /// Takes back a mark, since another module has seen the call return.
+    pub fn unmark_stopped(&mut self) {
+        self.stats.tracing_stopped = self.stats.tracing_stopped.saturating_sub(1);
     }
 
     pub fn add(&mut self, ns: u64, self_ns: u64, overhead_ns: u64) {

@@ -62,6 +62,9 @@ impl Recording {
                 None => histogram.other += 1,
             }
         }
+        if histogram.other > 0 {
+            self.add_caveat("the histogram has too many different values, so later ones are summed as others");
+        }
         histogram.counts = counts.into_values().collect();
         histogram.counts.sort_by_cached_key(|(value, count)| (Reverse(*count), integer(value), value.to_string()));
         Ok(histogram)

@@ -76,12 +76,15 @@ impl Recording {
         let sites =
             counted.map(|(id, hits)| ((id, catalog.sites[&id].addr), (catalog.sites[&id].place, hits))).collect();
         let mut tally = Tally { catalog, overloads: &Overloads::new(catalog), functions, edges, samples, sites };
-        let (mut cursor, mut nesting) = (Cursor::new(self), Nesting::new(catalog));
+        let (mut cursor, mut nesting) = (Cursor::new(self), Nesting::new(self));
         while let Some((entry, site)) = cursor.next(&())? {
             let (row, passes) = (&entry.row, matcher.includes(entry, site));
             match (site.phase, nesting.take(row, site, passes, |parent| tally.describe(row, parent))) {
                 (_, Some(progress)) => tally.add_call(progress, row),
                 _ if !passes => {}
+                _ if catalog.is_unpaired_call(row, site) => {
+                    tally.update(&tally.describe(row, None), Durations::count_entry_only)
+                }
                 (Phase::Sample, _) => {
                     *tally.samples.entry(tally.named(row.place).unwrap_or("(no symbol)")).or_default() += 1
                 }
@@ -120,7 +123,14 @@ impl<'a> Tally<'a> {
         if is_first_to_pass {
             self.update(&call, Durations::count);
         }
+        let is_stopped = row.id().is_some_and(|id| self.catalog.tracing_stopped.contains_key(&id));
+        if is_stopped && is_first_to_pass {
+            self.update(&call, Durations::mark_stopped);
+        }
         if let Some((ns, self_ns)) = times_ns {
+            if is_stopped {
+                self.update(&call, Durations::unmark_stopped);
+            }
             self.update(&call, |it| it.add(ns, self_ns, row.overhead_ns().unwrap_or(0)));
         }
     }

@@ -11,7 +11,7 @@ use crate::report::render::columns;
 use crate::report::render::columns::Align::{self, *};
 use crate::report::render::json::{self, Shown};
 use crate::report::render::table;
-use crate::units;
+use crate::{text, units};
 
 const BAR_WIDTH: usize = 30;
 
@@ -70,6 +70,16 @@ impl Stats {
         if !self.functions.is_empty() {
             writeln!(tables.out, "\nTRACER is the share of TOTAL that guestflow itself took.")?;
         }
+        for (name, calls) in self.functions.iter().take(limit) {
+            for (count, why) in
+                [(calls.entry_only, "inlined, or probed once"), (calls.tracing_stopped, "tracing stopped")]
+            {
+                if count > 0 {
+                    let (name, all) = (text::printable(name), text::count(calls.count, "call"));
+                    writeln!(tables.out, "{name} has no duration for {count} of {all}: {why}.")?;
+                }
+            }
+        }
         let sites = self.sites.iter().map(|(probe, site)| {
             let place = site.symbol.clone().unwrap_or_else(|| table::unnamed(site.phase, site.addr));
             [place, probe.clone(), site.phase.to_string(), site.hits.to_string()]
@@ -105,10 +115,13 @@ impl Stats {
 }
 
 fn with_calls(mut object: serde_json::Value, calls: &CallStats) -> serde_json::Value {
-    let CallStats { count, returned, total_ns, self_ns, overhead_ns, min_ns, max_ns, p50_ns, p90_ns, p99_ns } = *calls;
+    let CallStats { count, returned, total_ns, self_ns, overhead_ns, min_ns, max_ns, p50_ns, p90_ns, p99_ns, .. } =
+        *calls;
     let numbers = [
         ("count", count),
         ("returned", returned),
+        ("entry_only", calls.entry_only),
+        ("tracing_stopped", calls.tracing_stopped),
         ("total_ns", total_ns),
         ("self_ns", self_ns),
         ("overhead_ns", overhead_ns),
@@ -134,7 +147,7 @@ impl Histogram {
         out: &mut dyn Write,
     ) -> Result<()> {
         if self.counts.is_empty() {
-            return Ok(writeln!(out, "No record has a value for `{}`.", crate::text::printable(title))?);
+            return Ok(writeln!(out, "No record has a value for `{}`.", text::printable(title))?);
         }
         let (mut integers, others): (Vec<_>, Vec<_>) =
             self.counts.iter().partition(|(value, _)| integer(value).is_some());

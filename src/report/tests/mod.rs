@@ -2,6 +2,7 @@ mod calls;
 mod extremes;
 mod filters;
 mod follow;
+mod gaps;
 mod graph;
 mod names;
 mod page;

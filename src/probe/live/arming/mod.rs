@@ -13,6 +13,7 @@ use crate::error::Result;
 use crate::probe::hook::{Hook, LiveModule, LiveProbe};
 use crate::probe::plan::{DebugRegisters, ModulePlan, Role};
 use crate::probe::sites::{Location, Tenant};
+use crate::recording::StopCause;
 use crate::sync::lock;
 use crate::vm::Hold;
 use crate::x86::graph::Extent;
@@ -179,6 +180,9 @@ impl Engine {
         let state = &lock(&self.arming).modules[module.index];
         if !should() || !module.is_enabled.swap(false, Relaxed) {
             return Ok(());
+        }
+        if !module.is_exhausted() {
+            self.recorder.module_stopped(module.id, StopCause::Disabled);
         }
         self.calls.abandon(&self.recorder, |call| call.entry.probe.module.index == module.index);
         self.sites.remove(&hold, &self.vm.ram, tenants(&state.located))

@@ -55,20 +55,26 @@ impl Firing<'_> {
         let [pointer, number, size] =
             [Register::RSI, Register::RDI, Register::RCX].map(|register| cpu.get(register) & cpu.bitness().mask());
         let text = |limit| {
-            crate::expr::read_string(|addr, bytes| hit.read(VirtAddr(addr), bytes), pointer, limit)
-                .map_or_else(Value::Fault, Value::Text)
+            let read = |limit| crate::expr::read_string(|addr, bytes| hit.read(VirtAddr(addr), bytes), pointer, limit);
+            let text = read(limit);
+            if text.as_ref().is_ok_and(|text| text.len() >= limit && read(limit + 1).is_ok_and(|more| more != *text)) {
+                engine.warn_once("markers' names are cut at 256 bytes, and their texts at 4,096", addr);
+            }
+            text.map_or_else(Value::Fault, Value::Text)
         };
+        let warn_of_loss =
+            || engine.warn_once("markers were nested more than 1,024 deep, and the outermost are forgotten", addr);
         let mut values = vec![("op", operation.into())];
         match operation {
             "text" => values.push(("text", text(MAX_TEXT))),
             "push" => {
                 values.push(("text", text(MAX_NAME)));
-                self.context.ranges.push(values[1].1.to_string());
+                self.context.ranges.push(values[1].1.to_string()).inspect(|_| warn_of_loss());
             }
             "pop" => values.extend(self.context.ranges.pop().map(|name| ("text", name.into()))),
             "correlate" => {
                 values.push(("id", number.into()));
-                self.context.correlations.push(number);
+                self.context.correlations.push(number).inspect(|_| warn_of_loss());
             }
             "uncorrelate" => values.extend(self.context.correlations.pop().map(|id| ("id", id.into()))),
             "code" => {
@@ -95,7 +101,7 @@ impl Firing<'_> {
         let engine = self.engine;
         if !engine.places.name(code.clone()) {
             return engine
-                .warn_once("the guest has named too much generated code, and later names are ignored", marker);
+                .warn_once("generated code has come and gone 65,536 times, and later names are ignored", marker);
         }
         engine.announce_load(&code);
         engine.recorder.add_symbols(vec![(code.name.clone(), code.base, code.size)]);

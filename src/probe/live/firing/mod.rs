@@ -21,7 +21,7 @@ use crate::config::When;
 use crate::error::Result;
 use crate::probe::hook::{Hook, LiveModule};
 use crate::probe::plan::{Captures, Role};
-use crate::recording::{Phase, PlaceId, Row, SiteId, Unrecorded};
+use crate::recording::{Phase, PlaceId, Row, SiteId, StopCause, Unrecorded};
 use crate::symbols::Program;
 use crate::vm::Vcpu;
 use crate::x86::graph::Extent;
@@ -258,6 +258,7 @@ impl<'e> Firing<'e> {
         let module = &hook.probe.module;
         let is_granted = module.claim_record();
         if is_granted && module.is_exhausted() {
+            self.engine.recorder.module_stopped(module.id, StopCause::MaxHits);
             self.exhausted.push(module.clone());
         }
         is_granted

@@ -30,9 +30,9 @@ class CallTree {
     const call = ['(', enter ? inlineValues(enter, ', ') : '…', ')', leave?.values.length ? [' → ', inlineValues(leave, ', ')] : []];
     const text = [
       this.twisty(span), span.depth >= CallTree.DEEPEST_INDENT ? `[${span.depth}] ` : '', swatch(span.name), span.name,
-      enter || leave ? call : element('span.hint', '  range'), span.unfinished ? element('span.bad', '  never ended') : [],
+      enter || leave ? call : element('span.hint', '  range'), span.remark ? element(span.isSpan ? 'span.bad' : 'span.hint', `  ${span.remark}`) : [],
     ];
-    return [seconds(span.start), span.unfinished ? '' : duration(span.end - span.start), text.flat(3)];
+    return [seconds(span.start), span.remark ? '' : duration(span.end - span.start), text.flat(3)];
   }
 
   // Shows the calls that match, under the calls around them.
@@ -41,8 +41,8 @@ class CallTree {
     this.parents = new Set();
     for (const track of tracks) {
       const isWanted = (span) => this.parents.has(span) || pieceMatches(span);
-      track.spans.toReversed().forEach((span) => isWanted(span) && this.parents.add(span.parent));
-      const wanted = track.spans.filter(isWanted);
+      track.calls.toReversed().forEach((span) => isWanted(span) && this.parents.add(span.parent));
+      const wanted = track.calls.filter(isWanted);
       if (wanted.length) items.push(track);
       let deepest = Infinity;
       for (const span of this.folded.has(track) ? [] : wanted) {

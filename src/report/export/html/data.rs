@@ -55,9 +55,9 @@ impl Texts {
 #[derive(Serialize)]
 struct Row(u64, u64, u32, [Text; 5], Vec<[Text; 4]>, Vec<[Text; 2]>, Vec<Text>);
 
-/// Track, start, end, name, the seqs of its first and last record, and whether it is unfinished.
+/// Track, start, end, name, the seqs of its first and last record, and why it has no duration.
 #[derive(Serialize)]
-struct Piece(usize, u64, Option<u64>, Text, u64, Option<u64>, bool);
+struct Piece(usize, u64, Option<u64>, Text, u64, Option<u64>, Option<&'static str>);
 
 #[derive(Serialize)]
 struct Track {
@@ -89,7 +89,7 @@ pub(super) struct Page {
     ending: String,
     facts: Vec<[String; 2]>,
     crash: String,
-    accounts: Vec<(String, String, String, [u64; 7])>,
+    accounts: Vec<(String, String, String, [u64; 7], String)>,
     warnings: Vec<String>,
     notes: Vec<String>,
     /// How many records the recording has, and how many of them pass the filter.
@@ -117,6 +117,12 @@ impl Page {
         page.add_timeline(recording, filter)?;
         page.add_flames(recording, filter)?;
         page.add_graphs(recording, filter)?;
+        let stopped = recording.accounts().iter().filter(|it| it.reached_max_hits || it.was_disabled).count();
+        if stopped > 0 {
+            let probes = text::count(stopped as u64, "probe");
+            page.warnings.push(format!("{probes} did not trace the whole run; the summary says which"));
+        }
+        page.warnings.extend(recording.caveats().iter().map(|caveat| printable(caveat).into_owned()));
         Ok(page)
     }
 
@@ -128,7 +134,7 @@ impl Page {
         let shown = |text: &String| printable(text).into_owned();
         let accounts = recording.accounts().iter().map(|it| {
             let counts = [it.sites, it.armed, it.hits, it.recorded, it.filtered, it.evicted, it.dropped];
-            (shown(&it.name), shown(&it.module), shown(&it.mechanism), counts)
+            (shown(&it.name), shown(&it.module), shown(&it.mechanism), counts, info::summary::state(it))
         });
         let mut crash = Vec::new();
         crash::write(recording, None, &mut crash)?;
@@ -163,6 +169,7 @@ impl Page {
             ("duration_ns", record.duration_ns().map(|ns| ns.to_string())),
             ("overhead_ns", record.overhead_ns().map(|ns| ns.to_string())),
             ("never_returned", record.never_returned().then(|| "true".into())),
+            ("tracing_stopped", record.tracing_stopped().then(|| "true".into())),
             ("range", record.range().map(Into::into)),
             ("correlation", record.correlation().map(|id| format!("{id:#x}"))),
             ("error", record.error().map(Into::into)),
@@ -194,7 +201,7 @@ impl Page {
             let described = Track { name: self.texts.add(&name), rank };
             self.tracks.splice(track..self.tracks.len().min(track + 1), [described]);
             let name = self.texts.add(&piece.name());
-            self.pieces.push(Piece(track, piece.start_ns, piece.end_ns, name, first, last, piece.is_unfinished()));
+            self.pieces.push(Piece(track, piece.start_ns, piece.end_ns, name, first, last, piece.remark()));
             Ok(())
         })?;
         Ok(())
@@ -204,6 +211,9 @@ impl Page {
         for weight in [Weight::Samples, Weight::Stacks, Weight::Calls, Weight::Hits] {
             let profile = recording.profile(filter, Some(weight))?;
             let mut visible = profile.visible();
+            if visible.len() > MAX_FLAME_FRAMES {
+                recording.add_caveat("the page's flame graph has only its 20,000 widest frames");
+            }
             // A stable sort, so that no frame is kept without its parent.
             visible.sort_by_key(|(frame, _)| Reverse(frame.total));
             let frames = visible.into_iter().take(MAX_FLAME_FRAMES).filter(|(frame, _)| frame.total > 0);

@@ -11,12 +11,13 @@ const valuesOf = (record) => record.values.map((value) => value.map(textOf));
 const fieldsOf = (record) => record.fields.map((field) => field.map(textOf));
 
 // A track has its spans in order of start, each with its depth, and its moments in order of time.
+// Its calls are the spans and the moments that are whole calls, as inlined ones are.
 const tracks = data.tracks.map(({ name, rank }) => ({ name: textOf(name), rank, spans: [], moments: [] }));
 {
   const bySeq = new Map(records.map((record) => [record.seq, record]));
-  for (const [track, start, end, name, first, last, unfinished] of data.pieces) {
+  for (const [track, start, end, name, first, last, remark] of data.pieces) {
     const own = [first, last].map((seq) => bySeq.get(seq)).filter(Boolean);
-    const piece = { start, end: end ?? start, isSpan: end !== null, name: textOf(name), records: own, unfinished, depth: 0 };
+    const piece = { start, end: end ?? start, isSpan: end !== null, name: textOf(name), records: own, remark, depth: 0 };
     own.forEach((record) => (record.piece = piece));
     tracks[track][piece.isSpan ? 'spans' : 'moments'].push(piece);
   }
@@ -24,10 +25,13 @@ const tracks = data.tracks.map(({ name, rank }) => ({ name: textOf(name), rank, 
   for (const track of tracks) {
     track.moments.sort((a, b) => a.start - b.start);
     const open = [];
-    for (const span of track.spans.sort((a, b) => a.start - b.start)) {
-      while (open.length && open.at(-1).end < span.end) open.pop();
-      span.parent = open.at(-1);
-      span.depth = open.push(span) - 1;
+    track.spans.sort((a, b) => a.start - b.start);
+    track.calls = [...track.spans, ...track.moments.filter((moment) => moment.remark)].sort((a, b) => a.start - b.start);
+    for (const call of track.calls) {
+      while (open.length && open.at(-1).end < call.end) open.pop();
+      call.parent = open.at(-1);
+      call.depth = open.length;
+      if (call.isSpan) open.push(call);
     }
   }
 }

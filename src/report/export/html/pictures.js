@@ -24,7 +24,7 @@ function drawFlame(flame, stage, tools, [focusDepth, from, length] = flame.frame
     return box;
   }));
   stage.replaceChildren(sheet);
-  tools.replaceChildren(element('span.hint', `${amount(length)} across. Callers are above; click a frame to widen it.`));
+  tools.replaceChildren(element('span.hint', `${amount(length)} across. Callers are above; click a frame to widen it. Those under 0.01% are not drawn.`));
 }
 
 function drawGraph(graph, stage, tools) {

@@ -19,8 +19,7 @@ function showHeader() {
 
 function showSummary(section) {
   const row = (kind, cells) => element('tr', cells.map((cell) => element(kind, cell)));
-  const accounts = data.accounts.map(([name, module, mechanism, [sites, armed, ...counts]]) => {
-    const remark = counts[0] ? '' : armed ? 'armed, 0 hits' : 'never armed';
+  const accounts = data.accounts.map(([name, module, mechanism, [sites, armed, ...counts], remark]) => {
     return row('td', [name, module, mechanism, `${number(armed)}/${number(sites)}`, ...counts.map(number), remark]);
   });
   const headings = ['Probe', 'Module', 'By', 'Armed', 'Hits', 'Recorded', 'Filtered', 'Evicted', 'Dropped', ''];

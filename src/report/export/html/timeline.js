@@ -112,7 +112,7 @@ class Timeline {
     tip.hidden = !piece;
     if (!piece) return;
     const values = valuesOf(piece.records[0]).map(([name, , shown]) => `${name}=${clip(shown, 40)}`).join(' ');
-    const length = piece.unfinished ? 'never ended' : piece.isSpan ? duration(piece.end - piece.start) : piece.records[0].phase;
+    const length = piece.remark ?? (piece.isSpan ? duration(piece.end - piece.start) : piece.records[0].phase);
     tip.textContent = clip(`${piece.name} (${length}) ${values}`, 300);
     Object.assign(tip.style, { left: '0', top: `${event.clientY + 16}px` });
     tip.style.left = `${Math.min(event.clientX + 12, innerWidth - tip.offsetWidth - 8)}px`;
@@ -175,7 +175,7 @@ class Timeline {
       pen.fillRect(left, top + inset, right - left - (right - left > 4 ? 1 : 0), Timeline.ROW + 2 - 2 * inset);
       const letters = Math.floor((right - left - 8) / 7.3);
       if (letters > 2) {
-        const name = piece.name + (piece.unfinished ? ' (never ended)' : '');
+        const name = piece.name + (piece.remark ? ` (${piece.remark})` : '');
         Object.assign(pen, { fillStyle: '#1a1a1a' }).fillText(name.length > letters ? clip(name, letters - 1) : name, left + 4, top + 12);
       }
       index = firstEnding(pieces, this.timeAt(right), index + 1);

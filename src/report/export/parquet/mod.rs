@@ -54,6 +54,7 @@ const FIELDS: &[(&str, Kind, Cell)] = &[
     ("range", Text, |record| Some(record.range()?.into())),
     ("correlation", Unsigned, |record| Some(record.correlation()?.into())),
     ("error", Text, |record| Some(record.error()?.into())),
+    ("tracing_stopped", Flag, |record| number(record.tracing_stopped().into())),
     ("stack_cut", Flag, |record| number(record.stack_is_cut().into())),
 ];
 

@@ -183,6 +183,7 @@ fn fields(record: &Record, is_unfinished: bool) -> impl Iterator<Item = Message>
         record.correlation().map(|id| named("correlation").number(annotation::POINTER, id)),
         record.error().map(|error| text("error", error)),
         is_unfinished.then(|| named("unfinished").number(annotation::BOOL, 1)),
+        record.tracing_stopped().then(|| named("tracing_stopped").number(annotation::BOOL, 1)),
         record.stack_is_cut().then(|| named("stack_cut").number(annotation::BOOL, 1)),
         record.stack().next().map(|_| frames.fold(named("stack"), |list, it| list.message(annotation::ITEM, it))),
     ];
