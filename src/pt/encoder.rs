@@ -31,6 +31,7 @@ pub(crate) struct Encoder {
     stamped_ns: u64,
     sync_every: u64,
     since_sync: u64,
+    has_cycles: bool,
 }
 
 impl Encoder {
@@ -41,7 +42,23 @@ impl Encoder {
     pub fn new(sync_every: u64) -> Self {
         let (bytes, returns) = Default::default();
         let (position, cr3, last_ip) = (None, None, None);
-        Self { bytes, position, cr3, last_ip, returns, now_ns: 0, stamped_ns: 0, sync_every, since_sync: sync_every }
+        Self {
+            bytes,
+            position,
+            cr3,
+            last_ip,
+            returns,
+            now_ns: 0,
+            stamped_ns: 0,
+            sync_every,
+            since_sync: sync_every,
+            has_cycles: true,
+        }
+    }
+
+    /// Tells the time in TSC packets, which are larger, for a reader that does not know how long a cycle is.
+    pub fn without_cycles(self) -> Self {
+        Self { has_cycles: false, ..self }
     }
 
     pub fn position(&self) -> Option<Position> {
@@ -146,7 +163,7 @@ impl Encoder {
         (self.since_sync, self.last_ip, self.stamped_ns) = (0, Some(0), self.now_ns);
         self.returns.clear();
         self.put(&PSB);
-        self.put(&(self.now_ns << 8 | 0x19).to_le_bytes());
+        self.tsc();
         self.put(&[0x02, 0x03, BUS_RATIO, 0]);
         self.cr3.inspect(|cr3| self.pip(*cr3));
         if let Some(at) = self.position {
@@ -178,9 +195,16 @@ impl Encoder {
         self.since_sync += bytes.len() as u64;
     }
 
+    fn tsc(&mut self) {
+        self.put(&(self.now_ns << 8 | 0x19).to_le_bytes());
+    }
+
     /// A CYC packet: five bits and then seven a byte, each byte with a flag that says whether another follows.
     fn stamp(&mut self) {
         let cycles = self.now_ns - std::mem::replace(&mut self.stamped_ns, self.now_ns);
+        if cycles > 0 && !self.has_cycles {
+            return self.tsc();
+        }
         let mut rest = cycles >> 5;
         if cycles > 0 {
             self.put(&[(cycles as u8) << 3 | u8::from(rest > 0) << 2 | 3]);

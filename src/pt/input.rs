@@ -129,13 +129,13 @@ impl<'r> Input<'r> {
                 continue;
             }
             match self.progress.parser.parse(&self.buffer[self.position..]) {
-                Ok((packet, size)) => {
+                Ok((packet, size)) if !runs_into_psb(self.rest(), size) => {
                     self.position += size;
                     return Some((offset, Token::Packet(packet)));
                 }
                 // A capture may end anywhere.
                 Err(Malformed::Cut) => self.position = self.buffer.len(),
-                Err(Malformed::Unknown) => {
+                Ok(_) | Err(Malformed::Unknown) => {
                     self.position += 1;
                     self.progress = Progress::default();
                     return Some((offset, Token::Bad));
@@ -167,4 +167,11 @@ impl<'r> Input<'r> {
             Some(packet)
         })
     }
+}
+
+/// Whether a PSB starts within the first `size` of `bytes`. Then they only seem to be a packet, because of damage.
+#[inline]
+fn runs_into_psb(bytes: &[u8], size: usize) -> bool {
+    matches!(bytes[size..], [0x02, 0x82, ..] | [0x82, 0x02, ..])
+        && find_psb(&bytes[..bytes.len().min(size + 2 * PSB.len())]).is_some_and(|start| (1..size).contains(&start))
 }

@@ -206,3 +206,38 @@ pub fn damaged_streams_neither_panic_nor_hang() {
         );
     }
 }
+
+pub fn after_damage_the_next_psb_gives_what_libipt_gives() {
+    let psb = [0x02, 0x82].repeat(8);
+    for seed in 0..4 {
+        let ((raw, _), mut random) = (seeded(seed, &[16, 32, 64], 3000), Rng::with_seed(seed));
+        let whole = fs::read(raw.path("trace.pt")).unwrap();
+        let starts = output(libipt().arg("packets").arg(raw.path("trace.pt")));
+        let starts = starts.lines().map(|line| hex(line).unwrap() as usize);
+        let syncs = Vec::from_iter(starts.filter(|start| whole[*start..].starts_with(&psb)).skip(1).take(4));
+        assert!(syncs.len() > 1, "{syncs:?}");
+        for sync in syncs {
+            fs::write(raw.path("trace.pt"), &whole[sync..]).unwrap();
+            let lines = raw.libipt("flow", 0);
+            let expected =
+                Vec::from_iter(lines.lines().filter_map(|line| hex(line.strip_prefix("0x")?.trim_end_matches('?'))));
+            assert!(!lines.contains("error") && !expected.is_empty());
+            for round in 0..96 {
+                // Damage just before the PSB has the best chance to reach into it.
+                let (mut before, reach) = (whole[..sync].to_vec(), [3, 12, 100][round % 3].min(sync - psb.len()));
+                let at = sync - random.usize(1..=reach);
+                match round % 4 {
+                    0 => before.truncate(at),
+                    1 => before[at] ^= 1 << random.u8(..8),
+                    2 => before[at] = random.u8(..),
+                    _ => random.fill(&mut before[at..]),
+                }
+                fs::write(raw.path("trace.pt"), [&before, &whole[sync..]].concat()).unwrap();
+                let import = Import::new(raw.path("trace.pt")).image(raw.path("code.bin")).load_address(VirtAddr(BASE));
+                let found = addresses(&items(&import.read().unwrap(), 0));
+                let what = format!("with seed {seed}, in round {round} before {sync:#x}, the path");
+                assert_same(&found[found.len().saturating_sub(expected.len())..], &expected, &what);
+            }
+        }
+    }
+}

@@ -3,13 +3,13 @@
 use std::fs;
 use std::process::Command;
 
-use guestflow::pt::Import;
-use guestflow::{Filter, Format, VirtAddr};
+use guestflow::pt::{Event, Import, Kind, Sideband, SidebandEvent, SidebandLog};
+use guestflow::{Filter, Format, Recording, VirtAddr};
 use serde_json::Value;
 
 use crate::decoding::seeded;
 use crate::readers::{assert_same, libipt_with_elf, lldb, output, perf_script};
-use crate::support::{Raw, addresses, items};
+use crate::support::{Raw, addresses, items, line};
 
 /// Links `source` at 0x401000, and gives the file's name.
 pub fn assemble(raw: &Raw, name: &'static str, source: &str) -> &'static str {
@@ -80,6 +80,75 @@ fn three_rounds() -> Raw {
     );
     output(&mut raw.guestflow(&["import", "trace.pt", "--image", assemble(&raw, "calls", CALLS), "-o", "trace.gflow"]));
     raw
+}
+
+/// Each record's function, phase, depth and time, from the calls in the trace.
+fn outline(recording: &Recording) -> Vec<String> {
+    let records = recording.branch_trace().unwrap().to_records().unwrap();
+    let calls = records.records(&Filter::new()).unwrap().map(Result::unwrap).filter(|record| record.id().is_some());
+    calls
+        .map(|it| format!("{} {} {} {}", it.phase(), it.function().unwrap(), it.depth().unwrap(), it.time_ns()))
+        .collect()
+}
+
+pub fn calls_and_times_survive_an_export() {
+    // `outer` alone is traced: it calls `leaf`, and leaves by a jump to it.
+    let round = |start: u64| {
+        let [call, back, jump] = [1, 2, 3].map(|step| start + step * 0x10);
+        format!(
+            "tsc {start:x}; pge 40100f 3; tsc {call:x}; pgd 401016 3; tsc {back:x}; pge 401014 3; tsc {jump:x}; pgd 401016 3"
+        )
+    };
+    let raw = Raw::new(&format!("psb; tsc 10; mode 40; psbend; {}; {}", round(0x100), round(0x200)), &[]);
+    let recording = Import::new(raw.path("trace.pt")).image(raw.path(assemble(&raw, "calls", CALLS))).read().unwrap();
+    let expected = ["enter outer 0 256", "return outer 0 304", "enter outer 0 512", "return outer 0 560"];
+    assert_eq!(outline(&recording), expected);
+    let flow = |it: &Recording| {
+        let items = items(it, 0).into_iter().filter(|item| !matches!(item.kind, Kind::Event(Event::Status(..))));
+        Vec::from_iter(items.map(|item| (line(&item), item.time_ns)))
+    };
+    for (format, name) in [(Format::Perf, "perf.data"), (Format::Lldb, "bundle")] {
+        recording.export(&Filter::new(), format, raw.path(name)).unwrap();
+        let again = Import::new(raw.path(name)).read().unwrap();
+        assert_eq!(outline(&again), expected, "{name}");
+        assert_eq!(flow(&again), flow(&recording), "{name}");
+    }
+}
+
+pub fn calls_keep_their_threads() {
+    struct Scheduler;
+    impl Sideband for Scheduler {
+        fn read(&mut self, log: &mut SidebandLog) -> guestflow::Result<()> {
+            log.push(0, SidebandEvent::Exec { pid: 7, name: "first".into() });
+            for (time_ns, pid) in [(0x80, 7), (0x180, 9), (0x280, 7), (0x380, 9)] {
+                log.push(time_ns, SidebandEvent::Switch { vcpu: 0, pid, tid: pid });
+            }
+            Ok(())
+        }
+    }
+    // Each process enters `outer` before the other has left it.
+    let (enter, leave) = ("pge 40100f 3; pgd 401016 3", "pge 401014 3; pgd 401016 3");
+    let script =
+        format!("psb; tsc 100; mode 40; psbend; {enter}; tsc 200; {enter}; tsc 300; {leave}; tsc 440; {leave}");
+    let raw = Raw::new(&script, &[]);
+    let recording = Import::new(raw.path("trace.pt")).image(raw.path(assemble(&raw, "calls", CALLS))).read().unwrap();
+    let mut trace = recording.branch_trace().unwrap();
+    trace.add_sideband(&mut Scheduler).unwrap();
+    trace.to_records().unwrap().export(&Filter::new(), Format::Gflow, raw.path("calls.gflow")).unwrap();
+    let tree = output(&mut raw.guestflow(&["calls", "calls.gflow"]));
+    assert_eq!(tree, "first 7\n    512ns  outer()\nthread 9\n    576ns  outer()\n");
+    assert!(output(&mut raw.guestflow(&["report", "calls.gflow", "--format", "csv"])).contains(",7,7,first"));
+}
+
+pub fn a_return_past_many_open_calls_finds_its_own() {
+    let source = "function main; call down; ret; .size main, . - main
+        function down; jz 1f; call down; 1: jmp rax; .size down, . - down";
+    // The 300th `down` jumps back into `main`, as `longjmp` would.
+    let script = format!("psb; mode 40; psbend; pge 401000 3{}; tnt8 1 1; tip 401005 3; pgd", "; tnt8 0 1".repeat(299));
+    let raw = Raw::new(&script, &[]);
+    let recording = Import::new(raw.path("trace.pt")).image(raw.path(assemble(&raw, "calls", source))).read().unwrap();
+    let calls = outline(&recording);
+    assert_eq!(calls[300..], ["enter down 300 0", "return main 0 0"]);
 }
 
 pub fn a_compact_bundle_has_only_the_code_that_ran() {

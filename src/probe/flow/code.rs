@@ -1,7 +1,7 @@
 //! The traced code, as the guest has it now. The recording gets each version of it.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use crate::addr::{PAGE_SIZE, PhysAddr, VirtAddr};
@@ -16,12 +16,15 @@ use crate::x86::{Cpu, Memory, paging};
 const MAX_PADDING: u64 = 15;
 /// A guest can rewrite its code without end, and a reader keeps every version in memory.
 const MAX_VERSIONS: u32 = 100_000;
+const MAX_REWRITTEN_BYTES: u64 = 64 << 20;
 
 pub(crate) struct Code {
     /// In order and disjoint.
     pub(super) regions: Vec<Region>,
     /// Only a source of ids: nothing else is ordered by it.
     sections: AtomicU32,
+    /// The size of all versions but the first.
+    rewritten_bytes: AtomicU64,
 }
 
 pub(super) struct Region {
@@ -41,7 +44,8 @@ impl Code {
             bytes: Mutex::new(bytes(range.addrs.clone()).copied().collect()),
             range,
         };
-        let code = Self { regions: ranges.into_iter().map(region).collect(), sections: 0.into() };
+        let code =
+            Self { regions: ranges.into_iter().map(region).collect(), sections: 0.into(), rewritten_bytes: 0.into() };
         let share_a_section = |before: &Region, after: &Region| {
             let (end, start) = (before.range.addrs.end, after.range.addrs.start);
             let starts_function = |addr| program.containing(VirtAddr(addr)).is_some_and(|symbol| symbol.addr.0 == addr);
@@ -56,17 +60,22 @@ impl Code {
         code
     }
 
+    fn last_section(&self) -> u32 {
+        self.regions.len() as u32 + MAX_VERSIONS
+    }
+
     fn publish(&self, engine: &Engine, start: VirtAddr, bytes: Vec<u8>, time_ns: u64) {
         let (code, size) = (CodeId(self.sections.fetch_add(1, Relaxed)), bytes.len() as u64);
-        let limit = self.regions.len() as u32 + MAX_VERSIONS;
+        let limit = self.last_section();
+        let first = start;
         // The last record maps no code at all, since what the recording has may be wrong from then on.
         let (start, size) = if code.0 == limit { (VirtAddr(0), u64::MAX) } else { (start, size) };
         if code.0 < limit {
             describe(&engine.program, start, bytes).facts(code).for_each(|fact| engine.recorder.add_fact(fact));
         } else if code.0 > limit {
-            self.sections.store(limit + 1, Relaxed);
-            return engine
-                .warn_once("the guest rewrote traced code too often, so the rest of its flow has no code", start);
+            return self.sections.store(limit + 1, Relaxed);
+        } else {
+            engine.warn_once("the guest rewrote traced code too often, so the rest of its flow has no code", first);
         }
         let event = SidebandEvent::Map { space: Space::Shared, start, size, code, offset: 0 };
         engine.recorder.add_fact(Fact::Sideband(SidebandRecord { time_ns, event }));
@@ -83,6 +92,9 @@ impl Code {
     pub(super) fn update(&self, engine: &Engine, region: &Region, time_ns: u64) {
         let bytes = region.read(engine, region.range.addrs.clone());
         *lock(&region.bytes) = bytes.as_slice().into();
+        if self.rewritten_bytes.fetch_add(bytes.len() as u64, Relaxed) > MAX_REWRITTEN_BYTES {
+            self.sections.fetch_max(self.last_section(), Relaxed);
+        }
         self.publish(engine, region.range.addrs.start, bytes, time_ns);
     }
 }

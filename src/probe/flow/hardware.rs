@@ -125,6 +125,9 @@ impl Tap for HardwareTap<'_> {
     fn before(&mut self, cpu: &Cpu, instruction: &Instruction) -> Result<()> {
         let is_new = || {
             let mut probed = lock(&self.source.probed);
+            if probed.len() == MAX_PROBED {
+                self.engine.warn_once("the branch trace puts back only 1,048,576 different probed branches", cpu.pc());
+            }
             probed.len() < MAX_PROBED && probed.insert(cpu.pc())
         };
         if self.is_on && Branch::of(instruction, 0).exit.is_branch() && is_new() {

@@ -188,13 +188,18 @@ impl Decoder<'_> {
                 Packet::Tsx { is_active, .. } => self.state.is_speculative = is_active,
                 Packet::Tma { .. } => self.read_tma(packet, is_guest),
                 Packet::Overflow => return self.read_rare(packet),
-                Packet::Psb | Packet::Vmcs(_) => {}
+                Packet::Psb => addr = None,
+                Packet::Vmcs(_) => {}
                 _ if packet.is_filler() => self.tick(packet, is_guest),
                 _ => return self.recover(self.mismatch()),
             }
         }
+        // No packet waits for another across a PSB.
+        self.state.next_fup = None;
+        if self.state.is_diverted || self.state.branches > 0 {
+            self.recover(self.mismatch());
+        }
         match (self.state.status, addr) {
-            (Status::Following, _) if self.state.is_diverted || self.state.branches > 0 => {}
             (Status::Following, Some(addr)) => self.state.goal = Some(Goal::Reach(addr, Arrival::Noted)),
             (_, Some(addr)) if !(self.errata.early_fup_in_psb && self.is_about_to_enable()) => self.resume(addr, false),
             (Status::Following, None) => {

@@ -70,7 +70,9 @@ impl Decoder<'_> {
                 let at_vm_entry = self.errata.fup_at_vm_entry.then(|| self.runs.decode(from, |_| true).ok()).flatten();
                 let at_vm_entry = at_vm_entry.filter(|run| run.branch.exit == Exit::VmEntry && !self.info.has_host);
                 self.state.ready.extend(at_vm_entry.map(|run| Step::Ran(run, to)));
-                self.disable(if at_vm_entry.is_some() { Event::Disabled } else { Event::Suspended });
+                // Nothing has diverted execution that goes on where it stood: it has reached code that is not traced.
+                let has_left = at_vm_entry.is_some() || to == Some(from) && !self.info.has_host;
+                self.disable(if has_left { Event::Disabled } else { Event::Suspended });
             }
         }
     }

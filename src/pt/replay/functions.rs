@@ -76,6 +76,10 @@ impl<'t> Functions<'t> {
             mapping.functions().map(move |(start, function)| Part { mapping, start, function, bitness: None })
         });
         let all = Vec::from_iter(all.take(MAX_IDLE_FUNCTIONS + 1));
+        if all.len() > MAX_IDLE_FUNCTIONS {
+            composer
+                .note("the trace's code has more than 20,000 functions, so those that never ran are left out".into());
+        }
         for part in all.iter().filter(|_| all.len() <= MAX_IDLE_FUNCTIONS) {
             parts.entry((part.start, &part.function.name)).or_insert(*part);
         }

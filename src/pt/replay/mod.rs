@@ -2,6 +2,7 @@
 
 mod functions;
 mod stack;
+mod tasks;
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -10,13 +11,15 @@ use rustc_hash::FxHashMap;
 
 use self::functions::Functions;
 use self::stack::{Arrival, Stack};
+use self::tasks::{Names, Owner};
 use super::branch::Exit;
 use super::decoder::{Decoder, Run, Step};
 use super::item::{Event, Problem};
 use super::trace::BranchTrace;
 use crate::addr::VirtAddr;
 use crate::error::Result;
-use crate::recording::{Composer, Recording, Row};
+use crate::recording::branches::{Fact, SidebandEvent, SidebandRecord};
+use crate::recording::{Composer, Detail, Recording, Row};
 
 impl BranchTrace<'_> {
     /// A temporary recording with an `enter`, a `return` and `block` records for each call of a traced function that
@@ -28,7 +31,15 @@ impl BranchTrace<'_> {
         let mut replay = Replay {
             trace: self,
             functions,
-            out: Output { composer, vcpu: 0, time_ns: 0, calls: 0 },
+            out: Output {
+                composer,
+                names: Names::new(self),
+                vcpu: 0,
+                time_ns: 0,
+                thread: None,
+                threads: FxHashMap::default(),
+                calls: 0,
+            },
             stacks: FxHashMap::default(),
         };
 
@@ -57,42 +68,49 @@ impl BranchTrace<'_> {
     }
 }
 
-struct Output {
+struct Output<'t> {
     composer: Composer,
+    names: Names<'t>,
     vcpu: u32,
     time_ns: u64,
+    /// The process and thread of the present step, and of each vCPU's last row.
+    thread: Option<(u32, u32)>,
+    threads: FxHashMap<u32, (u32, u32)>,
     calls: u64,
 }
 
-impl Output {
-    fn row(&mut self, row: Row) -> Result<()> {
-        self.composer.row(self.time_ns, Row { vcpu: self.vcpu, ..row })
+impl Output<'_> {
+    fn row(&mut self, mut row: Row) -> Result<()> {
+        let Self { vcpu, time_ns, .. } = *self;
+        if let Some(thread @ (pid, tid)) = self.thread {
+            if self.threads.insert(vcpu, thread) != Some(thread) {
+                let event = SidebandEvent::Switch { vcpu, pid, tid };
+                self.composer.fact(Fact::Sideband(SidebandRecord { time_ns, event }))?;
+            }
+            row.details.push(Detail::Task(self.names.task(vcpu, thread, time_ns)));
+        }
+        self.composer.row(time_ns, Row { vcpu, ..row })
     }
-}
 
-/// Whose stack is meant: a thread's where that is known, else a vCPU's. Each CPU has an idle thread with id 0.
-#[derive(PartialEq, Eq, Hash)]
-enum Owner {
-    Thread(u32),
-    Vcpu(u32),
+    /// Makes the thread of `decoder`'s last step the one that rows belong to.
+    fn follow(&mut self, decoder: &Decoder<'_>) -> Owner {
+        self.thread = decoder.thread();
+        Owner::new(self.vcpu, self.thread.map(|(_, tid)| tid))
+    }
 }
 
 struct Replay<'t> {
     trace: &'t BranchTrace<'t>,
     functions: Functions<'t>,
-    out: Output,
+    out: Output<'t>,
     stacks: FxHashMap<Owner, Stack>,
 }
 
 impl Replay<'_> {
-    fn owner(&self, decoder: &Decoder<'_>) -> Owner {
-        decoder.thread().map(|(_, tid)| tid).filter(|tid| *tid != 0).map_or(Owner::Vcpu(self.out.vcpu), Owner::Thread)
-    }
-
     /// Records the entries and blocks that `run` passes.
     fn begin(&mut self, run: &Run, decoder: &Decoder<'_>) -> Result<()> {
         let (view, mut addr, last) = (decoder.view(run), VirtAddr(run.start), VirtAddr(run.last));
-        let stack = self.stacks.entry(self.owner(decoder)).or_default();
+        let stack = self.stacks.entry(self.out.follow(decoder)).or_default();
         // A run may go on from the end of one function into the next.
         while (run.start..=run.last).contains(&addr.0) {
             let found = self.trace.spaces.find(&view, addr).and_then(|mapping| self.functions.at(&mapping, addr));
@@ -115,10 +133,11 @@ impl Replay<'_> {
 
     /// Records the returns that `step` makes, and notes how it leads to what follows.
     fn end(&mut self, step: Step, decoder: &Decoder<'_>) -> Result<()> {
-        let stack = self.stacks.entry(self.owner(decoder)).or_default();
+        let stack = self.stacks.entry(self.out.follow(decoder)).or_default();
         match step {
             Step::Ran(run, _) => {
                 stack.arrival = stack.function.map_or(Arrival::Unknown, Arrival::Jump);
+                stack.has_branched = run.branch.exit.is_branch();
                 match run.branch.exit {
                     Exit::Return | Exit::FarReturn => stack.leave(&self.functions, &mut self.out)?,
                     Exit::Far | Exit::VmEntry => stack.arrival = Arrival::Unknown,
@@ -133,7 +152,7 @@ impl Replay<'_> {
                 }
             }
             // A tail call of code that is not traced is the last that is seen of its caller.
-            Step::Event(Event::Disabled, _) if matches!(stack.arrival, Arrival::Jump(_)) => {
+            Step::Event(Event::Disabled, _) if stack.has_branched && matches!(stack.arrival, Arrival::Jump(_)) => {
                 stack.leave(&self.functions, &mut self.out)?;
             }
             Step::Event(Event::Disabled, _) => stack.arrival = Arrival::Unknown,

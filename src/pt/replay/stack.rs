@@ -1,5 +1,7 @@
 //! One thread's open calls.
 
+use rustc_hash::FxHashMap;
+
 use super::Output;
 use super::functions::{Functions, Sites};
 use crate::addr::VirtAddr;
@@ -7,9 +9,7 @@ use crate::error::Result;
 use crate::recording::{Detail, PlaceId, Row};
 
 /// Past this many open calls the oldest half are given up, since code can leave any number open.
-const MAX_OPEN: usize = 1 << 18;
-/// How many calls a `longjmp` may skip and still be followed by a matched return.
-const MAX_SKIPPED: usize = 256;
+const MAX_OPEN: usize = 1_000_000;
 const MAX_NESTED_INTERRUPTS: usize = 8;
 
 /// How execution gets to its next instruction.
@@ -29,6 +29,8 @@ struct Call {
     time_ns: u64,
     /// It returns together with the call around it.
     is_tail_call: bool,
+    /// The id of the nearest call of the same function around it.
+    outer: Option<u64>,
     details: Vec<Detail>,
 }
 
@@ -37,9 +39,14 @@ pub(super) struct Stack {
     pub arrival: Arrival,
     /// The function that ran last.
     pub function: Option<usize>,
+    /// Whether it ended in a branch.
+    pub has_branched: bool,
     /// Arrivals that an interrupt has put off.
     suspended: Vec<(VirtAddr, Arrival)>,
+    /// In order of id.
     calls: Vec<Call>,
+    /// The id of each function's innermost call.
+    innermost: FxHashMap<usize, u64>,
 }
 
 impl Stack {
@@ -60,6 +67,7 @@ impl Stack {
     pub fn enter(&mut self, function: usize, sites: &Sites, arrival: Arrival, out: &mut Output) -> Result<()> {
         if self.calls.len() == MAX_OPEN {
             self.calls.drain(..MAX_OPEN / 2).for_each(|call| out.composer.never_returned(call.id));
+            out.composer.note("a million calls were open at once, so the oldest are marked as never returned".into());
         }
         out.calls += 1;
         let parent = self.calls.last();
@@ -76,6 +84,7 @@ impl Stack {
             id: out.calls,
             time_ns: out.time_ns,
             is_tail_call: tail_caller.is_some(),
+            outer: self.innermost.insert(function, out.calls),
             details,
         });
         Ok(())
@@ -84,10 +93,12 @@ impl Stack {
     /// The function that ran last has returned.
     pub fn leave(&mut self, functions: &Functions<'_>, out: &mut Output) -> Result<()> {
         self.arrival = Arrival::Unknown;
-        let skipped = self.calls.iter().rev().take(MAX_SKIPPED).position(|call| Some(call.function) == self.function);
-        let Some(skipped) = skipped else { return Ok(()) };
-        self.abandon(self.calls.len() - skipped, out);
-        while let Some(Call { function, time_ns, is_tail_call, mut details, .. }) = self.calls.pop() {
+        let id = self.function.and_then(|function| self.innermost.get(&function));
+        let Some(index) = id.and_then(|id| self.calls.binary_search_by_key(id, |call| call.id).ok()) else {
+            return Ok(());
+        };
+        self.abandon(index + 1, out);
+        while let Some(Call { function, time_ns, is_tail_call, mut details, .. }) = self.pop() {
             details.push(Detail::Duration(out.time_ns.saturating_sub(time_ns)));
             out.row(Row { details, ..functions.sites[function].leave.clone() })?;
             if !is_tail_call {
@@ -100,6 +111,17 @@ impl Stack {
     /// Gives up all calls but the outermost `kept`.
     pub fn abandon(&mut self, kept: usize, out: &mut Output) {
         self.arrival = Arrival::Unknown;
-        self.calls.drain(kept..).for_each(|call| out.composer.never_returned(call.id));
+        for _ in kept..self.calls.len() {
+            self.pop().inspect(|call| out.composer.never_returned(call.id));
+        }
+    }
+
+    fn pop(&mut self) -> Option<Call> {
+        let call = self.calls.pop()?;
+        match call.outer {
+            Some(outer) => self.innermost.insert(call.function, outer),
+            None => self.innermost.remove(&call.function),
+        };
+        Some(call)
     }
 }

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::Format;
 use crate::error::{Result, bail};
-use crate::pt::exchange::export::Export;
+use crate::pt::exchange::export::{Export, Reader};
 use crate::recording::Recording;
 use crate::report::Filter;
 use crate::report::filter::Matcher;
@@ -24,7 +24,8 @@ pub(super) fn write(recording: &Recording, filter: &Filter, format: Format, path
         bail!("{NEEDS_A_PATH}");
     }
     let (trace, matcher) = (recording.branch_trace()?, Matcher::new(recording, filter)?);
-    let export = Export::new(&trace, &|vcpu, time_ns, addr| matcher.includes_item(vcpu, time_ns, addr))?;
+    let reader = if format == Format::Perf { Reader::Perf } else { Reader::Lldb };
+    let export = Export::new(&trace, reader, &|vcpu, time_ns, addr| matcher.includes_item(vcpu, time_ns, addr))?;
     if format == Format::Perf {
         export.write_perf(path)?
     } else {

@@ -138,6 +138,9 @@ impl Software {
         let hold = engine.vm.crew.hold();
         let mut known = lock(&self.handlers);
         handlers.retain(|addr| self.is_armed() && known.len() < MAX_HANDLERS && known.insert(*addr));
+        if known.len() == MAX_HANDLERS {
+            engine.recorder.note(format!("the branch trace follows only the first {MAX_HANDLERS} interrupt handlers"));
+        }
         engine.add_stops(&hold, handlers.into_iter().map(handler_site))
     }
 }

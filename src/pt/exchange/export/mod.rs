@@ -30,12 +30,20 @@ const BUFFER: usize = 64 << 10;
 /// Whether to export code at this address, which this vCPU ran at this time.
 pub(crate) type Wanted<'a> = &'a dyn Fn(u32, u64, VirtAddr) -> bool;
 
+/// Whom an export is for.
+#[derive(Clone, Copy)]
+pub(crate) enum Reader {
+    Perf,
+    Lldb,
+}
+
 /// A branch trace in the shape that other tools take.
 pub(crate) struct Export<'t> {
     trace: &'t BranchTrace<'t>,
     processes: Vec<Process>,
     threads: Vec<Thread>,
     scratch: Scratch,
+    reader: Reader,
     pub instructions: u64,
 }
 
@@ -55,9 +63,15 @@ struct Thread {
 }
 
 impl<'t> Export<'t> {
-    pub fn new(trace: &'t BranchTrace<'t>, wanted: Wanted<'_>) -> Result<Self> {
-        let mut export =
-            Self { trace, processes: Vec::new(), threads: Vec::new(), scratch: Scratch::new()?, instructions: 0 };
+    pub fn new(trace: &'t BranchTrace<'t>, reader: Reader, wanted: Wanted<'_>) -> Result<Self> {
+        let mut export = Self {
+            trace,
+            processes: Vec::new(),
+            threads: Vec::new(),
+            scratch: Scratch::new()?,
+            reader,
+            instructions: 0,
+        };
         let mut processes = FxHashMap::default();
         trace.streams().try_for_each(|stream| export.add_stream(stream, wanted, &mut processes))?;
         (0..export.threads.len()).try_for_each(|thread| export.flush(thread))?;
@@ -79,6 +93,7 @@ impl<'t> Export<'t> {
         let mut open = None::<(Run, Option<u64>, u64)>;
         let mut is_interrupted = false;
         loop {
+            let since_ns = decoder.time_ns().max(1);
             let (step, time_ns) = (decoder.next(), decoder.time_ns().max(1));
             let mut next = None;
             match step {
@@ -102,8 +117,20 @@ impl<'t> Export<'t> {
             }
             if let Some((thread, (run, to, ended_ns))) = current.zip(open.take()) {
                 let follows = next.filter(|(same, at, ..)| *same == thread && (is_interrupted || Some(at.ip) == to));
+                let has_left = match step {
+                    Some(Step::Event(Event::Disabled, _)) => true,
+                    Some(Step::Ran(next, _)) => {
+                        to == Some(next.start) && !wanted(stream.vcpu(), ended_ns, VirtAddr(next.start))
+                    }
+                    _ => false,
+                };
+                let sequel = match follows {
+                    Some((_, at, ..)) => Sequel::Follows(at, since_ns),
+                    None if has_left => Sequel::Leaves,
+                    None => Sequel::IsSuspended,
+                };
                 let encoder = self.threads[thread].encoder.at(ended_ns);
-                close(encoder, &run, to, follows.map(|(_, at, ..)| at));
+                close(encoder, &run, to, sequel);
                 if matches!(step, Some(Step::Error(..))) {
                     encoder.overflow();
                 }
@@ -115,7 +142,7 @@ impl<'t> Export<'t> {
             if let Some((thread, at, run, to)) = next {
                 let encoder = &mut self.threads[thread].encoder;
                 if encoder.position().is_none() {
-                    encoder.at(time_ns).enable(at);
+                    encoder.at(since_ns).enable(at);
                 }
                 (current, open) = (Some(thread), Some((run, to, time_ns)));
                 self.instructions += u64::from(run.count);
@@ -145,7 +172,12 @@ impl<'t> Export<'t> {
             bail!("the export would have more than {MAX_THREADS} threads; choose a part with --time or --vcpu");
         }
         let name = owner.map_or_else(|| format!("vcpu{vcpu}"), |(_, tid)| format!("cpu{vcpu}-{tid}"));
-        self.threads.push(Thread { name, process, encoder: Encoder::new(SYNC_EVERY), pieces: Vec::new() });
+        let encoder = match self.reader {
+            Reader::Perf => Encoder::new(SYNC_EVERY),
+            // A bundle has no field for the CPU's nominal frequency.
+            Reader::Lldb => Encoder::new(SYNC_EVERY).without_cycles(),
+        };
+        self.threads.push(Thread { name, process, encoder, pieces: Vec::new() });
         Ok(())
     }
 
@@ -169,15 +201,28 @@ impl<'t> Export<'t> {
     }
 }
 
-/// Writes how `run` ended: at `to`, after which the thread `follows` on there or in a handler, or else is not traced.
-fn close(encoder: &mut Encoder, run: &Run, to: Option<u64>, follows: Option<Position>) {
+/// What a thread does after a run.
+#[derive(Clone, Copy)]
+enum Sequel {
+    /// It goes on from this time: where the run led, or in a handler.
+    Follows(Position, u64),
+    /// The run has led out of the traced code.
+    Leaves,
+    IsSuspended,
+}
+
+/// Writes how `run` ended, at `to`.
+fn close(encoder: &mut Encoder, run: &Run, to: Option<u64>, sequel: Sequel) {
     let Some(here) = encoder.position() else { return };
     let Some(ip) = to else { return encoder.leave(&run.branch, None) };
     // Without the address filters, perf takes only a TIP.PGD that a FUP or an indirect branch leads to.
-    encoder.branch(&run.branch, follows.filter(|next| next.ip == ip).unwrap_or(Position { ip, ..here }));
-    match follows {
-        Some(next) if next.ip == ip => {}
-        Some(handler) => encoder.interrupt(handler),
-        None => encoder.disable(None),
+    match sequel {
+        Sequel::Follows(next, _) if next.ip == ip => return encoder.branch(&run.branch, next),
+        _ => encoder.branch(&run.branch, Position { ip, ..here }),
+    }
+    match sequel {
+        Sequel::Follows(handler, time_ns) => encoder.at(time_ns).interrupt(handler),
+        Sequel::Leaves => encoder.disable(Some(ip)),
+        Sequel::IsSuspended => encoder.disable(None),
     }
 }

@@ -155,7 +155,7 @@ impl Import {
         found.binaries.notes.into_iter().for_each(|note| composer.note(note));
         found.log.facts().try_for_each(|fact| composer.fact(fact))?;
         for (id, stream) in (0..).zip(found.streams) {
-            let has_host = self.image.is_some() && survey(&stream, &found.scratch)?.has_guest;
+            let has_host = self.image.is_some() && survey(&stream, &found.scratch)?.enters_guest();
             let processor = self.processor.unwrap_or(stream.info.processor);
             composer.fact(Fact::Stream(id, StreamInfo { has_host, processor, ..stream.info }))?;
             let mut chunker = Chunker::new(id);
@@ -175,7 +175,33 @@ impl Import {
 #[derive(Default)]
 struct Survey {
     has_psb: bool,
+    /// A PIP says that a guest runs. One damaged bit can say so too, and would make all the rest the host's.
+    seems_in_guest: bool,
+    /// A VM exit or a PSB has borne that out.
     has_guest: bool,
+    is_in_psb: bool,
+    follows_fup: bool,
+}
+
+impl Survey {
+    fn take(&mut self, packet: Packet) {
+        match packet {
+            Packet::Psb | Packet::PsbEnd => self.is_in_psb = packet == Packet::Psb,
+            Packet::Pip { is_guest, .. } => {
+                let agrees = if self.is_in_psb { is_guest } else { self.follows_fup && !is_guest };
+                self.has_guest |= self.seems_in_guest && agrees;
+                self.seems_in_guest = is_guest;
+            }
+            _ => {}
+        }
+        if !packet.is_filler() && !matches!(packet, Packet::Mode { .. } | Packet::Vmcs(_)) {
+            self.follows_fup = matches!(packet, Packet::Fup(_));
+        }
+    }
+
+    fn enters_guest(&self) -> bool {
+        self.has_guest || self.seems_in_guest
+    }
 }
 
 fn survey(stream: &FoundStream, scratch: &Scratch) -> Result<Survey> {
@@ -186,7 +212,7 @@ fn survey(stream: &FoundStream, scratch: &Scratch) -> Result<Survey> {
                 let mut parser = Parser::default();
                 (survey.has_psb, bytes) = (true, &bytes[start..]);
                 while let Ok((packet, size)) = parser.parse(bytes) {
-                    survey.has_guest |= matches!(packet, Packet::Pip { is_guest: true, .. });
+                    survey.take(packet);
                     bytes = &bytes[size..];
                 }
             }
