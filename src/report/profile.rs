@@ -6,6 +6,7 @@ use super::Filter;
 use super::filter::Matcher;
 use super::names::Overloads;
 use super::nesting::Nesting;
+use super::render::table::STACK_CUT;
 use crate::addr::VirtAddr;
 use crate::error::Result;
 use crate::recording::{Catalog, Cursor, Phase, Place, Recording, Row, Selection, Site};
@@ -83,10 +84,10 @@ impl Recording {
         let overloads = Overloads::new(catalog);
         let profile = Profile { weight, frames: vec![Frame::default()], names: vec!["all".into()], records: 0 };
         let (names, children) = Default::default();
-        let mut tree = Tree { catalog, overloads: &overloads, profile, names, children };
+        let mut tree = Tree { recording: self, catalog, overloads: &overloads, profile, names, children };
         let mut cursor = Cursor::new(self);
         if weight == Weight::Calls {
-            let mut nesting = Nesting::new(catalog);
+            let mut nesting = Nesting::new(self);
             while let Some((entry, site)) = cursor.next(&())? {
                 tree.call(&mut nesting, &entry.row, site, matcher.includes(entry, site));
             }
@@ -112,6 +113,7 @@ impl Recording {
 }
 
 struct Tree<'a> {
+    recording: &'a Recording,
     catalog: &'a Catalog,
     overloads: &'a Overloads,
     profile: Profile,
@@ -126,7 +128,11 @@ impl Tree<'_> {
         let (known, depth) = (self.names.get(name).copied(), frames[parent].depth + 1);
         if let Some(child) = known.and_then(|name| self.children.get(&(parent, name))) {
             return *child;
-        } else if depth > MAX_DEPTH || frames.len() >= MAX_FRAMES {
+        } else if depth > MAX_DEPTH {
+            self.recording.add_caveat("in the flame graph, frames deeper than 1,000 count as their callers");
+            return parent;
+        } else if frames.len() >= MAX_FRAMES {
+            self.recording.add_caveat("in the flame graph, paths after the first 1,048,576 count as their callers");
             return parent;
         }
         let name = known.unwrap_or_else(|| {
@@ -168,6 +174,9 @@ impl Tree<'_> {
         match stack.and_then(|id| self.catalog.stacks.get(&id)).filter(|stack| !stack.is_empty()) {
             None => frame = self.own_function(frame, row),
             Some(stack) => {
+                if row.stack_is_cut() {
+                    frame = self.child(frame, STACK_CUT);
+                }
                 for (addr, place) in stack.iter().rev() {
                     frame = self.function(frame, *addr, place.as_deref());
                     let inlined = place.iter().flat_map(|place| place.inlined.iter().rev());
@@ -184,7 +193,15 @@ impl Tree<'_> {
             let outer = parent.unwrap_or_else(|| self.base(row));
             self.own_function(outer, row)
         };
-        let Some(call) = nesting.take(row, site, passes, frame) else { return };
+        let call = nesting.take(row, site, passes, frame);
+        if passes && self.catalog.is_unpaired_call(row, site) {
+            self.recording.add_caveat(
+                "the flame graph of time lacks inlined calls, which have no duration; that of hits has them",
+            );
+        } else if passes && self.catalog.tracing_stopped(row, site) {
+            self.recording.add_caveat("the flame graph of time lacks the self time of calls in which tracing stopped");
+        }
+        let Some(call) = call else { return };
         self.profile.records += u64::from(passes);
         self.add(call.label, call.times_ns.map_or(0, |(_, self_ns)| self_ns));
     }

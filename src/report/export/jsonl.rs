@@ -46,8 +46,10 @@ impl Serialize for Line<'_> {
         optional(&mut map, "duration_ns", record.duration_ns())?;
         optional(&mut map, "overhead_ns", record.overhead_ns())?;
         optional(&mut map, "never_returned", record.never_returned().then_some(true))?;
+        optional(&mut map, "tracing_stopped", record.tracing_stopped().then_some(true))?;
         let stack: Vec<Frame> = record.stack().map(Into::into).collect();
         optional(&mut map, "stack", Some(stack).filter(|stack| !stack.is_empty()))?;
+        optional(&mut map, "stack_cut", record.stack_is_cut().then_some(true))?;
         optional(&mut map, "range", record.range())?;
         optional(&mut map, "correlation", record.correlation().map(Value::Unsigned).map(Shown))?;
         optional(&mut map, "error", record.error())?;

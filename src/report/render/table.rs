@@ -20,6 +20,9 @@ const VALUES_ROOM: usize = 18;
 /// The indent of what does not fit beside its record.
 const OVERFLOW_INDENT: usize = 8;
 
+/// What stands for the outer frames that a cut stack lacks.
+pub(in crate::report) const STACK_CUT: &str = "(stack cut)";
+
 struct Line {
     cells: [String; 6],
     values: Vec<String>,
@@ -124,11 +127,12 @@ impl Line {
         let task = record.task().map(|task| format!("[{}]", text::printable(&task.to_string())));
         let remarks = [
             record.duration_ns().map(|ns| format!("({})", units::duration(ns))),
-            record.never_returned().then(|| "(never returned)".into()),
+            record.why_no_return().map(|why| format!("({why})")),
             record.range().map(|name| format!("(range {name:?})")),
             record.correlation().map(|id| format!("(correlation {id:#x})")),
             record.error().map(|message| format!("(error {message:?})")),
         ];
+        let frames = record.stack().map(|it| format!("at {}", frame(it)));
         Self {
             cells: [
                 record.seq().to_string(),
@@ -139,7 +143,7 @@ impl Line {
                 position(record),
             ],
             values: task.into_iter().chain(values(record)).chain(remarks.into_iter().flatten()).collect(),
-            stack: record.stack().map(|it| format!("at {}", frame(it))).collect(),
+            stack: frames.chain(record.stack_is_cut().then(|| STACK_CUT.into())).collect(),
         }
     }
 
