@@ -46,11 +46,9 @@ impl<I> Expr<I> {
                 other => cast(*int, low_bits(&other)?),
             },
             Self::Float(bits, operand) => match operand.evaluate(env)? {
+                Value::Float(number) if *bits == 32 => widened(number as f32),
                 float @ Value::Float(_) => float,
-                // Going through text keeps 0.1f at 0.1, where widening would show 0.10000000149.
-                other if *bits == 32 => {
-                    Value::Float(f32::from_bits(low_bits(&other)? as u32).to_string().parse().unwrap_or(f64::NAN))
-                }
+                other if *bits == 32 => widened(f32::from_bits(low_bits(&other)? as u32)),
                 other => Value::Float(f64::from_bits(low_bits(&other)?)),
             },
             Self::Enum(names, operand) => {
@@ -131,6 +129,11 @@ pub(crate) fn read_string(
         }
     }
     Ok(text::reversible(&bytes))
+}
+
+/// Going through text keeps 0.1f at 0.1, where widening would show 0.10000000149.
+fn widened(number: f32) -> Value {
+    Value::Float(number.to_string().parse().unwrap_or(f64::NAN))
 }
 
 fn boolean(holds: bool) -> Value {

@@ -9,7 +9,7 @@ pub(crate) use format::branches;
 pub(crate) use format::catalog::{Catalog, Site};
 pub use format::model::{Crash, End, EndReason, ImageInfo, Phase};
 pub(crate) use format::model::{
-    FieldId, FunctionGraph, GraphBlock, GraphInstruction, Header, Inlined, ModuleId, Place, PlaceId, ProbeId,
+    BlockLine, FieldId, FileLines, FunctionGraph, GraphBlock, GraphInstruction, Header, Inlined, ModuleId, Place, PlaceId, ProbeId,
     ProbeInfo, SiteId, StopCause,
 };
 pub(crate) use format::row::{Detail, Entry, Row, Unrecorded};

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use iced_x86::Register as Iced;
 
 use super::Program;
-use super::dwarf::{Body, Cfa, Dwarf, FrameRules, Location, Machine, Offset, Operand, Passed, Point, Row, Saved};
+use super::dwarf::{Body, Cfa, Compiler, Dwarf, FrameRules, Location, Machine, Offset, Operand, Passed, Point, Row, Saved};
 use super::elf::ElfFile;
 use crate::addr::VirtAddr;
 use crate::expr::{Binary, Expr};
@@ -103,6 +103,21 @@ impl<'p> Described<'p> {
     /// The rows of the line table, for each part of the function.
     pub fn rows(&self) -> impl Iterator<Item = &'p Row> {
         self.body.instances[0].ranges.iter().flat_map(|range| self.dwarf.rows(self.die(), range))
+    }
+
+    /// Whether the rows mark each statement where it starts, whatever has become of its code, as GCC's do when it
+    /// optimises. Otherwise they only say where each instruction is from.
+    pub fn marks_statements(&self) -> bool {
+        self.dwarf.compiler(self.die()) == Some(Compiler::Gcc) && self.rows().any(|row| !row.is_statement)
+    }
+
+    pub fn is_optimised(&self) -> bool {
+        match self.dwarf.compiler(self.die()) {
+            Some(Compiler::Llvm) => self.dwarf.describes_calls(self.die()),
+            // rustc does not say.
+            Some(Compiler::Rustc) => true,
+            _ => self.marks_statements(),
+        }
     }
 
     /// Where the frame is set up and the first statement starts.

@@ -2,6 +2,7 @@
 
 mod activation;
 mod code;
+mod coverage;
 mod debug_file;
 pub(crate) mod demangle;
 mod describe;
@@ -26,6 +27,7 @@ use std::sync::{Arc, OnceLock};
 
 pub(crate) use code::ranges::CodeRange;
 pub(crate) use code::survey::switches_stack;
+pub(crate) use coverage::LineInBlock;
 pub(crate) use dwarf::Operand;
 pub(crate) use linux::{KernelModule, Thunk};
 use memo::Memo;

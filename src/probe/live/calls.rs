@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
+use super::capture::Arguments;
 use super::subscriber::UserData;
 use crate::addr::{PAGE_SIZE, PhysAddr, VirtAddr};
 use crate::probe::hook::Hook;
@@ -30,6 +31,7 @@ pub(super) struct Call {
     pub task: u64,
     /// The general registers at the entry.
     pub registers: [u64; 16],
+    pub arguments: Option<Box<Arguments>>,
     /// `None` if the entry was filtered out.
     pub recorded: Option<Recorded>,
 }

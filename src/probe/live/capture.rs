@@ -4,7 +4,7 @@ use super::Engine;
 use crate::addr::{PhysAddr, VirtAddr};
 use crate::config::Inspect;
 use crate::expr::{Env, Space};
-use crate::probe::plan::{Input, Load};
+use crate::probe::plan::{Input, Kept, Load};
 use crate::recording::Task;
 use crate::value::{Fault, FaultKind, Value};
 use crate::vm::Vcpu;
@@ -20,10 +20,27 @@ pub(super) struct Moment<'a> {
     pub cpu: &'a Cpu,
     /// The general registers before the instruction or, at a return, before the call.
     pub entry: Option<&'a [u64; 16]>,
+    /// At a return, what else the call began with.
+    pub arguments: Option<&'a Arguments>,
     /// How far the probed program lies from where it was linked.
     pub slide: u64,
     /// Set if the vCPU has moved on since the hit.
     pub logged: Option<&'a Logged<'a>>,
+}
+
+/// The arguments of a call that are not in general registers. By its return, the callee may have overwritten them.
+pub(super) struct Arguments {
+    stack_top: VirtAddr,
+    stack: Vec<u8>,
+    vectors: Vec<Value>,
+}
+
+impl Arguments {
+    const VECTORS: usize = 8;
+
+    fn on_stack(&self, addr: VirtAddr, size: usize) -> Option<&[u8]> {
+        self.stack.get(usize::try_from(addr - self.stack_top).ok()?..)?.get(..size)
+    }
 }
 
 /// What a jump probe has kept of a hit, beside registers.
@@ -37,7 +54,20 @@ pub(crate) struct Logged<'a> {
 
 impl<'a> Moment<'a> {
     pub fn of(engine: &'a Engine, vcpu: &'a Vcpu<'a>, cpu: &'a Cpu) -> Self {
-        Self { engine, vcpu, cpu, entry: None, slide: 0, logged: None }
+        Self { engine, vcpu, cpu, entry: None, arguments: None, slide: 0, logged: None }
+    }
+
+    /// What is `kept` of a call that begins now.
+    pub fn keep(&self, kept: Kept) -> Option<Box<Arguments>> {
+        let arguments = || {
+            let (stack_top, mut stack) = (self.cpu.stack_top(), vec![0; kept.stack]);
+            let readable = paging::read_some(self.cpu, &self.engine.view(), stack_top, &mut stack);
+            stack.truncate(readable);
+            let vectors =
+                (0..Arguments::VECTORS).filter(|_| kept.vectors).map(|number| self.register(Register::Xmm(number)));
+            Box::new(Arguments { stack_top, stack, vectors: vectors.collect() })
+        };
+        (kept != Kept::default()).then(arguments)
     }
 
     pub fn top_of_stack(&self) -> Option<u64> {
@@ -91,12 +121,22 @@ impl Env<Input> for Moment<'_> {
             (Input::AtEntry(register), Some(general)) if std::ptr::eq(general, &self.cpu.general) => {
                 Ok(self.register(register))
             }
+            (Input::AtEntry(Register::Xmm(number)), _)
+                if let Some(value) = self.arguments.and_then(|it| it.vectors.get(number)) =>
+            {
+                Ok(value.clone())
+            }
             (Input::AtEntry(_), _) => Err(FaultKind::Unavailable.into()),
         }
     }
 
     fn read(&self, space: Space, addr: u64, bytes: &mut [u8]) -> Result<(), Fault> {
-        Inspect::read(self, space, addr, bytes)
+        match self.arguments.filter(|_| space == Space::Virtual).and_then(|it| it.on_stack(VirtAddr(addr), bytes.len()))
+        {
+            Some(kept) => bytes.copy_from_slice(kept),
+            None => Inspect::read(self, space, addr, bytes)?,
+        }
+        Ok(())
     }
 }
 

@@ -6,8 +6,8 @@ use std::sync::{Arc, Mutex};
 
 use super::{Engine, Event, Kind};
 use crate::addr::VirtAddr;
-use crate::recording::{Change, FunctionGraph, GraphBlock, GraphInstruction, ImageInfo, Inlined, Place, PlaceId};
-use crate::symbols::Program;
+use crate::recording::{BlockLine, Change, FileLines, FunctionGraph, GraphBlock, GraphInstruction, ImageInfo, Inlined, Place, PlaceId};
+use crate::symbols::{LineInBlock, Program};
 use crate::sync::lock;
 use crate::x86::graph::Graph;
 use crate::{text, x86};
@@ -157,6 +157,13 @@ impl Engine {
         };
         for graph in graphs.drain(..) {
             let entry = graph.extent.entry;
+            if let Some(lines) = program.lines_in(&graph).map(Vec::from_iter) {
+                let of_file = |lines: &[LineInBlock]| FileLines {
+                    file: lines[0].file.to_string_lossy().into(),
+                    lines: lines.iter().map(|it| BlockLine { line: it.line, block: it.block, witness: it.witness }).collect(),
+                };
+                self.recorder.add_lines(entry, lines.chunk_by(|a, b| a.file == b.file).map(of_file).collect());
+            }
             let blocks = graph.blocks.into_iter().map(|(start, block)| GraphBlock {
                 start,
                 exits: block.departure.is_some(),

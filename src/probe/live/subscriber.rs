@@ -165,7 +165,8 @@ fn deliver(subscribers: &[Arc<Subscriber>], event: &Event<'_>, user_data: &mut U
 
 impl Engine {
     fn operation(&self, hook: &Hook) -> String {
-        self.function_at(hook.point.addr).map_or_else(|| hook.point.addr.to_string(), |(function, _)| function)
+        let around = || self.function_at(hook.point.addr).map(|(function, _)| function);
+        hook.point.function.as_deref().map(String::from).or_else(around).unwrap_or_else(|| hook.point.addr.to_string())
     }
 
     /// The operations that events of `kind` can have, given the probes so far.

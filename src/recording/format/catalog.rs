@@ -40,6 +40,8 @@ pub(crate) enum Item {
     /// The call with this id was open when this module stopped.
     TracingStopped(ModuleId, u64),
     Stopped(ModuleId, StopCause),
+    /// For the graph with this entry.
+    Lines(VirtAddr, Vec<FileLines>),
 }
 
 #[derive(Debug, Clone, Encode, Decode)]
@@ -120,6 +122,7 @@ pub(crate) struct Catalog {
     pub mangled: Vec<(String, VirtAddr)>,
     pub images: Vec<ImageInfo>,
     pub graphs: BTreeMap<VirtAddr, FunctionGraph>,
+    pub lines: FxHashMap<VirtAddr, Vec<FileLines>>,
     pub never_returned: FxHashSet<u64>,
     pub tracing_stopped: FxHashMap<u64, Vec<ModuleId>>,
     pub stops: FxHashSet<(ModuleId, StopCause)>,
@@ -162,6 +165,7 @@ impl Catalog {
             Item::Mangled(names) => self.mangled.extend(names),
             Item::Image(image) => self.images.push(image),
             Item::Graph(graph) => _ = self.graphs.insert(graph.entry, graph),
+            Item::Lines(entry, lines) => _ = self.lines.insert(entry, lines),
             Item::NeverReturned(id) => _ = self.never_returned.insert(id),
             Item::TracingStopped(module, id) => self.tracing_stopped.entry(id).or_default().push(module),
             Item::Stopped(module, cause) => _ = self.stops.insert((module, cause)),

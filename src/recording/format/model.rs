@@ -126,6 +126,21 @@ pub(crate) struct GraphInstruction {
     pub source: Option<String>,
 }
 
+/// The lines of one file that lie in a function's blocks.
+#[derive(Debug, Clone, Encode, Decode)]
+pub(crate) struct FileLines {
+    pub file: String,
+    pub lines: Vec<BlockLine>,
+}
+
+/// One copy of a line. It has not run unless `block` has, and it has run if `witness` has too.
+#[derive(Debug, Clone, Copy, Encode, Decode)]
+pub(crate) struct BlockLine {
+    pub line: u32,
+    pub block: VirtAddr,
+    pub witness: Option<VirtAddr>,
+}
+
 /// The moment that a record describes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Encode, Decode)]
 #[non_exhaustive]

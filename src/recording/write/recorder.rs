@@ -93,6 +93,10 @@ impl Recorder {
     }
 
     /// Replaces any earlier graph with the same entry.
+    pub fn add_lines(&self, entry: VirtAddr, lines: Vec<FileLines>) {
+        self.add(Item::Lines(entry, lines));
+    }
+
     pub fn add_graph(&self, graph: FunctionGraph) {
         self.add(Item::Graph(graph));
     }

@@ -35,6 +35,10 @@ const COLUMNS: &[(&str, Cell)] = &[
     ("error", |record| record.error().map(inert)),
     ("file", |record| record.file().map(inert)),
     ("line", |record| Some(record.line()?.to_string())),
+];
+
+/// They follow the captured values, since scripts may count columns up to those.
+const LAST_COLUMNS: &[(&str, Cell)] = &[
     ("tracing_stopped", |record| record.tracing_stopped().then(|| "true".into())),
     ("stack_cut", |record| record.stack_is_cut().then(|| "true".into())),
 ];
@@ -72,17 +76,19 @@ pub(crate) fn write(
     let mut captured = FxHashMap::default();
     for field in recording.catalog.fields.iter().collect::<BTreeMap<_, _>>().into_values() {
         captured.entry(field.name.as_str()).or_insert_with(|| {
-            let is_taken = columns.iter().any(|(name, _)| *name == field.name);
+            let is_taken = columns.iter().chain(LAST_COLUMNS).any(|(name, _)| *name == field.name);
             cells.push(if is_taken { format!("values.{}", field.name) } else { inert(&field.name) });
             cells.len() - 1
         });
     }
+    cells.extend(LAST_COLUMNS.iter().map(|(name, _)| (*name).into()));
     let (mut writer, mut count) = (csv::Writer::from_writer(out), 0);
     writer.write_record(&cells).map_err(cause)?;
     for record in records {
         let record = record?;
         cells.fill(String::new());
-        for (cell, (_, get)) in cells.iter_mut().zip(&columns) {
+        let (first, last) = cells.split_at_mut(columns.len());
+        for (cell, (_, get)) in first.iter_mut().zip(&columns).chain(last.iter_mut().rev().zip(LAST_COLUMNS.iter().rev())) {
             *cell = get(&record).unwrap_or_default();
         }
         for argument in record.arguments() {

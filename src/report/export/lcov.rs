@@ -43,35 +43,52 @@ fn position(file: &Option<String>, line: Option<u32>) -> Option<(&str, u32)> {
     file.as_deref().zip(line.filter(|line| *line > 0))
 }
 
+/// How often a line has run in one function.
+#[derive(Clone, Copy, Default)]
+struct Runs {
+    count: u64,
+    /// Code that may be the line's has run, so a count of 0 proves nothing.
+    is_in_doubt: bool,
+}
+
 /// Within a function, a line ran as often as its busiest block. The functions that share a line add up.
 fn gather<'a>(catalog: &'a Catalog, arrivals: &Arrivals) -> BTreeMap<&'a str, Source> {
     let (mut sources, overloads) = (BTreeMap::<&str, Source>::new(), Overloads::new(catalog));
-    let mut lines = FxHashMap::<(&str, (&str, u32)), u64>::default();
-    let mut note = |function, position, count: u64| {
-        lines.entry((function, position)).and_modify(|most| *most = count.max(*most)).or_insert(count);
+    let mut lines = FxHashMap::<(&str, (&str, u32)), Runs>::default();
+    let mut note = |function, position, count: u64, is_in_doubt: bool| {
+        let runs = lines.entry((function, position)).or_default();
+        *runs = Runs { count: runs.count.max(count), is_in_doubt: runs.is_in_doubt || is_in_doubt };
     };
-    let mut entries = FxHashMap::<VirtAddr, (&str, (&str, u32))>::default();
+    let (mut entries, mut described) = (FxHashMap::<VirtAddr, (&str, (&str, u32))>::default(), FxHashSet::default());
     for graph in catalog.graphs.values() {
-        let function = overloads.at(graph.entry, &graph.name);
-        for (block, count) in graph.blocks.iter().filter_map(|block| Some((block, arrivals.of_block(block)?))) {
+        let (function, files) = (overloads.at(graph.entry, &graph.name), catalog.lines.get(&graph.entry));
+        let counts = FxHashMap::from_iter(graph.blocks.iter().filter_map(|block| Some((block.start, arrivals.of_block(block)?))));
+        for (file, at) in files.into_iter().flatten().flat_map(|it| it.lines.iter().map(|line| (&*it.file, line))) {
+            let Some(&most) = counts.get(&at.block) else { continue };
+            let least = at.witness.and_then(|witness| counts.get(&witness)).map_or(0, |count| most.min(*count));
+            note(function, (file, at.line), least, most > least);
+        }
+        for (block, count) in graph.blocks.iter().filter_map(|block| Some((block, *counts.get(&block.start)?))) {
+            described.extend(files.iter().flat_map(|_| &block.instructions).map(|it| it.addr));
             for (addr, at) in block.instructions.iter().filter_map(|it| Some((it.addr, position(&it.file, it.line)?))) {
-                note(function, at, count);
+                files.is_none().then(|| note(function, at, count, false));
                 entries.extend((addr == graph.entry).then_some((addr, (function, at))));
             }
         }
     }
     // Sites know the lines of inlined functions too, and need no graph.
     let places = FxHashSet::from_iter(catalog.sites.values().filter_map(|site| site.place));
-    for place in places.into_iter().filter_map(|id| catalog.place(Some(id))) {
+    for place in places.into_iter().filter_map(|id| catalog.place(Some(id))).filter(|it| !described.contains(&it.addr)) {
         let (function, Some(count)) = (overloads.around(place), arrivals.reached.get(&place.addr)) else { continue };
         let own = position(&place.file, place.line);
         let inlined = place.inlined.iter().filter_map(|inner| position(&inner.file, inner.line));
-        inlined.chain(own).for_each(|at| note(function, at, *count));
+        inlined.chain(own).for_each(|at| note(function, at, *count, false));
         entries.extend(own.filter(|_| place.symbol == place.function).map(|at| (place.addr, (function, at))));
     }
-    for ((_, (file, line)), count) in lines {
+    let in_doubt = FxHashSet::from_iter(lines.iter().filter(|(_, runs)| runs.is_in_doubt).map(|((_, at), _)| *at));
+    for ((_, (file, line)), runs) in lines.into_iter().filter(|((_, at), runs)| runs.count > 0 || !in_doubt.contains(at)) {
         let total = sources.entry(file).or_default().lines.entry(line).or_default();
-        *total = total.saturating_add(count);
+        *total = total.saturating_add(runs.count);
     }
     for (entry, (function, (file, line))) in BTreeMap::from_iter(entries) {
         // A comma would end the name.

@@ -132,7 +132,7 @@ impl Abi {
         };
         let placement = match self {
             Self::SystemV => system_v(parameters, result, function.compiler),
-            Self::Microsoft => microsoft(parameters, result),
+            Self::Microsoft => microsoft(parameters, result, function.compiler),
             _ => self.i386(parameters, result),
         };
         placement.unwrap_or_default()
@@ -160,7 +160,7 @@ impl Abi {
                 }
                 placement.result = Some(behind(register(Register::General(Iced::RAX)), 4));
             }
-            // These come back on the x87 stack.
+            Some(Layout { shape: Shape::Float, .. }) => placement.result = Some(register(Register::X87)),
             Some(it) if it.is_float() => placement.result = Some(Storage::UNAVAILABLE),
             Some(it) => placement.result = Free { general: &RESULTS, vectors: 0..0 }.take(&words(it.size.min(16), 4)),
             None => {}
@@ -208,16 +208,17 @@ fn system_v(parameters: impl Iterator<Item = Layout>, result: Option<Layout>, co
     Some(Placement { parameters: homes.collect(), ..placement })
 }
 
-fn microsoft(parameters: impl Iterator<Item = Layout>, result: Option<Layout>) -> Option<Placement> {
+fn microsoft(parameters: impl Iterator<Item = Layout>, result: Option<Layout>, compiler: Compiler) -> Option<Placement> {
     // Compilers differ on the rest.
     let is_settled = |it: &Layout| {
-        it.passing == Passing::Copied && !it.scalars.is_empty() && !matches!(it.shape, Shape::Wide(Wide::X87))
+        it.passing == Passing::Copied && !it.scalars.is_empty()
     };
     let is_small = |it: &Layout| matches!(it.size, 1 | 2 | 4 | 8);
     let (mut placement, rax) = (Placement::default(), register(Register::General(Iced::RAX)));
     placement.result = match result {
         None => None,
         Some(it) if !is_settled(&it) => return None,
+        Some(Layout { shape: Shape::Wide(Wide::X87), .. }) if compiler != Compiler::Gcc => return None,
         Some(
             Layout { shape: Shape::Float, .. } | Layout { shape: Shape::Wide(Wide::Int | Wide::Vector), size: 16, .. },
         ) => Some(register(Register::Xmm(0))),

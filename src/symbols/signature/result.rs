@@ -4,11 +4,11 @@
 
 use iced_x86::Register as Iced;
 
-use super::abi::{Abi, Bank, Free, Layout, RESULTS, words};
+use super::abi::{Abi, Bank, Free, Layout, Placement, RESULTS, words};
 use super::home::Home;
 use crate::addr::VirtAddr;
-use crate::expr::types::{Shape, Wide};
-use crate::expr::{Expr, Storage};
+use crate::expr::types::{Scalar, Shape, Wide};
+use crate::expr::{Binary, Expr, Int, Storage};
 use crate::symbols::code::callers::Use;
 use crate::symbols::dwarf::{Compiler, Function};
 use crate::symbols::{Operand, Program};
@@ -24,31 +24,43 @@ impl Program {
         taken: &[Home],
     ) -> Option<Storage<Operand>> {
         let layout = self.layout(function.result?)?;
-        let storage = match function.compiler {
-            Compiler::Rustc => rust_result(&layout, self.bitness)?,
-            _ => Abi::candidates(function.convention, self.bitness).first()?.place(self, function).result?,
+        let rdi = Register::General(Iced::RDI);
+        let placements: Vec<Placement> = match function.compiler {
+            Compiler::Rustc if layout.size > 2 * self.bitness.word() as u64 => vec![Placement { result_pointer: Some(rdi), ..Placement::default() }],
+            Compiler::Rustc => vec![Placement { result: rust_result(&layout, self.bitness), ..Placement::default() }],
+            _ => Abi::candidates(function.convention, self.bitness).iter().map(|abi| abi.place(self, function)).collect(),
         };
-        if let Storage::Memory(_) = storage {
-            // LLVM keeps the pointer for the result in first place, but need not return it.
-            let rdi = Register::General(Iced::RDI);
-            let is_passed = self.bitness == Bitness::Bits64
-                && function.compiler != Compiler::Gcc
-                && !taken.contains(&Home::Register(rdi))
-                && self.use_of(rdi, entry) >= Use::Unknown;
-            return is_passed.then_some(Storage::Memory(Expr::Input(Operand::AtEntry(rdi))));
-        }
+        let is_passed = |pointer: &Register| !taken.contains(&Home::Register(*pointer)) && self.use_of(*pointer, entry) >= Use::Unknown;
         let is_there = |(_, home): (u64, Home)| {
             let Home::Register(register) = home else { return false };
             // GCC lets a caller keep a value of its own in a register that the callee is known to leave alone.
             self.is_result_read(entry, register) && (function.compiler != Compiler::Gcc || self.writes(entry, register))
         };
-        let is_scalar =
-            !matches!(layout.shape, Shape::Record(_) | Shape::Variants(_) | Shape::Array(_) | Shape::Wide(_));
-        (is_scalar && !is_rewritten || Home::all(&storage).into_iter().all(is_there)).then_some(storage)
+        // Every convention returns these alike.
+        let is_plain = match &layout.shape {
+            Shape::Record(_) | Shape::Variants(_) => {
+                let is_word = |scalar: &Scalar| scalar.ty.size == 8 && Bank::of(&scalar.ty.shape) == Bank::General;
+                function.compiler == Compiler::Rustc && layout.size == 16 && !layout.has_array && layout.scalars.iter().all(is_word)
+            }
+            shape => !matches!(shape, Shape::Array(_) | Shape::Wide(_)),
+        };
+        placements.into_iter().find_map(|placement| match (placement.result_pointer, placement.result) {
+            (Some(pointer), _) if function.compiler == Compiler::Gcc => Some(pointer).filter(is_passed).map(|it| if_returned(it, self.bitness)),
+            // LLVM keeps the pointer in first place, but need not return it.
+            (Some(pointer), _) => (self.bitness == Bitness::Bits64 && is_passed(&pointer)).then_some(Storage::Memory(Expr::Input(Operand::AtEntry(pointer)))),
+            (None, result) => result.filter(|result| is_plain && !is_rewritten || Home::of(result).is_some() && Home::all(result).into_iter().all(is_there)),
+        })
     }
 }
 
-/// Where rustc would put it: one or two scalars in a register each, and anything else packed, or else in memory.
+/// What the argument in `pointer` leads to, if the function returns that argument, as it does the address of its result.
+fn if_returned(pointer: Register, bitness: Bitness) -> Storage<Operand> {
+    let word = |operand| Expr::Input(operand).cast(Int::unsigned(bitness.word() as u64));
+    let [given, returned] = [Operand::AtEntry(pointer), Operand::Register(Register::General(Iced::RAX))].map(word);
+    Storage::Memory(Expr::Choice(Box::new([given.binary(Binary::Equal, returned.clone()), returned, Expr::unavailable()])))
+}
+
+/// Where rustc puts a result of up to two words: one or two scalars in a register each, and anything else packed.
 fn rust_result(layout: &Layout, bitness: Bitness) -> Option<Storage<Operand>> {
     let word = bitness.word() as u64;
     let scalars = layout.scalars.iter().filter(|scalar| !scalar.bytes.is_empty());
@@ -59,7 +71,6 @@ fn rust_result(layout: &Layout, bitness: Bitness) -> Option<Storage<Operand>> {
     let fit = parts.iter().all(|(_, bytes)| bytes.end - bytes.start <= word);
     match layout.shape {
         Shape::Wide(Wide::Vector) => None,
-        _ if layout.size > 2 * word => Some(Storage::Memory(Expr::unavailable())),
         _ => {
             let are_scalars = parts.len() <= 2 && are_apart && fit && !layout.has_array;
             let vectors = 0..if bitness == Bitness::Bits64 { 2 } else { 0 };

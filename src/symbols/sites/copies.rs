@@ -6,7 +6,7 @@ use super::host::Host;
 use super::paths::{Index, Passed};
 use super::{Meaning, Scope, Site};
 use crate::symbols::activation::Described;
-use crate::symbols::dwarf::{Compiler, Coordinates, Instance, Offset, Row};
+use crate::symbols::dwarf::{Coordinates, Instance, Offset, Row};
 
 /// The row by which GCC marks the start of a copy. It is of the function's name, and is duplicated with the code.
 struct Marker<'p> {
@@ -23,8 +23,7 @@ impl Described<'_> {
         let Some(mut host) = Host::new(self.program, self.entry(), self.rows(), self.elf().shift) else {
             return (Vec::new(), true);
         };
-        let is_gcc = self.dwarf.compiler(self.die()) == Some(Compiler::Gcc);
-        let is_marked = is_gcc && host.marks_statements();
+        let is_marked = self.marks_statements();
         let markers = if is_marked { self.markers(&host) } else { FxHashMap::default() };
         let instances = &self.body.instances;
         // A part that GCC has split off and inlined again goes on with the call that its function began.
@@ -50,19 +49,11 @@ impl Described<'_> {
                 );
                 host.add_region(&rest, Some(copy.die), Meaning::Copy, true);
             } else {
-                host.add_region(&region, Some(copy.die), Meaning::Copy, self.is_optimised(&host));
+                host.add_region(&region, Some(copy.die), Meaning::Copy, self.is_optimised());
             }
             host.sites[known..].iter_mut().for_each(|site| site.name = Some((*name).into()));
         }
         (host.sites, host.is_in_doubt)
-    }
-
-    pub(super) fn is_optimised(&self, host: &Host) -> bool {
-        match self.dwarf.compiler(self.die()) {
-            Some(Compiler::Gcc) => host.marks_statements(),
-            Some(Compiler::Llvm) => self.dwarf.describes_calls(self.die()),
-            compiler => compiler == Some(Compiler::Rustc),
-        }
     }
 
     pub(super) fn region(&self, host: &Host, instance: &Instance) -> Vec<Index> {

@@ -35,12 +35,6 @@ impl<'p> Host<'p> {
         Some(host)
     }
 
-    /// Whether the rows mark each statement where it starts, whatever has become of its code, as GCC's do when it
-    /// optimises. Otherwise they only say where each instruction is from.
-    pub fn marks_statements(&self) -> bool {
-        self.rows.values().flatten().any(|row| !row.is_statement)
-    }
-
     pub fn statements(&self) -> impl Iterator<Item = (Index, &'p Row)> {
         self.rows.iter().flat_map(|(index, rows)| rows.iter().filter(|row| row.is_statement).map(|row| (*index, *row)))
     }

@@ -10,7 +10,7 @@ use crate::addr::VirtAddr;
 use crate::error::{Error, Result, bail};
 use crate::symbols::Program;
 use crate::symbols::activation::Described;
-use crate::symbols::dwarf::{Compiler, Coordinates, Instance, Row, tidy};
+use crate::symbols::dwarf::{Coordinates, Instance, Row, tidy};
 use crate::text;
 
 /// A line, in any file whose path ends so.
@@ -52,7 +52,7 @@ impl Program {
             };
             match host {
                 Some(host) => {
-                    is_optimised |= described.is_some_and(|function| function.is_optimised(&host));
+                    is_optimised |= described.is_some_and(|function| function.is_optimised());
                     doubts.extend(host.is_in_doubt.then_some(entry));
                     resolved.sites.extend(host.sites);
                 }
@@ -124,14 +124,13 @@ fn instructions_of(host: &Host, line: &Line) -> Vec<Index> {
 
 impl Described<'_> {
     fn add_line<'p>(&self, mut host: Host<'p>, line: &Line) -> Host<'p> {
-        if self.dwarf.compiler(self.die()) == Some(Compiler::Gcc)
-            && host.marks_statements()
+        if self.marks_statements()
             && host.statements().any(|(_, row)| line.has(&row.at))
         {
             self.add_statements(&mut host, line);
             return host;
         }
-        let (instances, is_optimised) = (&self.body.instances, self.is_optimised(&host));
+        let (instances, is_optimised) = (&self.body.instances, self.is_optimised());
         let mut regions = BTreeMap::<usize, Vec<Index>>::new();
         for index in instructions_of(&host, line) {
             regions

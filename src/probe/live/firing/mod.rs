@@ -87,6 +87,15 @@ impl<'a> Shot<'a> {
     }
 }
 
+/// Of the record for reaching a point.
+fn arrival_phase(role: &Role) -> Phase {
+    match role {
+        Role::Block => Phase::Block,
+        Role::Copy => Phase::Enter,
+        _ => Phase::Before,
+    }
+}
+
 impl<'e> Firing<'e> {
     pub fn new(engine: &'e Engine, index: u32) -> Self {
         Self {
@@ -160,7 +169,7 @@ impl<'e> Firing<'e> {
                 (role, Some(site)) => match self.turns_away(hook, site, &hook.point.captures, now) {
                     Some(Unrecorded::Counted) => why_not = Unrecorded::Counted,
                     None if self.claims(hook) => {
-                        let phase = if matches!(role, Role::Block) { Phase::Block } else { Phase::Before };
+                        let phase = arrival_phase(role);
                         let (id, mut user_data) = (hook.second.map(|_| self.next_id()), UserData::default());
                         self.record(Shot { id, ..Shot::new(hook, site, phase) }, now, &mut user_data);
                         pair = id.map(|id| (id, user_data));
@@ -191,6 +200,17 @@ impl<'e> Firing<'e> {
         for Pending { hook, pair, why_not } in pending.drain(..).filter(|it| !it.hook.probe.module.is_exhausted()) {
             match (&hook.point.role, hook.second, pair) {
                 (Role::Exit(departure, extent), ..) => self.exit(&hook, *departure, extent, then, now),
+                (role, Some(site), _) if hook.point.is_on_edge => {
+                    // The code may be running at an alias of the address at which it is probed.
+                    let has_arrived = now.cpu.pc() - then.cpu.pc() == hook.point.addr - hook.point.stop;
+                    let there = Moment { entry: Some(&now.cpu.general), ..now };
+                    if has_arrived
+                        && self.takes_turn(&hook, then)
+                        && self.admits(&hook, site, &hook.point.captures, there)
+                    {
+                        self.record(Shot::new(&hook, site, arrival_phase(role)), there, &mut UserData::default());
+                    }
+                }
                 (_, Some(site), Some((id, mut user_data))) if self.claims(&hook) => {
                     let shot = Shot { id: Some(id), ..Shot::new(&hook, site, Phase::After) };
                     self.record(shot, now, &mut user_data);

@@ -82,11 +82,9 @@ impl Firing<'_> {
             let time_ns = self.record(shot, now, &mut user_data);
             Recorded { nesting, is_in_chain, time_ns, vcpu: self.index, overhead: self.overhead_at(now), user_data }
         });
-        if !engine.calls.enter(
-            &engine.recorder,
-            key,
-            Call { entry: hook.clone(), caller, task: self.context.running.identity, registers: cpu.general, recorded },
-        ) {
+        let (task, arguments) = (self.context.running.identity, now.keep(hook.point.kept));
+        let call = Call { entry: hook.clone(), caller, task, registers: cpu.general, arguments, recorded };
+        if !engine.calls.enter(&engine.recorder, key, call) {
             engine.warn_once(
                 "too many calls were open at once, and later ones are marked as never returned",
                 hook.point.addr,
@@ -128,9 +126,10 @@ impl Firing<'_> {
             ended = calls.leave(self.slot(hook, then.cpu, then.cpu.bitness().word() as u64));
         }
         if let Some(site) = hook.second {
-            let call = ended.pop();
-            let registers = call.as_ref().map(|call| call.registers);
-            let then = Moment { entry: registers.as_ref(), ..then };
+            let mut call = ended.pop();
+            let (registers, arguments) = call.as_mut().map(|call| (call.registers, call.arguments.take())).unzip();
+            let then =
+                Moment { entry: registers.as_ref(), arguments: arguments.as_ref().and_then(Option::as_deref), ..then };
             let is_admitted = self.takes_turn(hook, then) && self.admits(hook, site, &hook.point.captures, then);
             return self.leave(call, is_admitted.then(|| Shot::new(hook, site, Phase::Return)), then);
         }
@@ -141,15 +140,15 @@ impl Firing<'_> {
     pub(super) fn return_ended(&mut self, now: Moment<'_>) {
         let mut ended = std::mem::take(&mut self.ended);
         ended.sort_by_key(|call| Reverse(call.recorded.as_ref().map(|recorded| recorded.nesting.own.depth)));
-        for call in ended.drain(..) {
-            let (entry, registers) = (call.entry.clone(), call.registers);
+        for mut call in ended.drain(..) {
+            let (entry, registers, arguments) = (call.entry.clone(), call.registers, call.arguments.take());
             let (Role::Entry(captures), Some(site)) = (&entry.point.role, entry.second) else { continue };
             if call.recorded.is_none() {
                 self.engine.recorder.tally(self.index, site, Unrecorded::Filtered);
             }
             let shot = (call.recorded.is_some() && self.claims(&entry))
                 .then(|| Shot { captures, ..Shot::new(&entry, site, Phase::Return) });
-            self.leave(Some(call), shot, Moment { entry: Some(&registers), ..now });
+            self.leave(Some(call), shot, Moment { entry: Some(&registers), arguments: arguments.as_deref(), ..now });
         }
         self.ended = ended;
     }
@@ -178,11 +177,11 @@ impl Firing<'_> {
     /// Closes `call`, if it is known, and records `shot` as its return.
     fn leave(&mut self, call: Option<Call>, mut shot: Option<Shot<'_>>, now: Moment<'_>) {
         let mut user_data = UserData::default();
-        if let Some(Call { caller, recorded: Some(recorded), .. }) = call {
+        if let Some(Call { entry, caller, recorded: Some(recorded), .. }) = call {
             if recorded.is_in_chain {
                 self.chain.leave(&recorded.nesting);
             }
-            let Some(shot) = &mut shot else { return self.engine.recorder.never_returned(recorded.nesting.own.id) };
+            let Some(shot) = &mut shot else { return recorded.give_up(&self.engine.recorder, &entry) };
             (shot.call, shot.since) = (Some((recorded.nesting, caller)), Some(recorded.time_ns));
             if recorded.vcpu == self.index {
                 let time_ns = now.logged.map_or_else(|| self.engine.recorder.now(), |logged| logged.time_ns);

@@ -94,7 +94,9 @@ impl Firing<'_> {
             stack.frames.iter().map(|frame| (frame.addr, self.place(frame.addr, frame.is_return_address))),
         );
         match self.engine.recorder.stack(&frames) {
-            Some(stack) => row.details.push(Detail::Stack(stack)),
+            Some(id) => {
+                row.details.extend([Detail::Stack(id)].into_iter().chain(stack.is_cut.then_some(Detail::StackCut)))
+            }
             None => self.engine.warn_once("there are too many different stacks, and later ones are left out", row.addr),
         }
     }

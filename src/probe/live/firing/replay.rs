@@ -51,7 +51,7 @@ impl Replay<'_, '_> {
         let (engine, vcpu, logged) = (firing.engine, self.vcpu, &Logged { task: self.task.as_ref(), ..logged });
         if event.half != Half::Second {
             cpu.rip = instruction.ip();
-            let now = Moment { engine, vcpu, cpu, entry: Some(&cpu.general), slide: 0, logged: Some(logged) };
+            let now = Moment { entry: Some(&cpu.general), logged: Some(logged), ..Moment::of(engine, vcpu, cpu) };
             // A stub may have been interrupted while its module was disabled.
             firing.fire_before(event.hooks.iter().filter(|hook| hook.probe.module.is_enabled()), now);
         }
@@ -68,6 +68,6 @@ impl Replay<'_, '_> {
             _ if is_branch && x86::holds(instruction.condition_code(), cpu.rflags) => instruction.near_branch_target(),
             _ => instruction.next_ip(),
         };
-        firing.fire_after(Moment { engine, vcpu, cpu, entry: None, slide: 0, logged: Some(logged) });
+        firing.fire_after(Moment { logged: Some(logged), ..Moment::of(engine, vcpu, cpu) });
     }
 }
