@@ -8,6 +8,19 @@ use crate::error::{Context, Result};
 
 const TOPOLOGY_LEAVES: [u32; 2] = [0xb, 0x1f];
 
+/// Features that no guest is told of: a leaf, its index, and the bits of eax, ecx and edx.
+const HIDDEN: [(u32, u32, [u32; 3]); 5] = [
+    // AMX's state. Linux 5.17 to 6.3 offers half of it to a process that has not asked for it, and `xsetbv` faults on
+    // that. Asking would make the state too large for KVM_GET_XSAVE.
+    (0xd, 0, [3 << 17, 0, 0]),
+    // AMX's instructions.
+    (7, 0, [0, 0, 1 << 22 | 1 << 24 | 1 << 25]),
+    (7, 1, [1 << 21, 0, 1 << 8]),
+    // CET's shadow stacks and branch tracking, and their state. With either on, no instruction can be emulated.
+    (7, 0, [0, 1 << 7, 1 << 20]),
+    (0xd, 1, [0, 3 << 11, 0]),
+];
+
 pub(super) struct Features {
     leaves: Vec<kvm_cpuid_entry2>,
     has_deadline_timer: bool,
@@ -17,7 +30,19 @@ impl Features {
     pub fn of_host() -> Result<Self> {
         let kvm = host::open()?;
         let supported = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).context("KVM_GET_SUPPORTED_CPUID failed")?;
-        Ok(Self { leaves: supported.as_slice().into(), has_deadline_timer: kvm.check_extension(Cap::TscDeadlineTimer) })
+        Ok(Self::new(supported.as_slice().into(), kvm.check_extension(Cap::TscDeadlineTimer)))
+    }
+
+    fn new(leaves: Vec<kvm_cpuid_entry2>, has_deadline_timer: bool) -> Self {
+        let mut features = Self { leaves, has_deadline_timer };
+        HIDDEN.into_iter().for_each(|(function, index, bits)| features.hide(function, index, bits));
+        features
+    }
+
+    fn hide(&mut self, function: u32, index: u32, [eax, ecx, edx]: [u32; 3]) {
+        for leaf in self.leaves.iter_mut().filter(|leaf| (leaf.function, leaf.index) == (function, index)) {
+            (leaf.eax, leaf.ecx, leaf.edx) = (leaf.eax & !eax, leaf.ecx & !ecx, leaf.edx & !edx);
+        }
     }
 
     fn leaf(&self, function: u32) -> kvm_cpuid_entry2 {
@@ -36,7 +61,7 @@ impl Features {
     /// Once a guest turns them on, no instruction that touches user memory can be emulated.
     pub fn hide_protection_keys(&mut self) {
         const PKU: u32 = 1 << 3;
-        self.leaves.iter_mut().filter(|leaf| (leaf.function, leaf.index) == (7, 0)).for_each(|leaf| leaf.ecx &= !PKU);
+        self.hide(7, 0, [0, PKU, 0]);
     }
 
     pub fn apply(&self, fd: &VcpuFd, index: u32, count: u32) -> Result<()> {
@@ -74,5 +99,29 @@ impl Features {
             }
         }
         fd.set_cpuid2(&CpuId::from_entries(&leaves).context("too many CPUID leaves")?).context("KVM_SET_CPUID2 failed")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn amx_and_cet_are_hidden_and_nothing_else() {
+        let full =
+            |(function, index)| kvm_cpuid_entry2 { function, index, eax: !0, ecx: !0, edx: !0, ..Default::default() };
+        let features = Features::new([(1, 0), (7, 0), (7, 1), (0xd, 0), (0xd, 1), (0xd, 2)].map(full).into(), false);
+        let cleared = |word: u32| Vec::from_iter((0..32).filter(|bit| word >> bit & 1 == 0));
+        let cleared = features.leaves.iter().map(|leaf| [leaf.eax, leaf.ecx, leaf.edx].map(cleared));
+        // The numbers of the bits, from Intel's manual.
+        let expected: [[&[u32]; 3]; 6] = [
+            [&[], &[], &[]],
+            [&[], &[7], &[20, 22, 24, 25]],
+            [&[21], &[], &[8]],
+            [&[17, 18], &[], &[]],
+            [&[], &[11, 12], &[]],
+            [&[], &[], &[]],
+        ];
+        assert_eq!(Vec::from_iter(cleared), expected);
     }
 }
