@@ -1,14 +1,16 @@
 //! Reading inputs within a limit, and writing outputs whole or not at all.
 
-use std::fs::{self, File, Permissions};
-use std::io::{BufWriter, Read, Write};
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::fs::{self, File};
+use std::io::{self, BufWriter, Read, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use tempfile::NamedTempFile;
-
+use crate::draft::{self, Draft};
 use crate::error::{Context, Result, bail};
 use crate::units;
+
+/// What messages call standard output.
+pub(crate) const STDOUT: &str = "standard output";
 
 /// The contents of `path`, unless it is longer than `limit`.
 pub(crate) fn read(path: &Path, limit: u64) -> Result<Vec<u8>> {
@@ -31,37 +33,65 @@ pub(crate) fn keep_input(input: &Path, output: &Path) -> Result<()> {
     Ok(())
 }
 
-/// A file that takes the place of `path` once it is persisted, and vanishes otherwise.
-pub(crate) fn draft(path: &Path) -> Result<NamedTempFile> {
-    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    let existing = fs::metadata(path).map(|file| file.permissions());
-    tempfile::Builder::new()
-        .prefix(".guestflow-")
-        .permissions(existing.unwrap_or(Permissions::from_mode(0o666)))
-        .tempfile_in(folder)
-        .map_err(|error| error.kind())
-        .context(format_args!("cannot write {}", path.display()))
+/// What messages call a file from [`temporary`].
+pub(crate) fn temporary_name() -> String {
+    format!("a temporary file in {} (TMPDIR chooses the folder)", std::env::temp_dir().display())
+}
+
+/// A file without a name.
+pub(crate) fn temporary() -> Result<File> {
+    tempfile::tempfile().context(format_args!("cannot make {}", temporary_name()))
+}
+
+/// `cause` with the name of what was written, and still of its kind.
+pub(crate) fn failed_write(name: &str, cause: &io::Error) -> io::Error {
+    io::Error::new(cause.kind(), format!("cannot write {name}: {cause}"))
+}
+
+/// A writer whose errors say what it writes to.
+pub(crate) struct Named<W> {
+    out: W,
+    name: String,
+}
+
+impl<W> Named<W> {
+    pub fn new(out: W, name: impl ToString) -> Self {
+        Self { out, name: name.to_string() }
+    }
+}
+
+impl<W: Write> Write for Named<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.out.write(bytes).map_err(|cause| failed_write(&self.name, &cause))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.out.flush().map_err(|cause| failed_write(&self.name, &cause))
+    }
+}
+
+/// Runs `write` on `sink`, through a buffer.
+pub(crate) fn write_buffered<T>(sink: Named<impl Write>, write: impl FnOnce(&mut dyn Write) -> Result<T>) -> Result<T> {
+    let mut out = BufWriter::with_capacity(1 << 16, sink);
+    let result = write(&mut out)?;
+    out.flush()?;
+    Ok(result)
 }
 
 /// Runs `write` so that `path` never holds half of its output. `-` is standard output.
 pub(crate) fn write_whole<T>(path: &Path, write: impl FnOnce(&mut dyn Write) -> Result<T>) -> Result<T> {
-    let buffered = |sink: &mut dyn Write| {
-        let mut out = BufWriter::with_capacity(1 << 16, sink);
-        let result = write(&mut out)?;
-        out.flush()?;
-        Ok(result)
-    };
-    let attempt = format!("cannot write {}", path.display());
+    let (name, attempt) = (path.display(), format!("cannot write {}", path.display()));
     if path == Path::new("-") {
-        return buffered(&mut std::io::stdout().lock());
+        return write_buffered(Named::new(io::stdout().lock(), STDOUT), write);
     }
     if fs::metadata(path).is_ok_and(|file| !file.is_file()) {
-        return buffered(&mut File::options().write(true).open(path).context(&attempt)?);
+        return write_buffered(Named::new(File::options().write(true).open(path).context(&attempt)?, name), write);
     }
     let path = fs::canonicalize(path).unwrap_or_else(|_| path.into());
-    let mut draft = draft(&path)?;
-    let result = buffered(draft.as_file_mut()).context(&attempt)?;
-    draft.as_file().sync_data().context(&attempt)?;
-    draft.persist(&path).context(&attempt)?;
-    Ok(result)
+    // Publishing would refuse too, but only after all the work.
+    drop(draft::claim(&path).context(&attempt)?);
+    let draft = Draft::new(&path)?;
+    let result = write_buffered(Named::new(&draft.file, name), write)?;
+    draft.file.sync_data().context(&attempt)?;
+    draft.publish(None).map(|()| result)
 }

@@ -30,6 +30,7 @@ pub mod cli;
 mod config;
 #[cfg(feature = "kvm")]
 mod control;
+mod draft;
 mod error;
 mod expr;
 mod files;

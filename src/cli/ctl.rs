@@ -6,7 +6,7 @@ use std::path::{PathBuf, absolute};
 use super::print;
 use crate::config::ProbeFile;
 use crate::control::{self, Reply, Request, Status};
-use crate::error::{Result, bail};
+use crate::error::{Context, Result, bail};
 use crate::report::render::columns::Align::*;
 use crate::report::render::{columns, json};
 use crate::text;
@@ -117,7 +117,7 @@ impl Action {
             Self::Add { file, module } => Request::Add {
                 text: ProbeFile::read(&file)?.text.clone(),
                 module: module.unwrap_or_else(|| file.file_stem().unwrap_or_default().to_string_lossy().into()),
-                path: absolute(file)?,
+                path: absolute(&file).context(file.display())?,
             },
             Self::Enable { module } => Request::Enable { module },
             Self::Disable { module } => Request::Disable { module },
@@ -125,7 +125,7 @@ impl Action {
             Self::Flow { switch, vcpu } => Request::Flow { on: switch == Switch::Start, vcpu },
             Self::Marker { text } => Request::Marker { text },
             Self::Snapshot { output } if output.as_os_str() == "-" => bail!("a snapshot goes to a file; name one"),
-            Self::Snapshot { output } => Request::Snapshot { path: absolute(output)? },
+            Self::Snapshot { output } => Request::Snapshot { path: absolute(&output).context(output.display())? },
             Self::Stop => Request::Stop,
         })
     }

@@ -6,7 +6,10 @@ use std::path::Path;
 use super::print;
 use super::session::Session;
 use crate::config::Config;
-use crate::error::Result;
+use crate::draft::Cleaner;
+use crate::error::{Context, Result};
+use crate::files;
+use crate::recording::Recording;
 use crate::report::Filter;
 
 const GUEST: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/demo.elf"));
@@ -19,26 +22,28 @@ pub(super) struct Args {}
 
 impl Args {
     pub fn run(self) -> Result<u8> {
-        let folder = tempfile::tempdir()?;
+        let attempt = format!("cannot make {}", files::temporary_name());
+        let folder = tempfile::tempdir().context(&attempt)?;
+        let _cleaner = Cleaner::new(folder.path());
         let config = Config::parse(PROBES, folder.path().join("probes.toml"))?;
-        std::fs::write(&config.guest.image, GUEST)?;
+        std::fs::write(&config.guest.image, GUEST).context(&attempt)?;
         print::say("tracing a small allocator on 2 vCPUs, with this probe file:");
         let indented = PROBES.lines().map(|line| format!("    {line}").trim_end().to_owned() + "\n");
         let _ = writeln!(std::io::stderr(), "\n{}", String::from_iter(indented));
-        let (recording, status) = Session::default().run(&config, Path::new(OUTPUT))?;
-        print::to_stdout(|out| {
-            writeln!(out, "\n$ guestflow report {OUTPUT} --where '{CONDITION}' --limit 6")?;
-            print::table(&recording, &Filter::new().condition(CONDITION), 6, out)?;
-            Ok(writeln!(
-                out,
-                "\nThe recording is in {OUTPUT}. Try next:\n  \
-                 guestflow calls {OUTPUT} --vcpu 0\n  \
-                 guestflow stats {OUTPUT} --by size\n  \
-                 guestflow graph {OUTPUT} --function checksum -o checksum.svg\n  \
-                 guestflow export {OUTPUT} -o demo.html\n  \
-                 guestflow init YOUR-GUEST.elf"
-            )?)
-        })?;
-        Ok(status)
+        Session { epilogue: Some(show_report), ..Session::default() }.run(&config, Path::new(OUTPUT))
     }
+}
+
+fn show_report(recording: &Recording, out: &mut dyn Write) -> Result<()> {
+    writeln!(out, "\n$ guestflow report {OUTPUT} --where '{CONDITION}' --limit 6")?;
+    print::table(recording, &Filter::new().condition(CONDITION), 6, out)?;
+    Ok(writeln!(
+        out,
+        "\nThe recording is in {OUTPUT}. Try next:\n  \
+         guestflow calls {OUTPUT} --vcpu 0\n  \
+         guestflow stats {OUTPUT} --by size\n  \
+         guestflow graph {OUTPUT} --function checksum -o checksum.svg\n  \
+         guestflow export {OUTPUT} -o demo.html\n  \
+         guestflow init YOUR-GUEST.elf"
+    )?)
 }

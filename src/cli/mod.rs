@@ -1,13 +1,13 @@
 //! The command line. Each command parses its arguments, calls the library and prints.
 
-use std::io::{self};
 use std::process::ExitCode;
 
 use clap::{ArgAction, Parser, Subcommand};
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::EnvFilter;
 
-use crate::error::Result;
+use crate::error::{Error, Result};
+use crate::files;
 
 mod calls;
 mod check;
@@ -30,8 +30,6 @@ mod open;
 mod print;
 mod progress;
 mod reference;
-#[cfg(feature = "kvm")]
-mod relay;
 mod report;
 #[cfg(feature = "kvm")]
 mod run;
@@ -39,6 +37,7 @@ mod run;
 mod session;
 mod setup;
 mod stats;
+mod stderr;
 mod symbols;
 #[cfg(feature = "kvm")]
 mod terminal;
@@ -161,13 +160,19 @@ pub fn main() -> ExitCode {
             return FAILURE.into();
         }
         Err(help) => {
-            let _ = help.print();
-            return ExitCode::SUCCESS;
+            let printed = help.print().map_err(|cause| files::failed_write(files::STDOUT, &cause));
+            return exit_code(printed.map(|()| 0).map_err(Error::from));
         }
     };
     start_logging(cli.verbose);
     let outcome = cli.command.run();
     progress::clear();
+    let code = exit_code(outcome);
+    stderr::finish();
+    code
+}
+
+fn exit_code(outcome: Result<u8>) -> ExitCode {
     match outcome {
         Ok(code) => code.into(),
         Err(error) if error.is_broken_pipe() => ExitCode::SUCCESS,
@@ -183,5 +188,5 @@ fn start_logging(verbosity: u8) {
     let level = levels[usize::from(verbosity).min(levels.len() - 1)];
     let filter = EnvFilter::builder().with_default_directive(level.into()).from_env_lossy();
     let filter = if verbosity > 0 { filter.add_directive(level.into()) } else { filter };
-    tracing_subscriber::fmt().with_env_filter(filter).with_writer(io::stderr).log_internal_errors(false).init();
+    tracing_subscriber::fmt().with_env_filter(filter).with_writer(stderr::open).log_internal_errors(false).init();
 }

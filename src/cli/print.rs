@@ -1,10 +1,11 @@
 //! What several commands print.
 
-use std::io::{self, BufWriter, Write};
+use std::io::{self, Write};
 use std::os::fd::AsFd;
 
-use super::progress;
+use super::{progress, stderr};
 use crate::error::Result;
+use crate::files::{self, Named};
 use crate::recording::Recording;
 use crate::report::render::table;
 use crate::report::{Filter, info};
@@ -15,15 +16,12 @@ const SUMMARY_PROBES: usize = 30;
 
 /// Writes guestflow's own words to standard error, which may be closed.
 pub(super) fn say(message: &str) {
-    let _ = progress::around(|| writeln!(io::stderr(), "guestflow: {}", text::printable_lines(message)));
+    let _ = progress::around(|| writeln!(stderr::open(), "guestflow: {}", text::printable_lines(message)));
 }
 
 /// Runs `write` on buffered standard output, and gives the exit status of success.
 pub(super) fn to_stdout<T>(write: impl FnOnce(&mut dyn Write) -> Result<T>) -> Result<u8> {
-    let mut out = BufWriter::with_capacity(1 << 16, progress::Stdout(io::stdout().lock()));
-    write(&mut out)?;
-    out.flush()?;
-    Ok(0)
+    files::write_buffered(Named::new(progress::Stdout(io::stdout().lock()), files::STDOUT), write).map(|_| 0)
 }
 
 /// The columns of the terminal, else COLUMNS. Output that goes elsewhere is not cut to a width.

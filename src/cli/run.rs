@@ -33,8 +33,13 @@ pub(super) struct Args {
 
 impl Args {
     pub fn run(self) -> Result<u8> {
-        let session =
-            Session { interactive: true, live: self.live, control: self.control.as_deref(), paused: self.paused };
-        session.run(&self.setup.into_config()?, &self.output).map(|(_, status)| status)
+        let session = Session {
+            interactive: true,
+            live: self.live,
+            control: self.control.as_deref(),
+            paused: self.paused,
+            epilogue: None,
+        };
+        session.run(&self.setup.into_config()?, &self.output)
     }
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::actions::Actions;
 use super::{Reply, Socket};
-use crate::error::Result;
+use crate::error::{Context, Result};
 use crate::tracer::Tracer;
 
 /// How long a client may take to say, or to read, the next part of a message.
@@ -24,16 +24,21 @@ pub(crate) struct Server {
 impl Server {
     /// No snapshot will replace one of `inputs`.
     pub fn start(socket: Socket, tracer: Arc<Tracer>, inputs: Vec<PathBuf>) -> Result<Self> {
-        let (listener, actions) = (socket.listener.try_clone()?, Arc::new(Actions::new(tracer, inputs)));
+        const ATTEMPT: &str = "cannot serve the control socket";
+        let (listener, actions) =
+            (socket.listener.try_clone().context(ATTEMPT)?, Arc::new(Actions::new(tracer, inputs)));
         let server = Self { _socket: socket, busy: Arc::default() };
         let busy = server.busy.clone();
-        thread::Builder::new().name("control".into()).spawn(move || {
-            for stream in listener.incoming().map_while(Result::ok) {
-                let (actions, busy) = (actions.clone(), busy.clone());
-                // A thread each, so that no silent client or slow request stands in the way of `stop`.
-                let _ = thread::Builder::new().spawn(move || answer(&stream, &actions, &busy));
-            }
-        })?;
+        thread::Builder::new()
+            .name("control".into())
+            .spawn(move || {
+                for stream in listener.incoming().map_while(Result::ok) {
+                    let (actions, busy) = (actions.clone(), busy.clone());
+                    // A thread each, so that no silent client or slow request stands in the way of `stop`.
+                    let _ = thread::Builder::new().spawn(move || answer(&stream, &actions, &busy));
+                }
+            })
+            .context(ATTEMPT)?;
         Ok(server)
     }
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use super::Tracer;
+use super::{Hurry, Relay, Tracer};
 use crate::config::{Config, Ring};
 use crate::error::{Result, bail};
 use crate::files;
@@ -21,12 +21,14 @@ use crate::vm::{Ending, Vm, host};
 pub struct TracerBuilder<'a> {
     config: &'a Config,
     output: Option<PathBuf>,
-    serial: Box<dyn Write + Send>,
+    /// `None` is standard output.
+    serial: Option<Box<dyn Write + Send>>,
+    pub(crate) hurry: Arc<Hurry>,
 }
 
 impl<'a> TracerBuilder<'a> {
     pub(super) fn new(config: &'a Config) -> Self {
-        Self { config, output: None, serial: Box::new(std::io::stdout()) }
+        Self { config, output: None, serial: None, hurry: Arc::default() }
     }
 
     /// Records to this file.
@@ -34,9 +36,9 @@ impl<'a> TracerBuilder<'a> {
         Self { output: Some(path.into()), ..self }
     }
 
-    /// Sends what the guest writes to its serial port here.
+    /// Sends what the guest writes to its serial port here. While `output` blocks, so do the guest and its end.
     pub fn serial(self, output: impl Write + Send + 'static) -> Self {
-        Self { serial: Box::new(output), ..self }
+        Self { serial: Some(Box::new(output)), ..self }
     }
 
     /// Checks the probes against the image, loads the guest and arms the probes.
@@ -60,11 +62,21 @@ impl<'a> TracerBuilder<'a> {
         let method = Method::choose(guest, &program, host::behaviour(guest.ring)?);
         plan::DebugRegisters::new([], method.host.has_hardware_breakpoints).claim_for(&plans)?;
         tracing::info!(protocol = ?program.image.protocol, route = method.route(), "loading {}", guest.image.display());
-        let (vm, booted) = Vm::new(guest, &program.image, terrain.ground.is_ok(), self.serial)?;
+        let (serial, stdout): (Box<dyn Write + Send>, _) = match self.serial {
+            Some(serial) => (serial, None),
+            None => {
+                let stdout = Relay::new(std::io::stdout(), files::STDOUT, self.hurry.clone())?;
+                (Box::new(stdout.clone()), Some(stdout))
+            }
+        };
+        let (vm, booted) = Vm::new(guest, &program.image, method.traits(terrain.ground.is_ok()), serial)?;
         let (vm, images) = (Arc::new(vm), vec![program.image.describe()]);
 
-        let stopped = vm.clone();
-        let stop = Box::new(move || stopped.crew.end(Ending::Stopped));
+        let (stopped, hurry) = (vm.clone(), self.hurry.clone());
+        let stop = Box::new(move || {
+            stopped.crew.end(Ending::Stopped);
+            hurry.start();
+        });
         let recorder = Recorder::create(self.output.as_deref(), header(config, &method, images.clone()), stop)?;
         recorder.add_symbols(
             program.symbols().iter().map(|symbol| (symbol.name.clone(), symbol.addr, symbol.size)).collect(),
@@ -76,7 +88,15 @@ impl<'a> TracerBuilder<'a> {
         let engine = Engine::new(vm, terrain, recorder, method, config.sample_rate.map(|_| sample_every));
         engine.os.attach(&engine)?;
         flow.map_or(Ok(()), |flow| flow.install(&engine))?;
-        let tracer = Tracer { engine: engine.into(), booted: Some(booted).into(), images, tick, guest: guest.clone() };
+        let tracer = Tracer {
+            engine: engine.into(),
+            booted: Some(booted).into(),
+            images,
+            tick,
+            guest: guest.clone(),
+            hurry: self.hurry,
+            stdout,
+        };
         for plan in plans {
             tracer.install(plan)?;
         }

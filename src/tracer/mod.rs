@@ -3,6 +3,7 @@
 mod builder;
 mod ending;
 mod module;
+mod relay;
 mod steering;
 
 use std::sync::{Arc, Mutex};
@@ -10,6 +11,7 @@ use std::time::Duration;
 
 pub use self::builder::TracerBuilder;
 pub use self::module::ModuleHandle;
+pub(crate) use self::relay::{Hurry, Relay};
 use crate::config::{Config, Guest};
 use crate::error::{Error, Result};
 use crate::image::Protocol;
@@ -29,6 +31,9 @@ pub struct Tracer {
     images: Vec<ImageInfo>,
     tick: Duration,
     guest: Guest,
+    hurry: Arc<Hurry>,
+    /// The way to standard output, if the guest prints there.
+    stdout: Option<Relay>,
 }
 
 impl Tracer {
@@ -109,6 +114,7 @@ impl Tracer {
         self.images.iter().for_each(|image| engine.announce_load(image));
         engine.recorder.start_clock();
         engine.jumps.start();
+        self.guest.timeout.inspect(|timeout| self.hurry.start_after(*timeout));
         let ending = engine.vm.run(booted, self.tick, self.guest.timeout, |vcpu| Runner::new(engine, vcpu).run());
         engine.vm.devices.serial.flush();
         engine.abandon_calls();
@@ -121,7 +127,10 @@ impl Tracer {
                 .recorder
                 .note(format!("the guest touched {}, where this machine has no device", unclaimed.join(", ")));
         }
-        let recording = engine.recorder.finish(ending::describe(engine, &ending))?;
-        if let Ending::Failed(error) = ending { Err(error) } else { Ok(recording) }
+        let recording = engine.recorder.finish(ending::describe(engine, &ending));
+        if let Some(Err(error)) = self.stdout.as_ref().map(Relay::finish) {
+            tracing::warn!("{error}");
+        }
+        if let (Ok(_), Ending::Failed(error)) = (&recording, ending) { Err(error) } else { recording }
     }
 }

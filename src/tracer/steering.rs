@@ -1,7 +1,5 @@
 //! Pausing a running guest, and ending its run.
 
-use std::time::Instant;
-
 use super::Tracer;
 use crate::vm::Ending;
 
@@ -24,19 +22,16 @@ impl Tracer {
     /// Makes [`run`](Self::run) return soon.
     pub fn stop(&self) {
         self.engine.vm.crew.end(Ending::Stopped);
+        self.hurry.start();
     }
 
     /// As [`stop`](Self::stop), on behalf of a signal.
     pub(crate) fn interrupt(&self, signal: u8) {
         self.engine.vm.crew.end(Ending::Signal(signal));
+        self.hurry.start();
     }
 
     pub(crate) fn has_ended(&self) -> bool {
         self.engine.vm.crew.has_ended()
-    }
-
-    /// Whether [`stop`](Self::stop) is what ended the run.
-    pub(crate) fn was_stopped(&self) -> bool {
-        matches!(self.engine.vm.crew.wait_for_end(Instant::now()), Some(Ending::Stopped))
     }
 }

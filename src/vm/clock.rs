@@ -1,4 +1,6 @@
 //! From a guest's TSC to the run's time. The guest is given the host's own TSC, so the two can be compared.
+//!
+//! They part if the guest sets its TSC, or if the host's is unstable: KVM then takes the time outside the guest off it.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
@@ -67,10 +69,37 @@ impl Clock {
 }
 
 impl Reading {
+    /// Whether the TSC can have run from `first` to `last` between `since_ns` and this reading.
+    pub fn spans(&self, since_ns: u64, first: u64, last: u64) -> bool {
+        last <= self.tsc && since_ns <= self.time_of(first)
+    }
+
+    /// The same reading of a TSC that is `offset` ahead.
+    pub fn shifted(self, offset: u64) -> Self {
+        Self { tsc: self.tsc.wrapping_add(offset), ..self }
+    }
+
     /// The time of `tsc`, which was a moment ago.
     #[inline]
     pub fn time_of(&self, tsc: u64) -> u64 {
         let age = (u128::from(self.tsc.saturating_sub(tsc)) * u128::from(self.ns_per_tick)) >> 32;
         self.ns.saturating_sub(age.try_into().unwrap_or(u64::MAX))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_tsc_that_has_parted_from_the_hosts_is_noticed_and_read_by_its_offset() {
+        // At 2 GHz, the guest has run from 9 to 10 ms.
+        let reading = || Reading { tsc: 50_000_000, ns: 10_000_000, ns_per_tick: 1 << 31 };
+        for offset in [0, -1_000_000_i64, 1_000_000] {
+            let [first, last] = [48_200_000_u64, 49_800_000].map(|tsc| tsc.wrapping_add_signed(offset));
+            assert_eq!(reading().spans(9_000_000, first, last), offset == 0);
+            let shifted = reading().shifted(offset as u64);
+            assert_eq!([first, last].map(|tsc| shifted.time_of(tsc)), [9_100_000, 9_900_000]);
+        }
     }
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use kvm_bindings::{KVM_CAP_SET_GUEST_DEBUG2, KVM_GUESTDBG_BLOCKIRQ};
 use kvm_ioctls::{Cap, Kvm};
 
-use super::{Exit, Layout, Vcpu, Vm};
+use super::{Exit, Layout, Traits, Vcpu, Vm};
 use crate::addr::{PhysAddr, VirtAddr};
 use crate::config::{Guest, Ring};
 use crate::error::{Error, Result, bail};
@@ -45,6 +45,7 @@ pub(crate) struct Behaviour {
 pub(super) fn open() -> Result<Kvm> {
     let kvm = Kvm::new().map_err(|error| {
         let fix = match error.errno() {
+            libc::EMFILE | libc::ENFILE => "allow more open files (ulimit -n)",
             libc::EACCES | libc::EPERM => "join the kvm group (sudo usermod -aG kvm $USER) and log in again",
             _ => "turn on virtualization in the firmware, or nested virtualization for a cloud machine, and load kvm_intel or kvm_amd",
         };
@@ -85,7 +86,7 @@ fn test(ring: Ring) -> Result<Behaviour> {
         setup_header: Vec::new(),
     };
     let guest = Guest { memory: 2 << 20, ring, ..Guest::default() };
-    let vm = Vm::without_vcpus(&guest, Layout::new(&guest, &image, false), Box::new(std::io::sink()))?;
+    let vm = Vm::without_vcpus(&guest, Layout::new(&guest, &image, Traits::default()), Box::new(std::io::sink()))?;
     let mut vcpu = Vcpu::new(&vm, vm.boot(&guest, &image)?.0.remove(0), 0)?;
     let run_from = |vcpu: &mut Vcpu<'_>, rip: u64| {
         let started = Instant::now();

@@ -27,6 +27,8 @@ pub(crate) struct Ram {
     aliases: Vec<Alias>,
     /// Where the region at address 0 is mapped, and its size.
     low: (usize, u64),
+    /// What the guest can never write, in order.
+    sealed: Vec<Range<PhysAddr>>,
 }
 
 /// KVM's mapping of one region.
@@ -55,7 +57,7 @@ impl Drop for Alias {
 }
 
 impl Ram {
-    pub(super) fn new(vm: &VmFd, ranges: &[Range<PhysAddr>]) -> Result<Self> {
+    pub(super) fn new(vm: &VmFd, ranges: &[Range<PhysAddr>], sealed: Vec<Range<PhysAddr>>) -> Result<Self> {
         const ATTEMPT: &str = "cannot map the guest's memory";
         let (mut regions, mut aliases) = (Vec::new(), Vec::new());
         for (slot, range) in (0..).zip(ranges) {
@@ -79,7 +81,14 @@ impl Ram {
             aliases.push(alias);
         }
         let low = regions.first().map_or((0, 0), |region| (region.as_ptr() as usize, region.size() as u64));
-        Ok(Self { low, memory: GuestMemoryMmap::from_regions(regions).context(ATTEMPT)?, aliases })
+        let ram = Self { low, memory: GuestMemoryMmap::from_regions(regions).context(ATTEMPT)?, aliases, sealed };
+        ram.sealed.iter().try_for_each(|range| ram.set_access(range, Access::Read)).context(ATTEMPT)?;
+        Ok(ram)
+    }
+
+    /// Whether a write to `addr` must not be made on the guest's behalf.
+    pub fn is_sealed(&self, addr: PhysAddr) -> bool {
+        self.sealed.get(self.sealed.partition_point(|range| range.end <= addr)).is_some_and(|range| range.start <= addr)
     }
 
     pub fn contains(&self, addr: PhysAddr) -> bool {
@@ -98,20 +107,26 @@ impl Ram {
             .context(format_args!("cannot write guest memory at {addr}"))
     }
 
-    /// Sets what the guest may do with the page at `addr`.
+    /// Sets what the guest may do with the page at `addr`. A sealed page stays read-only.
     pub fn protect(&self, addr: PhysAddr, access: Access) -> Result<()> {
-        let Some(alias) = self.aliases.iter().find(|alias| alias.range.contains(&addr)) else { return Ok(()) };
+        let access = if access == Access::All && self.is_sealed(addr) { Access::Read } else { access };
+        self.set_access(&(addr.page()..addr.page() + PAGE_SIZE), access)
+            .context("cannot protect a probed page; probe fewer pages or raise vm.max_map_count")
+    }
+
+    fn set_access(&self, pages: &Range<PhysAddr>, access: Access) -> io::Result<()> {
+        let holds_them = |alias: &&Alias| alias.range.contains(&pages.start) && pages.end <= alias.range.end;
+        let Some(alias) = self.aliases.iter().find(holds_them) else { return Ok(()) };
         let rights = match access {
             Access::None => libc::PROT_NONE,
             Access::Read => libc::PROT_READ,
             Access::All => libc::PROT_READ | libc::PROT_WRITE,
         };
-        let page = alias.host_address + (addr.page() - alias.range.start) as usize;
-        // SAFETY: the page lies within the alias, which only KVM accesses, and KVM reports the faults that it meets there.
-        match unsafe { libc::mprotect(page as *mut _, PAGE_SIZE as usize, rights) } {
+        let start = alias.host_address + (pages.start - alias.range.start) as usize;
+        // SAFETY: the pages lie within the alias, which only KVM accesses, and KVM reports the faults that it meets there.
+        match unsafe { libc::mprotect(start as *mut _, (pages.end - pages.start) as usize, rights) } {
             0 => Ok(()),
-            _ => Err(io::Error::last_os_error())
-                .context("cannot protect a probed page; probe fewer pages or raise vm.max_map_count"),
+            _ => Err(io::Error::last_os_error()),
         }
     }
 }

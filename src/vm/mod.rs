@@ -25,7 +25,8 @@ use kvm_bindings::{
 };
 use kvm_ioctls::{VcpuFd, VmFd};
 
-pub(crate) use self::boot::{LARGE_PAGE, Layout, OWN_LOG};
+pub(crate) use self::boot::{LARGE_PAGE, Layout, OWN_LOG, Traits};
+pub(crate) use self::clock::Reading;
 pub(crate) use self::crew::{Crew, Hold};
 pub(crate) use self::devices::{Devices, MARKER_PORT, is_kernel_port};
 pub(crate) use self::exit::{Crash, Ending, Exit};
@@ -49,10 +50,11 @@ pub(crate) struct Booted(Vec<VcpuFd>);
 
 impl Vm {
     /// Loads `image` into a new machine whose serial port writes to `serial`.
-    pub fn new(guest: &Guest, image: &Image, has_jumps: bool, serial: Box<dyn Write + Send>) -> Result<(Self, Booted)> {
-        let vm = Self::without_vcpus(guest, Layout::new(guest, image, has_jumps), serial)?;
+    pub fn new(guest: &Guest, image: &Image, traits: Traits, serial: Box<dyn Write + Send>) -> Result<(Self, Booted)> {
+        let vm = Self::without_vcpus(guest, Layout::new(guest, image, traits), serial)?;
         devices::create_interrupt_controllers(&vm.fd)?;
         let booted = vm.boot(guest, image)?;
+        devices::inhibit_apic_virtualization(&vm.fd, guest.cpus)?;
         Ok((vm, booted))
     }
 
@@ -66,7 +68,7 @@ impl Vm {
             let request = kvm_enable_cap { cap, args: [argument.into(), 0, 0, 0], ..Default::default() };
             fd.enable_cap(&request).context(format_args!("KVM lacks capability {cap}"))?;
         }
-        let ram = Ram::new(&fd, &layout.regions())?;
+        let ram = Ram::new(&fd, &layout.regions(), layout.sealed())?;
         Ok(Self {
             devices: Devices::new(fd.clone(), guest, serial)?,
             fd,
@@ -86,7 +88,7 @@ impl Vm {
         let create = |index: u32| {
             let fd = self.fd.create_vcpu(index.into()).context(format_args!("KVM cannot create vCPU {index}"))?;
             features.apply(&fd, index, guest.cpus)?;
-            if self.layout.has_jumps {
+            if self.layout.traits.has_jumps {
                 self.clock.share(&fd);
             }
             if image.protocol == Protocol::Linux {
@@ -119,7 +121,8 @@ impl Vm {
                     }
                 };
                 if let Err(error) = std::thread::Builder::new().name(format!("vcpu{index}")).spawn_scoped(scope, work) {
-                    self.crew.end(Ending::Failed(error.into()));
+                    self.crew
+                        .end(Ending::Failed(Error::new(format!("cannot start the thread of vCPU {index}: {error}"))));
                 }
             }
             let mut next_tick = started;

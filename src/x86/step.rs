@@ -1,7 +1,7 @@
 //! What it takes to let the CPU run exactly one instruction: where it can lead, what it touches, and a copy that runs elsewhere.
 
 use iced_x86::{
-    Code, CpuidFeature, Encoder, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpKind, Register,
+    Code, CpuidFeature, Encoder, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register,
 };
 
 use super::{Bitness, Cpu, Memory, paging, tables};
@@ -86,8 +86,19 @@ fn target(
 
 /// The first and last byte of each piece of memory that `instruction` accesses next.
 pub(crate) fn accessed(instruction: &Instruction, cpu: &Cpu) -> Vec<VirtAddr> {
+    operand_ends(instruction, cpu, |_| true)
+}
+
+/// The same for those that it may write.
+pub(crate) fn written(instruction: &Instruction, cpu: &Cpu) -> Vec<VirtAddr> {
+    use OpAccess::{CondWrite, ReadCondWrite, ReadWrite, Write};
+    operand_ends(instruction, cpu, |access| matches!(access, Write | CondWrite | ReadWrite | ReadCondWrite))
+}
+
+fn operand_ends(instruction: &Instruction, cpu: &Cpu, is_wanted: impl Fn(OpAccess) -> bool) -> Vec<VirtAddr> {
     let mut factory = InstructionInfoFactory::new();
-    let ends = factory.info(instruction).used_memory().iter().filter_map(|operand| {
+    let operands = factory.info(instruction).used_memory().iter().filter(|operand| is_wanted(operand.access()));
+    let ends = operands.filter_map(|operand| {
         let first = cpu.wrap(operand.virtual_address(0, |register, _, _| cpu.address_part(register))?);
         let size = operand.memory_size().size().max(instruction.memory_size().size());
         Some([first, first + size.saturating_sub(1) as u64])

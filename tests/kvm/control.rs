@@ -17,8 +17,11 @@ pub fn tests() -> Vec<Trial> {
         steering_loses_no_hit_and_bad_requests_change_nothing,
         the_branch_trace_starts_and_stops,
         a_stalled_reader_cannot_hold_up["timeout", "stop", "SIGINT"],
+        nor_can_it_hold_up_the_demo_or_its_messages,
     ]
 }
+
+const PIPE_CAPACITY: usize = 64 << 10;
 
 fn ctl(folder: &Path, arguments: &[&str]) -> Output {
     Process::start(guestflow().current_dir(folder).args(["ctl", "s"]).args(arguments)).finish()
@@ -120,7 +123,6 @@ fn the_branch_trace_starts_and_stops() {
 }
 
 fn a_stalled_reader_cannot_hold_up(ending: &str) {
-    const PIPE_CAPACITY: usize = 64 << 10;
     skip_unless(ending != "stop" || scaled(100) == 100, "a rig is slow, and the other endings take the same path");
     let (_reader, mut full) = std::io::pipe().unwrap();
     full.write_all(&[b'.'; PIPE_CAPACITY]).unwrap();
@@ -144,4 +146,24 @@ fn a_stalled_reader_cannot_hold_up(ending: &str) {
         }
     };
     Run::finish(process, folder).assert_end(reason, code);
+}
+
+fn nor_can_it_hold_up_the_demo_or_its_messages() {
+    let ((_reader, mut full), folder) = (std::io::pipe().unwrap(), tempfile::tempdir().unwrap());
+    full.write_all(&[b'.'; PIPE_CAPACITY]).unwrap();
+    let demo = Process::start_with(guestflow().current_dir(&folder).arg("demo"), |command| {
+        command.stdout(full.try_clone().unwrap());
+    });
+    let is_complete = || guestflow::Recording::open(folder.path().join("demo.gflow")).is_ok_and(|it| it.is_complete());
+    wait_until("the demo's guest has ended", is_complete);
+    demo.signal(libc::SIGINT);
+    assert_contains(&demo.finish().stderr, &["heap_alloc"]);
+
+    // The guest touches an address without a device, which its vCPU's thread logs.
+    let (_reader, mut full) = std::io::pipe().unwrap();
+    full.write_all(&[b'.'; PIPE_CAPACITY]).unwrap();
+    let (process, folder) = Guest::new("leaves_the_guest").timeout("3s").start_with(|command| {
+        command.env("RUST_LOG", "guestflow::vm::devices=info").stderr(full);
+    });
+    Run::finish(process, folder).assert_end("exit", 0);
 }

@@ -20,6 +20,7 @@ pub fn tests() -> Vec<Trial> {
         an_instruction_that_the_host_cannot_run_is_named,
         a_report_into_a_closed_pipe_ends_quietly,
         a_run_into_a_closed_pipe_keeps_its_recording,
+        output_that_cannot_be_written_fails_the_command,
     ]
 }
 
@@ -111,4 +112,13 @@ fn a_run_into_a_closed_pipe_keeps_its_recording() {
     assert_eq!(run.info["complete"], true);
     assert_ne!(run.info["end"]["reason"], "error", "{}", run.stderr);
     assert_eq!(run.ints("bump", "rsi")[..3], [1, 2, 3]);
+}
+
+fn output_that_cannot_be_written_fails_the_command() {
+    let full = std::fs::File::create("/dev/full").unwrap();
+    let (process, folder) = ending(Ring3, "r").start_with(|command| _ = command.stdout(full));
+    let run = Run::finish(process, folder);
+    assert_eq!((run.code, &run.info["complete"]), (125, &true.into()));
+    assert_contains(&run.stderr, &["cannot write standard output: No space left"]);
+    assert_eq!(run.ints("bump", "rsi"), [1, 2, 3]);
 }

@@ -10,7 +10,7 @@ use std::time::Duration;
 use rustix::termios::{LocalModes, tcgetattr};
 
 use crate::harness::Ring::Ring3;
-use crate::harness::{Guest, Run, Trial, assert_contains, scaled, wait_until};
+use crate::harness::{Guest, Process, Run, Trial, assert_contains, built, guestflow, scaled, wait_until};
 
 pub fn tests() -> Vec<Trial> {
     tests![
@@ -20,6 +20,7 @@ pub fn tests() -> Vec<Trial> {
         a_signal_completes_the_recording["SIGINT", "SIGTERM"],
         the_terminal_is_restored["SIGINT", "SIGTERM", "crash", "timeout"],
         a_full_disk_stops_the_run,
+        a_runs_output_is_refused_to_others,
     ]
 }
 
@@ -136,4 +137,20 @@ fn a_full_disk_stops_the_run() {
     assert_contains(&run.stderr, &["trace.gflow", "too large"]);
     assert_eq!(run.info["complete"], false);
     assert!(gapless_steps(&run) > 0, "what fitted is still there");
+}
+
+fn a_runs_output_is_refused_to_others() {
+    let (mut process, folder) = counter().start();
+    process.wait_for("waiting");
+    let (image, recording) = (built("counts_up"), folder.path().join("old.gflow"));
+    std::fs::write(&recording, include_bytes!("../golden/v1.gflow")).unwrap();
+    for (command, input) in [("run", image), ("export", recording)] {
+        let mut other = guestflow();
+        let other =
+            Process::start(other.current_dir(&folder).arg(command).arg(input).args(["-o", "trace.gflow"])).finish();
+        assert_eq!(other.code, 125, "{other}");
+        assert_contains(&other.stderr, &["trace.gflow", "another run"]);
+    }
+    process.signal(libc::SIGINT);
+    assert_eq!(gapless_steps(&Run::finish(process, folder)), 100);
 }

@@ -19,6 +19,7 @@ pub fn tests() -> Vec<Trial> {
         a_trap_that_is_under_way_survives_becoming_a_jump,
         code_far_from_the_end_of_ram_gets_jumps,
         code_with_two_addresses_gets_traps,
+        times_follow_a_tsc_that_is_not_the_hosts,
     ]
 }
 
@@ -157,4 +158,12 @@ fn code_far_from_the_end_of_ram_gets_jumps() {
 fn code_with_two_addresses_gets_traps() {
     let run = Guest::plain("tight_spots_high", Ring0).input("q").around(&["peek"], &[]).passes();
     assert_eq!((run.probe("peek")["mechanism"].as_str(), run.records().len()), (Some("trap"), 10));
+}
+
+/// KVM also moves the guest's TSC by itself, on a host whose own is unstable.
+fn times_follow_a_tsc_that_is_not_the_hosts() {
+    let run = Guest::plain("sets_its_clock", Ring0).probe("at = 'bump'").passes();
+    assert_jumps(&run, &["bump"]);
+    let times = Vec::from_iter(run.records().iter().map(|record| record.time_ns));
+    assert!(times.len() == 20 && times.is_sorted_by(|earlier, later| earlier < later), "{times:?}");
 }

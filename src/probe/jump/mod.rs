@@ -7,6 +7,7 @@
 
 mod assembler;
 mod condition;
+mod entries;
 mod frame;
 mod log;
 mod promote;

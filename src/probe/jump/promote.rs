@@ -7,7 +7,7 @@ use iced_x86::{Code, Mnemonic, Register};
 
 use super::assembler::Assembler;
 use super::stub::{Builder, Recipe, Stub};
-use super::{Annex, Jumps};
+use super::{Annex, Jumps, log};
 use crate::addr::{PhysAddr, VirtAddr};
 use crate::config::Mechanism;
 use crate::error::Result;
@@ -133,7 +133,11 @@ impl Jumps {
         } else if cpu.bitness() != Bitness::Bits64 || cpu.ring() != 0 && ground != Ground::Quiet {
             return Err("it runs in another mode than the guest started in");
         }
-        let annex = self.annex.get_or_init(|| map(engine, ground, cpu));
+        let annex = self.annex.get_or_init(|| {
+            let annex = map(engine, ground, cpu);
+            (0..layout.vcpus).for_each(|vcpu| log::format(&annex, &engine.vm.ram, layout.log(vcpu)));
+            annex
+        });
         let mut log = Some(annex.log);
         if let Ground::Linux { cpu_number, .. } = ground {
             let number = paging::read_int(cpu, &view, VirtAddr(cpu.segment(Register::GS).base) + cpu_number, 4);

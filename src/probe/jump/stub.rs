@@ -3,14 +3,14 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use iced_x86::Register::{EAX, ECX, EDX, RAX, RBX, RCX, RSP};
+use iced_x86::Register::{EAX, EDX, RAX, RBX, RCX, RSP};
 use iced_x86::{Code, FlowControl, Instruction};
 
 use super::assembler::{Assembler, Label, at, emit};
 use super::frame::{Frame, fetch_variable};
-use super::log::{self, COUNTERS, Event, Half, LENGTH};
+use super::log::{self, COUNTERS, CURSOR, Event, Half};
 use super::shortcut::Shortcut;
-use super::{Annex, Built, condition};
+use super::{Annex, Built, condition, entries};
 use crate::addr::VirtAddr;
 use crate::probe::hook::Hook;
 use crate::probe::plan::Needs;
@@ -130,10 +130,10 @@ impl Builder<'_> {
         let done = self.code.label();
         let sifted = hooks.first().filter(|hook| hooks.len() == 1 && self.sift(hook, done));
         if !sifted.is_some_and(|hook| hook.probe.spec.count_only) {
-            let room = log::capacity(self.annex).checked_sub(2 * event(Half::Whole).size())?;
-            emit!(self.code, Mov_r32_rm32, ECX, at(RBX, LENGTH));
-            emit!(self.code, Cmp_rm32_imm32, ECX, room as u32);
-            self.code.branch(Code::Ja_rel32_64, refusals.full);
+            (2 * event(Half::Whole).size() <= log::SLACK).then_some(())?;
+            emit!(self.code, Mov_r64_rm64, RCX, at(RBX, CURSOR));
+            emit!(self.code, Cmp_rm64_imm32, RCX, -(log::room(self.annex) as i32));
+            self.code.branch(Code::Jb_rel32_64, refusals.full);
             let shortcut = sifted.and_then(|hook| Shortcut::of(hook, &needs));
             self.log(Event { shortcut, ..event(if has_two_halves { Half::First } else { Half::Whole }) })?;
         }
@@ -142,7 +142,7 @@ impl Builder<'_> {
             frame.suspend(&mut self.code);
             copy = Some(self.copy(instruction));
             frame.resume(&mut self.code, needs.flags);
-            emit!(self.code, Mov_r32_rm32, ECX, at(RBX, LENGTH));
+            emit!(self.code, Mov_r64_rm64, RCX, at(RBX, CURSOR));
             self.log(event(Half::Second))?;
         }
         self.code.bind(done);
@@ -180,9 +180,9 @@ impl Builder<'_> {
         self.built.counters.push((site, why));
     }
 
-    /// Appends an entry, given the log's length in rcx. The entry counts only once it is whole.
+    /// Appends an entry, given the log's cursor in rcx. The entry counts only once it is whole.
     fn log(&mut self, event: Event) -> Option<()> {
-        let (frame, code, start) = (Frame(self.annex), &mut self.code, log::entries(self.annex));
+        let (frame, code, start) = (Frame(self.annex), &mut self.code, log::limit(self.annex));
         emit!(code, Add_r64_rm64, RCX, RBX);
         if self.fences {
             emit!(code, Lfence);
@@ -190,7 +190,7 @@ impl Builder<'_> {
         emit!(code, Rdtsc);
         emit!(code, Mov_rm32_r32, at(RCX, start), EAX);
         emit!(code, Mov_rm32_r32, at(RCX, start + 4), EDX);
-        emit!(code, Mov_rm64_imm32, at(RCX, start + 8), self.built.events.len() as i32);
+        emit!(code, Mov_rm64_imm32, at(RCX, start + 8), entries::tag(self.built.events.len()) as i32);
         let mut next = start + 16;
         let mut store = |code: &mut Assembler, register| {
             emit!(code, Mov_rm64_r64, at(RCX, next), register);
@@ -213,7 +213,7 @@ impl Builder<'_> {
             fetch_variable(code, *load)?;
             store(code, RAX);
         }
-        emit!(code, Add_rm32_imm32, at(RBX, LENGTH), event.size() as u32);
+        emit!(code, Add_rm64_imm32, at(RBX, CURSOR), event.size() as i32);
         self.built.events.push(event.into());
         Some(())
     }

@@ -119,7 +119,7 @@ impl Engine {
         }
     }
 
-    /// Marks the calls that are still open, now that the guest has ended.
+    /// Marks the calls that are still open as never returned: the guest has ended, or their returns may be lost.
     pub fn abandon_calls(&self) {
         self.calls.abandon(&self.recorder, |_| true);
     }

@@ -5,7 +5,7 @@ use crate::addr::PhysAddr;
 use crate::vm::Ram;
 use crate::x86::Memory;
 
-/// Reads show the bytes under the patches, and writes that could change a probed instruction are declined.
+/// Reads show the bytes under the patches. Writes to sealed memory, or that could change a probed instruction, are declined.
 #[derive(Clone, Copy)]
 pub(crate) struct View<'a> {
     pub ram: &'a Ram,
@@ -23,6 +23,6 @@ impl Memory for View<'_> {
 
     fn write(&self, addr: PhysAddr, bytes: &[u8]) -> bool {
         let is_code = self.sites.is_watched(addr) && self.sites.overlaps_code(addr..addr + bytes.len() as u64);
-        !is_code && self.ram.write(addr, bytes)
+        !is_code && !self.ram.is_sealed(addr) && self.ram.write(addr, bytes)
     }
 }

@@ -61,7 +61,7 @@ impl<'e> Runner<'e> {
             self.firing.stop();
             self.log.fire(&mut self.firing, engine, &self.vcpu);
             if engine.jumps.are_in_use() && matches!(exit, Ok(Exit::Tick | Exit::Held | Exit::Stop) | Err(_)) {
-                self.log.tally(engine, self.vcpu.index);
+                self.log.tally(engine);
             }
             let exit = exit?;
             match exit {
@@ -104,7 +104,7 @@ impl<'e> Runner<'e> {
         let (engine, sites, applied, log) =
             (self.engine, &self.engine.sites, &mut self.applied_generation, &mut self.log);
         self.vcpu.run(None, |vcpu| {
-            log.expect(engine, vcpu.index);
+            log.expect(engine);
             if applied.replace(sites.generation()) == *applied {
                 return Ok(());
             }
@@ -140,7 +140,7 @@ impl<'e> Runner<'e> {
         let (engine, pc) = (self.engine, self.vcpu.cpu.pc());
         let Some(site) = self.site(self.vcpu.cpu.rip) else { return Ok(()) };
         if let Some(fallback) = site.fallback {
-            self.log.rewind(&engine.vm.ram);
+            self.log.rewind(engine);
             self.vcpu.cpu.rip = fallback.site.0;
             self.site(fallback.site.0).map_or(Ok(()), |site| self.trap(site))?;
             if let Some((_, entry)) = fallback.next.filter(|(next, _)| *next == self.vcpu.cpu.pc()) {
@@ -224,9 +224,9 @@ impl<'e> Runner<'e> {
             (Exit::PortWrite { port: MARKER_PORT, size: 4, value }, _) => {
                 self.firing.receive_marker(*value, &self.vcpu.cpu)
             }
-            (Exit::RamWrite { addr, bytes }, _) => self.store(*addr, bytes, hold)?,
+            (Exit::RamWrite { addr, bytes }, _) if !vm.ram.is_sealed(*addr) => self.store(*addr, bytes, hold)?,
             (Exit::DiskRequests, _) => {
-                let store = |addr, bytes: &[u8]| vm.ram.contains(addr) && self.store(addr, bytes, hold).is_ok();
+                let store = |addr, bytes: &[u8]| self.admits_transfer(addr) && self.store(addr, bytes, hold).is_ok();
                 vm.devices.serve_disk(&self.view(), store)?
             }
             _ => self.vcpu.pass_on(exit, &self.engine.view())?,
@@ -236,6 +236,15 @@ impl<'e> Runner<'e> {
             self.firing.emit_marker(&self.vcpu);
         }
         Ok(())
+    }
+
+    /// Whether the disk may write to `addr`.
+    fn admits_transfer(&self, addr: PhysAddr) -> bool {
+        let (engine, is_stray) = (self.engine, self.engine.vm.layout.off_limits(addr).is_some());
+        if is_stray {
+            engine.warn_once("the guest asked the disk to write past the end of RAM, which failed", self.vcpu.cpu.pc());
+        }
+        !is_stray && engine.vm.ram.contains(addr)
     }
 
     /// Makes a write within one page on the guest's behalf, which may change probed code.

@@ -6,19 +6,20 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use crate::error::Result;
+use crate::files::{self, Named};
 use crate::recording::branches::MAX_CHUNK;
 
 pub(super) struct Scratch(File);
 
 impl Scratch {
     pub fn new() -> Result<Self> {
-        Ok(Self(tempfile::tempfile()?))
+        files::temporary().map(Self)
     }
 
     /// Stores all of `bytes`, and says where.
     pub fn add(&mut self, mut bytes: impl Read) -> Result<Range<u64>> {
         let start = self.0.stream_position()?;
-        Ok(start..start + io::copy(&mut bytes, &mut self.0)?)
+        Ok(start..start + io::copy(&mut bytes, &mut Named::new(&self.0, files::temporary_name()))?)
     }
 
     /// Hands what is stored at `place` to `take`, a part at a time.

@@ -8,6 +8,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::cursor::{Cursor, Selection};
 use super::{Recording, scan};
 use crate::error::Result;
+use crate::files::{self, Named};
 use crate::recording::format::catalog::{Absent, Item};
 use crate::recording::format::model::ProbeId;
 use crate::recording::format::writer::Writer;
@@ -28,8 +29,8 @@ impl Recording {
     /// A temporary copy with the records of `module` alone.
     pub(crate) fn of_module(&self, module: &str) -> Result<Self> {
         let accounts = self.accounts().iter().filter(|account| account.module == module);
-        let mut file = tempfile::tempfile()?;
-        self.copy(&mut file, &FxHashSet::from_iter(accounts.map(|account| account.probe)))?;
+        let (file, probes) = (files::temporary()?, FxHashSet::from_iter(accounts.map(|account| account.probe)));
+        self.copy(&mut Named::new(&file, files::temporary_name()), &probes)?;
         let length = file.metadata()?.len();
         Self::read(file, length, None, true)
     }

@@ -1,6 +1,6 @@
 //! Writing a recording that no guest makes: an import, or the records that a branch trace implies.
 
-use std::mem;
+use std::{io, mem};
 
 use super::lanes::Batch;
 use super::queue::Queue;
@@ -8,6 +8,7 @@ use super::registry::Registry;
 use super::sink::Sink;
 use crate::addr::VirtAddr;
 use crate::error::Result;
+use crate::files;
 use crate::recording::format::branches::{ChunkHead, Fact};
 use crate::recording::format::catalog::{Item, Module, Site};
 use crate::recording::format::model::*;
@@ -62,11 +63,11 @@ impl Composer {
     }
 
     pub fn fact(&mut self, fact: Fact) -> Result<()> {
-        Ok(self.sink.item(Item::Branches(fact))?)
+        explained(self.sink.item(Item::Branches(fact)))
     }
 
     pub fn chunk(&mut self, head: ChunkHead, bytes: &[u8]) -> Result<()> {
-        Ok(self.sink.writer.chunk(head, bytes)?)
+        explained(self.sink.writer.chunk(head, bytes))
     }
 
     /// Rows must come in order of time.
@@ -77,12 +78,16 @@ impl Composer {
 
     fn write(&mut self, flush: bool) -> Result<()> {
         let mut batch = Batch { lanes: vec![mem::take(&mut self.queue)], ..Batch::default() };
-        Ok(self.sink.write(mem::take(&mut self.registry.pending), &mut batch, flush)?)
+        explained(self.sink.write(mem::take(&mut self.registry.pending), &mut batch, flush))
     }
 
     pub fn finish(mut self, end: Option<End>) -> Result<Recording> {
         self.write(true)?;
-        self.sink.close(end.unwrap_or(End { reason: EndReason::Stopped, code: 0, crash: None }))?;
+        explained(self.sink.close(end.unwrap_or(End { reason: EndReason::Stopped, code: 0, crash: None })))?;
         self.sink.read()
     }
+}
+
+fn explained(written: io::Result<()>) -> Result<()> {
+    written.map_err(|cause| files::failed_write(&files::temporary_name(), &cause).into())
 }

@@ -8,6 +8,7 @@ use rustc_hash::FxHashMap;
 
 use super::lanes::Batch;
 use super::queue::Cargo;
+use crate::draft::Draft;
 use crate::error::{Context, Result, bail};
 use crate::files;
 use crate::recording::format::branches::Fact;
@@ -15,8 +16,8 @@ use crate::recording::format::catalog::{Catalog, Item, Totals};
 use crate::recording::format::model::{End, Header, ModuleId, SiteId};
 use crate::recording::format::row::Entry;
 use crate::recording::format::writer::Writer;
+use crate::recording::read::Recording;
 use crate::recording::read::record::Record;
-use crate::recording::read::{Recording, name};
 
 /// A smaller file is not worth compacting while the guest runs.
 const COMPACTION_FLOOR: u64 = 32 << 20;
@@ -42,8 +43,9 @@ impl Sink {
         if let Some(path) = path.filter(|path| *path == "-" || fs::metadata(path).is_ok_and(|file| !file.is_file())) {
             bail!("cannot record to {}: it is not a regular file; name one with -o", path.display());
         }
-        let path = path.map(|path| fs::canonicalize(path).or_else(|_| std::path::absolute(path))).transpose()?;
-        let writer = replace(path.as_deref(), |file| {
+        let resolved = path.map(|path| fs::canonicalize(path).or_else(|_| std::path::absolute(path))).transpose();
+        let path = resolved.context(format_args!("cannot write {}", output_name(path)))?;
+        let writer = replace(path.as_deref(), None, |file| {
             let mut writer = Writer::new(file)?;
             writer.item(&Item::Header(header.into()))?;
             writer.flush()?;
@@ -63,7 +65,7 @@ impl Sink {
     }
 
     pub fn name(&self) -> String {
-        name(self.path.as_deref())
+        output_name(self.path.as_deref())
     }
 
     /// Writes `items`, then the rows of `batch`. Totals and a part-filled segment wait for a `flush`.
@@ -131,7 +133,8 @@ impl Sink {
 
     /// What has been written so far.
     pub fn read(&self) -> Result<Recording> {
-        Recording::read(self.writer.out.try_clone()?, self.writer.length, self.path.clone(), true)
+        let file = self.writer.out.try_clone().context(format_args!("cannot read {}", self.name()))?;
+        Recording::read(file, self.writer.length, self.path.clone(), true)
     }
 
     /// Replaces the file by a copy without the evicted rows, if they are a tenth of all or more.
@@ -140,7 +143,8 @@ impl Sink {
     pub fn compact(&mut self) {
         let attempt = self.read().and_then(|recording| {
             if recording.is_worth_compacting() {
-                self.writer = replace(self.path.as_deref(), |file| Ok(recording.copy_unclosed(file, &())?.0))?;
+                let copy = |file| Ok(recording.copy_unclosed(file, &())?.0);
+                self.writer = replace(self.path.as_deref(), Some(&self.writer.out), copy)?;
             }
             Ok(())
         });
@@ -169,18 +173,63 @@ impl Sink {
         self.writer.item(&Item::End(end.into()))?;
         self.writer.close(self.last_seq)?;
         // Some file systems report a full disk only now.
-        if self.path.is_some() { self.writer.out.sync_data() } else { Ok(()) }
+        let synced = if self.path.is_some() { self.writer.out.sync_data() } else { Ok(()) };
+        self.unlock();
+        synced
+    }
+
+    /// Closing the file would not do, since the lock is shared with each `Recording` that was read from it.
+    fn unlock(&self) {
+        let _ = self.writer.out.unlock();
     }
 }
 
-/// Starts a new file with `begin`, and only then gives it the name `path`.
-fn replace(path: Option<&Path>, begin: impl FnOnce(File) -> Result<Writer<File>>) -> Result<Writer<File>> {
-    let attempt = format!("cannot write {}", name(path));
-    let Some(path) = path else { return begin(tempfile::tempfile().context(&attempt)?).context(&attempt) };
-    let draft = files::draft(path)?;
-    let writer = begin(draft.as_file().try_clone()?).context(&attempt)?;
-    // It tells a reader that more is to come. Not every file system has locks.
+impl Drop for Sink {
+    fn drop(&mut self) {
+        self.unlock();
+    }
+}
+
+fn output_name(path: Option<&Path>) -> String {
+    path.map_or_else(files::temporary_name, |path| path.display().to_string())
+}
+
+/// Starts a new file with `begin`, and only then gives it the name `path`, which no file but `old` may hold locked.
+fn replace(
+    path: Option<&Path>,
+    old: Option<&File>,
+    begin: impl FnOnce(File) -> Result<Writer<File>>,
+) -> Result<Writer<File>> {
+    let attempt = format!("cannot write {}", output_name(path));
+    let Some(path) = path else { return begin(files::temporary()?).context(&attempt) };
+    let draft = Draft::new(path)?;
+    let writer = begin(draft.file.try_clone().context(&attempt)?).context(&attempt)?;
+    // It tells a reader that more is to come, and keeps other writers away. Not every file system has locks.
     let _ = writer.out.try_lock();
-    draft.persist(path).context(&attempt)?;
-    Ok(writer)
+    draft.publish(old).map(|()| writer)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::recording::write::fixture::EXIT;
+
+    #[test]
+    fn an_output_is_one_runs_until_its_end() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("trace.gflow");
+        let create = || Sink::create(Some(&path), Header::default());
+        let assert_taken = || {
+            for refusal in [create().map(drop), files::write_whole(&path, |_| Ok(()))] {
+                assert!(refusal.unwrap_err().to_string().contains("trace.gflow: another run"));
+            }
+        };
+        let mut first = create().unwrap();
+        assert_taken();
+        first.writer = replace(Some(&path), Some(&first.writer.out), |file| Ok(Writer::new(file)?)).unwrap();
+        assert_taken();
+        first.close(EXIT).unwrap();
+        let _still_open = first.writer.out.try_clone().unwrap();
+        create().unwrap();
+    }
 }

@@ -17,8 +17,8 @@ use std::str::FromStr;
 use super::filter::Matcher;
 use super::{Filter, Profile};
 use crate::error::{Error, Result, bail};
-use crate::files;
 use crate::recording::Recording;
+use crate::{draft, files};
 
 /// What an export writes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -105,15 +105,19 @@ impl Profile {
 impl Recording {
     /// Writes the records that pass `filter` to `path`, whole or not at all, and returns how many went into it.
     ///
-    /// `-` is standard output. The recording's own file is refused.
+    /// `-` is standard output. The recording's own file is refused, and so is one that a run is writing.
     pub fn export(&self, filter: &Filter, format: Format, path: impl AsRef<Path>) -> Result<u64> {
-        self.protect(path.as_ref())?;
-        if format.is_branch_trace() {
-            return branches::write(self, filter, format, path.as_ref());
-        }
-        // A mistake in the filter is not a failure to write.
+        let path = path.as_ref();
+        self.protect(path)?;
+        // A mistake in the filter is found before anything is written.
         Matcher::new(self, filter)?;
-        files::write_whole(path.as_ref(), |out| self.export_to(filter, format, out))
+        if !format.is_branch_trace() {
+            return files::write_whole(path, |out| self.export_to(filter, format, out));
+        } else if path == Path::new("-") {
+            bail!("{}", branches::NEEDS_A_PATH);
+        }
+        let folder = if format == Format::Perf { path.with_added_extension("code") } else { path.into() };
+        draft::fill_folder(&folder, || branches::write(self, filter, format, path))
     }
 
     /// As [`export`](Self::export), to any writer.

@@ -2,19 +2,21 @@
 //!
 //! ```text
 //! 0x0          the guest's RAM, up to 3 GiB; boot information at 0x9000, ACPI tables at 0xe0000
-//! end of RAM   the VMM's area: stubs, IDT, page tables, and per vCPU a GDT and TSS, a scratch page and two stacks
+//! end of RAM   the VMM's area: a gap of 2 MiB, stubs, IDT, page tables,
+//!              and per vCPU a GDT and TSS, a scratch page and two stacks
 //!              then, at a multiple of 2 MiB, the code of jump probes and a log per vCPU
 //! 0xfe000000   the disk's registers
 //! 0xfec00000   I/O APIC, local APIC, KVM's own pages
 //! 4 GiB        the rest of the guest's RAM
 //! ```
 //! The VMM's area is not part of the RAM that the guest is told of, yet a guest that maps low memory keeps it in reach.
+//! Only the stacks are the guest's to write.
 
 use std::ops::Range;
 
 use crate::addr::{PAGE_SIZE, PhysAddr, VirtAddr};
-use crate::config::Guest;
-use crate::image::Image;
+use crate::config::{CpuMode, Guest};
+use crate::image::{Image, Protocol};
 use crate::x86::{Cpu, Segment};
 
 pub(super) const BOOT_INFO: PhysAddr = PhysAddr(0x9000);
@@ -28,6 +30,7 @@ pub(super) const LOCAL_APIC: u32 = 0xfee0_0000;
 pub(in crate::vm) const KVM_TSS: usize = 0xfffb_d000;
 pub(super) const HIGH_RAM: PhysAddr = PhysAddr(1 << 32);
 
+const GAP_SIZE: u64 = LARGE_PAGE;
 const PAGE_TABLES_SIZE: u64 = 8 << 20;
 const STACK_SIZE: u64 = 1 << 20;
 const PER_VCPU_SIZE: u64 = 6 * PAGE_SIZE + STACK_SIZE;
@@ -52,20 +55,32 @@ pub(in crate::vm) enum Stub {
     Return,
 }
 
+/// What is known of a guest from its code, before it runs.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Traits {
+    /// It may get jump probes.
+    pub has_jumps: bool,
+    /// Its exceptions may go to handlers of its own.
+    pub has_handlers: bool,
+    /// It uses cr3, so a write to the page tables that it was given is no accident.
+    pub edits_page_tables: bool,
+}
+
 pub(crate) struct Layout {
     memory: u64,
     pub vcpus: u32,
     /// Where the guest's low RAM ends.
     area: PhysAddr,
     pub(super) image_has_page_zero: bool,
-    /// The guest may get jump probes.
-    pub(in crate::vm) has_jumps: bool,
+    pub(in crate::vm) traits: Traits,
+    /// The guest starts on the VMM's page tables.
+    has_page_tables: bool,
     /// Where the image's code starts.
     text: VirtAddr,
 }
 
 impl Layout {
-    pub(in crate::vm) fn new(guest: &Guest, image: &Image, has_jumps: bool) -> Self {
+    pub(in crate::vm) fn new(guest: &Guest, image: &Image, traits: Traits) -> Self {
         let text = image.segments.iter().find(|segment| segment.executable);
         let image_has_page_zero = image.segments.iter().any(|segment| segment.virt.0 < PAGE_SIZE);
         Self {
@@ -73,7 +88,11 @@ impl Layout {
             vcpus: guest.cpus,
             area: PhysAddr(guest.memory.min(LOW_RAM_LIMIT)),
             image_has_page_zero,
-            has_jumps,
+            traits,
+            has_page_tables: matches!(
+                image.protocol,
+                Protocol::Elf64 | Protocol::Flat(CpuMode::Long) | Protocol::Linux
+            ),
             text: text.map(|segment| segment.virt).unwrap_or_default(),
         }
     }
@@ -115,16 +134,20 @@ impl Layout {
         self.generated_code().end + u64::from(vcpu) * self.log_size()
     }
 
+    fn logs(&self) -> Range<PhysAddr> {
+        self.log(0)..self.area().end
+    }
+
     pub(super) fn stubs(&self) -> PhysAddr {
-        self.area
+        self.area + GAP_SIZE
     }
 
     pub(super) fn idt(&self) -> PhysAddr {
-        self.area + PAGE_SIZE
+        self.stubs() + PAGE_SIZE
     }
 
     pub(super) fn page_tables(&self) -> Range<PhysAddr> {
-        let start = self.area + 2 * PAGE_SIZE;
+        let start = self.idt() + PAGE_SIZE;
         start..start + PAGE_TABLES_SIZE
     }
 
@@ -160,6 +183,56 @@ impl Layout {
         self.gdt(vcpu + 1)
     }
 
+    fn stacks(&self) -> impl Iterator<Item = Range<PhysAddr>> {
+        (0..self.vcpus).flat_map(|vcpu| {
+            let guard = self.stack_guard(vcpu);
+            [guard.back(PAGE_SIZE)..guard, guard + PAGE_SIZE..self.stack_top(vcpu)]
+        })
+    }
+
+    /// What the VMM's area has besides the stacks and `open`, in order.
+    fn closed(&self, open: impl IntoIterator<Item = Range<PhysAddr>>) -> Vec<Range<PhysAddr>> {
+        let mut open = Vec::from_iter(self.stacks().chain(open));
+        open.sort_by_key(|range| range.start);
+        let starts = [self.area].into_iter().chain(open.iter().map(|range| range.end));
+        let ends = open.iter().map(|range| range.start).chain([self.area().end]);
+        starts.zip(ends).map(|(start, end)| start..end).filter(|range| !range.is_empty()).collect()
+    }
+
+    /// What KVM may not write for the guest, by whatever address.
+    ///
+    /// Page tables that are in use cannot be among it, since nested paging counts every walk as a write.
+    pub(in crate::vm) fn sealed(&self) -> Vec<Range<PhysAddr>> {
+        let open = [self.has_page_tables.then(|| self.page_tables()), self.traits.has_jumps.then(|| self.logs())];
+        self.closed(open.into_iter().flatten())
+    }
+
+    /// What the VMM's page tables map read-only at its own address. Stubs reach their log by another.
+    ///
+    /// A page fault names its instruction on every host, but would go to a guest's own handler. So for such a guest, what
+    /// is sealed is left to the seal.
+    pub(super) fn read_only(&self) -> Vec<Range<PhysAddr>> {
+        let Traits { has_jumps, has_handlers, edits_page_tables } = self.traits;
+        if !has_handlers {
+            return self.closed(edits_page_tables.then(|| self.page_tables()));
+        }
+        let unsealed = [(!edits_page_tables).then(|| self.page_tables()), has_jumps.then(|| self.logs())];
+        unsealed.into_iter().flatten().collect()
+    }
+
+    /// What lies at `addr`, if that is not the guest's to write.
+    pub fn off_limits(&self, addr: PhysAddr) -> Option<&'static str> {
+        if !self.area().contains(&addr) || self.stacks().any(|stack| stack.contains(&addr)) {
+            None
+        } else if addr < self.stubs() {
+            Some("past the end of RAM")
+        } else if (0..self.vcpus).any(|vcpu| addr.page() == self.stack_guard(vcpu)) {
+            Some("below the stack")
+        } else {
+            Some("in guestflow's own memory")
+        }
+    }
+
     /// Whether `cpu` still runs on the page tables and the IDT that the VMM supplied.
     pub fn supplies_tables(&self, cpu: &Cpu) -> bool {
         cpu.is_long_mode() && self.page_tables().contains(&cpu.page_table_root()) && cpu.idt.base.0 == self.idt().0
@@ -180,6 +253,30 @@ impl Layout {
         match (addr - VirtAddr(stubs.0)) / STUB_SIZE {
             RETURN_STUB => Some(Stub::Return),
             index => index.try_into().ok().map(Stub::Vector),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_stacks_and_what_the_cpu_must_write_stay_open() {
+        for (protocol, has_jumps) in [(Protocol::Elf64, true), (Protocol::Linux, true), (Protocol::Multiboot, false)] {
+            let guest = Guest { cpus: 3, memory: (5 << 20) + PAGE_SIZE, ..Guest::default() };
+            let traits = Traits { has_jumps, has_handlers: true, edits_page_tables: false };
+            let layout = Layout::new(&guest, &Image::new(protocol, 0, Vec::new()), traits);
+            let (sealed, read_only) = (layout.sealed(), layout.read_only());
+            let mut open_pages = 0;
+            for page in (guest.memory..layout.area().end.0).step_by(PAGE_SIZE as usize).map(PhysAddr) {
+                let [is_sealed, is_read_only] = [&sealed, &read_only].map(|it| it.iter().any(|it| it.contains(&page)));
+                let is_closed = is_sealed || is_read_only && protocol != Protocol::Multiboot;
+                assert_eq!(is_closed, layout.off_limits(page).is_some(), "{protocol:?} at {page}");
+                open_pages += u64::from(!is_closed);
+            }
+            assert_eq!(open_pages, 3 * (256 + 1), "each vCPU has a stack of 1 MiB, and a page for exceptions");
+            assert_eq!(layout.off_limits(PhysAddr(guest.memory - 1)), None);
         }
     }
 }

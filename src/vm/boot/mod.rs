@@ -8,7 +8,7 @@ mod page_tables;
 mod start;
 
 pub(super) use self::layout::{KVM_TSS, STUB_PORT, Stub};
-pub(crate) use self::layout::{LARGE_PAGE, Layout, OWN_LOG};
+pub(crate) use self::layout::{LARGE_PAGE, Layout, OWN_LOG, Traits};
 use super::Ram;
 use super::devices::SERIAL_PORTS;
 use crate::addr::PhysAddr;

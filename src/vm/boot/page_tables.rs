@@ -12,12 +12,16 @@ use crate::x86::{Cpu, paging};
 const MAX_TABLES_PER_VCPU: u64 = 4;
 /// Already marked, so that no access has to be left to the CPU just to mark it.
 const OPEN: u64 = PRESENT | WRITABLE | USER | ACCESSED;
+const READ_ONLY: u64 = OPEN & !WRITABLE;
 
 /// Maps the low 4 GiB and all RAM to themselves and each segment at its virtual address, and returns each vCPU's root.
 pub(super) fn build(image: &Image, layout: &Layout, ram: &Ram, has_jumps: bool) -> Result<Vec<PhysAddr>> {
     let (room, name) = (layout.page_tables(), image.path.display());
     let mut tables = Tables { base: room.start, list: vec![[0; 512]], root: 0 };
-    tables.map(VirtAddr(0), PhysAddr(0), ram.end().max(HIGH_RAM).0);
+    tables.map(VirtAddr(0), PhysAddr(0), ram.end().max(HIGH_RAM).0, OPEN);
+    for range in layout.read_only() {
+        tables.map(VirtAddr(range.start.0), range.start, range.end - range.start, READ_ONLY);
+    }
     // A call through a null pointer then crashes at once, with its caller on top of the stack.
     *tables.entry(VirtAddr(0), 0) |= if layout.image_has_page_zero { 0 } else { NO_EXECUTE };
     for vcpu in 0..layout.vcpus {
@@ -26,7 +30,7 @@ pub(super) fn build(image: &Image, layout: &Layout, ram: &Ram, has_jumps: bool) 
     let (code, code_address) = (layout.generated_code(), layout.generated_code_address());
     let is_taken = |addr: VirtAddr| addr.0 < ram.end().max(HIGH_RAM).0 || !paging::is_canonical(&Cpu::default(), addr);
     if has_jumps && !is_taken(code_address) && !is_taken(code_address + (code.end - code.start)) {
-        tables.map(code_address, code.start, code.end - code.start);
+        tables.map(code_address, code.start, code.end - code.start, OPEN);
     }
     for segment in image.segments.iter().filter(|segment| segment.virt.0 != segment.phys.0) {
         let (virt, end) = (segment.virt, segment.virt + segment.size);
@@ -40,7 +44,7 @@ pub(super) fn build(image: &Image, layout: &Layout, ram: &Ram, has_jumps: bool) 
         } else if virt.0 < layout.area().end.0 && layout.area().start.0 < end.0 {
             bail!("{name} has a segment at {virt}, where the stacks lie just past the end of RAM; change --memory");
         }
-        tables.map(virt.page(), segment.phys.page(), segment.size + virt.page_offset());
+        tables.map(virt.page(), segment.phys.page(), segment.size + virt.page_offset(), OPEN);
         if (tables.list.len() as u64 + MAX_TABLES_PER_VCPU * u64::from(layout.vcpus)) * PAGE_SIZE
             > room.end - room.start
         {
@@ -55,7 +59,7 @@ pub(super) fn build(image: &Image, layout: &Layout, ram: &Ram, has_jumps: bool) 
             tables.root = tables.list.len();
             tables.list.push(shared);
         }
-        tables.map(OWN_LOG, layout.log(vcpu), layout.log_size());
+        tables.map(OWN_LOG, layout.log(vcpu), layout.log_size(), OPEN);
         roots[vcpu as usize] = room.start + tables.root as u64 * PAGE_SIZE;
     }
     ram.load(room.start, &Vec::from_iter(tables.list.as_flattened().iter().flat_map(|entry| entry.to_le_bytes())))?;
@@ -69,12 +73,12 @@ struct Tables {
 }
 
 impl Tables {
-    fn map(&mut self, virt: VirtAddr, phys: PhysAddr, size: u64) {
+    fn map(&mut self, virt: VirtAddr, phys: PhysAddr, size: u64, rights: u64) {
         let mut done = 0;
         while done < size {
             let (virt, phys) = (virt + done, phys + done);
             let is_large = (virt.0 | phys.0).is_multiple_of(LARGE_PAGE) && size - done >= LARGE_PAGE;
-            *self.entry(virt, is_large.into()) = phys.0 | OPEN | DIRTY | if is_large { LARGE } else { 0 };
+            *self.entry(virt, is_large.into()) = phys.0 | rights | DIRTY | if is_large { LARGE } else { 0 };
             done += if is_large { LARGE_PAGE } else { PAGE_SIZE };
         }
     }

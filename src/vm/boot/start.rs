@@ -91,7 +91,7 @@ pub(super) fn protected_mode(entry: u64, layout: &Layout, ram: &Ram) -> Result<C
 pub(super) fn long_mode(guest: &Guest, image: &Image, layout: &Layout, ram: &Ram, has_xsave: bool) -> Result<Vec<Cpu>> {
     let in_user_mode = guest.ring == Ring::User;
     let (code, data) = if in_user_mode { (USER_CODE, USER_DATA) } else { (KERNEL_CODE, KERNEL_DATA) };
-    let roots = page_tables::build(image, layout, ram, layout.has_jumps && image.protocol != Protocol::Linux)?;
+    let roots = page_tables::build(image, layout, ram, layout.traits.has_jumps && image.protocol != Protocol::Linux)?;
     let common = Cpu {
         rip: image.entry,
         rflags: flags::FIXED | if in_user_mode { flags::IOPL } else { 0 },

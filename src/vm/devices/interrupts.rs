@@ -26,6 +26,18 @@ pub(in crate::vm) fn create_interrupt_controllers(vm: &VmFd) -> Result<()> {
     vm.set_gsi_routing(&routes).context("KVM_SET_GSI_ROUTING failed")
 }
 
+/// Keeps APICv and AVIC off for the whole run, by a vCPU `spare` that blocks interrupts and never runs.
+///
+/// KVM turns them off while any vCPU blocks interrupts, as one does for a step. Before Linux 6.19 it turns APICv on again
+/// with the vector that was in service before, so an interrupt that began or ended meanwhile masks others for good.
+pub(in crate::vm) fn inhibit_apic_virtualization(vm: &VmFd, spare: u32) -> Result<()> {
+    let blocking = kvm_guest_debug { control: KVM_GUESTDBG_ENABLE | KVM_GUESTDBG_BLOCKIRQ, ..Default::default() };
+    // A vCPU lasts as long as its VM, with or without its descriptor.
+    vm.create_vcpu(spare.into())
+        .and_then(|vcpu| vcpu.set_guest_debug(&blocking))
+        .context("KVM cannot create a spare vCPU")
+}
+
 /// Raises an edge-triggered interrupt.
 pub(super) fn pulse(vm: &VmFd, irq: u32) -> Result<(), kvm_ioctls::Error> {
     vm.set_irq_line(irq, true).and_then(|()| vm.set_irq_line(irq, false))

@@ -15,7 +15,7 @@ use kvm_ioctls::VmFd;
 use self::disk::Disk;
 use self::fw_cfg::FwCfg;
 pub(crate) use self::interrupts::is_kernel_port;
-pub(super) use self::interrupts::{TIMER_PIN, create_interrupt_controllers};
+pub(super) use self::interrupts::{TIMER_PIN, create_interrupt_controllers, inhibit_apic_virtualization};
 use self::power::Power;
 pub(super) use self::serial::PORTS as SERIAL_PORTS;
 use self::serial::Serial;

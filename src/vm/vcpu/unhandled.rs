@@ -3,10 +3,15 @@
 use kvm_bindings::kvm_debugregs;
 
 use super::Vcpu;
-use crate::addr::VirtAddr;
+use crate::addr::{PhysAddr, VirtAddr};
 use crate::error::{Context, Result};
 use crate::vm::{Crash, Ending, Exit, exit};
 use crate::x86::{self, Memory, tables};
+
+const STRAY_WRITE: &str = "Past the end of RAM lie guestflow's tables and code, and the guest may write only its stacks.\n  \
+    Look for a stray pointer or an overrun, or raise --memory. To change the IDT or GDT, load a copy.";
+const EMULATED_STRAY_WRITE: &str = "KVM emulated the instruction, so the registers are those after it, unless it repeats.\n  \
+    Look for a stray pointer or an overrun, or raise --memory.";
 
 impl Vcpu<'_> {
     pub(super) fn triple_fault(&mut self) -> Exit {
@@ -37,22 +42,49 @@ impl Vcpu<'_> {
                 self.fd.set_debug_regs(&registers).context("KVM_SET_DEBUGREGS failed")?;
                 self.inject(tables::DEBUG);
             }
-            Exit::CannotEmulate | Exit::Protected => self.cannot_run(memory),
+            Exit::CannotEmulate | Exit::Protected => self.cannot_run(exit, memory),
             Exit::Exception { vector, error_code } => {
-                self.crash(exit::describe_vector(&self.cpu, vector, error_code), None);
+                const FORBIDDEN_WRITE: u64 = 3;
+                let is_write = vector == tables::PAGE_FAULT
+                    && error_code.is_some_and(|code| code & FORBIDDEN_WRITE == FORBIDDEN_WRITE);
+                let target = x86::paging::translate(&self.cpu, memory, VirtAddr(self.cpu.cr2)).filter(|_| is_write);
+                match target.and_then(|addr| self.describe_stray_write(addr)) {
+                    Some(cause) => self.crash(cause, Some(STRAY_WRITE)),
+                    None => self.crash(exit::describe_vector(&self.cpu, vector, error_code), None),
+                };
             }
             Exit::PortWrite { port, size, value } => self.write_port(port, &value.to_le_bytes()[..size]),
-            Exit::RamWrite { addr, ref bytes } => self.vm.ram.load(addr, bytes)?,
+            Exit::RamWrite { addr, ref bytes } => match self.describe_stray_write(addr) {
+                Some(cause) => _ = self.crash(cause, Some(EMULATED_STRAY_WRITE)),
+                None => self.vm.ram.load(addr, bytes)?,
+            },
             Exit::DiskRequests => self.vm.devices.serve_disk(memory, |addr, bytes| memory.write(addr, bytes))?,
             Exit::Tick | Exit::Held | Exit::Stop => {}
         }
         Ok(())
     }
 
-    fn cannot_run(&mut self, memory: &impl Memory) {
+    fn describe_stray_write(&self, addr: PhysAddr) -> Option<String> {
+        self.vm.layout.off_limits(addr).map(|place| format!("stray write to physical {addr}, {place}"))
+    }
+
+    /// Any watched page that `exit` could be about is open by now, which leaves the sealed ones.
+    fn cannot_run(&mut self, exit: &Exit, memory: &impl Memory) {
         let (instruction, _) = x86::fetch(&self.cpu, memory);
+        let targets = match self.vector_under_way() {
+            Some(_) => vec![self.cpu.stack_top().back(1)],
+            None => x86::step::written(&instruction, &self.cpu),
+        };
+        let targets = targets.into_iter().filter_map(|addr| x86::paging::translate(&self.cpu, memory, addr));
+        let stray =
+            targets.filter(|addr| self.vm.ram.is_sealed(*addr)).find_map(|addr| self.describe_stray_write(addr));
         if !x86::paging::translate(&self.cpu, memory, self.cpu.pc()).is_some_and(|addr| self.vm.ram.contains(addr)) {
             self.crash(format!("the guest ran off to {}, where there is no RAM", self.cpu.pc()), None);
+        } else if let Some(cause) = stray {
+            self.crash(cause, Some(STRAY_WRITE));
+        } else if *exit == Exit::Protected {
+            let cause = "stray write past the end of RAM, or the host has no memory left for the guest";
+            self.crash(cause.into(), Some(STRAY_WRITE));
         } else if instruction.code() == iced_x86::Code::Int3 {
             self.cpu.rip = instruction.next_ip();
             self.inject(tables::BREAKPOINT);
