@@ -7,11 +7,11 @@ mod write;
 
 pub(crate) use format::branches;
 pub(crate) use format::catalog::{Catalog, Site};
-pub use format::model::{Crash, End, EndReason, ImageInfo, Phase};
 pub(crate) use format::model::{
-    BlockLine, FieldId, FileLines, FunctionGraph, GraphBlock, GraphInstruction, Header, Inlined, ModuleId, Place, PlaceId, ProbeId,
-    ProbeInfo, SiteId, StopCause,
+    BlockLine, FieldId, FileLines, FunctionGraph, GraphBlock, GraphInstruction, Header, Inlined, ModuleId, Place,
+    PlaceId, ProbeId, ProbeInfo, SiteId, StopCause,
 };
+pub use format::model::{Crash, End, EndReason, ImageInfo, Phase};
 pub(crate) use format::row::{Detail, Entry, Row, Unrecorded};
 pub(crate) use format::segment::Summary;
 pub(crate) use format::slim::Slim;

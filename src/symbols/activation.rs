@@ -6,7 +6,9 @@ use std::sync::Arc;
 use iced_x86::Register as Iced;
 
 use super::Program;
-use super::dwarf::{Body, Cfa, Compiler, Dwarf, FrameRules, Location, Machine, Offset, Operand, Passed, Point, Row, Saved};
+use super::dwarf::{
+    Body, Cfa, Compiler, Dwarf, FrameRules, Location, Machine, Offset, Operand, Passed, Point, Row, Saved,
+};
 use super::elf::ElfFile;
 use crate::addr::VirtAddr;
 use crate::expr::{Binary, Expr};

@@ -29,19 +29,34 @@ impl Program {
         let mut rows = Vec::from_iter(function.rows());
         rows.sort_by_key(|row| row.point);
         let is_marked = function.marks_statements();
-        let with_statements = FxHashSet::from_iter(rows.iter().filter(|row| row.is_statement).map(|row| (&row.at.file, row.at.line)));
-        let targets = FxHashSet::from_iter(graph.blocks.values().flat_map(|block| block.successors.iter().filter(|to| to.0 != block.last().next_ip())));
-        let falls_into = |(start, block): (&VirtAddr, &Block)| Some((*block.successors.iter().find(|to| to.0 == block.last().next_ip())?, *start));
+        let with_statements =
+            FxHashSet::from_iter(rows.iter().filter(|row| row.is_statement).map(|row| (&row.at.file, row.at.line)));
+        let targets = FxHashSet::from_iter(
+            graph.blocks.values().flat_map(|block| block.successors.iter().filter(|to| to.0 != block.last().next_ip())),
+        );
+        let falls_into = |(start, block): (&VirtAddr, &Block)| {
+            Some((*block.successors.iter().find(|to| to.0 == block.last().next_ip())?, *start))
+        };
         let above = FxHashMap::from_iter(graph.blocks.iter().filter_map(falls_into));
         let mut lines = BTreeSet::new();
         for (&start, block) in &graph.blocks {
             let addrs = || block.instructions.iter().map(|it| function.unshifted(VirtAddr(it.ip())));
             let through = |addr| &rows[..rows.partition_point(|row| row.point.addr <= addr)];
-            let sources = FxHashSet::from_iter(addrs().filter_map(|addr| through(addr).last()).map(|row| (&row.at.file, row.at.line)));
-            let mut add = |(file, line): (&Arc<Path>, u32), witness| lines.extend((line != 0).then(|| LineInBlock { file: file.clone(), line, block: start, witness }));
+            let sources = FxHashSet::from_iter(
+                addrs().filter_map(|addr| through(addr).last()).map(|row| (&row.at.file, row.at.line)),
+            );
+            let mut add = |(file, line): (&Arc<Path>, u32), witness| {
+                lines.extend((line != 0).then(|| LineInBlock { file: file.clone(), line, block: start, witness }))
+            };
             if !is_marked {
-                let calls = addrs().flat_map(|addr| function.body.outwards(function.body.innermost(addr))).filter_map(|copy| copy.called_at.as_ref());
-                sources.iter().copied().chain(calls.map(|at| (&at.file, at.line))).for_each(|line| add(line, Some(start)));
+                let calls = addrs()
+                    .flat_map(|addr| function.body.outwards(function.body.innermost(addr)))
+                    .filter_map(|copy| copy.called_at.as_ref());
+                sources
+                    .iter()
+                    .copied()
+                    .chain(calls.map(|at| (&at.file, at.line)))
+                    .for_each(|line| add(line, Some(start)));
                 continue;
             }
             sources.iter().filter(|line| with_statements.contains(line)).for_each(|line| add(*line, None));
@@ -50,7 +65,12 @@ impl Program {
                 // A statement with no code, at a label, may be the last of the block above.
                 let is_at_label = function.shifted(row.point.addr) == start && targets.contains(&start);
                 let line = (&row.at.file, row.at.line);
-                add(line, Some(above.get(&start).copied().filter(|_| is_at_label && !sources.contains(&line)).unwrap_or(start)));
+                add(
+                    line,
+                    Some(
+                        above.get(&start).copied().filter(|_| is_at_label && !sources.contains(&line)).unwrap_or(start),
+                    ),
+                );
             }
         }
         Some(lines)

@@ -59,11 +59,16 @@ impl Program {
         let function = host.dwarf.function(instance, host.file)?;
         // An optimiser may move the store that fills a parameter's slot past the start of the copy.
         let is_optimised = host.is_optimised();
-        let is_filled = |storage: &Storage<Operand>, ty| !is_optimised || !self.is_written_soon(storage, self.describe(ty).size, site.addr);
+        let is_filled = |storage: &Storage<Operand>, ty| {
+            !is_optimised || !self.is_written_soon(storage, self.describe(ty).size, site.addr)
+        };
         let parameters = function.parameters.iter().map(|it| Parameter {
             name: it.name.clone(),
             ty: it.ty,
-            storage: point.map(|point| host.storage(it, point)).filter(|storage| is_filled(storage, it.ty)).unwrap_or(Storage::UNAVAILABLE),
+            storage: point
+                .map(|point| host.storage(it, point))
+                .filter(|storage| is_filled(storage, it.ty))
+                .unwrap_or(Storage::UNAVAILABLE),
         });
         Some(Signature {
             parameters: parameters.collect(),

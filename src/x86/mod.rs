@@ -9,6 +9,7 @@ pub(crate) mod paging;
 mod register;
 pub(crate) mod step;
 pub(crate) mod tables;
+pub(crate) mod x87;
 
 pub(crate) use cpu::{Bitness, Cpu, Segment, Table, cr0, cr4, efer, flags};
 pub(crate) use decode::{MAX_INSTRUCTION, decode, disassemble, fetch, sweep};

@@ -20,6 +20,8 @@ pub(crate) enum Register {
     Control(u8),
     Efer,
     Xmm(usize),
+    /// The top of the x87 stack, as the bits of a float of this many bytes.
+    X87(u64),
 }
 
 static NAMES: LazyLock<BTreeMap<String, Register>> = LazyLock::new(|| {
@@ -58,7 +60,7 @@ impl Register {
         NAMES.keys().map(String::as_str)
     }
 
-    /// The register's value; XMM registers are not part of [`Cpu`].
+    /// The register's value; those for floats are not part of [`Cpu`].
     pub fn read(self, cpu: &Cpu) -> Option<u64> {
         Some(match self {
             Self::General(register) => cpu.get(register),
@@ -72,7 +74,7 @@ impl Register {
             Self::Control(4) => cpu.cr4,
             Self::Control(_) => cpu.cr8,
             Self::Efer => cpu.efer,
-            Self::Xmm(_) => return None,
+            Self::Xmm(_) | Self::X87(_) => return None,
         })
     }
 }

@@ -80,6 +80,7 @@ impl Inspect for Moment<'_> {
     fn register(&self, register: Register) -> Value {
         let value = match register {
             Register::Xmm(index) => self.vcpu.xmm(index).map(Value::Vector),
+            Register::X87(size) => self.vcpu.st0().map(|bits| Value::Unsigned(crate::x86::x87::narrow(bits, size))),
             _ => register.read(self.cpu).map(Value::Unsigned),
         };
         value.unwrap_or(Value::Fault(FaultKind::Unavailable.into()))

@@ -34,12 +34,13 @@ impl Method {
         let in_ring_0 = guest.ring == Ring::Kernel;
         let found = in_ring_0.then(|| program.table_instructions());
         let starts_in_long_mode = matches!(program.image.protocol, Protocol::Elf64 | Protocol::Flat(CpuMode::Long));
-        // A separate symbol file often describes code that is unpacked later, and that cannot be searched now.
-        let manages_tables =
-            found.as_ref().is_some_and(|found| found.manages_tables || !starts_in_long_mode || guest.symbols.is_some());
+        // A separate symbol file may describe code that is unpacked later, and that cannot be searched now.
+        let manages_tables = found
+            .as_ref()
+            .is_some_and(|found| found.manages_tables || !starts_in_long_mode || program.has_code_outside_image());
         let patch = if manages_tables && host.route != Route::DebugExit { Patch::Out } else { Patch::Int3 };
         let touches_page_tables =
-            found.as_ref().is_some_and(|found| found.touches_page_tables || guest.symbols.is_some());
+            found.as_ref().is_some_and(|found| found.touches_page_tables || program.has_code_outside_image());
         let may_debug = found.as_ref().is_some_and(|found| found.sets_debug_registers);
         let idt_loads = found.into_iter().filter(|_| patch == Patch::Out).flat_map(|found| found.lidt_sites);
         let idt_loads = idt_loads.filter_map(|addr| program.physical(addr)).collect();

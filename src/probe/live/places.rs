@@ -6,7 +6,9 @@ use std::sync::{Arc, Mutex};
 
 use super::{Engine, Event, Kind};
 use crate::addr::VirtAddr;
-use crate::recording::{BlockLine, Change, FileLines, FunctionGraph, GraphBlock, GraphInstruction, ImageInfo, Inlined, Place, PlaceId};
+use crate::recording::{
+    BlockLine, Change, FileLines, FunctionGraph, GraphBlock, GraphInstruction, ImageInfo, Inlined, Place, PlaceId,
+};
 use crate::symbols::{LineInBlock, Program};
 use crate::sync::lock;
 use crate::x86::graph::Graph;
@@ -160,7 +162,10 @@ impl Engine {
             if let Some(lines) = program.lines_in(&graph).map(Vec::from_iter) {
                 let of_file = |lines: &[LineInBlock]| FileLines {
                     file: lines[0].file.to_string_lossy().into(),
-                    lines: lines.iter().map(|it| BlockLine { line: it.line, block: it.block, witness: it.witness }).collect(),
+                    lines: lines
+                        .iter()
+                        .map(|it| BlockLine { line: it.line, block: it.block, witness: it.witness })
+                        .collect(),
                 };
                 self.recorder.add_lines(entry, lines.chunk_by(|a, b| a.file == b.file).map(of_file).collect());
             }

@@ -88,7 +88,9 @@ pub(crate) fn write(
         let record = record?;
         cells.fill(String::new());
         let (first, last) = cells.split_at_mut(columns.len());
-        for (cell, (_, get)) in first.iter_mut().zip(&columns).chain(last.iter_mut().rev().zip(LAST_COLUMNS.iter().rev())) {
+        for (cell, (_, get)) in
+            first.iter_mut().zip(&columns).chain(last.iter_mut().rev().zip(LAST_COLUMNS.iter().rev()))
+        {
             *cell = get(&record).unwrap_or_default();
         }
         for argument in record.arguments() {

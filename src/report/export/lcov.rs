@@ -62,7 +62,9 @@ fn gather<'a>(catalog: &'a Catalog, arrivals: &Arrivals) -> BTreeMap<&'a str, So
     let (mut entries, mut described) = (FxHashMap::<VirtAddr, (&str, (&str, u32))>::default(), FxHashSet::default());
     for graph in catalog.graphs.values() {
         let (function, files) = (overloads.at(graph.entry, &graph.name), catalog.lines.get(&graph.entry));
-        let counts = FxHashMap::from_iter(graph.blocks.iter().filter_map(|block| Some((block.start, arrivals.of_block(block)?))));
+        let counts = FxHashMap::from_iter(
+            graph.blocks.iter().filter_map(|block| Some((block.start, arrivals.of_block(block)?))),
+        );
         for (file, at) in files.into_iter().flatten().flat_map(|it| it.lines.iter().map(|line| (&*it.file, line))) {
             let Some(&most) = counts.get(&at.block) else { continue };
             let least = at.witness.and_then(|witness| counts.get(&witness)).map_or(0, |count| most.min(*count));
@@ -78,7 +80,8 @@ fn gather<'a>(catalog: &'a Catalog, arrivals: &Arrivals) -> BTreeMap<&'a str, So
     }
     // Sites know the lines of inlined functions too, and need no graph.
     let places = FxHashSet::from_iter(catalog.sites.values().filter_map(|site| site.place));
-    for place in places.into_iter().filter_map(|id| catalog.place(Some(id))).filter(|it| !described.contains(&it.addr)) {
+    for place in places.into_iter().filter_map(|id| catalog.place(Some(id))).filter(|it| !described.contains(&it.addr))
+    {
         let (function, Some(count)) = (overloads.around(place), arrivals.reached.get(&place.addr)) else { continue };
         let own = position(&place.file, place.line);
         let inlined = place.inlined.iter().filter_map(|inner| position(&inner.file, inner.line));
@@ -86,7 +89,9 @@ fn gather<'a>(catalog: &'a Catalog, arrivals: &Arrivals) -> BTreeMap<&'a str, So
         entries.extend(own.filter(|_| place.symbol == place.function).map(|at| (place.addr, (function, at))));
     }
     let in_doubt = FxHashSet::from_iter(lines.iter().filter(|(_, runs)| runs.is_in_doubt).map(|((_, at), _)| *at));
-    for ((_, (file, line)), runs) in lines.into_iter().filter(|((_, at), runs)| runs.count > 0 || !in_doubt.contains(at)) {
+    for ((_, (file, line)), runs) in
+        lines.into_iter().filter(|((_, at), runs)| runs.count > 0 || !in_doubt.contains(at))
+    {
         let total = sources.entry(file).or_default().lines.entry(line).or_default();
         *total = total.saturating_add(runs.count);
     }

@@ -160,7 +160,7 @@ impl Abi {
                 }
                 placement.result = Some(behind(register(Register::General(Iced::RAX)), 4));
             }
-            Some(Layout { shape: Shape::Float, .. }) => placement.result = Some(register(Register::X87)),
+            Some(Layout { shape: Shape::Float, size, .. }) => placement.result = Some(register(Register::X87(size))),
             Some(it) if it.is_float() => placement.result = Some(Storage::UNAVAILABLE),
             Some(it) => placement.result = Free { general: &RESULTS, vectors: 0..0 }.take(&words(it.size.min(16), 4)),
             None => {}
@@ -208,11 +208,13 @@ fn system_v(parameters: impl Iterator<Item = Layout>, result: Option<Layout>, co
     Some(Placement { parameters: homes.collect(), ..placement })
 }
 
-fn microsoft(parameters: impl Iterator<Item = Layout>, result: Option<Layout>, compiler: Compiler) -> Option<Placement> {
+fn microsoft(
+    parameters: impl Iterator<Item = Layout>,
+    result: Option<Layout>,
+    compiler: Compiler,
+) -> Option<Placement> {
     // Compilers differ on the rest.
-    let is_settled = |it: &Layout| {
-        it.passing == Passing::Copied && !it.scalars.is_empty()
-    };
+    let is_settled = |it: &Layout| it.passing == Passing::Copied && !it.scalars.is_empty();
     let is_small = |it: &Layout| matches!(it.size, 1 | 2 | 4 | 8);
     let (mut placement, rax) = (Placement::default(), register(Register::General(Iced::RAX)));
     placement.result = match result {

@@ -408,10 +408,15 @@ impl Program {
     pub(in crate::symbols) fn is_written_soon(&self, storage: &Storage<Operand>, size: u64, addr: VirtAddr) -> bool {
         match storage {
             Storage::Bits(_) => false,
-            Storage::Pieces(pieces) => pieces.iter().any(|it| self.is_written_soon(&it.storage, it.bytes.end - it.bytes.start, addr)),
+            Storage::Pieces(pieces) => {
+                pieces.iter().any(|it| self.is_written_soon(&it.storage, it.bytes.end - it.bytes.start, addr))
+            }
             Storage::Memory(start) => {
                 let [now, end] = [Some(addr), None].map(|end| State::run(self, addr, end));
-                let is_written = |(base, start): Address| (0..size.min(MAX_COPY)).any(|index| end.memory.contains_key(&(base, start.wrapping_add(index as i64))));
+                let is_written = |(base, start): Address| {
+                    (0..size.min(MAX_COPY))
+                        .any(|index| end.memory.contains_key(&(base, start.wrapping_add(index as i64))))
+                };
                 now.evaluate(start, &now).is_some_and(is_written)
             }
         }

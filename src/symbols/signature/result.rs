@@ -26,11 +26,17 @@ impl Program {
         let layout = self.layout(function.result?)?;
         let rdi = Register::General(Iced::RDI);
         let placements: Vec<Placement> = match function.compiler {
-            Compiler::Rustc if layout.size > 2 * self.bitness.word() as u64 => vec![Placement { result_pointer: Some(rdi), ..Placement::default() }],
+            Compiler::Rustc if layout.size > 2 * self.bitness.word() as u64 => {
+                vec![Placement { result_pointer: Some(rdi), ..Placement::default() }]
+            }
             Compiler::Rustc => vec![Placement { result: rust_result(&layout, self.bitness), ..Placement::default() }],
-            _ => Abi::candidates(function.convention, self.bitness).iter().map(|abi| abi.place(self, function)).collect(),
+            _ => {
+                Abi::candidates(function.convention, self.bitness).iter().map(|abi| abi.place(self, function)).collect()
+            }
         };
-        let is_passed = |pointer: &Register| !taken.contains(&Home::Register(*pointer)) && self.use_of(*pointer, entry) >= Use::Unknown;
+        let is_passed = |pointer: &Register| {
+            !taken.contains(&Home::Register(*pointer)) && self.use_of(*pointer, entry) >= Use::Unknown
+        };
         let is_there = |(_, home): (u64, Home)| {
             let Home::Register(register) = home else { return false };
             // GCC lets a caller keep a value of its own in a register that the callee is known to leave alone.
@@ -40,15 +46,23 @@ impl Program {
         let is_plain = match &layout.shape {
             Shape::Record(_) | Shape::Variants(_) => {
                 let is_word = |scalar: &Scalar| scalar.ty.size == 8 && Bank::of(&scalar.ty.shape) == Bank::General;
-                function.compiler == Compiler::Rustc && layout.size == 16 && !layout.has_array && layout.scalars.iter().all(is_word)
+                function.compiler == Compiler::Rustc
+                    && layout.size == 16
+                    && !layout.has_array
+                    && layout.scalars.iter().all(is_word)
             }
             shape => !matches!(shape, Shape::Array(_) | Shape::Wide(_)),
         };
         placements.into_iter().find_map(|placement| match (placement.result_pointer, placement.result) {
-            (Some(pointer), _) if function.compiler == Compiler::Gcc => Some(pointer).filter(is_passed).map(|it| if_returned(it, self.bitness)),
+            (Some(pointer), _) if function.compiler == Compiler::Gcc => {
+                Some(pointer).filter(is_passed).map(|it| if_returned(it, self.bitness))
+            }
             // LLVM keeps the pointer in first place, but need not return it.
-            (Some(pointer), _) => (self.bitness == Bitness::Bits64 && is_passed(&pointer)).then_some(Storage::Memory(Expr::Input(Operand::AtEntry(pointer)))),
-            (None, result) => result.filter(|result| is_plain && !is_rewritten || Home::of(result).is_some() && Home::all(result).into_iter().all(is_there)),
+            (Some(pointer), _) => (self.bitness == Bitness::Bits64 && is_passed(&pointer))
+                .then_some(Storage::Memory(Expr::Input(Operand::AtEntry(pointer)))),
+            (None, result) => result.filter(|result| {
+                is_plain && !is_rewritten || Home::of(result).is_some() && Home::all(result).into_iter().all(is_there)
+            }),
         })
     }
 }
@@ -57,7 +71,11 @@ impl Program {
 fn if_returned(pointer: Register, bitness: Bitness) -> Storage<Operand> {
     let word = |operand| Expr::Input(operand).cast(Int::unsigned(bitness.word() as u64));
     let [given, returned] = [Operand::AtEntry(pointer), Operand::Register(Register::General(Iced::RAX))].map(word);
-    Storage::Memory(Expr::Choice(Box::new([given.binary(Binary::Equal, returned.clone()), returned, Expr::unavailable()])))
+    Storage::Memory(Expr::Choice(Box::new([
+        given.binary(Binary::Equal, returned.clone()),
+        returned,
+        Expr::unavailable(),
+    ])))
 }
 
 /// Where rustc puts a result of up to two words: one or two scalars in a register each, and anything else packed.

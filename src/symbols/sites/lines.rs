@@ -124,9 +124,7 @@ fn instructions_of(host: &Host, line: &Line) -> Vec<Index> {
 
 impl Described<'_> {
     fn add_line<'p>(&self, mut host: Host<'p>, line: &Line) -> Host<'p> {
-        if self.marks_statements()
-            && host.statements().any(|(_, row)| line.has(&row.at))
-        {
+        if self.marks_statements() && host.statements().any(|(_, row)| line.has(&row.at)) {
             self.add_statements(&mut host, line);
             return host;
         }

@@ -130,9 +130,18 @@ impl Vcpu<'_> {
     }
 
     pub fn xmm(&self, index: usize) -> Option<u128> {
+        self.saved_at(160 + 16 * index)
+    }
+
+    /// The top of the x87 stack.
+    pub fn st0(&self) -> Option<u128> {
+        self.saved_at(32)
+    }
+
+    /// The 16 bytes at `offset` in the XSAVE area.
+    fn saved_at(&self, offset: usize) -> Option<u128> {
         // KVM_GET_FPU shows stale values for registers in their initial state; KVM_GET_XSAVE fills those in.
-        const FIRST_WORD: usize = 160 / 4;
-        let words = &self.fd.get_xsave().ok()?.region[FIRST_WORD + 4 * index..][..4];
+        let words = &self.fd.get_xsave().ok()?.region[offset / 4..][..4];
         Some(words.iter().rev().fold(0, |bits, word| bits << 32 | u128::from(*word)))
     }
 

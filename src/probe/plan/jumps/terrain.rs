@@ -80,7 +80,7 @@ fn bare_metal(guest: &Guest, program: &Program) -> Result<Ground, Obstacle> {
     match program.table_instructions() {
         found if found.touches_page_tables => Err(OWN_TABLES),
         found if found.sets_debug_registers => Err("the guest has breakpoints of its own"),
-        _ if guest.symbols.is_some() => Err("code that is unpacked later may bring page tables of its own"),
+        _ if program.has_code_outside_image() => Err("code that is unpacked later may bring page tables of its own"),
         found if !found.manages_tables => Ok(Ground::Quiet),
         _ if program.steps_itself() => Err("the guest single-steps itself"),
         _ => Ok(Ground::Interrupted),
