@@ -19,6 +19,9 @@ pub(crate) enum Local {
     Static(VirtAddr),
 }
 
+/// Each with whether it is in scope.
+type Variables = Vec<(Variable, bool)>;
+
 impl Described<'_> {
     fn storage(&self, variable: &Variable, point: Point) -> Storage<Operand> {
         let (size, activation) = (self.program.describe(variable.ty).size, Activation::new(self, point));
@@ -92,7 +95,7 @@ impl Program {
     }
 
     /// The variables of the function that `site` is in, the innermost first.
-    fn variables(&self, site: &Site) -> Option<(Described<'_>, Vec<(Variable, bool)>, Option<Point>)> {
+    fn variables(&self, site: &Site) -> Option<(Described<'_>, Variables, Option<Point>)> {
         let (function, instance, point) = self.viewpoint(site)?;
         let variables = function.dwarf.variables(instance, function.unshifted(site.addr), function.file);
         Some((function, variables, point))

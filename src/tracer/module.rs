@@ -92,7 +92,7 @@ impl ModuleHandle {
         self.engine.enable(&self.module)
     }
 
-    /// Disarms its sites. Calls that it has open are marked as never returned.
+    /// Disarms its sites. Its open calls are marked with [`tracing_stopped`](crate::Record::tracing_stopped).
     pub fn disable(&self) -> Result<()> {
         self.engine.disable(&self.module, || true)
     }

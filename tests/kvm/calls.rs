@@ -15,6 +15,8 @@ pub fn tests() -> Vec<Trial> {
         a_non_local_exit_is_no_return[Ring0, Ring3],
         calls_pair_across_stacks_and_vcpus[1, 2],
         an_interrupt_nests_its_calls,
+        a_stack_goes_on_through_an_interrupt,
+        a_stack_that_cannot_be_followed_is_marked,
         a_tail_call_nests_across_probes,
         a_condition_keeps_pairs_whole,
         max_hits_stops_tracing_within_calls,
@@ -160,6 +162,22 @@ fn calls_pair_across_stacks_and_vcpus(cpus: u64) {
 fn an_interrupt_nests_its_calls() {
     let run = Guest::new("nests_calls").probe("at = ['interrupted', 'in_handler', 'bump'], when = 'call'").passes();
     assert_eq!(outline(&run), ["0 interrupted -", "1 in_handler -", "1 bump -"].repeat(3));
+}
+
+fn a_stack_goes_on_through_an_interrupt() {
+    let records = Guest::new("nests_calls").probe("at = 'in_handler', stack = 16").passes().json(&[]);
+    assert_eq!(records.len(), 3);
+    for record in records {
+        let frames = record["stack"].as_array().unwrap().iter().filter(|frame| frame["inlined"] != true);
+        let names = Vec::from_iter(frames.filter_map(|frame| frame["symbol"].as_str()?.split('+').next()));
+        assert_contains(&names.join("<"), &["in_handler<", "interrupt_entry<interrupted<kernel_main<"]);
+    }
+}
+
+fn a_stack_that_cannot_be_followed_is_marked() {
+    let records = Guest::plain("leaves_markers", Ring3).probe("at = 'bump', stack = 16").passes().json(&[]);
+    // The fourth call comes from generated code, of which nothing is known.
+    assert_eq!([&records[0]["stack_cut"], &records[3]["stack_cut"]], [&Value::Null, &json!(true)], "{records:?}");
 }
 
 fn two_probes_on_a_function_count_its_calls_once() {

@@ -25,6 +25,7 @@ mod jumps;
 mod library;
 mod linux;
 mod modules;
+mod optimised;
 mod paging;
 mod saturation;
 mod sites;
@@ -53,6 +54,7 @@ fn main() {
         library::tests(),
         linux::tests(),
         by_each_mechanism(modules::tests),
+        by_each_mechanism(optimised::tests),
         paging::tests(),
         by_each_mechanism(saturation::tests),
         sites::tests(),

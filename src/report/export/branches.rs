@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::Format;
-use crate::error::{Result, bail};
+use crate::error::Result;
 use crate::pt::exchange::export::{Export, Reader};
 use crate::recording::Recording;
 use crate::report::Filter;
@@ -20,9 +20,6 @@ pub(super) const NEEDS_A_PATH: &str = "this export is several files; name a plac
 
 /// Returns how many instructions it wrote.
 pub(super) fn write(recording: &Recording, filter: &Filter, format: Format, path: &Path) -> Result<u64> {
-    if path == Path::new("-") {
-        bail!("{NEEDS_A_PATH}");
-    }
     let (trace, matcher) = (recording.branch_trace()?, Matcher::new(recording, filter)?);
     let reader = if format == Format::Perf { Reader::Perf } else { Reader::Lldb };
     let export = Export::new(&trace, reader, &|vcpu, time_ns, addr| matcher.includes_item(vcpu, time_ns, addr))?;
