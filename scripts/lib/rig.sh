@@ -17,9 +17,9 @@ kernel_packages() {
   local meta packages
   for meta; do
     packages=$(apt-cache depends "$meta" 2>/dev/null | grep -oP '^  Depends: \Klinux-image-[0-9].*') || continue
-    # Ubuntu keeps the modules in packages of their own.
+    # Ubuntu keeps the modules in packages of their own. Debian does since 6.19, and the kernel too.
     echo "$packages"
-    apt-cache depends "$meta" "$packages" | grep -oP '^  Depends: \Klinux-(modules|modules-extra)-[0-9].*' || true
+    apt-cache depends "$meta" "$packages" | grep -oP '^  Depends: \Klinux-(base|binary|modules|modules-extra)-[0-9].*' || true
     return
   done
 }
@@ -37,6 +37,11 @@ fetch_kernel() {
     dpkg-deb -x "$archive" kernel
   done
   [[ -d kernel/lib ]] || ln -s usr/lib kernel/lib
+}
+
+# The bzImage of the kernel unpacked in $1. It is in boot/, or beside the modules.
+kernel_image() {
+  find "$1" -type f -name 'vmlinuz*' -print -quit
 }
 
 # The files of the given modules of the kernel unpacked in $1, each after those that it needs.
@@ -62,7 +67,7 @@ make_boot_files() {
   } >root/init
   chmod +x root/init
   (cd root && find . | cpio -o -H newc --quiet) >initrd
-  cp kernel/boot/vmlinuz-* vmlinuz
+  cp "$(kernel_image kernel)" vmlinuz
 }
 
 # Unless the folder $1 exists, makes it from the files that the caller's `prepare` leaves in ./ready.
