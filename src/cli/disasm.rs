@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::io::Write;
 
 use super::print;
-use super::setup::Image;
+use super::setup::Code;
 use crate::addr::VirtAddr;
 use crate::config::Text;
 use crate::error::{Result, bail};
@@ -15,20 +15,21 @@ use crate::x86;
 
 const EXAMPLES: &str = "Examples:
   guestflow disasm kernel.elf heap_alloc
-  guestflow disasm kernel.elf heap.c:42";
+  guestflow disasm kernel.elf heap.c:42
+  guestflow disasm dummy.ko dummy_xmit";
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(super) struct Args {
     #[command(flatten)]
-    image: Image,
+    code: Code,
     /// A function's name or a glob; or an address or file:line, which is marked in its function
     function: String,
 }
 
 impl Args {
     pub fn run(self) -> Result<u8> {
-        let program = Program::load(&self.image.into_guest())?;
+        let program = self.code.load()?;
         let sites = BTreeSet::from_iter(program.sites(&Text::new(self.function), Want::default())?);
         let entries = sites.iter().map(|site| program.containing(*site).map_or(*site, |symbol| symbol.addr));
         let entries = BTreeSet::from_iter(entries);
@@ -61,7 +62,8 @@ fn list(program: &Program, entry: VirtAddr, marked: &BTreeSet<VirtAddr>, out: &m
         let name = |addr| if is_own(addr) { Some(format!("+{:#x}", addr - entry)) } else { program.label(addr) };
         let operand = instruction.is_ip_rel_memory_operand().then(|| instruction.ip_rel_memory_address());
         let target = VirtAddr(operand.unwrap_or(instruction.near_branch_target()));
-        let remark = program.containing(target).filter(|_| target.0 != 0).and_then(|_| name(target));
+        let own = program.containing(target).and_then(|_| name(target));
+        let remark = own.or_else(|| program.kernel().label(target)).filter(|_| target.0 != 0);
         let remark = remark.map(|name| format!("  <{name}>")).unwrap_or_default();
         let (mark, offset) =
             (if addr != entry && marked.contains(&addr) { "=>" } else { "" }, name(addr).unwrap_or_default());

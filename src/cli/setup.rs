@@ -6,6 +6,7 @@ use std::time::Duration;
 use crate::addr::PhysAddr;
 use crate::config::{self, Config, CpuMode, DEFAULT_MODULE, Flow, Guest, Mechanism, Module, Probe, Ring, When};
 use crate::error::{Result, bail};
+use crate::symbols::Program;
 use crate::units;
 
 #[derive(clap::Args)]
@@ -116,6 +117,35 @@ impl Image {
         let mut guest = Guest::new(self.guest);
         self.layout.apply(&mut guest);
         guest
+    }
+}
+
+/// A guest or a kernel module that is only to be looked at.
+#[derive(clap::Args)]
+pub(super) struct Code {
+    #[command(flatten)]
+    image: Image,
+    /// If the image is a .ko file: the kernel that it is for, whose types its BTF builds on
+    #[arg(long, value_name = "FILE")]
+    kernel: Option<PathBuf>,
+}
+
+impl Code {
+    pub fn load(self) -> Result<Program> {
+        let mut guest = self.image.into_guest();
+        let name = guest.image.file_name().unwrap_or_default().to_string_lossy();
+        let is_module = name.ends_with(".ko") || name.contains(".ko.");
+        match self.kernel {
+            Some(kernel) => {
+                let module = Program::load_module(&std::mem::replace(&mut guest.image, kernel))?;
+                module.imagine(&Program::load(&guest)?.into())
+            }
+            None if is_module && guest.symbols.is_some() => {
+                bail!("--symbols is for a module's kernel; add --kernel FILE")
+            }
+            None if is_module && guest.flat.is_none() => Program::load_module(&guest.image)?.imagine_alone(),
+            None => Program::load(&guest),
+        }
     }
 }
 

@@ -3,29 +3,30 @@
 use wildmatch::WildMatch;
 
 use super::print;
-use super::setup::Image;
+use super::setup::Code;
 use crate::error::{Result, bail};
 use crate::report::render::columns;
 use crate::report::render::columns::Align::*;
-use crate::symbols::{Program, SymbolKind};
+use crate::symbols::SymbolKind;
 use crate::text;
 
 const EXAMPLES: &str = "Examples:
   guestflow symbols kernel.elf
-  guestflow symbols kernel.elf 'heap_*'";
+  guestflow symbols kernel.elf 'heap_*'
+  guestflow symbols dummy.ko --kernel vmlinuz";
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(super) struct Args {
     #[command(flatten)]
-    image: Image,
+    code: Code,
     /// List only the names that match, with * and ?
     glob: Option<String>,
 }
 
 impl Args {
     pub fn run(self) -> Result<u8> {
-        let (program, glob) = (Program::load(&self.image.into_guest())?, self.glob.as_deref().unwrap_or("*"));
+        let (program, glob) = (self.code.load()?, self.glob.as_deref().unwrap_or("*"));
         let pattern = WildMatch::new(glob);
         let mut symbols = Vec::from_iter(program.symbols().iter().filter(|symbol| pattern.matches(&symbol.name)));
         if symbols.is_empty() {

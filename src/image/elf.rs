@@ -61,7 +61,9 @@ impl Elf {
         header.endian().map_err(truncated)?;
         match header.e_type(LE) {
             elf::ET_EXEC | elf::ET_DYN => {}
-            elf::ET_REL => bail!("this is an object file; link it into an executable first"),
+            elf::ET_REL => {
+                bail!("this is an object file; link it into an executable first, or give a .ko with --kernel-modules")
+            }
             _ => bail!("this ELF file is not an executable; give the linker's output"),
         }
         let mut elf = Self {

@@ -8,6 +8,7 @@ use super::int;
 
 const MAGIC_AND_VERSION: &[u8] = &[0x9f, 0xeb, 1];
 const MAX_NAME: usize = 512;
+const FORWARD: u32 = 7;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Kind {
@@ -57,15 +58,15 @@ impl<'b> Entry<'b> {
 
     fn parse(words: &'b [u32]) -> Option<Self> {
         let (&[name, info, operand], rest) = words.split_first_chunk()?;
-        let count = info as u16 as usize;
-        let (kind, length) = match info >> 24 & 0x1f {
+        let count = (info & 0xff_ffff) as usize;
+        let (kind, length) = match info >> 24 & 0x7f {
             1 => (Kind::Int, 1),
             2 => (Kind::Pointer, 0),
             3 => (Kind::Array, 3),
             4 => (Kind::Struct, 3 * count),
             5 => (Kind::Union, 3 * count),
             6 => (Kind::Enum, 2 * count),
-            7 => (Kind::Forward, 0),
+            FORWARD => (Kind::Forward, 0),
             8 => (Kind::Typedef, 0),
             9 => (Kind::Qualifier("volatile"), 0),
             10 => (Kind::Qualifier("const"), 0),
@@ -84,7 +85,7 @@ impl<'b> Entry<'b> {
 }
 
 impl Btf {
-    pub fn parse(section: &[u8], base: Option<Arc<Self>>) -> Option<Self> {
+    pub fn parse(section: &[u8]) -> Option<Self> {
         let field = |at| int::<4>(section, at).map(|number| number as usize);
         let body = section.get(field(4)?..).filter(|_| section.starts_with(MAGIC_AND_VERSION))?;
         let part = |at| body.get(field(at)?..)?.get(..field(at + 4)?);
@@ -94,7 +95,65 @@ impl Btf {
             starts.push(at as u32);
             at += Entry::HEAD + Entry::parse(&words[at..])?.rest.len();
         }
-        Some(Self { base, words, strings: part(16)?.into(), starts, by_name: OnceLock::new() })
+        Some(Self { base: None, words, strings: part(16)?.into(), starts, by_name: OnceLock::new() })
+    }
+
+    /// A module's types, which continue those of its `kernel`, or an `outline` of these, or stand alone.
+    pub(super) fn of_module(section: &[u8], outline: Option<&[u8]>, kernel: Option<Arc<Self>>) -> Option<Self> {
+        let own = Self::parse(section)?;
+        let (mut whole, outlined) = match outline {
+            Some(outline) => {
+                let mut whole = Self::parse(outline)?;
+                let outlined = whole.starts.len();
+                whole.starts.extend(own.starts.iter().map(|start| start + whole.words.len() as u32));
+                whole.words.extend(own.words);
+                whole.strings.extend(own.strings);
+                (whole, outlined)
+            }
+            // Only types that continue no others have the empty string.
+            None if own.strings.first() == Some(&0) => (own, 0),
+            None => return Some(Self { base: Some(kernel?), ..own }),
+        };
+        if let Some(kernel) = kernel {
+            whole.append_to(kernel, outlined);
+        }
+        Some(whole)
+    }
+
+    /// Renumbers types that stand alone to continue those of `kernel`, which has the members of the first `outlined`.
+    fn append_to(&mut self, kernel: Arc<Self>, outlined: usize) {
+        let (ids, strings) = (kernel.starts.len() as u32, kernel.strings.len() as u32);
+        let add = |word: &mut u32, shift: u32| *word = if *word == 0 { 0 } else { word.wrapping_add(shift) };
+        for (index, start) in self.starts.iter().map(|start| *start as usize).enumerate() {
+            let Some(Entry { kind, name, rest, .. }) = Entry::parse(&self.words[start..]) else { continue };
+            let is_outline = index < outlined && rest.is_empty() && matches!(kind, Kind::Struct | Kind::Union);
+            let is_kernels = is_outline && kernel.named(&self.string(name), &[Kind::Struct, Kind::Union]).len() == 1;
+            let (operand, item): (u32, &[u32]) = match kind {
+                Kind::Pointer | Kind::Typedef | Kind::Qualifier(_) | Kind::Tag | Kind::Function => (ids, &[]),
+                Kind::Prototype => (ids, &[strings, ids]),
+                Kind::Array => (0, &[ids, ids, 0]),
+                Kind::Struct | Kind::Union => (0, &[strings, ids, 0]),
+                Kind::Enum => (0, &[strings, 0]),
+                Kind::Enum64 => (0, &[strings, 0, 0]),
+                Kind::Int | Kind::Forward | Kind::Float | Kind::Other => (0, &[]),
+            };
+            let end = start + Entry::HEAD + rest.len();
+            let shifts = [strings, 0, operand].into_iter().chain(item.iter().copied().cycle());
+            self.words[start..end].iter_mut().zip(shifts).for_each(|(word, shift)| add(word, shift));
+            if is_kernels {
+                self.words[start + 1] = FORWARD << 24 | u32::from(kind == Kind::Union) << 31;
+            }
+        }
+        self.base = Some(kernel);
+    }
+
+    /// Whether `structure` may have `size` bytes and `member` at `offset`. It may, if it is not described.
+    pub(super) fn allows(&self, structure: &str, size: usize, member: &str, offset: usize) -> bool {
+        let is_member =
+            |&[name, _, place]: &[u32; 3]| self.bytes(name) == member.as_bytes() && place as usize == offset * 8;
+        let agrees = |entry: Entry| entry.operand as usize == size && entry.rest.as_chunks().0.iter().any(is_member);
+        let described = self.named(structure, &[Kind::Struct]);
+        described.is_empty() || described.into_iter().filter_map(|id| self.entry(id)).any(agrees)
     }
 
     /// Id 0 is `void`.

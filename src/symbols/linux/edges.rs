@@ -3,19 +3,15 @@
 use iced_x86::{FlowControl, Instruction, Mnemonic, Register};
 use rustc_hash::FxHashMap;
 
-use super::{Section, int, relative};
+use super::layouts::{Layouts, Table};
+use super::{Section, array, int, relative};
 use crate::addr::VirtAddr;
 use crate::symbols::{Program, SymbolKind};
 use crate::x86::graph::{Departure, Flow};
 use crate::x86::{self, Bitness};
 
-const JUMP_ENTRY: usize = 16;
-const EXCEPTION_ENTRY: usize = 12;
-/// These differ between versions.
-const BUG_ENTRIES: [usize; 2] = [12, 16];
-const ALTERNATIVE_ENTRIES: [usize; 2] = [12, 14];
 const BUG_IS_WARNING: u64 = 1;
-const UD2_LENGTH: u64 = 2;
+const UD2: &[u8] = &[0x0f, 0x0b];
 /// How many instructions test a CPU feature, until the kernel has patched the test away.
 const FEATURE_TEST: usize = 3;
 
@@ -31,10 +27,6 @@ fn bytes_at((start, bytes): Section<'_>, addr: VirtAddr) -> &[u8] {
     bytes.get((addr - start) as usize..).unwrap_or_default()
 }
 
-fn entries((start, bytes): Section<'_>, size: usize) -> impl Iterator<Item = Section<'_>> {
-    bytes.chunks_exact(size).enumerate().map(move |(index, entry)| (start + (index * size) as u64, entry))
-}
-
 fn jump_target(instruction: &Instruction) -> Option<VirtAddr> {
     let is_jump = instruction.is_jmp_short_or_near() || instruction.is_jcc_short_or_near();
     is_jump.then(|| VirtAddr(instruction.near_branch_target()))
@@ -47,32 +39,33 @@ fn never_runs_on(instruction: &Instruction) -> bool {
 
 impl Edges {
     /// `code` gives the bytes from an address in code to the end of its section.
-    pub fn parse<'s>(section: impl Fn(&str) -> Section<'s>, code: impl Fn(VirtAddr) -> &'s [u8]) -> Self {
+    pub fn parse<'s>(
+        layouts: &Layouts,
+        section: impl Fn(&str) -> Section<'s>,
+        code: impl Fn(VirtAddr) -> &'s [u8],
+    ) -> Self {
         let mut edges = Self::default();
         let next = |site: VirtAddr| VirtAddr(x86::decode(code(site), site.0, Bitness::Bits64).next_ip());
-        // Each entry starts with a place in code, which shows how long entries are.
-        let table = |name, sizes: [usize; 2]| {
-            let table = section(name);
-            let is_code = |entry| relative(entry, 0).is_some_and(|site| !code(site).is_empty());
-            let fits = |size: &usize| table.1.len().is_multiple_of(*size) && entries(table, *size).all(is_code);
-            sizes.into_iter().find(fits).into_iter().flat_map(move |size| entries(table, size))
-        };
-        let pair = |entry| relative(entry, 0).zip(relative(entry, 4));
-        for (site, target) in entries(section("__jump_table"), JUMP_ENTRY).filter_map(pair) {
+        let pair = |(entry, second)| relative(entry, 0).zip(relative(entry, second));
+        for (site, target) in layouts.entries(Table::Jumps, &section).filter_map(pair) {
             edges.add(site, [next(site), target]);
         }
-        for (site, fix_up) in entries(section("__ex_table"), EXCEPTION_ENTRY).filter_map(pair) {
+        for (site, fix_up) in layouts.entries(Table::Exceptions, &section).filter_map(pair) {
             edges.add(site, [fix_up]);
         }
-        for entry in table("__bug_table", BUG_ENTRIES) {
-            let is_warning = int::<2>(entry.1, entry.1.len() - 2).is_some_and(|flags| flags & BUG_IS_WARNING != 0);
-            if let Some(site) = relative(entry, 0).filter(|_| is_warning) {
-                edges.add(site, [site + UD2_LENGTH]);
+        for (entry, flags) in layouts.entries(Table::Bugs, &section) {
+            let is_warning = int::<2>(entry.1, flags).is_some_and(|flags| flags & BUG_IS_WARNING != 0);
+            // Since 6.19 a warning with arguments is a call, and its entry names ordinary code before that.
+            if let Some(site) = relative(entry, 0).filter(|site| is_warning && code(*site).starts_with(UD2)) {
+                edges.add(site, [next(site)]);
             }
         }
         let (replacements, tests) = (section(".altinstr_replacement"), section(".altinstr_aux"));
-        for entry in table(".altinstructions", ALTERNATIVE_ENTRIES) {
-            let (Some((site, other)), &[.., site_length, other_length]) = (pair(entry), entry.1) else { continue };
+        for (entry, lengths) in layouts.entries(Table::Alternatives, &section) {
+            let Some(((site, other), [site_length, other_length])) = pair((entry, 4)).zip(array(entry.1, lengths))
+            else {
+                continue;
+            };
             let listing = |bytes: &[u8], addr, length: u8| -> Vec<_> {
                 x86::sweep(bytes.get(..length.into()).unwrap_or_default(), addr, Bitness::Bits64).collect()
             };

@@ -1,10 +1,11 @@
 //! The kernel's own symbol table. Nothing points at it, so it is found by its shape.
 //!
-//! Its parts, each aligned to eight bytes, are a count, the names as strings of tokens, a marker for every 256th
-//! name, the tokens, and their index. The addresses come before all of these, or since Linux 6.4 after them.
+//! Its parts are a count, the names as strings of tokens, a marker for every 256th name, the tokens, and their index.
+//! The addresses come before all of these, or since Linux 6.4 after them.
 
-use super::{array, int};
+use super::{Section, array, int, relative};
 use crate::addr::VirtAddr;
+use crate::bytes::little_endian;
 use crate::image::KERNEL_MAP;
 
 /// A character that occurs in any name is its own token, so the digits stand in a row.
@@ -25,19 +26,55 @@ pub(super) struct Entry {
     pub name: Vec<u8>,
 }
 
-/// The symbols in `rodata`, by address.
-pub(super) fn recover(rodata: &[u8]) -> Option<Vec<Entry>> {
-    let mut digits = memchr::memmem::find_iter(rodata, DIGITS).take(MAX_TRIES);
-    let tokens = digits.find_map(|at| Tokens::around(rodata, at))?;
+#[derive(Clone, Copy)]
+enum Format {
+    /// Addresses count from a base that follows them. A marker has this many bytes: eight before Linux 4.20.
+    Based { marker: usize },
+    /// Since Linux 7.0, each address counts from its own place.
+    Relative,
+}
+
+impl Format {
+    /// Of each part.
+    fn alignment(self) -> usize {
+        if matches!(self, Self::Relative) { 4 } else { 8 }
+    }
+
+    fn marker(self) -> usize {
+        if let Self::Based { marker } = self { marker } else { 4 }
+    }
+}
+
+/// The symbols in `rodata`, by address, if they are in a known format.
+pub(super) fn recover(rodata: Section) -> Option<Vec<Entry>> {
+    let formats = [Format::Based { marker: 4 }, Format::Relative, Format::Based { marker: 8 }];
+    formats.into_iter().find_map(|format| read(rodata, format))
+}
+
+fn read((origin, rodata): Section, format: Format) -> Option<Vec<Entry>> {
+    let (mut digits, slot) = (memchr::memmem::find_iter(rodata, DIGITS).take(MAX_TRIES), format.alignment());
+    let tokens = digits.find_map(|at| Tokens::around(rodata, at, slot))?;
     let before = &rodata[..tokens.start];
-    let counts = (0..before.len() / 8).rev().map(|slot| slot * 8).filter_map(|at| {
-        let count = usize::try_from(int::<8>(before, at)?).ok()?;
-        (1..=MAX_SYMBOLS.min((before.len() - at) / 2)).contains(&count).then_some((at, count))
+    // Four bytes of names often look like a count. But in that format the markers, the first of which is 0, come last.
+    let markers = before.as_chunks().0.iter().rev().position(|word| *word == [0; 4]).map(|later| later + 1);
+    let counts = (0..before.len() / slot).rev().map(|index| index * slot).filter_map(|at| {
+        let count = usize::try_from(little_endian(&before[at..at + slot])).ok()?;
+        let has_markers = matches!(format, Format::Based { .. }) || Some(count.div_ceil(NAMES_PER_MARKER)) == markers;
+        (has_markers && (1..=MAX_SYMBOLS.min((before.len() - at) / 2)).contains(&count)).then_some((at, count))
     });
-    let (start, names) = counts.take(MAX_TRIES).find_map(|(at, count)| Some((at, names(&before[at + 8..], count)?)))?;
-    let size = (names.len() * 4).next_multiple_of(8) + 8;
-    let mut places = [Some(tokens.end), start.checked_sub(size)].into_iter().flatten();
-    let addresses = places.find_map(|at| addresses(rodata.get(at..at + size)?, names.len()))?;
+    let (start, names) =
+        counts.take(MAX_TRIES).find_map(|(at, count)| Some((at, names(&before[at + slot..], count, format)?)))?;
+    let addresses = match format {
+        Format::Based { .. } => {
+            let size = (names.len() * 4).next_multiple_of(8) + 8;
+            let mut places = [Some(tokens.end), start.checked_sub(size)].into_iter().flatten();
+            places.find_map(|at| based_addresses(rodata.get(at..at + size)?, names.len()))?
+        }
+        Format::Relative => {
+            let addresses = (0..names.len()).map(|index| relative((origin, rodata), tokens.end + index * 4));
+            addresses.collect::<Option<Vec<_>>>().filter(|all| all[0] >= KERNEL_MAP && all.is_sorted())?
+        }
+    };
     let entry = |(packed, addr): (&[u8], VirtAddr)| {
         let mut text = packed.iter().flat_map(|token| tokens.texts[usize::from(*token)]).copied();
         Some(Entry { addr, letter: text.next()?, name: text.take(MAX_NAME).collect() })
@@ -53,9 +90,9 @@ struct Tokens<'k> {
 }
 
 impl<'k> Tokens<'k> {
-    fn around(rodata: &'k [u8], digits: usize) -> Option<Self> {
+    fn around(rodata: &'k [u8], digits: usize, alignment: usize) -> Option<Self> {
         let last = memchr::memchr_iter(0, &rodata[digits..]).nth(TOKENS - 1 - usize::from(b'0'))?;
-        let index = (digits + last + 1).next_multiple_of(8);
+        let index = (digits + last + 1).next_multiple_of(alignment);
         let offset = |token: usize| int::<2>(rodata, index + token * 2).map(|offset| offset as usize);
         let start = digits.checked_sub(offset(b'0'.into())?)?;
         let texts: Vec<_> = rodata[start..index].split(|byte| *byte == 0).take(TOKENS).collect();
@@ -68,11 +105,11 @@ impl<'k> Tokens<'k> {
 }
 
 /// The `count` packed names that `bytes` starts with, if the markers after them agree.
-fn names(bytes: &[u8], count: usize) -> Option<Vec<&[u8]>> {
+fn names(bytes: &[u8], count: usize, format: Format) -> Option<Vec<&[u8]>> {
     let (mut names, mut markers, mut at) = (Vec::new(), Vec::new(), 0);
     for index in 0..count {
         if index % NAMES_PER_MARKER == 0 {
-            markers.extend((at as u32).to_le_bytes());
+            markers.extend_from_slice(&(at as u64).to_le_bytes()[..format.marker()]);
         }
         let (start, length) = match array(bytes, at)? {
             [0, _] => return None,
@@ -82,11 +119,11 @@ fn names(bytes: &[u8], count: usize) -> Option<Vec<&[u8]>> {
         at = start + length;
         names.push(bytes.get(start..at)?);
     }
-    bytes.get(at.next_multiple_of(8)..)?.starts_with(&markers).then_some(names)
+    bytes.get(at.next_multiple_of(format.alignment())..)?.starts_with(&markers).then_some(names)
 }
 
 /// `table` holds an offset for each symbol, then the address that they count from.
-fn addresses(table: &[u8], count: usize) -> Option<Vec<VirtAddr>> {
+fn based_addresses(table: &[u8], count: usize) -> Option<Vec<VirtAddr>> {
     let base = VirtAddr(int::<8>(table, table.len() - 8)?);
     let offsets = table.as_chunks().0[..count].iter().map(|bytes| i32::from_le_bytes(*bytes));
     // Where per-CPU symbols are absolute, they have the positive numbers, and the others count downwards.

@@ -3,6 +3,7 @@
 mod btf;
 mod edges;
 mod kallsyms;
+mod layouts;
 mod module;
 mod names;
 mod orc;
@@ -15,6 +16,7 @@ use std::sync::Arc;
 
 pub(super) use btf::Btf;
 pub(crate) use edges::Thunk;
+use layouts::{Layout, Layouts, Table};
 pub(crate) use module::KernelModule;
 
 use super::elf::ElfFile;
@@ -26,11 +28,18 @@ use crate::image::{self, Image};
 /// An address, and the bytes from there on.
 type Section<'s> = (VirtAddr, &'s [u8]);
 
+const NO_TYPES: (&str, &str) = (".BTF", "its types are missing");
+const NO_ORC: (&str, &str) = (".orc_unwind", "stacks may end early");
+const NO_EDGES: &str = "returns and blocks may be missed, and probes may disturb its patching of itself";
+
 /// The tables of a kernel or of a module.
 pub(super) struct Linux {
     btf: Option<Arc<Btf>>,
     orc: orc::Orc,
+    layouts: Layouts,
     edges: edges::Edges,
+    /// The sections that are left unused for want of a known layout, each with what is lost by that.
+    unused: Vec<(&'static str, &'static str)>,
     /// Set for a module.
     kernel: Option<Arc<Program>>,
 }
@@ -41,7 +50,8 @@ impl Linux {
         if !symbols.iter().any(|symbol| symbol.is_sized) {
             symbols.extend(names::recover(file));
         }
-        let orc = orc::Orc::parse(|name| file.plain_section(name));
+        let plain = |name: &str| file.plain_section(name);
+        let orc = orc::Orc::parse(orc::Format::recognise(plain), plain);
         symbols.iter_mut().for_each(|symbol| names::refine(symbol, &orc));
         let bytes = |addr| image::bytes_at(&image.segments, addr).unwrap_or_default();
         // The linker script merges some tables into other sections, and marks their ends.
@@ -55,20 +65,40 @@ impl Linux {
             found => found,
         };
         let code = |addr| if file.unshifted(addr).is_some() { bytes(addr) } else { &[] };
-        let btf = Btf::parse(section(".BTF").1, None).map(Arc::new);
-        Self { btf, orc, edges: edges::Edges::parse(section, code), kernel: None }
+        let btf = Btf::parse(section(".BTF").1).map(Arc::new);
+        let layouts = Layouts::recognise(section, |addr| !code(addr).is_empty(), btf.as_deref());
+        let unread = [btf.is_none().then_some(NO_TYPES), orc.format.is_none().then_some(NO_ORC)].into_iter().flatten();
+        let unread = unread.filter(|(name, _)| !section(name).1.is_empty());
+        let unused = unread.chain(layouts.unknown().map(|name| (name, NO_EDGES))).collect();
+        Self { btf, orc, edges: edges::Edges::parse(&layouts, section, code), layouts, unused, kernel: None }
     }
 }
 
 impl Program {
     /// For a module, the kernel that it is linked to. Otherwise the program itself.
-    pub(super) fn kernel(&self) -> &Self {
+    pub fn kernel(&self) -> &Self {
         self.linux.as_ref().and_then(|linux| linux.kernel.as_deref()).unwrap_or(self)
     }
 
     /// The one to ask about the code at `addr`: a module leaves to its kernel what is not its own.
     pub(super) fn owner(&self, addr: VirtAddr) -> &Self {
         if self.is_text(addr) { self } else { self.kernel() }
+    }
+
+    /// What the recording should say of each table of this kernel or module whose layout is unknown.
+    pub fn unused_tables(&self) -> impl Iterator<Item = String> {
+        let unused = self.linux.iter().flat_map(|linux| &linux.unused);
+        unused.map(|(section, loss)| format!("`{section}` has an unknown layout and is not used, so {loss}"))
+    }
+
+    /// Whether all the ways are known that a kernel's tables lead into its code.
+    pub fn knows_all_edges(&self) -> bool {
+        self.linux.as_ref().is_none_or(|linux| linux.layouts.unknown().next().is_none())
+    }
+
+    /// Of `struct alt_instr` and its member `instrlen`, if this kernel's is a known one.
+    pub fn alternative_layout(&self) -> Option<Layout> {
+        self.linux.as_ref()?.layouts.of(Table::Alternatives)
     }
 
     pub(super) fn btf(&self) -> Option<&Btf> {

@@ -4,17 +4,20 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use object::{Object, ObjectKind, ObjectSection, ObjectSymbol, RelocationKind, RelocationTarget, SectionIndex, elf};
+use object::{
+    Object, ObjectKind, ObjectSection, ObjectSymbol, RelocationKind, RelocationTarget, SectionIndex, SymbolIndex, elf,
+};
+use rustc_hash::FxHashMap;
 
 use super::btf::Btf;
 use super::edges::Edges;
 use super::orc::Orc;
-use super::{Linux, names};
+use super::{Linux, NO_TYPES, names};
 use crate::addr::{PhysAddr, VirtAddr};
 use crate::error::{Context, Error, Result, bail};
-use crate::image::{self, Elf, Image, Protocol, Segment};
-use crate::symbols::elf::{has_flag, symbols};
-use crate::symbols::{Program, Symbol};
+use crate::image::{self, Elf, Image, KERNEL_MAP, Protocol, Segment};
+use crate::symbols::elf::{ElfFile, has_flag, symbols, unpacked};
+use crate::symbols::{Program, Symbol, SymbolKind};
 use crate::{files, text};
 
 /// The largest module, unpacked, and the most memory that its sections may take.
@@ -83,6 +86,20 @@ impl KernelModule {
         self.link(kernel, |_, offset| Some(IMAGINED + offset)).context(self.path.display())
     }
 
+    /// The same without its kernel: what it imports gets made-up addresses too.
+    pub fn imagine_alone(&self) -> Result<Program> {
+        const ROOM: u64 = 16;
+        /// Many may share one long name, but the kernel knows none that is longer than this.
+        const MAX_NAME: usize = 512;
+        let file = object::File::parse(&*self.bytes).map_err(damaged)?;
+        let imports = file.symbols().filter(ObjectSymbol::is_undefined).filter_map(|symbol| symbol.name_bytes().ok());
+        let symbols = imports.filter(|name| (1..=MAX_NAME).contains(&name.len())).zip(0..).map(|(name, index)| {
+            Symbol { is_global: true, ..Symbol::new(name, KERNEL_MAP + index * ROOM, 0, ROOM, SymbolKind::Label) }
+        });
+        let image = Image::new(Protocol::Linux, 0, Vec::new());
+        self.imagine(&Program::assemble(image, symbols.collect(), Vec::new(), Vec::new(), None).into())
+    }
+
     /// The module with each section at its `address`. One that has none is left out, with its symbols.
     pub fn place(&self, kernel: &Arc<Program>, address: impl Fn(&str) -> Option<VirtAddr>) -> Result<Program> {
         self.link(kernel, |name, _| address(name)).context(self.path.display())
@@ -97,7 +114,11 @@ impl KernelModule {
         }
         let file = object::File::parse(&*self.bytes).map_err(damaged)?;
         let mut sections = lay_out(&file, address)?;
-        relocate(&file, &mut sections, kernel);
+        let addresses = addresses(&file, &sections, kernel);
+        for section in file.sections() {
+            let Some(Loaded { segment, .. }) = sections.get_mut(&section.index()) else { continue };
+            relocate(&section, segment.virt, &mut segment.bytes, &addresses);
+        }
         let placed = |index| sections.get(&index).filter(|loaded| loaded.is_placed).map(|loaded| loaded.segment.virt.0);
         let mut symbols: Vec<Symbol> = symbols(&file, placed, self.bytes.len());
         let section = |name: &str| {
@@ -109,18 +130,27 @@ impl KernelModule {
             segments.find_map(|segment| image::bytes_at(std::slice::from_ref(segment), addr)).unwrap_or_default()
         };
         let unloaded = |name| file.section_by_name(name).and_then(|section| section.data().ok());
-        // A module from outside the kernel's tree brings an outline of the types that it builds on.
-        let outline = unloaded(".BTF.base").and_then(|bytes| Btf::parse(bytes, None)).map(Arc::new);
-        let base = outline.or_else(|| kernel.linux.as_ref()?.btf.clone());
-        let btf = base.and_then(|base| Btf::parse(unloaded(".BTF")?, Some(base))).map(Arc::new);
-        let linux =
-            Linux { btf, orc: Orc::parse(section), edges: Edges::parse(section, code), kernel: Some(kernel.clone()) };
+        let (types, core) = (unloaded(".BTF"), kernel.linux.as_ref());
+        let kernel_types = core.and_then(|linux| linux.btf.clone());
+        let btf = types.and_then(|types| Btf::of_module(types, unloaded(".BTF.base"), kernel_types)).map(Arc::new);
+        let layouts = core.map(|linux| linux.layouts.clone()).unwrap_or_default();
+        let linux = Linux {
+            unused: Vec::from_iter((types.is_some() && btf.is_none()).then_some(NO_TYPES)),
+            btf,
+            orc: Orc::parse(core.and_then(|linux| linux.orc.format), section),
+            edges: Edges::parse(&layouts, section, code),
+            layouts,
+            kernel: Some(kernel.clone()),
+        };
         symbols.iter_mut().for_each(|symbol| names::refine(symbol, &linux.orc));
         let mut segments: Vec<_> =
             sections.into_values().filter(|loaded| loaded.is_placed).map(|loaded| loaded.segment).collect();
         segments.sort_by_key(|segment| segment.virt);
+        let text = segments.iter().filter(|segment| segment.executable);
+        let text = text.map(|segment| segment.virt..segment.virt + segment.bytes.len() as u64).collect();
+        let debug_file = ElfFile::relocated(text, debug_sections(&file, &addresses)?);
         let image = Image { path: self.path.clone(), ..Image::new(Protocol::Linux, 0, segments) };
-        Ok(Program::assemble(image, symbols, Vec::new(), Vec::new(), Some(linux)))
+        Ok(Program::assemble(image, symbols, Vec::new(), vec![debug_file], Some(linux)))
     }
 }
 
@@ -151,25 +181,44 @@ fn lay_out<'f>(
     Ok(sections)
 }
 
-fn relocate(file: &object::File, sections: &mut HashMap<SectionIndex, Loaded>, kernel: &Program) {
+type Addresses = HashMap<SymbolIndex, VirtAddr>;
+
+/// Where each symbol is, if that is known. A section that is not loaded starts at 0, as it does for a linker.
+fn addresses(file: &object::File, sections: &HashMap<SectionIndex, Loaded>, kernel: &Program) -> Addresses {
     let address = |symbol: &object::Symbol| match symbol.section_index() {
+        Some(index) if !has_flag(&file.section_by_index(index).ok()?, elf::SHF_ALLOC) => {
+            Some(VirtAddr(symbol.address()))
+        }
         Some(index) => Some(sections.get(&index)?.segment.virt + symbol.address()),
         None => kernel.named(symbol.name().ok()?).iter().find(|found| found.is_global).map(|found| found.addr),
     };
-    let addresses: HashMap<_, _> =
-        file.symbols().filter_map(|symbol| Some((symbol.index(), address(&symbol)?))).collect();
-    for section in file.sections() {
-        let Some(Loaded { segment, .. }) = sections.get_mut(&section.index()) else { continue };
-        for (offset, relocation) in section.relocations() {
-            let RelocationTarget::Symbol(symbol) = relocation.target() else { continue };
-            let target = addresses.get(&symbol).copied().unwrap_or(NOWHERE) + relocation.addend() as u64;
-            let value = match relocation.kind() {
-                RelocationKind::Absolute => target.0,
-                RelocationKind::Relative | RelocationKind::PltRelative => target - (segment.virt + offset),
-                _ => continue,
-            };
-            let field = segment.bytes.iter_mut().skip(offset as usize).take(usize::from(relocation.size() / 8));
-            field.zip(value.to_le_bytes()).for_each(|(byte, new)| *byte = new);
-        }
+    file.symbols().filter_map(|symbol| Some((symbol.index(), address(&symbol)?))).collect()
+}
+
+/// Applies the relocations of `section` to its `bytes`, which lie at `start`.
+fn relocate(section: &object::Section, start: VirtAddr, bytes: &mut [u8], addresses: &Addresses) {
+    for (offset, relocation) in section.relocations() {
+        let RelocationTarget::Symbol(symbol) = relocation.target() else { continue };
+        let target = addresses.get(&symbol).copied().unwrap_or(NOWHERE) + relocation.addend() as u64;
+        let value = match relocation.kind() {
+            RelocationKind::Absolute => target.0,
+            RelocationKind::Relative | RelocationKind::PltRelative => target - (start + offset),
+            _ => continue,
+        };
+        let field = bytes.iter_mut().skip(offset as usize).take(usize::from(relocation.size() / 8));
+        field.zip(value.to_le_bytes()).for_each(|(byte, new)| *byte = new);
     }
+}
+
+/// The sections of DWARF, unpacked and relocated.
+fn debug_sections(file: &object::File, addresses: &Addresses) -> Result<FxHashMap<String, Arc<[u8]>>> {
+    let (mut sections, mut room) = (FxHashMap::default(), MAX_MODULE);
+    for section in file.sections() {
+        let Some(name) = section.name().ok().filter(|name| name.starts_with(".debug_")) else { continue };
+        let mut bytes = unpacked(&section).ok_or(()).map_err(damaged)?.into_owned();
+        room = room.checked_sub((name.len() + bytes.len()) as u64).ok_or(()).map_err(damaged)?;
+        relocate(&section, VirtAddr(0), &mut bytes, addresses);
+        sections.insert(name.into(), bytes.into());
+    }
+    Ok(sections)
 }

@@ -9,7 +9,7 @@ use crate::symbols::{Symbol, SymbolKind};
 
 /// The symbols of the kernel's own table. It has no sizes, so each reaches to the next.
 pub(super) fn recover(file: &ElfFile) -> Vec<Symbol> {
-    let entries = kallsyms::recover(file.plain_section(".rodata").1).unwrap_or_default();
+    let entries = kallsyms::recover(file.plain_section(".rodata")).unwrap_or_default();
     let mut symbols = Vec::with_capacity(entries.len());
     let mut places = entries.chunk_by(|a, b| a.addr == b.addr).peekable();
     while let Some(aliases) = places.next() {
@@ -40,7 +40,9 @@ pub(super) fn refine(symbol: &mut Symbol, orc: &Orc) {
     } else if symbol.kind == SymbolKind::Function && is_marker(&symbol.name) {
         (symbol.kind, symbol.is_sized) = (SymbolKind::Label, false);
     } else if symbol.kind == SymbolKind::Function && symbol.cold_part_of().is_none() {
-        let is_never_called = Thunk::named(&symbol.name).is_some() || orc.rules_out_a_call(symbol.addr);
+        // `srso_safe_ret` is the end of a return thunk, and lies within an instruction of the function before it.
+        let is_thunk = Thunk::named(&symbol.name).is_some() || symbol.name.ends_with("_safe_ret");
+        let is_never_called = is_thunk || orc.rules_out_a_call(symbol.addr);
         symbol.kind = if is_never_called { SymbolKind::Label } else { SymbolKind::Function };
     }
 }

@@ -29,18 +29,22 @@ impl Engine {
         self.probes_in(name, is_module).first()?.part.clone()
     }
 
-    /// Arms the probes in the module `name`, which now lies where `placed` says.
-    pub fn arm_kernel_module(&self, name: &str, placed: Arc<Program>, cpu: &Cpu) -> Result<()> {
+    /// Arms the probes in the module `name`, which now lies where `placed` says, and notes those that cannot be.
+    pub fn arm_kernel_module(&self, name: &str, placed: Arc<Program>, cpu: &Cpu) {
         let hold = self.vm.crew.hold();
         self.places.set_module(name, Some(placed.clone()));
         for probe in self.probes_in(name, true) {
             let mut planner = lock(&probe.planner);
-            let points = planner.start_over(placed.clone())?;
-            self.record_graphs(&mut planner.graphs, &placed);
-            let hooks = points.into_iter().map(|point| self.hook(&probe, &placed, point)).collect();
-            self.extend(&hold, &mut lock(&self.arming), &probe.module, hooks, cpu)?;
+            let armed = planner.start_over(placed.clone()).and_then(|points| {
+                self.record_graphs(&mut planner.graphs, &placed);
+                let hooks = points.into_iter().map(|point| self.hook(&probe, &placed, point)).collect();
+                self.extend(&hold, &mut lock(&self.arming), &probe.module, hooks, cpu)
+            });
+            if let Err(error) = armed {
+                self.recorder
+                    .note(format!("the probe `{}` was not armed when `{name}` was loaded: {error}", probe.name));
+            }
         }
-        Ok(())
     }
 
     /// Takes away the hooks of the probes in the module `name`, those in the kernel's functions that it tail-calls too.

@@ -2,6 +2,7 @@
 
 mod guard;
 mod modules;
+mod oops;
 mod patchers;
 mod programs;
 mod stopped;
@@ -21,7 +22,7 @@ use self::stopped::Stopped;
 use self::tasks::Tasks;
 use super::{Os, Running};
 use crate::addr::{PhysAddr, VirtAddr};
-use crate::error::{Result, bail};
+use crate::error::{Error, Result};
 use crate::probe::live::Engine;
 use crate::probe::sites::{Location, Tenant};
 use crate::symbols::Program;
@@ -40,6 +41,8 @@ enum Stop {
     Module(Stage),
     FreeInit,
     Debug,
+    /// The kernel prints code, patches and all.
+    ShowCode,
     Panic,
     Restart,
 }
@@ -50,6 +53,7 @@ const STOPS: &[(&str, Stop)] = &[
     ("do_task_dead", Stop::Death),
     ("free_initmem", Stop::FreeInit),
     ("arch_install_hw_breakpoint", Stop::Debug),
+    ("show_opcodes", Stop::ShowCode),
     ("panic", Stop::Panic),
     ("vpanic", Stop::Panic),
     ("emergency_restart", Stop::Restart),
@@ -112,9 +116,13 @@ impl Os for Linux {
     fn attach(&self, engine: &Engine) -> Result<()> {
         if self.stops.is_empty() {
             engine.recorder.note("this kernel has no symbols, so probes may disturb its patching of itself".into());
-        } else if self.tasks.is_none() {
+        } else if let Some(name) = patchers::ESSENTIAL.iter().find(|name| engine.program.address(name).is_none()) {
+            engine.recorder.note(format!("this kernel has no `{name}`, so probes may disturb its patching of itself"));
+        }
+        if self.tasks.is_none() && !self.stops.is_empty() {
             engine.recorder.note("this kernel has no BTF or DWARF types, so records have no pid, tid or comm".into());
         }
+        engine.program.unused_tables().for_each(|note| engine.recorder.note(format!("this kernel's {note}")));
         watch(engine, self.stops.keys())
     }
 
@@ -123,9 +131,11 @@ impl Os for Linux {
         if self.programs.get().is_some() {
             return Ok(());
         }
-        let Some(programs) = Programs::new(kernel) else {
-            bail!("probes in user space need Linux 5.17 or later, with BTF and CONFIG_KALLSYMS_ALL");
-        };
+        let programs = Programs::new(kernel).map_err(|missing| {
+            Error::new(format!(
+                "probes in user space need Linux 5.17 or later, with BTF and CONFIG_KALLSYMS_ALL; this kernel lacks `{missing}`"
+            ))
+        })?;
         let located = |(name, what): &(&str, Use)| Some((kernel.stop_for(kernel.address(name)?), *what));
         watch(
             engine,
@@ -161,6 +171,7 @@ impl Os for Linux {
             Some(Stop::Debug) if !self.may_debug.swap(true, Relaxed) => {
                 engine.sites.remove_detours(&engine.vm.crew.hold(), &engine.vm.ram)
             }
+            Some(Stop::ShowCode) => oops::note_patches(at),
             Some(Stop::Panic) => {
                 let advice = Some("The kernel's own report is at the end of its console output.");
                 let crash = Crash { cause: "kernel panic".into(), advice, vcpu: vcpu.index, cpu: Some(cpu.clone()) };

@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 
 use super::Stopped;
 use crate::addr::VirtAddr;
-use crate::error::Result;
+use crate::error::{Result, bail};
 use crate::recording::ImageInfo;
 use crate::sync::lock;
 use crate::vm::Hold;
@@ -15,6 +15,7 @@ use crate::vm::Hold;
 const MAX_MODULES: usize = 4096;
 const MAX_SECTIONS: u64 = 1 << 14;
 const MAX_SECTION_NAME: usize = 512;
+const PER_CPU: &str = ".data..percpu";
 /// Where `struct module` has its name, after its state and a list, and how long that is.
 const NAME: (u64, usize) = (24, 56);
 
@@ -50,6 +51,8 @@ impl Section {
 struct Module {
     image: ImageInfo,
     sections: Vec<Section>,
+    /// Where its per-CPU variables are, counted from gs. The kernel keeps them apart from its sections.
+    per_cpu: Option<VirtAddr>,
 }
 
 /// By the address of their `struct module`.
@@ -66,7 +69,11 @@ impl Modules {
         };
         match stage {
             Stage::Placed => engine.announce_load(&module.image),
-            Stage::Starting => module.arm(at)?,
+            Stage::Starting => {
+                if let Err(error) = module.arm(at) {
+                    engine.recorder.note(format!("the module `{}` was not probed: {error}", module.image.name));
+                }
+            }
             Stage::Started => {
                 let init = Vec::from_iter(module.sections.extract_if(.., |section| section.is_init()));
                 vacate(&init, at, &engine.vm.crew.hold())?;
@@ -114,7 +121,9 @@ impl Module {
         let base = text.clone().map(|section| section.range.start).min().unwrap_or(module);
         let size = text.map(|section| section.range.end - base).max().unwrap_or(0);
         let image = ImageInfo { name: at.text(module + NAME.0, NAME.1), build_id: None, base, size };
-        Some(Self { image, sections })
+        let per_cpu =
+            at.engine.program.member_offset("module", "percpu").and_then(|offset| at.pointer(module + offset));
+        Some(Self { image, sections, per_cpu })
     }
 
     fn arm(&self, at: Stopped<'_>) -> Result<()> {
@@ -122,7 +131,8 @@ impl Module {
         let part = engine.part(name, true);
         let Some(file) = part.as_ref().and_then(|part| part.module.as_ref()) else { return Ok(()) };
         let section = |name: &str| self.sections.iter().find(|section| section.name == name);
-        let placed = file.place(&engine.program, |name| Some(section(name)?.range.start))?;
+        let address = |name: &str| if name == PER_CPU { self.per_cpu } else { Some(section(name)?.range.start) };
+        let placed = file.place(&engine.program, address)?;
         let is_same = |section: &Section| {
             let size = section.range.end - section.range.start;
             let has_same_bytes =
@@ -132,15 +142,15 @@ impl Module {
                 && (!is_build_id || has_same_bytes())
         };
         if !self.sections.iter().all(is_same) {
-            engine
-                .recorder
-                .note(format!("the guest's module `{name}` differs from the file given, and was not probed"));
-            return Ok(());
+            bail!("the guest's differs from the file given");
         }
-        engine.recorder.add_symbols(
-            placed.symbols().iter().map(|symbol| (symbol.name.clone(), symbol.addr, symbol.size)).collect(),
-        );
+        placed.unused_tables().for_each(|note| engine.recorder.note(format!("in the module `{name}`, {note}")));
+        // A per-CPU variable has no address of its own to name.
+        let is_in_section = |addr| self.sections.iter().any(|section| section.range.contains(&addr));
+        let symbols = placed.symbols().iter().filter(|symbol| is_in_section(symbol.addr));
+        engine.recorder.add_symbols(symbols.map(|symbol| (symbol.name.clone(), symbol.addr, symbol.size)).collect());
         engine.recorder.add_image(self.image.clone());
-        engine.arm_kernel_module(name, placed.into(), at.cpu)
+        engine.arm_kernel_module(name, placed.into(), at.cpu);
+        Ok(())
     }
 }

@@ -51,6 +51,7 @@ pub(super) const ALL: &[(&str, Patcher)] = &[
     ("arch_static_call_transform", Patcher::Branches),
     ("ftrace_verify_code", Patcher::Branch),
     ("__jump_label_patch", Patcher::JumpLabel),
+    ("__jump_label_set_jump_code", Patcher::JumpLabel),
     ("arch_jump_entry_size", Patcher::JumpLabel),
     ("arch_jump_label_transform_queue", Patcher::JumpLabel),
     ("__text_poke", Patcher::Poke),
@@ -58,18 +59,19 @@ pub(super) const ALL: &[(&str, Patcher)] = &[
     ("arch_prepare_optimized_kprobe", Patcher::Kprobe(1)),
 ];
 
+/// A kernel that lacks one of these patches itself in some unknown way.
+pub(super) const ESSENTIAL: [&str; 2] = ["apply_alternatives", "__text_poke"];
+
 fn span(start: VirtAddr, length: u64) -> Range<VirtAddr> {
     start..start + length
 }
 
 /// The code that each entry of `table` names. An entry for one instruction stands for its first byte.
 fn table(at: Stopped<'_>, table: Range<VirtAddr>, entries: Entries) -> Option<Vec<Range<VirtAddr>>> {
-    let member = |structure, name| at.engine.program.member_offset(structure, name);
     let (stride, length_at) = match entries {
         Entries::Offsets => (4, 0),
         Entries::Addresses => (8, 0),
-        // The structure is packed, and ends with the two lengths, of a byte each.
-        Entries::Alternatives => member("alt_instr", "instrlen").map_or((12, 10), |offset| (offset + 2, offset)),
+        Entries::Alternatives => at.engine.program.alternative_layout().map(|it| (it.size as u64, it.member as u64))?,
         Entries::Paravirt => (16, 9),
     };
     let code = |entry: VirtAddr| match entries {

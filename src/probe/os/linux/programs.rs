@@ -92,26 +92,29 @@ pub(super) struct Programs {
 }
 
 impl Programs {
-    /// `None` if the kernel lacks a type or a function that is needed.
-    pub fn new(kernel: &Program) -> Option<Self> {
-        STOPS[..3].iter().try_for_each(|(name, _)| kernel.address(name).map(drop))?;
-        let area = |member| kernel.member_offset("vm_area_struct", member);
+    /// Fails with the name of a symbol or a member that is needed, and that the kernel lacks.
+    pub fn new(kernel: &Program) -> std::result::Result<Self, String> {
+        let address = |name: &str| kernel.address(name).ok_or_else(|| name.to_owned());
+        let member =
+            |structure, path| kernel.member_offset(structure, path).ok_or_else(|| format!("{structure}.{path}"));
+        STOPS[..3].iter().try_for_each(|(name, _)| address(name).map(drop))?;
+        let area = |path| member("vm_area_struct", path);
         let layout = Layout {
-            fault_area: kernel.member_offset("vm_fault", "vma")?,
-            fault_flags: kernel.member_offset("vm_fault", "flags")?,
+            fault_area: member("vm_fault", "vma")?,
+            fault_flags: member("vm_fault", "flags")?,
             area_start: area("vm_start")?,
             area_end: area("vm_end")?,
             area_flags: area("vm_flags")?,
             area_page: area("vm_pgoff")?,
             area_file: area("vm_file")?,
-            file_cache: kernel.member_offset("file", "f_mapping")?,
-            file_entry: kernel.member_offset("file", "f_path.dentry")?,
-            entry_name: kernel.member_offset("dentry", "d_name.name")?,
-            page_head: kernel.member_offset("page", "compound_head")?,
-            page_size: kernel.struct_size("page").filter(|size| (1..PAGE_SIZE).contains(size))?,
-            pages: kernel.address("vmemmap_base")?,
+            file_cache: member("file", "f_mapping")?,
+            file_entry: member("file", "f_path.dentry")?,
+            entry_name: member("dentry", "d_name.name")?,
+            page_head: member("page", "compound_head").or_else(|_| member("page", "compound_info"))?,
+            page_size: kernel.struct_size("page").filter(|size| (1..PAGE_SIZE).contains(size)).ok_or("struct page")?,
+            pages: address("vmemmap_base")?,
         };
-        Some(Self { layout, frames: Mutex::default() })
+        Ok(Self { layout, frames: Mutex::default() })
     }
 
     pub fn reached(&self, what: Use, guards: &Guards, at: Stopped<'_>, vcpu: &mut Vcpu<'_>) -> Result<()> {
@@ -166,8 +169,7 @@ impl Programs {
         let Some(first) = at.pointer(self.layout.pages) else { return Vec::new() };
         self.frames_where(|addr, _| {
             let page = first + addr.0 / PAGE_SIZE * self.layout.page_size;
-            // The later pages of a large folio point to the first, with the lowest bit set.
-            page == folio || at.pointer(page + self.layout.page_head) == Some(folio + 1)
+            at.number(page + self.layout.page_head, 8).is_some_and(|link| head(page, link) == folio)
         })
     }
 
@@ -233,6 +235,31 @@ impl Programs {
     }
 }
 
+/// The first `struct page` of the folio that `page` is in. In the later ones, `link` has its lowest bit set.
+fn head(page: VirtAddr, link: u64) -> VirtAddr {
+    // The rest is the first page's address or, since Linux 7.1, may be a mask that gives it. No page lies as high as that.
+    let rest = link & !1;
+    match link & 1 {
+        0 => page,
+        _ if rest.leading_ones() >= 32 => VirtAddr(page.0 & rest),
+        _ => VirtAddr(rest),
+    }
+}
+
 fn describe(part: &Part) -> ImageInfo {
     ImageInfo { name: part.name.clone(), ..part.program.image.describe() }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_tail_page_leads_to_its_head_by_a_pointer_or_by_a_mask() {
+        let (first, fourth) = (VirtAddr(0xffff_ea00_0004_0100), VirtAddr(0xffff_ea00_0004_01c0));
+        assert_eq!(head(fourth, 0xffff_ea00_0004_0101), first);
+        assert_eq!(head(fourth, 0xffff_ffff_ffff_ff01), first);
+        // Any other page has a list's pointer there.
+        assert_eq!(head(fourth, first.0), fourth);
+    }
 }

@@ -48,6 +48,8 @@ impl Terrain {
             let bounds = [("__start_rodata", "__end_rodata"), ("_sdata", "_edata"), ("__bss_start", "__bss_stop")];
             let range = |(start, end)| Some(program.address(start)?..program.address(end)?);
             let ground = linux(program).ok_or("the kernel lacks the symbols of its data (CONFIG_KALLSYMS_ALL)");
+            let ground =
+                if program.knows_all_edges() { ground } else { Err("a table of the kernel's has an unknown layout") };
             (ground, bounds.into_iter().filter_map(range).collect())
         } else {
             let segments = program.image.segments.iter().map(|segment| segment.virt..segment.virt + segment.size);

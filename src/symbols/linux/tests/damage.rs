@@ -1,22 +1,22 @@
 //! Damaged kernels and modules are refused or read, but never panic or hang.
 
 use super::images::{COMPRESSORS, packed};
-use super::{FORMATS, build, load};
+use super::{NEWEST, VERSIONS, build, load};
 use crate::config::Guest;
 use crate::symbols::Program;
 use crate::symbols::tests::damage::survive_loading;
 
 #[test]
 fn damaged_kernels() {
-    for is_new in FORMATS {
-        let shop = build(is_new);
+    for version in [VERSIONS[1], NEWEST] {
+        let shop = build(version);
         survive_loading(&shop, "guest", || Program::load(&shop.guest()));
     }
 }
 
 #[test]
 fn damaged_payloads() {
-    let shop = build(true);
+    let shop = build(NEWEST);
     for compressor in COMPRESSORS {
         shop.write("vmlinuz", packed(&shop, compressor));
         survive_loading(&shop, "vmlinuz", || Program::load(&Guest::new(shop.path("vmlinuz"))));
@@ -25,7 +25,7 @@ fn damaged_payloads() {
 
 #[test]
 fn damaged_modules() {
-    let shop = build(true);
+    let shop = build(NEWEST);
     let kernel = load(&shop);
     survive_loading(&shop, "module.ko", || Program::load_module(&shop.path("module.ko"))?.imagine(&kernel));
 }

@@ -1,6 +1,6 @@
 //! Unpacking kernels and recovering their symbols.
 
-use super::{FORMATS, LIST, addr, build, load, tables};
+use super::{LIST, NEWEST, UNKNOWN, VERSIONS, addr, build, load, tables};
 use crate::addr::{PhysAddr, VirtAddr};
 use crate::config::{Guest, Text};
 use crate::image::{self, Protocol};
@@ -18,7 +18,7 @@ pub fn packed(shop: &Workshop, compressor: &str) -> Vec<u8> {
 
 #[test]
 fn a_bzimage_loads_as_the_kernel_inside() {
-    let shop = build(true);
+    let shop = build(NEWEST);
     let plain = load(&shop);
     assert_eq!((plain.image.protocol, plain.image.entry), (Protocol::Linux, 0x100_0000));
     for compressor in COMPRESSORS {
@@ -47,17 +47,16 @@ fn unpacking_stops_at_the_limit() {
 
 #[test]
 fn tables_with_many_markers_and_long_names_are_read_back() {
-    let line = |index: u64| {
-        let addr = if index < 5 { index * 8 } else { 0xffff_ffff_8100_0000 + index / 2 * 16 };
-        format!("{addr:016x} t vfs_{index}{}\n", "x".repeat(index as usize % 300))
-    };
-    let listing: String = (0..1001).map(line).collect();
-    for is_new in FORMATS {
-        let rodata = [
-            b"0\x001\x002\x003\x004\x005\x006\x007\x008\x009\0decoy\0\0\0\0\0\0\0".to_vec(),
-            tables::kallsyms(&listing, is_new),
-        ];
-        let found = kallsyms::recover(&rodata.concat()).unwrap().into_iter().map(|entry| {
+    const RODATA: u64 = 0xffff_ffff_8200_0000;
+    for version in VERSIONS {
+        let line = |index: u64| {
+            let addr = if index < 5 && version < 615 { index * 8 } else { 0xffff_ffff_8100_0000 + index / 2 * 16 };
+            format!("{addr:016x} t vfs_{index}{}\n", "x".repeat(index as usize % 300))
+        };
+        let listing: String = (0..1001).map(line).collect();
+        let decoy = b"0\x001\x002\x003\x004\x005\x006\x007\x008\x009\0decoy\0\0\0\0\0\0\0".to_vec();
+        let table = tables::kallsyms(&listing, version, RODATA + decoy.len() as u64);
+        let found = kallsyms::recover((VirtAddr(RODATA), &[decoy, table].concat())).unwrap().into_iter().map(|entry| {
             format!("{:016x} {} {}\n", entry.addr.0, char::from(entry.letter), String::from_utf8(entry.name).unwrap())
         });
         assert_eq!(found.collect::<String>(), listing);
@@ -66,8 +65,8 @@ fn tables_with_many_markers_and_long_names_are_read_back() {
 
 #[test]
 fn symbols_agree_with_nm_and_globs_match_functions_alone() {
-    for (is_new, file) in [(false, "guest"), (true, "guest"), (true, "vmlinux")] {
-        let shop = build(is_new);
+    for (version, file) in VERSIONS.map(|version| (version, "guest")).into_iter().chain([(NEWEST, "vmlinux")]) {
+        let shop = build(version);
         let program = Program::load(&Guest::new(shop.path(file))).unwrap();
         for line in shop.run(LIST).lines() {
             assert_eq!(format!("{:016x}", addr(&program, &line[19..]).0), line[..16]);
@@ -75,10 +74,27 @@ fn symbols_agree_with_nm_and_globs_match_functions_alone() {
         let sites = program.sites(&Text::new("*"), Want { functions: true, ..Want::default() }).unwrap();
         let labels = Vec::from_iter(sites.iter().filter_map(|site| program.label(*site)));
         assert_eq!(labels, ["vfs_read", "vfs_write", "wide", "wide.isra.0", "twice", "on_irq_stack"]);
+        assert_eq!(program.unused_tables().next(), None);
         assert_eq!(program.named("vfs_read")[0].range().end, addr(&program, "__pfx_vfs_write"));
 
         // A per-CPU symbol is an offset, at which there is nothing.
         assert_eq!((program.label(VirtAddr(8)), program.code(VirtAddr(8))), (None, &[][..]));
         assert_eq!(program.physical(VirtAddr(0xffff_ffff_8110_0008)), Some(PhysAddr(0x110_0008)));
     }
+}
+
+#[test]
+fn tables_of_unknown_layout_are_named_and_left_unused() {
+    let program = load(&build(UNKNOWN));
+    let sections = Vec::from_iter(program.unused_tables().map(|note| note.split('`').nth(1).unwrap().to_owned()));
+    assert_eq!(sections, [".orc_unwind", "__bug_table", ".altinstructions"]);
+    assert!(!program.knows_all_edges() && program.alternative_layout().is_none());
+    // In an older format, the rows would say that no call leads to any function.
+    assert!(program.sites(&Text::new("vfs_*"), Want::default()).is_ok());
+}
+
+#[test]
+fn the_size_of_an_alternative_is_found_without_btf() {
+    let layouts = VERSIONS.map(|version| load(&build(version)).alternative_layout().map(|it| (it.size, it.member)));
+    assert_eq!(layouts, [(13, 10), (12, 10), (14, 12), (14, 12)].map(Some));
 }

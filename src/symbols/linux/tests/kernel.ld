@@ -8,6 +8,6 @@ SECTIONS {
     .notes : { *(.note.*) } :all :note
     .data : { *(.data) __start___jump_table = .; *(__jump_table) __stop___jump_table = .; } :all
     .rodata : ALIGN(8) { *(.rodata) }
-    .data..percpu 0 : AT(0x1100000) { *(.data..percpu) } :percpu
+    .data..percpu PER_CPU : AT(0x1100000) { *(.data..percpu) } :percpu
     phys_startup_64 = ABSOLUTE(startup_64 - 0xffffffff80000000);
 }

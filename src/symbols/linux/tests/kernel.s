@@ -48,7 +48,9 @@ function wide
 function wide.isra.0
     ret
     end wide.isra.0
+# Two bytes into the `mov`, its bytes are those of a `ret`.
 function twice
+    bug 17, "mov $1, %rdx"
     ret
     end twice
 function on_irq_stack
@@ -61,7 +63,7 @@ asm_interrupt: orc IRET, SP, 0
     call on_irq_stack
     end asm_interrupt
 
-.irp thunk, __x86_return_thunk, srso_return_thunk, __x86_indirect_thunk_r11, __SCT__hook
+.irp thunk, __x86_return_thunk, srso_return_thunk, __x86_indirect_thunk_r11, __SCT__hook, srso_safe_ret
 .globl \thunk; \thunk: orc CALL, SP, 8
     ret
     end \thunk
@@ -72,5 +74,5 @@ asm_interrupt: orc IRET, SP, 0
 .section .data..percpu, "aw"
 .quad 0
 .globl this_cpu; this_cpu: .quad 0x1234
-.section .rodata; .incbin "kallsyms"
+.section .rodata; .quad 1; __start_rodata: .incbin "kallsyms"
 .section .BTF, "a"; .incbin "btf"

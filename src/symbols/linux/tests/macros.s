@@ -1,11 +1,29 @@
-# What the kernel's build would do. NEW picks the formats of Linux 6.12 over those of 6.1.
-.set CALLER_SP, 1; .set BP, 4; .set SP, 5; .set R10, 6; .set BEHIND_SP, 9
-.if NEW
-.set CALL, 2; .set REGS, 3; .set IRET, 4; .set END, 1
-.pushsection .orc_header, "a"; .fill 20; .popsection
+# What the build of Linux VERSION would do.
+.set BP, 4; .set R10, 6; .set BEHIND_SP, 9
+.if VERSION < 701
+.set CALLER_SP, 1; .set SP, 5
 .else
-.set CALL, 0; .set REGS, 1; .set IRET, 2; .set END, 4
+.set CALLER_SP, 8; .set SP, 3
 .endif
+.if VERSION < 604
+.set CALL, 0; .set REGS, 1; .set IRET, 2; .set END, 4
+.else
+.set CALL, 2; .set REGS, 3; .set IRET, 4; .set END, 1
+.pushsection .orc_header, "a"
+.if VERSION < 701
+.long 0xbf325dfe, 0x3bd61b58, 0xc6a5a92c, 0x25a6a55b, 0x24feb3ea
+.elseif VERSION < 900
+.long 0xad367c13, 0xddc42776, 0x76219355, 0xbdcd0ebb, 0x82fc4150
+.else
+.fill 20
+.endif
+.popsection
+.endif
+
+# `count` bytes in the versions from `first` up to `end`.
+.macro between first, end, count
+.if VERSION >= \first && VERSION < \end; .fill \count; .endif
+.endm
 
 .macro orc link, sp_base, sp_offset, bp_base=0, bp_offset=0
 .Lrow\@:
@@ -22,9 +40,9 @@
 .size \name, . - \name
 .endm
 
-.macro bug flags
-.Lbug\@: ud2
-.pushsection __bug_table, "a"; .long .Lbug\@ - ., 0; .short 7, \flags; .popsection
+.macro bug flags, instruction=ud2
+.Lbug\@: \instruction
+.pushsection __bug_table, "a"; .long .Lbug\@ - ., 0; between 619, 999, 4; between 900, 999, 4; .short 7, \flags; .popsection
 .endm
 
 .macro static_key target
@@ -37,6 +55,6 @@
 .Lafter\@:
 .pushsection .altinstr_replacement, "ax"; .Lnew\@: \new
 .Lend\@: .popsection
-.pushsection .altinstructions, "a"; .long .Lold\@ - ., .Lnew\@ - .; .fill 2 + 2 * NEW
-.byte .Lafter\@ - .Lold\@, .Lend\@ - .Lnew\@; .popsection
+.pushsection .altinstructions, "a"; .long .Lold\@ - ., .Lnew\@ - .; .fill 2; between 603, 999, 2; between 900, 999, 3
+.byte .Lafter\@ - .Lold\@, .Lend\@ - .Lnew\@; between 0, 510, 1; .popsection
 .endm

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 
 use iced_x86::Register;
 
-use super::{FORMATS, addr, build, departures, load};
+use super::{NEWEST, VERSIONS, addr, build, departures, load};
 use crate::addr::{PhysAddr, VirtAddr};
 use crate::expr::types::{self, Shape};
 use crate::symbols::tests::{Workshop, assert_refused};
@@ -35,7 +35,7 @@ fn unwind(program: &Program, modules: &[&Program], pc: VirtAddr, words: &[(u64, 
 
 #[test]
 fn btf_gives_signatures_unless_they_are_in_doubt() {
-    let program = load(&build(true));
+    let program = load(&build(NEWEST));
     let expected =
         [("task: struct task *".into(), home(Register::RDI)), ("path: const char *".into(), home(Register::RSI))];
     assert_eq!(parameters(&program, "vfs_read").unwrap(), expected);
@@ -50,7 +50,7 @@ fn btf_gives_signatures_unless_they_are_in_doubt() {
 
 #[test]
 fn btf_gives_layouts() {
-    let program = load(&build(false));
+    let program = load(&build(VERSIONS[0]));
     let offsets = ["state", "comm", "times.high", "flag", "nothing"].map(|path| program.member_offset("task", path));
     assert_eq!((offsets, program.struct_size("task")), ([Some(0), Some(8), Some(16), None, None], Some(32)));
     let (types, task) =
@@ -65,11 +65,12 @@ fn btf_gives_layouts() {
 
 #[test]
 fn graphs_follow_the_edges_that_the_kernel_patches_in() {
-    for is_new in FORMATS {
-        let program = load(&build(is_new));
+    for version in VERSIONS {
+        let program = load(&build(version));
         let [read, write] = ["vfs_read", "vfs_write"].map(|name| addr(&program, name));
         assert_eq!(departures(&program, read), [Unknown, TailCall(write), Unknown, Return, Return, Return]);
         assert_eq!(departures(&program, write), [], "padding follows its last call");
+        assert_eq!(departures(&program, addr(&program, "twice")), [Return], "its warning is no `ud2`");
         let serialising = program.graph(addr(&program, "wide"), &Default::default()).unwrap().blocks;
         assert!(serialising.values().map(|block| block.last().mnemonic()).eq([iced_x86::Mnemonic::Ret]));
         let blocks = program.graph(read, &Default::default()).unwrap().blocks;
@@ -80,8 +81,8 @@ fn graphs_follow_the_edges_that_the_kernel_patches_in() {
 
 #[test]
 fn orc_leads_through_interrupts_and_ends_at_user_mode() {
-    for is_new in FORMATS {
-        let program = load(&build(is_new));
+    for version in VERSIONS {
+        let program = load(&build(version));
         let at = |name, offset| addr(&program, name) + offset;
         let stack = [
             at("vfs_read.cold", 0),
@@ -110,8 +111,8 @@ fn orc_leads_through_interrupts_and_ends_at_user_mode() {
 fn a_module_is_linked_where_the_kernel_puts_it() {
     const TEXT: VirtAddr = VirtAddr(0xffff_ffff_c000_5000);
     const INIT: VirtAddr = VirtAddr(0xffff_ffff_c000_1000);
-    for is_new in FORMATS {
-        let shop = build(is_new);
+    for version in VERSIONS {
+        let shop = build(version);
         let (kernel, module) = (load(&shop), Program::load_module(&shop.path("module.ko")).unwrap());
         let placed = module.place(&kernel, |name| {
             [TEXT, INIT].into_iter().zip([".text", ".init.text"]).find(|it| it.1 == name).map(|it| it.0)
@@ -140,7 +141,7 @@ fn a_module_is_linked_where_the_kernel_puts_it() {
 
 #[test]
 fn modules_may_be_compressed_but_must_fit_the_kernel() {
-    let shop = build(true);
+    let shop = build(NEWEST);
     shop.run("gzip -k module.ko && xz -k module.ko && zstd module.ko && sed s/6.0-test/6.1-test/ module.ko > other.ko");
     for file in ["module.ko.gz", "module.ko.xz", "module.ko.zst"] {
         assert_eq!(Program::load_module(&shop.path(file)).unwrap().name, "my_driver");

@@ -2,14 +2,16 @@
 
 const BASE: u64 = 0xffff_ffff_8100_0000;
 
-/// The kallsyms tables for the output of `nm -n`.
-pub fn kallsyms(listing: &str, has_addresses_last: bool) -> Vec<u8> {
+/// The kallsyms tables for the output of `nm -n`, to be put at `origin`.
+pub fn kallsyms(listing: &str, version: u32, origin: u64) -> Vec<u8> {
     let (mut offsets, mut names, mut markers) = (Vec::new(), Vec::new(), Vec::new());
+    let (mut addresses, marker) = (Vec::new(), if version < 420 { 8 } else { 4 });
     for (index, line) in listing.lines().enumerate() {
         let (addr, text) = line.split_once(' ').unwrap();
         let addr = u64::from_str_radix(addr, 16).unwrap();
         offsets.extend((if addr < BASE { addr } else { (BASE - 1).wrapping_sub(addr) } as u32).to_le_bytes());
-        markers.extend((index % 256 == 0).then_some((names.len() as u32).to_le_bytes()).into_iter().flatten());
+        addresses.push(addr);
+        markers.extend(names.len().to_le_bytes().into_iter().take(if index % 256 == 0 { marker } else { 0 }));
         let packed = text.replace(' ', "").replace("vfs_", "\x01");
         match packed.len() {
             length @ ..128 => names.push(length as u8),
@@ -25,15 +27,21 @@ pub fn kallsyms(listing: &str, has_addresses_last: bool) -> Vec<u8> {
     let count = listing.lines().count();
     let (base, order) = (BASE.to_le_bytes().to_vec(), vec![0; 3 * count]);
     let count = (count as u32).to_le_bytes().to_vec();
-    let parts = match has_addresses_last {
-        true => [count, names, markers, tokens, index, offsets, base, order],
-        false => [offsets, base, count, names, markers, order, tokens, index],
-    };
     let aligned = |mut part: Vec<u8>| {
-        part.resize(part.len().next_multiple_of(8), 0);
+        part.resize(part.len().next_multiple_of(if version < 700 { 8 } else { 4 }), 0);
         part
     };
-    parts.map(aligned).concat()
+    match version {
+        ..604 => [offsets, base, count, names, markers, order, tokens, index].map(aligned).concat(),
+        604..700 => [count, names, markers, tokens, index, offsets, base, order].map(aligned).concat(),
+        700.. => {
+            let mut table = [count, names, markers, tokens, index].map(aligned).concat();
+            for addr in addresses {
+                table.extend((addr.wrapping_sub(origin + table.len() as u64) as u32).to_le_bytes());
+            }
+            [table, order].concat()
+        }
+    }
 }
 
 #[derive(Default)]
@@ -115,6 +123,31 @@ pub fn btf() -> (Vec<u8>, Vec<u8>) {
     let to_card = btf.add(2, "", card, &[]);
     btf.function("transmit", long[0], &[("card", &[to_card])]);
     (kernel, btf.section(words, bytes))
+}
+
+/// The types of a module from outside the kernel's tree: whole, and as an outline of the kernel's with the rest.
+///
+/// ```c
+/// struct card { struct task *owner; int speed; };
+/// int transmit(struct card *card);
+/// int start(struct task *task);
+/// ```
+pub fn btf_out_of_tree() -> [Vec<u8>; 3] {
+    let [(whole, ..), (split, outline, (words, bytes))] = [(7, 0), (4, 32)].map(|(kind, size)| {
+        let mut btf = Btf::default();
+        btf.string("");
+        let task = btf.add(kind, "task", size, &[]);
+        let int = btf.add(1, "int", 4, &[]);
+        btf.words.push(1 << 24 | 32);
+        let (outline, ends) = (btf.section(0, 0), (btf.words.len(), btf.strings.len()));
+        let to_task = btf.add(2, "", task, &[]);
+        let card = btf.add(4, "card", 16, &[("owner", &[to_task, 0]), ("speed", &[int, 64])]);
+        let to_card = btf.add(2, "", card, &[]);
+        btf.function("transmit", int, &[("card", &[to_card])]);
+        btf.function("start", int, &[("task", &[to_task])]);
+        (btf, outline, ends)
+    });
+    [whole.section(0, 0), outline, split.section(words, bytes)]
 }
 
 /// A bzImage around `payload`.
