@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <sched.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -76,10 +77,22 @@ __attribute__((noipa)) void call_triple(int worker, int count) {
   }
 }
 
+__attribute__((noipa)) long load(const long *pointer) {
+  return *pointer + 1;
+}
+
+// The kernel logs the code around the fault.
+static void crash(void) {
+  if (fork() == 0) exit(load(NULL));
+  int status;
+  require(wait(&status) > 0 && WTERMSIG(status) == SIGSEGV, "a crash");
+}
+
 int main(int argc, char **argv) {
-  require(argc > 1, "usage: workload open COUNT | call COUNT | fault COUNT");
+  require(argc > 1, "usage: workload open COUNT | call COUNT | fault COUNT | crash");
   int count = argc > 2 ? atoi(argv[2]) : 0;
   if (!strcmp(argv[1], "open")) open_under_kprobes(count);
   if (!strcmp(argv[1], "fault")) list_to_nowhere(count);
+  if (!strcmp(argv[1], "crash")) crash();
   if (!strcmp(argv[1], "call")) in_workers(call_triple, count);
 }

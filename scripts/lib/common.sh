@@ -46,3 +46,15 @@ install_packages() {
 built_programs() {
   cargo "$@" --message-format=json-render-diagnostics | sed -n 's/.*"executable":"\([^"]*\)".*/\1/p'
 }
+
+# Prints the ELF file inside the bzImage $1, found by the fields of the boot protocol.
+unpack_kernel() {
+  local sectors offset length start tool
+  read -r sectors < <(od -An -tu1 -j 0x1f1 -N 1 "$1")
+  read -r offset length < <(od -An -tu4 -j 0x248 -N 8 "$1")
+  start=$(((sectors + 1) * 512 + offset))
+  # zstd reads gzip and xz too.
+  if [[ $(od -An -tx4 -j $start -N 4 "$1") == *184c2102 ]]; then tool=lz4; else tool=zstd; fi
+  # The last four bytes are the unpacked size.
+  head -c $((start + length - 4)) "$1" | tail -c +$((start + 1)) | $tool -dcq
+}

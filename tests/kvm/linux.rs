@@ -14,7 +14,8 @@ const ENOENT: i64 = -2;
 
 pub fn tests() -> Vec<Trial> {
     tests![
-        is_traced_from_boot_to_power_off["cloud", "generic"],
+        is_traced_from_boot_to_power_off["cloud", "generic", "newest"],
+        the_oldest_kernel_is_traced,
         gives_exact_counts_in_a_short_run,
         a_vmlinux_that_panics_ends_with_a_crash,
         is_refused_where_ring_0_is_emulated,
@@ -43,6 +44,8 @@ fn is_slow() -> bool {
 
 /// Boots, and has `commands` typed into its shell, then `health` and `last`.
 fn linux(kernel: &str, commands: &str, last: &str) -> Guest {
+    let is_optional = matches!(kernel, "oldest" | "newest");
+    skip_unless(!is_optional || built(kernel).exists(), "`scripts/test kernels` fetches this kernel");
     machine(Path::new(kernel).join("vmlinuz"))
         .input(format!("{commands}; health; stty onlcr; {last}\n"))
         .flag("--initrd", built(kernel).join("initrd"))
@@ -64,12 +67,13 @@ fn of<'a>(run: &'a Run, probe: &str) -> Vec<&'a Value> {
     run.whole_records().iter().filter(|record| record["probe"] == probe).collect()
 }
 
-fn assert_healthy(run: &Run) {
+/// The recording is to have as many `notes`.
+fn assert_healthy(run: &Run, notes: usize) {
     assert_contains(&run.stdout, &["tainted=0"]);
     for complaint in ["WARNING:", "BUG:", "Oops", "Call Trace", "ftrace failed", "FAILED"] {
         assert!(!run.stdout.contains(complaint), "{}", **run);
     }
-    assert_eq!(run.info["notes"], serde_json::json!([]));
+    assert_eq!(run.info["notes"].as_array().unwrap().len(), notes, "{}", run.info["notes"]);
     assert_eq!(run.account("start_kernel", ["hits"]), [1]);
 }
 
@@ -79,7 +83,9 @@ fn is_traced_from_boot_to_power_off(kernel: &str) {
     let commands = format!(
         "open-paths 250 5; dd if=/proc/kallsyms of=/dev/vda bs=1M iflag=fullblock conv=fsync; \
          {MODULE_COMMANDS}; bystander call 3; workload call 5; workload-pie call 7; \
-         cat /bin/workload-pie | md5sum; md5sum /bin/workload-pie; workload-pie call 2; workload fault 9 </bin; cat /proc/self/stack"
+         cat /bin/workload-pie | md5sum; md5sum /bin/workload-pie; workload-pie call 2; workload fault 9 </bin; cat /proc/self/stack; \
+         insmod /modules/x_tables.ko; grep -w xt_recseq /proc/kallsyms | sed 's/^/per_cpu=0x/; s/ .*//'; \
+         workload crash; dmesg | grep Code:"
     );
     let disk = tempfile::NamedTempFile::new().unwrap();
     disk.as_file().set_len(16 << 20).unwrap();
@@ -98,9 +104,14 @@ fn is_traced_from_boot_to_power_off(kernel: &str) {
             "name = 'moved', at = 'workload-pie:triple', when = 'call', stack = 2, \
              capture = ['number', 'so_far=i64[calls_so_far]'], capture_return = ['retval']",
         )
+        .probe("at = 'x_tables:xt_init', capture = ['offset=xt_recseq', 'value=u32[gs_base+xt_recseq]']")
+        .probe(format!("name = 'unarmed', at = 'x_tables:xt_init', capture = ['{}']", dropped_symbol(kernel)))
+        .probe("at = 'workload:load'")
         .run();
     run.assert_end("power-off", 0);
-    assert_healthy(&run);
+    assert_healthy(&run, 2);
+    check_per_cpu(&run);
+    check_code_line(&run);
     check_opens(&run, 250, 2);
     check_symbols(&run, kernel, disk.path());
     check_pairs(&run);
@@ -119,10 +130,23 @@ fn gives_exact_counts_in_a_short_run() {
     .probe("at = 'workload-pie:triple', when = 'call'")
     .run();
     run.assert_end("reset", 0);
-    assert_healthy(&run);
+    assert_healthy(&run, 0);
     check_opens(&run, 10, 1);
     check_module(&run);
     assert_eq!(run.account("workload-pie:triple", ["hits"]), [2 * 3 * WORKERS]);
+}
+
+/// All but probes in programs, which need a later one.
+fn the_oldest_kernel_is_traced() {
+    let run = with_module_probes(linux("oldest", &format!("open-paths 50 5; {MODULE_COMMANDS}"), "exit"))
+        .cpus(2)
+        .probe("name = 'all', at = ['vfs_*', '__x64_sys_*'], when = 'call'")
+        .run();
+    run.assert_end("power-off", 0);
+    assert_healthy(&run, 0);
+    check_opens(&run, 50, 2);
+    check_module(&run);
+    assert_contains(run.probe("all")["mechanism"].as_str().unwrap(), &["jump"]);
 }
 
 fn check_opens(run: &Run, each: u64, vcpus: usize) {
@@ -177,8 +201,10 @@ fn check_symbols(run: &Run, kernel: &str, disk: &Path) {
     let core = kallsyms.lines().filter(|line| line.starts_with('f') && !line.contains('['));
     let theirs = BTreeSet::from_iter(core.map(|line| (&line[..16], &line[19..])));
     for (addr, name) in &theirs {
-        // A function's name stands in its declaration.
-        let has_name = |row: &&str| row.split([' ', '*', '(']).any(|word| word == *name);
+        // A function's name stands in its declaration. Rust's are shown demangled.
+        let has_name = |row: &&str| {
+            row.split([' ', '*', '(']).any(|word| word == *name) || name.starts_with("_R") && row.contains("::")
+        };
         assert!(ours.get(addr).is_some_and(|rows| rows.iter().any(has_name)), "{addr} {name}: {:?}", ours.get(addr));
     }
     assert!(theirs.len() > 50_000);
@@ -229,6 +255,34 @@ fn check_module(run: &Run) {
     let timeline = lines(run, &["info", "trace.gflow", "--timeline", "--json"]);
     let changes = timeline.iter().filter(|entry| entry["name"] == "dummy").map(|entry| &entry["change"]);
     assert_eq!(Vec::from_iter(changes), ["load", "unload"].repeat(2));
+}
+
+fn objdump(option: &str, file: &Path) -> String {
+    String::from_utf8(std::process::Command::new("objdump").arg(option).arg(file).output().unwrap().stdout).unwrap()
+}
+
+/// A symbol of `x_tables` in a section that the kernel does not keep.
+fn dropped_symbol(kernel: &str) -> String {
+    let table = objdump("--syms", &built(kernel).join("modules/x_tables.ko"));
+    table.lines().find(|line| line.contains("O .modinfo")).unwrap().rsplit(' ').next().unwrap().into()
+}
+
+fn check_per_cpu(run: &Run) {
+    let record = run.only("x_tables:xt_init");
+    assert_eq!([record.int("offset"), record.int("value")], [run.said("per_cpu"), 0]);
+    assert_contains(run.info["notes"][0].as_str().unwrap(), &["`unarmed` was not armed", "unknown name"]);
+}
+
+/// `load` has faulted at its first instruction, which the line marks.
+fn check_code_line(run: &Run) {
+    let line = run.stdout.lines().find(|line| line.contains("] Code: ")).unwrap();
+    let shown = &line.split_once('<').unwrap().1[..2];
+    let listing = objdump("--disassemble=load", &built("workload"));
+    let own = &listing.split_once(":\t").unwrap().1[..2];
+    assert_contains(
+        run.info["notes"][1].as_str().unwrap(),
+        &["`Code:`", &format!("{shown} in place of {own} at rip+0")],
+    );
 }
 
 fn check_programs(run: &Run) {
