@@ -1,5 +1,7 @@
 //! Linux kernels: a vmlinux, or a bzImage with one packed inside.
 
+use object::{Object, ObjectSection, elf};
+
 use super::{Elf, Image, Protocol, unpack};
 use crate::addr::VirtAddr;
 use crate::bytes::little_endian;
@@ -59,4 +61,16 @@ pub(super) fn from_vmlinux(mut elf: Elf) -> Result<Image> {
     }
     elf.move_by(0)?;
     Image::from_elf(Protocol::Linux, elf.physical_entry(), elf)
+}
+
+/// Takes the executable flag off `.data` in the ELF `file`. Debian's 6.19 and later have it, so variables pass for code.
+pub(super) fn unmark_data(file: &mut [u8]) {
+    const SECTION_HEADERS: std::ops::Range<usize> = 0x28..0x30;
+    const HEADER_SIZE: usize = 64;
+    const FLAGS: usize = 8;
+    let data = object::File::parse(&*file).ok().and_then(|parsed| Some(parsed.section_by_name(".data")?.index()));
+    let at = data.map(|index| little_endian(&file[SECTION_HEADERS]) as usize + index.0 * HEADER_SIZE + FLAGS);
+    if let Some(flags) = at.and_then(|at| file.get_mut(at)) {
+        *flags &= !(elf::SHF_EXECINSTR as u8);
+    }
 }

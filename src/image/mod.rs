@@ -133,7 +133,10 @@ impl Image {
             None if linux::is_bzimage(&file) => linux::from_bzimage(&file),
             None => recognise(&file).map(|image| (image, file)),
         };
-        let (image, file) = opened.context(guest.image.display())?;
+        let (image, mut file) = opened.context(guest.image.display())?;
+        if image.protocol == Protocol::Linux {
+            linux::unmark_data(&mut file);
+        }
         Ok((Self { path: guest.image.clone(), ..image }, file))
     }
 

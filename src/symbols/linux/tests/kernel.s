@@ -69,6 +69,8 @@ asm_interrupt: orc IRET, SP, 0
     end \thunk
 .endr
 
+# This makes all of .data executable, and `nm` then takes its symbols for functions.
+.if VERSION >= 619; .section .odd, "awx"; .byte 0; .endif
 .data
 .globl linux_banner; linux_banner: .asciz "Linux version 6.0-test (nobody)"
 .section .data..percpu, "aw"
