@@ -66,7 +66,10 @@ impl Linux {
         };
         let code = |addr| if file.unshifted(addr).is_some() { bytes(addr) } else { &[] };
         let btf = Btf::parse(section(".BTF").1).map(Arc::new);
-        let layouts = Layouts::recognise(section, |addr| !code(addr).is_empty(), btf.as_deref());
+        // kexec keeps code among the data, to copy it from there, and that has alternatives too.
+        let (data, variables) = plain(".data");
+        let is_code = |addr: VirtAddr| !code(addr).is_empty() || addr - data < variables.len() as u64;
+        let layouts = Layouts::recognise(section, is_code, btf.as_deref());
         let unread = [btf.is_none().then_some(NO_TYPES), orc.format.is_none().then_some(NO_ORC)].into_iter().flatten();
         let unread = unread.filter(|(name, _)| !section(name).1.is_empty());
         let unused = unread.chain(layouts.unknown().map(|name| (name, NO_EDGES))).collect();
