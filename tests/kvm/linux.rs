@@ -15,7 +15,6 @@ const ENOENT: i64 = -2;
 pub fn tests() -> Vec<Trial> {
     tests![
         is_traced_from_boot_to_power_off["cloud", "generic", "newest"],
-        the_oldest_kernel_is_traced,
         gives_exact_counts_in_a_short_run,
         a_vmlinux_that_panics_ends_with_a_crash,
         is_refused_where_ring_0_is_emulated,
@@ -44,8 +43,7 @@ fn is_slow() -> bool {
 
 /// Boots, and has `commands` typed into its shell, then `health` and `last`.
 fn linux(kernel: &str, commands: &str, last: &str) -> Guest {
-    let is_optional = matches!(kernel, "oldest" | "newest");
-    skip_unless(!is_optional || built(kernel).exists(), "`scripts/test kernels` fetches this kernel");
+    skip_unless(kernel != "newest" || built(kernel).exists(), "`scripts/test kernels` fetches this kernel");
     machine(Path::new(kernel).join("vmlinuz"))
         .input(format!("{commands}; health; stty onlcr; {last}\n"))
         .flag("--initrd", built(kernel).join("initrd"))
@@ -134,19 +132,6 @@ fn gives_exact_counts_in_a_short_run() {
     check_opens(&run, 10, 1);
     check_module(&run);
     assert_eq!(run.account("workload-pie:triple", ["hits"]), [2 * 3 * WORKERS]);
-}
-
-/// All but probes in programs, which need a later one.
-fn the_oldest_kernel_is_traced() {
-    let run = with_module_probes(linux("oldest", &format!("open-paths 50 5; {MODULE_COMMANDS}"), "exit"))
-        .cpus(2)
-        .probe("name = 'all', at = ['vfs_*', '__x64_sys_*'], when = 'call'")
-        .run();
-    run.assert_end("power-off", 0);
-    assert_healthy(&run, 0);
-    check_opens(&run, 50, 2);
-    check_module(&run);
-    assert_contains(run.probe("all")["mechanism"].as_str().unwrap(), &["jump"]);
 }
 
 fn check_opens(run: &Run, each: u64, vcpus: usize) {

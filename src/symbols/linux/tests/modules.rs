@@ -21,7 +21,7 @@ fn driver(shop: &Workshop, flags: &str) -> KernelModule {
 fn dwarf_follows_each_section_to_its_place() {
     let shop = build(NEWEST);
     let kernel = load(&shop);
-    for flags in ["-gdwarf-4", "-gdwarf-5", "-g -gz"] {
+    for flags in ["-O0 -gdwarf-4", "-O0 -gdwarf-5", "-O0 -g -gz"] {
         let address = |name: &str| SECTIONS.into_iter().find(|section| section.0 == name).map(|section| section.1);
         let placed = driver(&shop, flags).place(&kernel, address).unwrap();
         for ((section, start), line) in SECTIONS.into_iter().zip(["driver.c:8", "driver.c:12"]) {
