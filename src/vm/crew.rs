@@ -185,6 +185,8 @@ impl Crew {
     /// Ends the run, unless something else already has.
     pub fn end(&self, ending: Ending) {
         let mut state = lock(&self.state);
+        // A vCPU that fails counts as halted before its error gets here.
+        state.ending.take_if(|earlier| matches!((earlier, &ending), (Ending::Halted, Ending::Failed(_))));
         state.ending.get_or_insert(ending);
         self.has_ended.store(true, SeqCst);
         state.kickers.iter().for_each(Kicker::kick);

@@ -111,7 +111,7 @@ impl Vm {
         drive: impl Fn(Vcpu<'_>) -> Result<()> + Sync,
     ) -> Ending {
         let started = Instant::now();
-        std::thread::scope(|scope| {
+        let first = std::thread::scope(|scope| {
             for (index, fd) in (0..).zip(booted.0) {
                 let drive = &drive;
                 let work = move || {
@@ -136,6 +136,8 @@ impl Vm {
                 }
                 self.crew.tick();
             }
-        })
+        });
+        // Only now has every thread told of its error.
+        self.crew.wait_for_end(started).unwrap_or(first)
     }
 }

@@ -23,6 +23,7 @@ pub fn tests() -> Vec<Trial> {
         a_callback_adds_values_and_its_error_is_noted,
         a_callback_can_disable_its_module,
         subscribers_get_pairs_with_their_own_data_and_batches,
+        a_failure_on_the_only_vcpu_is_no_halt,
         markers_and_images_are_events,
         a_module_covers_a_flow_graph,
     ]
@@ -295,4 +296,10 @@ fn a_module_covers_a_flow_graph() {
     };
     let values = Vec::from_iter(records(&passes(&tracer), Filter::new()).iter().map(shown));
     assert_eq!(values, ["start=0x5", "left=0x4", "left=0x3", "left=0x2", "left=0x1", "left=0x0", "rax=0x7"]);
+}
+
+fn a_failure_on_the_only_vcpu_is_no_halt() {
+    let (mut tracer, _) = tracer("shared_site", Ring0, 1, [Module::new("m").probe(Probe::at("bump"))]);
+    tracer.subscribe(Subscription::to(&[Kind::Instruction]), |_, _: &mut ()| std::panic::resume_unwind(Box::new(())));
+    assert!(tracer.run().err().unwrap().to_string().contains("vCPU 0: its thread panicked"));
 }

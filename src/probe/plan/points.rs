@@ -120,6 +120,7 @@ impl Planner {
         for site in single {
             points.push(planner.single_point(program, &site)?);
         }
+        program.refuse_overlaps(points.iter().map(|point| point.stop)).map_err(|error| spec.at[0].error(error))?;
         Ok((planner, points))
     }
 

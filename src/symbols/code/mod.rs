@@ -2,6 +2,7 @@
 
 pub(super) mod callers;
 mod graphs;
+mod overlaps;
 pub(super) mod ranges;
 pub(super) mod survey;
 mod tables;
