@@ -29,7 +29,10 @@ fn a_name_and_a_line_count_every_inlined_call(guest: &str) {
     assert_eq!([entries.len() as u64, run.of("line").len() as u64], [run.said("calls"); 2]);
     assert_eq!(entries.iter().map(|record| record.int("step")).sum::<u64>(), run.said("total"));
     for record in run.json(&["--phase", "enter"]) {
-        assert!(record["symbol"].as_str().unwrap().starts_with("tally") && record["never_returned"] != true, "{record}");
+        assert!(
+            record["symbol"].as_str().unwrap().starts_with("tally") && record["never_returned"] != true,
+            "{record}"
+        );
     }
 }
 

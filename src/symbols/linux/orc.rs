@@ -6,6 +6,7 @@ use super::{Section, relative};
 use crate::addr::VirtAddr;
 use crate::image::KERNEL_MAP;
 use crate::symbols::Program;
+use crate::symbols::unwind::{End, Stack, StackFrame};
 use crate::x86::{Cpu, Memory, paging};
 
 /// What a row's addresses count from.
@@ -192,7 +193,7 @@ impl Frame {
             Base::Bp => caller.bp = read(self.bp.wrapping_add_signed(row.bp_offset.into()))?,
             _ => {}
         }
-        Some(caller).filter(|caller| caller.pc >= KERNEL_MAP && (caller.pc, caller.sp) != (self.pc, self.sp))
+        Some(caller).filter(|caller| (caller.pc, caller.sp) != (self.pc, self.sp))
     }
 }
 
@@ -205,7 +206,7 @@ impl Program {
         cpu: &Cpu,
         memory: &impl Memory,
         frames: usize,
-    ) -> Option<Vec<VirtAddr>> {
+    ) -> Option<Stack> {
         self.linux.as_ref().filter(|linux| !linux.orc.is_empty())?;
         let innermost = Frame {
             pc: cpu.pc(),
@@ -217,9 +218,18 @@ impl Program {
         let caller = |frame: &Frame| {
             let inside = if frame.is_interrupted { frame.pc } else { frame.pc.back(1) };
             let mut programs = [self, self.kernel()].into_iter().chain(modules.iter().copied());
-            let row = programs.find(|program| program.is_text(inside))?.linux.as_ref()?.orc.row(inside)?;
-            frame.caller(row, |addr| paging::read_int(cpu, memory, VirtAddr(addr), 8))
+            let row =
+                programs.find(|program| program.is_text(inside)).and_then(|it| it.linux.as_ref()?.orc.row(inside));
+            let row = row.ok_or(End::Cut)?;
+            match frame.caller(row, |addr| paging::read_int(cpu, memory, VirtAddr(addr), 8)) {
+                Some(caller) if caller.pc >= KERNEL_MAP => Ok(caller),
+                // User mode, or the empty registers that a kernel thread starts with.
+                Some(caller) if caller.is_interrupted && caller.pc.0.leading_zeros() > 0 => Err(End::Outermost),
+                None if row.link == Link::End => Err(End::Outermost),
+                _ => Err(End::Cut),
+            }
         };
-        Some(std::iter::successors(Some(innermost), caller).map(|frame| frame.pc).take(frames).collect())
+        let shown = |frame: &Frame| StackFrame { addr: frame.pc, is_return_address: !frame.is_interrupted };
+        Some(Stack::walk(innermost, shown, caller, frames))
     }
 }

@@ -60,7 +60,7 @@ struct Level {
 }
 
 /// Why a walk has ended.
-enum End {
+pub(super) enum End {
     Outermost,
     Cut,
 }
@@ -81,12 +81,7 @@ impl Program {
 
     /// The same for a stack that may pass through a kernel's `modules`.
     pub fn unwind_through(&self, modules: &[&Self], cpu: &Cpu, memory: &impl Memory, frames: usize) -> Stack {
-        let Some(addrs) = self.unwind_by_orc(modules, cpu, memory, frames) else {
-            return self.unwind_moved(0, cpu, memory, frames);
-        };
-        let frames =
-            addrs.into_iter().enumerate().map(|(index, addr)| StackFrame { addr, is_return_address: index > 0 });
-        Stack { frames: frames.collect(), is_cut: false }
+        self.unwind_by_orc(modules, cpu, memory, frames).unwrap_or_else(|| self.unwind_moved(0, cpu, memory, frames))
     }
 
     /// The same by call-frame rules, for code that runs `slide` bytes from where it was linked.
@@ -117,7 +112,7 @@ impl Program {
 
 impl Stack {
     /// Follows `caller` from the `innermost` level, for at most so many `frames`.
-    fn walk<L>(
+    pub(super) fn walk<L>(
         innermost: L,
         frame: impl Fn(&L) -> StackFrame,
         caller: impl Fn(&L) -> Result<L, End>,

@@ -25,8 +25,11 @@ fn structs_in_registers_and_wide_numbers_show_whole() {
         KEEP void take(struct pair p, unsigned __int128 wide, int after) { sink = p.tag + p.count + wide + (wide >> 64) + after; }
         void run(void) { take((struct pair){ HIDE(1), HIDE(2) }, (unsigned __int128)HIDE(3) << 64 | HIDE(4), HIDE(5)); }";
     for compiler in OPTIMISING.into_iter().chain(PLAIN) {
-        let hit = "p=01000000000000000200000000000000,wide=0x30000000000000004,after=5";
-        build(compiler, &[("guest.c", source)]).expect(Probe::at("take").capture(["args"]), &[hit], &[]);
+        // Clang gives the wide number no location, and with LTO it is free to leave the convention.
+        let is_known = !(compiler.starts_with("clang") && compiler.contains("-flto"));
+        let wide = if is_known { "0x30000000000000004" } else { "<unavailable>" };
+        let hit = format!("p=01000000000000000200000000000000,wide={wide},after=5");
+        build(compiler, &[("guest.c", source)]).expect(Probe::at("take").capture(["args"]), &[&hit], &[]);
     }
 }
 
