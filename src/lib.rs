@@ -54,7 +54,7 @@ pub use addr::{PhysAddr, VirtAddr};
 pub use config::{CallbackResult, Config, CpuMode, Flow, Guest, Hit, Mechanism, Module, Probe, Ring, When};
 pub use error::{Error, Result};
 #[cfg(feature = "kvm")]
-pub use probe::live::{Event, Kind, Subscription};
+pub use probe::notify::{Event, Kind, Subscription};
 pub use recording::{
     Account, Argument, Change, Crash, End, EndReason, ImageInfo, Phase, Record, Recording, SiteHits, StackFrame, Task,
     Transition,

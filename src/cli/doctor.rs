@@ -9,7 +9,7 @@ use crate::config::Ring;
 use crate::error::Result;
 use crate::probe::flow::{self, Source};
 use crate::units;
-use crate::vm::host::{self, Behaviour, Route};
+use crate::vm::host::{self, Behaviour};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -26,10 +26,6 @@ impl Args {
     }
 }
 
-fn emulates_ring_0(kernel: &Behaviour) -> bool {
-    kernel.route == Route::EmulationFailure
-}
-
 fn print_json(found: &Result<[Behaviour; 2]>, out: &mut dyn Write) -> Result<()> {
     let findings = match found {
         Ok([kernel, user]) => json!({
@@ -38,7 +34,7 @@ fn print_json(found: &Result<[Behaviour; 2]>, out: &mut dyn Write) -> Result<()>
             "route_ring3": user.route.to_string(),
             "hardware_breakpoints": kernel.has_hardware_breakpoints,
             "hardware_breakpoints_ring3": user.has_hardware_breakpoints,
-            "emulates_ring0": emulates_ring_0(kernel),
+            "emulates_ring0": kernel.emulates_guest(),
             "flow_sources": flow::sources().map(|source| source_json(&*source)),
         }),
         Err(error) => json!({ "kvm": false, "problem": error.to_string() }),
@@ -79,7 +75,7 @@ fn print_text(found: &Result<[Behaviour; 2]>, out: &mut dyn Write) -> Result<()>
     }
     writeln!(out, "\nThis host can run and trace guests.")?;
     writeln!(out, "The hardware source of branch traces is untested on hardware; `source = \"software\"` avoids it.")?;
-    if emulates_ring_0(&rings[0]) {
+    if rings[0].emulates_guest() {
         writeln!(
             out,
             "It emulates ring 0, slowly, and without vector arithmetic or 32-bit paging. Build guests\n\

@@ -3,20 +3,21 @@
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use super::plan::{self, Part, Planner, Point, Role};
+use super::plan::{LoadedObject, Planner, Point, Role, mechanism};
 use crate::config::{Mechanism, Probe, When};
-use crate::recording::{ModuleId, PlaceId, ProbeId, ProbeInfo, Recorder, SiteId};
+use crate::recording::{ModuleId, PlaceId, ProbeId, ProbeInfo, SiteId};
 use crate::sync::lock;
 
 pub(crate) struct LiveModule {
     pub name: String,
     pub id: ModuleId,
-    /// Its place in the engine's list.
+    /// How many modules were added before it.
     pub index: usize,
+    /// A bit for each vCPU on which its probes record.
     pub vcpus: u64,
     pub max_hits: Option<u64>,
     /// How many more records `max_hits` allows. Nothing else is ordered by it.
-    pub allowance: AtomicU64,
+    pub records_left: AtomicU64,
     /// Changed under a hold.
     pub is_enabled: AtomicBool,
 }
@@ -36,12 +37,12 @@ impl LiveModule {
     }
 
     pub fn is_exhausted(&self) -> bool {
-        self.max_hits.is_some() && self.allowance.load(Relaxed) == 0
+        self.max_hits.is_some() && self.records_left.load(Relaxed) == 0
     }
 
-    /// Takes one record from the allowance, which vCPUs may race for.
+    /// Takes one of the records that are left, which vCPUs may race for.
     pub fn claim_record(&self) -> bool {
-        self.max_hits.is_none() || self.allowance.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok()
+        self.max_hits.is_none() || self.records_left.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok()
     }
 }
 
@@ -51,64 +52,67 @@ pub(crate) struct LiveProbe {
     pub module: Arc<LiveModule>,
     pub spec: Probe,
     pub pairs_calls: bool,
-    /// The module or program that it lies in.
-    pub part: Option<Arc<Part>>,
+    /// The kernel module or program that it lies in.
+    pub object: Option<Arc<LoadedObject>>,
     pub planner: Mutex<Planner>,
-    pub recorder: Arc<Recorder>,
     /// What the recording says of it, and how many of its hooks are jumps and traps.
     pub description: Mutex<(ProbeInfo, [usize; 2])>,
 }
 
 impl LiveProbe {
-    /// Changes the counts of jumps and traps, and the mechanism in the recording if that follows.
-    pub fn recount(&self, change: impl FnOnce(&mut [usize; 2])) {
+    /// Changes the counts of jumps and traps. If that changes its mechanism, `describe` gets the new description.
+    pub fn recount(&self, change: impl FnOnce(&mut [usize; 2]), describe: impl FnOnce(ProbeId, ProbeInfo)) {
         let (info, counts) = &mut *lock(&self.description);
         change(counts);
-        let mechanism = plan::mechanism(counts[0], counts[1]);
+        let mechanism = mechanism::name(counts[0], counts[1]);
         if self.spec.mechanism != Mechanism::Hardware && info.mechanism != mechanism {
             info.mechanism = mechanism.into();
-            self.recorder.describe_probe(self.id, info.clone());
+            describe(self.id, info.clone());
         }
     }
 
-    pub fn user_program(&self) -> Option<&Arc<Part>> {
-        self.part.as_ref().filter(|part| part.program.is_user)
+    pub fn user_program(&self) -> Option<&Arc<LoadedObject>> {
+        self.object.as_ref().filter(|object| object.program.is_user)
     }
 }
 
-/// One probe's stop at one instruction.
+/// One probe's stop at one instruction. It equals only itself.
 pub(crate) struct Hook {
     pub probe: Arc<LiveProbe>,
     pub point: Point,
     pub place: Option<PlaceId>,
-    /// Where hits before the instruction are counted, and where those after it or at its function's return are.
-    pub first: Option<SiteId>,
-    pub second: Option<SiteId>,
+    /// Where hits before the instruction are counted.
+    pub before: Option<SiteId>,
+    /// Where those after it are. For an entry, those at the return or, under `blocks`, at a loop back to it.
+    pub after: Option<SiteId>,
     /// The image does not hold this instruction, so the site counts as armed only once its page has run.
     pub awaits_its_code: bool,
-    /// A `once` site or a trigger that has fired. Of several vCPUs, exactly one sees it change.
-    pub spent: AtomicBool,
+    /// Set when a `once` site fires. Of several vCPUs, exactly one sees it change.
+    pub is_spent: AtomicBool,
     /// Its span has had its traps since before the guest started. This and the next change under a hold.
-    pub is_early: AtomicBool,
+    pub is_armed_from_start: AtomicBool,
+    /// It was planned as a jump, and cannot be one after all.
     pub has_fallen_back: AtomicBool,
 }
 
+impl PartialEq for Hook {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self, other)
+    }
+}
+
 impl Hook {
-    pub fn mark_armed(&self) {
-        self.first.iter().chain(&self.second).for_each(|site| self.probe.recorder.site_armed(*site));
+    pub fn sites(&self) -> impl Iterator<Item = SiteId> {
+        self.before.into_iter().chain(self.after)
     }
 
     /// Whether it has work to do once its instruction has completed.
     pub fn waits_for_completion(&self) -> bool {
-        matches!((&self.point.role, self.second), (Role::Exit(..), _) | (Role::Instruction | Role::Copy, Some(_)))
+        matches!((&self.point.role, self.after), (Role::Exit(..), _) | (Role::Instruction | Role::Copy, Some(_)))
     }
 
-    /// The hook was planned as a jump, and cannot be one after all.
-    pub fn fall_back_to_trap(&self) {
-        self.is_early.store(false, Relaxed);
-        if !self.has_fallen_back.swap(true, Relaxed) {
-            self.probe.recount(|[jumps, traps]| (*jumps, *traps) = (*jumps - 1, *traps + 1));
-        }
+    pub fn is_trigger(&self) -> bool {
+        matches!(self.point.role, Role::Trigger)
     }
 
     pub fn when(&self) -> When {

@@ -1,24 +1,33 @@
-//! Probes, from their description to their records. Each part here uses only those before it:
+//! Probes, from their description to their records. docs/architecture.md has a table of the parts.
 //!
-//! 1. `plan` matches them to the guest's code, and `starter` writes a first probe file by it.
-//! 2. `hook` is a planned stop as the vCPUs share it.
-//! 3. `sites` has the hooks by address, and their patches in guest memory.
-//! 4. `live` has the engine, which arms hooks and fires them. `jump`, `os` and `flow` are parts of it, and use it in turn.
-//! 5. `trap` is each vCPU's loop, which drives all that.
+//! Only `plan` and `starter` are of use without KVM.
 
 #[cfg(feature = "kvm")]
+mod arm;
+#[cfg(feature = "kvm")]
+mod events;
+#[cfg(test)]
+#[cfg(feature = "kvm")]
+mod fixture;
+#[cfg(feature = "kvm")]
 pub(crate) mod flow;
+#[cfg(feature = "kvm")]
+mod hit;
 #[cfg(feature = "kvm")]
 pub(crate) mod hook;
 #[cfg(feature = "kvm")]
 mod jump;
 #[cfg(feature = "kvm")]
-pub(crate) mod live;
+pub(crate) mod notify;
 #[cfg(feature = "kvm")]
-pub(crate) mod os;
+mod os;
+#[cfg(feature = "kvm")]
+mod patch;
+#[cfg(feature = "kvm")]
+mod places;
 pub(crate) mod plan;
 #[cfg(feature = "kvm")]
-mod sites;
+pub(crate) mod session;
 pub(crate) mod starter;
 #[cfg(feature = "kvm")]
-pub(crate) mod trap;
+mod step;

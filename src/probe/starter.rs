@@ -105,10 +105,10 @@ fn choose<'p>(guest: &Guest, program: &'p Arc<Program>) -> Vec<&'p Symbol> {
     functions.sort_by_cached_key(|symbol| (program.short_source(symbol.addr).is_none(), Reverse(symbol.size)));
     let mut names = std::collections::BTreeSet::new();
     functions.retain(|symbol| names.insert(&symbol.name));
-    let terrain = Arc::new(plan::Terrain::new(&Config::new(guest.clone()), program));
+    let analysis = Arc::new(plan::JumpAnalysis::new(&Config::new(guest.clone()), program));
     let can_trace = |symbol: &&Symbol| {
         let probe = Probe::at(&symbol.name).when(When::Call).capture(["args"]);
-        plan::plan_module(&Module::new(DEFAULT_MODULE).probe(probe), &terrain, guest).is_ok()
+        plan::plan_module(&Module::new(DEFAULT_MODULE).probe(probe), &analysis, guest).is_ok()
     };
     let mut chosen = Vec::from_iter(functions.into_iter().take(TRIED).filter(can_trace).take(PROBED));
     chosen.sort_by_key(|symbol| symbol.addr);

@@ -10,7 +10,7 @@ use crate::config::{Config, Ring};
 use crate::error::{Result, bail};
 use crate::files;
 use crate::image::Protocol;
-use crate::probe::live::{Engine, Method};
+use crate::probe::session::{Session, TrapStrategy};
 use crate::probe::{flow, plan};
 use crate::recording::{Header, ImageInfo, Recorder};
 use crate::symbols::Program;
@@ -26,11 +26,19 @@ pub struct TracerBuilder<'a> {
     pub(crate) hurry: Arc<Hurry>,
 }
 
-impl<'a> TracerBuilder<'a> {
-    pub(super) fn new(config: &'a Config) -> Self {
-        Self { config, output: None, serial: None, hurry: Arc::default() }
+impl Tracer {
+    /// A tracer whose recording is a temporary file and whose guest prints to standard output.
+    pub fn new(config: &Config) -> Result<Self> {
+        Self::builder(config).build()
     }
 
+    /// As [`new`](Self::new), with a choice of where the output goes.
+    pub fn builder(config: &Config) -> TracerBuilder<'_> {
+        TracerBuilder { config, output: None, serial: None, hurry: Arc::default() }
+    }
+}
+
+impl TracerBuilder<'_> {
     /// Records to this file.
     pub fn output(self, path: impl Into<PathBuf>) -> Self {
         Self { output: Some(path.into()), ..self }
@@ -45,23 +53,21 @@ impl<'a> TracerBuilder<'a> {
     pub fn build(self) -> Result<Tracer> {
         let (config, guest) = (self.config, &self.config.guest);
         let program = Arc::new(Program::load(guest)?);
-        if program.image.protocol == Protocol::Linux
-            && host::behaviour(Ring::Kernel)?.route == host::Route::EmulationFailure
-        {
+        if program.image.protocol == Protocol::Linux && host::behaviour(Ring::Kernel)?.emulates_guest() {
             bail!(
                 "this host's KVM emulates ring 0, and cannot run Linux; use a host with VT-x or AMD-V, or put `scripts/rigs/on-kvm-amd` before this command"
             );
         }
-        let terrain = Arc::new(plan::Terrain::new(config, &program));
-        let plans = plan::plan(config, &terrain)?;
+        let analysis = Arc::new(plan::JumpAnalysis::new(config, &program));
+        let plans = plan::plan(config, &analysis)?;
         let flow =
             plan::FlowPlan::new(config, &program)?.map(|plan| flow::Prepared::new(plan, &program)).transpose()?;
         for (input, output) in config.inputs().filter_map(|input| Some(input).zip(self.output.as_ref())) {
             files::keep_input(input, output)?;
         }
-        let method = Method::choose(guest, &program, host::behaviour(guest.ring)?);
-        plan::DebugRegisters::new([], method.host.has_hardware_breakpoints).claim_for(&plans)?;
-        tracing::info!(protocol = ?program.image.protocol, route = method.route(), "loading {}", guest.image.display());
+        let strategy = TrapStrategy::choose(guest, &program, host::behaviour(guest.ring)?);
+        plan::DebugRegisters::new([], strategy.host.has_hardware_breakpoints).claim_for(&plans)?;
+        tracing::info!(protocol = ?program.image.protocol, route = strategy.route(), "loading {}", guest.image.display());
         let (serial, stdout): (Box<dyn Write + Send>, _) = match self.serial {
             Some(serial) => (serial, None),
             None => {
@@ -69,15 +75,16 @@ impl<'a> TracerBuilder<'a> {
                 (Box::new(stdout.clone()), Some(stdout))
             }
         };
-        let (vm, booted) = Vm::new(guest, &program.image, method.traits(terrain.ground.is_ok()), serial)?;
+        let (traits, options) = strategy.machine(analysis.guest.environment.is_ok());
+        let (vm, booted) = Vm::new(guest, &program.image, traits, options, serial)?;
         let (vm, images) = (Arc::new(vm), vec![program.image.describe()]);
 
         let (stopped, hurry) = (vm.clone(), self.hurry.clone());
         let stop = Box::new(move || {
-            stopped.crew.end(Ending::Stopped);
+            stopped.control.end(Ending::Stopped);
             hurry.start();
         });
-        let recorder = Recorder::create(self.output.as_deref(), header(config, &method, images.clone()), stop)?;
+        let recorder = Recorder::create(self.output.as_deref(), header(config, &strategy, images.clone()), stop)?;
         recorder.add_symbols(
             program.symbols().iter().map(|symbol| (symbol.name.clone(), symbol.addr, symbol.size)).collect(),
         );
@@ -85,11 +92,10 @@ impl<'a> TracerBuilder<'a> {
         // Linux needs ticks for little but flushing its console.
         let slowest = if program.image.protocol == Protocol::Linux { 20 } else { 100 };
         let (tick, sample_every) = tick_schedule(config.sample_rate, slowest);
-        let engine = Engine::new(vm, terrain, recorder, method, config.sample_rate.map(|_| sample_every));
-        engine.os.attach(&engine)?;
-        flow.map_or(Ok(()), |flow| flow.install(&engine))?;
+        let session =
+            Session::new(vm, analysis, recorder.into(), strategy, flow, config.sample_rate.map(|_| sample_every))?;
         let tracer = Tracer {
-            engine: engine.into(),
+            session: session.into(),
             booted: Some(booted).into(),
             images,
             tick,
@@ -104,8 +110,8 @@ impl<'a> TracerBuilder<'a> {
     }
 }
 
-fn header(config: &Config, method: &Method, images: Vec<ImageInfo>) -> Header {
-    let own = [("version", env!("CARGO_PKG_VERSION")), ("route", &method.route()), ("clock", "CLOCK_MONOTONIC")];
+fn header(config: &Config, strategy: &TrapStrategy, images: Vec<ImageInfo>) -> Header {
+    let own = [("version", env!("CARGO_PKG_VERSION")), ("route", &strategy.route()), ("clock", "CLOCK_MONOTONIC")];
     Header {
         probe_file: config.source.as_ref().map(|source| (source.path.display().to_string(), source.text.clone())),
         started_unix_ns: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64,
@@ -113,7 +119,7 @@ fn header(config: &Config, method: &Method, images: Vec<ImageInfo>) -> Header {
         memory: config.guest.memory,
         properties: host::describe().into_iter().chain(own.map(|(key, value)| (key.into(), value.into()))).collect(),
         images,
-        exit_cost_ns: method.host.exit_cost.as_nanos() as u64,
+        exit_cost_ns: strategy.host.exit_cost.as_nanos() as u64,
         ..Header::of_this_process()
     }
 }

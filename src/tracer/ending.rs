@@ -3,7 +3,7 @@
 use iced_x86::Instruction;
 
 use crate::addr::VirtAddr;
-use crate::probe::live::Engine;
+use crate::probe::session::Session;
 use crate::recording::{Crash, End, EndReason};
 use crate::text;
 use crate::vm::{self, Ending};
@@ -13,7 +13,7 @@ use crate::x86::{self, Cpu, MAX_INSTRUCTION, Register, paging};
 const CONTEXT: usize = 3;
 const STACK_FRAMES: usize = 16;
 
-pub(super) fn describe(engine: &Engine, ending: &Ending) -> End {
+pub(super) fn describe(session: &Session, ending: &Ending) -> End {
     let (reason, code) = match ending {
         Ending::Exit(code) => (EndReason::Exit, *code),
         Ending::PowerOff => (EndReason::PowerOff, 0),
@@ -25,12 +25,12 @@ pub(super) fn describe(engine: &Engine, ending: &Ending) -> End {
         Ending::Failed(_) => (EndReason::Error, 125),
         Ending::Crash(_) => (EndReason::Crash, 134),
     };
-    End { reason, code, crash: if let Ending::Crash(crash) = ending { Some(report(engine, crash)) } else { None } }
+    End { reason, code, crash: if let Ending::Crash(crash) = ending { Some(report(session, crash)) } else { None } }
 }
 
-fn report(engine: &Engine, crash: &vm::Crash) -> Crash {
-    let cpu = crash.cpu.as_ref().map(|cpu| engine.jumps.without_stubs(cpu).unwrap_or_else(|| cpu.clone()));
-    let (program, cpu) = (&engine.program, cpu.as_ref());
+fn report(session: &Session, crash: &vm::Crash) -> Crash {
+    let cpu = crash.cpu.as_ref().map(|cpu| session.registers(cpu));
+    let (program, cpu) = (&session.program, cpu.as_ref());
     let source = |addr| {
         let location = program.locate(addr);
         location.file.zip(location.line).map(|(file, line)| format!("{file}:{line}"))
@@ -40,7 +40,7 @@ fn report(engine: &Engine, crash: &vm::Crash) -> Crash {
             [Some(addr.to_string()), program.label(addr), source(VirtAddr(addr.0.saturating_sub((index > 0).into())))];
         Vec::from_iter(parts.into_iter().flatten()).join(" ")
     };
-    let stack = cpu.map(|cpu| stack(engine, cpu)).unwrap_or_default();
+    let stack = cpu.map(|cpu| stack(session, cpu)).unwrap_or_default();
     Crash {
         cause: if cpu.is_some() {
             crash.cause.clone()
@@ -52,18 +52,18 @@ fn report(engine: &Engine, crash: &vm::Crash) -> Crash {
         symbol: cpu.and_then(|cpu| program.label(cpu.pc())),
         location: cpu.and_then(|cpu| source(cpu.pc())),
         registers: cpu.map(registers).unwrap_or_default(),
-        disassembly: cpu.map(|cpu| disassembly(engine, cpu)).unwrap_or_default(),
+        disassembly: cpu.map(|cpu| disassembly(session, cpu)).unwrap_or_default(),
         stack: stack.into_iter().enumerate().map(frame).collect(),
         advice: crash.advice.map(String::from),
     }
 }
 
-fn stack(engine: &Engine, cpu: &Cpu) -> Vec<VirtAddr> {
-    let mut frames = engine.program.unwind(cpu, &engine.view(), STACK_FRAMES);
+fn stack(session: &Session, cpu: &Cpu) -> Vec<VirtAddr> {
+    let mut frames = session.program.unwind(cpu, &session.memory(), STACK_FRAMES);
     // Unknown code cannot be unwound, but after a wild call the return address is still on top.
-    let top = paging::read_int(cpu, &engine.view(), cpu.stack_top(), cpu.bitness().word()).map(VirtAddr);
-    let is_wild = frames.len() == 1 && engine.program.containing(cpu.pc()).is_none();
-    frames.extend(top.filter(|addr| is_wild && engine.program.containing(*addr).is_some()));
+    let top = paging::read_int(cpu, &session.memory(), cpu.stack_top(), cpu.bitness().word()).map(VirtAddr);
+    let is_wild = frames.len() == 1 && session.program.containing(cpu.pc()).is_none();
+    frames.extend(top.filter(|addr| is_wild && session.program.containing(*addr).is_some()));
     frames
 }
 
@@ -72,11 +72,11 @@ fn registers(cpu: &Cpu) -> Vec<(String, u64)> {
     names.split(' ').filter_map(|name| Some((name.into(), Register::named(name)?.read(cpu)?))).collect()
 }
 
-fn disassembly(engine: &Engine, cpu: &Cpu) -> Vec<String> {
+fn disassembly(session: &Session, cpu: &Cpu) -> Vec<String> {
     const MAX_LEAD_IN: u64 = 1 << 16;
-    let (pc, view) = (cpu.pc(), engine.view());
+    let (pc, view) = (cpu.pc(), session.memory());
     // Code decodes only forwards, so what comes before is found from the start of the function.
-    let function = engine.program.containing(pc).map(|symbol| symbol.addr).filter(|start| pc - *start < MAX_LEAD_IN);
+    let function = session.program.containing(pc).map(|symbol| symbol.addr).filter(|start| pc - *start < MAX_LEAD_IN);
     let listing = |start: VirtAddr| {
         let mut code = vec![0; (pc - start) as usize + (CONTEXT + 1) * MAX_INSTRUCTION];
         let readable = paging::read_some(cpu, &view, start, &mut code);

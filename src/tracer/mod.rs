@@ -12,21 +12,21 @@ use std::time::Duration;
 pub use self::builder::TracerBuilder;
 pub use self::module::ModuleHandle;
 pub(crate) use self::relay::{Hurry, Relay};
-use crate::config::{Config, Guest};
+use crate::config::Guest;
 use crate::error::{Error, Result};
 use crate::image::Protocol;
-use crate::probe::live::{Engine, Event, Kind, Subscription};
-use crate::probe::trap::Runner;
+use crate::probe::notify::{Event, Kind, Subscription};
+use crate::probe::session::{Session, run_vcpu};
 use crate::recording::{ImageInfo, Record, Recording};
 use crate::sync::lock;
-use crate::vm::{Booted, Ending};
+use crate::vm::{self, Booted, Ending};
 
 /// A loaded guest, ready to [`run`](Self::run).
 ///
 /// Other threads may use the tracer and its [`ModuleHandle`]s while the guest runs. Its vCPU threads are interrupted
 /// with the signal `SIGRTMIN`, which the program must leave to it.
 pub struct Tracer {
-    engine: Arc<Engine>,
+    session: Arc<Session>,
     booted: Mutex<Option<Booted>>,
     images: Vec<ImageInfo>,
     tick: Duration,
@@ -37,16 +37,6 @@ pub struct Tracer {
 }
 
 impl Tracer {
-    /// A tracer whose recording is a temporary file and whose guest prints to standard output.
-    pub fn new(config: &Config) -> Result<Self> {
-        Self::builder(config).build()
-    }
-
-    /// As [`new`](Self::new), with a choice of where the output goes.
-    pub fn builder(config: &Config) -> TracerBuilder<'_> {
-        TracerBuilder::new(config)
-    }
-
     /// Calls `callback` for each matching event, on the thread of the vCPU that caused it.
     ///
     /// Its second argument starts as `T::default()` and lasts from an `enter` to its `return`, or a `before` to its `after`.
@@ -55,43 +45,43 @@ impl Tracer {
         subscription: Subscription,
         callback: impl Fn(&Event<'_>, &mut T) + Send + Sync + 'static,
     ) {
-        self.engine.subscribers.add(subscription, callback);
+        self.session.images.subscribers.add(subscription, callback);
     }
 
     /// Calls `callback` with every record, in order and in batches, on a thread that no vCPU runs on.
     ///
     /// A slow callback slows the guest. It may [`stop`](Self::stop) the run, but must not otherwise use the tracer.
     pub fn subscribe_buffered(&mut self, callback: impl FnMut(&[Record]) + Send + 'static) {
-        self.engine.recorder.subscribe(Box::new(callback));
+        self.session.recorder.subscribe(Box::new(callback));
     }
 
     /// The operations that events of `kind` can have: for probes, the functions that are probed.
     pub fn operations(&self, kind: Kind) -> Vec<String> {
-        self.engine.operations(kind)
+        self.session.operations(kind)
     }
 
     /// Starts or stops the branch trace of one vCPU, or with `None` of all that have one.
     ///
-    /// Any thread may call it at any time. It is an error if the [`Config`] has no `flow`, or none for that vCPU.
+    /// Any thread may call it at any time. It is an error if the [`Config`](crate::Config) has no `flow`, or none for that vCPU.
     pub fn switch_flow(&self, vcpu: Option<u32>, is_on: bool) -> Result<()> {
-        self.engine.switch_flow(vcpu, is_on)
+        self.session.switch_flow(vcpu, is_on)
     }
 
     /// Adds a marker record with this text.
     pub fn marker(&self, text: &str) {
-        self.engine.add_marker(text);
+        self.session.add_marker(text);
     }
 
     /// Sends `input` to the guest's serial port, waiting while its FIFO is full. False if the run ended first.
     pub fn send_serial(&self, mut input: &[u8]) -> bool {
         const BRIEF: Duration = Duration::from_millis(1);
         const LONGEST: Duration = Duration::from_millis(200);
-        let (vm, mut pause) = (&self.engine.vm, BRIEF);
+        let (vm, mut pause) = (&self.session.vm, BRIEF);
         loop {
-            let is_ready = self.engine.program.image.protocol != Protocol::Linux || vm.devices.serial.is_open();
-            let taken = if is_ready { vm.devices.serial.receive(input) } else { 0 };
+            let is_ready = self.session.program.image.protocol != Protocol::Linux || vm.serial.is_open();
+            let taken = if is_ready { vm.serial.receive(input) } else { 0 };
             input = &input[taken..];
-            if input.is_empty() || vm.crew.has_ended() {
+            if input.is_empty() || vm.pause.has_ended() {
                 return input.is_empty();
             }
             // Waking often would slow a guest that shares its CPU with this thread.
@@ -102,32 +92,31 @@ impl Tracer {
 
     /// The recording so far.
     pub fn snapshot(&self) -> Result<Recording> {
-        self.engine.collect_logs();
-        self.engine.recorder.snapshot()
+        self.session.collect_logs();
+        self.session.recorder.snapshot()
     }
 
     /// Runs the guest to its end, and returns the finished recording. A crash of the guest is not an error.
     pub fn run(&self) -> Result<Recording> {
-        let engine = &*self.engine;
+        let session = &*self.session;
         let booted =
             lock(&self.booted).take().ok_or_else(|| Error::new("a tracer runs its guest once; build another"))?;
-        self.images.iter().for_each(|image| engine.announce_load(image));
-        engine.recorder.start_clock();
-        engine.jumps.start();
+        self.images.iter().for_each(|image| session.images.loaded(0, image));
+        session.recorder.start_clock();
+        session.arming.start();
         self.guest.timeout.inspect(|timeout| self.hurry.start_after(*timeout));
-        let ending = engine.vm.run(booted, self.tick, self.guest.timeout, |vcpu| Runner::new(engine, vcpu).run());
-        engine.vm.devices.serial.flush();
-        engine.abandon_calls();
-        engine.unload_generated_code();
-        self.images.iter().for_each(|image| engine.announce_unload(image));
-        let unclaimed = engine.vm.devices.unclaimed();
+        let ending = vm::run(&session.vm, booted, self.tick, self.guest.timeout, |vcpu| run_vcpu(session, vcpu));
+        session.vm.serial.flush();
+        session.finish();
+        self.images.iter().for_each(|image| session.images.unloaded(0, image));
+        let unanswered = session.vm.bus.unanswered();
         // Linux looks for many a device that it can do without.
-        if !unclaimed.is_empty() && engine.program.image.protocol != Protocol::Linux {
-            engine
+        if !unanswered.is_empty() && session.program.image.protocol != Protocol::Linux {
+            session
                 .recorder
-                .note(format!("the guest touched {}, where this machine has no device", unclaimed.join(", ")));
+                .note(format!("the guest touched {}, where this machine has no device", unanswered.join(", ")));
         }
-        let recording = engine.recorder.finish(ending::describe(engine, &ending));
+        let recording = session.recorder.finish(ending::describe(session, &ending)).inspect(|it| session.log_hits(it));
         if let Some(Err(error)) = self.stdout.as_ref().map(Relay::finish) {
             tracing::warn!("{error}");
         }

@@ -7,8 +7,8 @@ use super::Tracer;
 use crate::config::Module;
 use crate::error::{Result, bail};
 use crate::probe::hook::LiveModule;
-use crate::probe::live::Engine;
 use crate::probe::plan::{self, ModulePlan};
+use crate::probe::session::Session;
 use crate::recording::Recording;
 
 impl Tracer {
@@ -25,29 +25,26 @@ impl Tracer {
         if installed.is_err() {
             modules.iter().filter_map(|module| self.module(&module.name)).for_each(|module| _ = module.disable());
         }
-        self.engine.vm.crew.set_paused(was_paused);
+        self.session.vm.pause.set_paused(was_paused);
         installed
     }
 
     /// Finds every mistake that can be found without touching the guest.
     fn plan(&self, modules: &[Module]) -> Result<Vec<ModulePlan>> {
-        let mut names = BTreeSet::from_iter(self.engine.modules().iter().map(|module| module.name.clone()));
+        let mut names = BTreeSet::from_iter(self.session.arming.modules().iter().map(|module| module.name.clone()));
         if let Some(taken) = modules.iter().find(|module| !names.insert(module.name.clone())) {
             bail!("there is a module called `{}` already; choose another name", taken.name);
-        } else if self.engine.flow.get().is_none() {
+        } else if self.session.flow.is_none() {
             plan::FlowPlan::refuse_switches(modules)?;
         }
-        let plans = modules.iter().map(|module| plan::plan_module(module, &self.engine.terrain, &self.guest));
+        let plans = modules.iter().map(|module| plan::plan_module(module, &self.session.analysis, &self.guest));
         let plans = plans.collect::<Result<Vec<_>>>()?;
-        self.engine.debug_registers().claim_for(&plans).map(|()| plans)
+        self.session.arming.debug_registers().claim_for(&plans).map(|()| plans)
     }
 
     pub(super) fn install(&self, plan: ModulePlan) -> Result<ModuleHandle> {
-        if plan.probes.iter().any(|probe| probe.planner.program.is_user) {
-            self.engine.os.watch_user_space(&self.engine)?;
-        }
         let starts_enabled = plan.spec.enabled;
-        let handle = ModuleHandle::new(&self.engine, self.engine.add_module(plan));
+        let handle = ModuleHandle::new(&self.session, self.session.add_module(plan)?);
         if starts_enabled {
             handle.enable()?;
         }
@@ -56,25 +53,25 @@ impl Tracer {
 
     /// The module of that name. A probe file's `[trace]` is called `trace`.
     pub fn module(&self, name: &str) -> Option<ModuleHandle> {
-        self.engine.module(name).map(|module| ModuleHandle::new(&self.engine, module))
+        self.modules().into_iter().find(|module| module.name() == name)
     }
 
     /// Every module, in the order in which they were added.
     pub fn modules(&self) -> Vec<ModuleHandle> {
-        self.engine.modules().into_iter().map(|module| ModuleHandle::new(&self.engine, module)).collect()
+        self.session.arming.modules().into_iter().map(|module| ModuleHandle::new(&self.session, module)).collect()
     }
 }
 
 /// A module of a [`Tracer`]. Any thread may use it at any time, a probe's callback included.
 #[derive(Clone)]
 pub struct ModuleHandle {
-    engine: Arc<Engine>,
+    session: Arc<Session>,
     module: Arc<LiveModule>,
 }
 
 impl ModuleHandle {
-    fn new(engine: &Arc<Engine>, module: Arc<LiveModule>) -> Self {
-        Self { engine: engine.clone(), module }
+    fn new(session: &Arc<Session>, module: Arc<LiveModule>) -> Self {
+        Self { session: session.clone(), module }
     }
 
     /// The module's name.
@@ -89,23 +86,23 @@ impl ModuleHandle {
 
     /// Arms all its sites, or none if that fails. `max_hits` counts afresh.
     pub fn enable(&self) -> Result<()> {
-        self.engine.enable(&self.module)
+        self.session.arming.enable(&self.session.vm.pause.hold(), &self.module)
     }
 
     /// Disarms its sites. Its open calls are marked with [`tracing_stopped`](crate::Record::tracing_stopped).
     pub fn disable(&self) -> Result<()> {
-        self.engine.disable(&self.module, || true)
+        self.session.disable(&self.module, || true)
     }
 
     /// Discards its records so far. They count as evicted.
     pub fn clear(&self) {
-        self.engine.collect_logs();
-        self.engine.recorder.clear(self.module.id);
+        self.session.collect_logs();
+        self.session.recorder.clear(self.module.id);
     }
 
     /// Its records so far, as a recording of their own.
     pub fn snapshot(&self) -> Result<Recording> {
-        self.engine.collect_logs();
-        self.engine.recorder.snapshot()?.of_module(self.name())
+        self.session.collect_logs();
+        self.session.recorder.snapshot()?.of_module(self.name())
     }
 }

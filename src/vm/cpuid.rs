@@ -3,7 +3,7 @@
 use kvm_bindings::{CpuId, KVM_CPUID_FLAG_SIGNIFCANT_INDEX, KVM_MAX_CPUID_ENTRIES, kvm_cpuid_entry2};
 use kvm_ioctls::{Cap, VcpuFd};
 
-use super::host;
+use super::kvm;
 use crate::error::{Context, Result};
 
 const TOPOLOGY_LEAVES: [u32; 2] = [0xb, 0x1f];
@@ -28,7 +28,7 @@ pub(super) struct Features {
 
 impl Features {
     pub fn of_host() -> Result<Self> {
-        let kvm = host::open()?;
+        let kvm = kvm::open()?;
         let supported = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).context("KVM_GET_SUPPORTED_CPUID failed")?;
         Ok(Self::new(supported.as_slice().into(), kvm.check_extension(Cap::TscDeadlineTimer)))
     }

@@ -4,13 +4,10 @@ use std::fmt;
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
-use kvm_bindings::{KVM_CAP_SET_GUEST_DEBUG2, KVM_GUESTDBG_BLOCKIRQ};
-use kvm_ioctls::{Cap, Kvm};
-
-use super::{Exit, Layout, Traits, Vcpu, Vm};
+use super::{Event, GuestTraits, Layout, Options, TrapInstruction, Vcpu, Vm};
 use crate::addr::{PhysAddr, VirtAddr};
 use crate::config::{Guest, Ring};
-use crate::error::{Error, Result, bail};
+use crate::error::{Result, bail};
 use crate::image::{Image, Protocol, Segment};
 use crate::x86::tables;
 
@@ -42,20 +39,16 @@ pub(crate) struct Behaviour {
     pub exit_cost: Duration,
 }
 
-pub(super) fn open() -> Result<Kvm> {
-    let kvm = Kvm::new().map_err(|error| {
-        let fix = match error.errno() {
-            libc::EMFILE | libc::ENFILE => "allow more open files (ulimit -n)",
-            libc::EACCES | libc::EPERM => "join the kvm group (sudo usermod -aG kvm $USER) and log in again",
-            _ => "turn on virtualization in the firmware, or nested virtualization for a cloud machine, and load kvm_intel or kvm_amd",
-        };
-        Error::new(format!("cannot open /dev/kvm: {error}. To fix it, {fix}; or run inside scripts/rigs/on-kvm-amd, which needs no KVM"))
-    })?;
-    let debug_features = kvm.check_extension_raw(KVM_CAP_SET_GUEST_DEBUG2.into()) as u32;
-    if !kvm.check_extension(Cap::SyncRegs) || debug_features & KVM_GUESTDBG_BLOCKIRQ == 0 {
-        bail!("this host's KVM is too old to hold back interrupts during a step; use Linux 5.15 or later");
+impl Behaviour {
+    /// Whether KVM runs the guest in its instruction emulator, as PVM does in ring 0.
+    pub fn emulates_guest(&self) -> bool {
+        self.route == Route::EmulationFailure
     }
-    Ok(kvm)
+
+    /// The trap that reaches the VMM from a guest that `has_own_idt`, or from one that has not.
+    pub fn trap_instruction(&self, has_own_idt: bool) -> TrapInstruction {
+        if has_own_idt && self.route != Route::DebugExit { TrapInstruction::Out } else { TrapInstruction::Int3 }
+    }
 }
 
 /// Tests the host, once per process and ring.
@@ -86,17 +79,18 @@ fn test(ring: Ring) -> Result<Behaviour> {
         setup_header: Vec::new(),
     };
     let guest = Guest { memory: 2 << 20, ring, ..Guest::default() };
-    let vm = Vm::without_vcpus(&guest, Layout::new(&guest, &image, Traits::default()), Box::new(std::io::sink()))?;
+    let layout = Layout::new(&guest, &image, GuestTraits::default());
+    let vm = Vm::without_vcpus(&guest, layout, Options::default(), Box::new(std::io::sink()))?;
     let mut vcpu = Vcpu::new(&vm, vm.boot(&guest, &image)?.0.remove(0), 0)?;
     let run_from = |vcpu: &mut Vcpu<'_>, rip: u64| {
         let started = Instant::now();
         vcpu.cpu.rip = rip;
-        vcpu.run(None, |_| Ok(())).map(|exit| (exit, started.elapsed()))
+        vcpu.run_raw(false).map(|event| (event, started.elapsed()))
     };
-    let route = match vcpu.run(None, |_| Ok(()))? {
-        Exit::Breakpoint => Route::DebugExit,
-        Exit::CannotEmulate => Route::EmulationFailure,
-        Exit::Exception { vector: tables::BREAKPOINT, .. } => Route::Gate,
+    let route = match vcpu.run_raw(false)? {
+        Event::Breakpoint => Route::DebugExit,
+        Event::Blocked(blocked) if blocked.is_emulation_failure => Route::EmulationFailure,
+        Event::Exception { vector: tables::BREAKPOINT, .. } => Route::Gate,
         other => bail!("this host's KVM answers int3 with {other:?}, so guestflow cannot trace on it"),
     };
     let mut costs = [Duration::ZERO; 7];
@@ -106,7 +100,7 @@ fn test(ring: Ring) -> Result<Behaviour> {
     costs.sort();
     vcpu.set_breakpoints([VirtAddr(BREAKPOINT)])?;
     let has_hardware_breakpoints =
-        matches!(run_from(&mut vcpu, START + 1)?.0, Exit::Debug { .. }) && vcpu.cpu.rip == BREAKPOINT;
+        matches!(run_from(&mut vcpu, START + 1)?.0, Event::Debug { .. }) && vcpu.cpu.rip == BREAKPOINT;
     let behaviour = Behaviour { route, has_hardware_breakpoints, exit_cost: costs[costs.len() / 2] };
     tracing::debug!(?ring, ?behaviour, "tested the host");
     Ok(behaviour)

@@ -1,10 +1,12 @@
-//! Guest RAM.
+//! Guest RAM, and the protection of its pages.
 //!
 //! It is mapped twice: once for the VMM and once for KVM. Taking rights away from KVM's mapping stops the guest before it
 //! touches a page, whatever the instruction, while the VMM's own view stays open.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::ops::Range;
+use std::sync::Mutex;
 
 use kvm_bindings::kvm_userspace_memory_region;
 use kvm_ioctls::VmFd;
@@ -12,14 +14,23 @@ use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestR
 
 use crate::addr::{PAGE_SIZE, PhysAddr};
 use crate::error::{Context, Error, Result};
+use crate::sync::lock;
 use crate::x86::Memory;
 
-/// What the guest may do with a page without an exit.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+const MAPPING_FAILED: &str = "cannot map the guest's memory";
+
+/// What the guest may do with a page without an exit, the least first.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Access {
     None,
     Read,
     All,
+}
+
+/// Why access to a page of the guest's is restricted. The page gets the least that any of its reasons allows.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Reason {
+    ProbedCode,
 }
 
 pub(crate) struct Ram {
@@ -27,8 +38,9 @@ pub(crate) struct Ram {
     aliases: Vec<Alias>,
     /// Where the region at address 0 is mapped, and its size.
     low: (usize, u64),
-    /// What the guest can never write, in order.
-    sealed: Vec<Range<PhysAddr>>,
+    /// The VMM's own memory, which the guest can never write. In order.
+    read_only: Vec<Range<PhysAddr>>,
+    restrictions: Mutex<BTreeMap<PhysAddr, BTreeMap<Reason, Access>>>,
 }
 
 /// KVM's mapping of one region.
@@ -57,38 +69,42 @@ impl Drop for Alias {
 }
 
 impl Ram {
-    pub(super) fn new(vm: &VmFd, ranges: &[Range<PhysAddr>], sealed: Vec<Range<PhysAddr>>) -> Result<Self> {
-        const ATTEMPT: &str = "cannot map the guest's memory";
+    pub fn new(ranges: &[Range<PhysAddr>], read_only: Vec<Range<PhysAddr>>) -> Result<Self> {
         let (mut regions, mut aliases) = (Vec::new(), Vec::new());
-        for (slot, range) in (0..).zip(ranges) {
-            let size = range.end - range.start;
+        for range in ranges {
+            let (size, rights) = ((range.end - range.start) as usize, libc::PROT_READ | libc::PROT_WRITE);
             let flags = libc::MAP_SHARED | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
-            let mapping =
-                MmapRegion::build(None, size as usize, libc::PROT_READ | libc::PROT_WRITE, flags).context(ATTEMPT)?;
-            let alias = Alias::of(&mapping, range.clone()).context(ATTEMPT)?;
-            let userspace_addr = alias.host_address as u64;
+            let mapping = MmapRegion::build(None, size, rights, flags).context(MAPPING_FAILED)?;
+            aliases.push(Alias::of(&mapping, range.clone()).context(MAPPING_FAILED)?);
+            let region = GuestRegionMmap::new(mapping, GuestAddress(range.start.0));
+            regions.push(region.ok_or_else(|| Error::new(MAPPING_FAILED))?);
+        }
+        let low = regions.first().map_or((0, 0), |region| (region.as_ptr() as usize, region.size() as u64));
+        let memory = GuestMemoryMmap::from_regions(regions).context(MAPPING_FAILED)?;
+        let ram = Self { low, memory, aliases, read_only, restrictions: Mutex::default() };
+        ram.read_only.iter().try_for_each(|range| ram.protect(range, Access::Read)).context(MAPPING_FAILED)?;
+        Ok(ram)
+    }
+
+    /// Makes it the memory of `vm`.
+    pub(super) fn attach(&self, vm: &VmFd) -> Result<()> {
+        (0..).zip(&self.aliases).try_for_each(|(slot, Alias { range, host_address })| {
             let region = kvm_userspace_memory_region {
                 slot,
                 flags: 0,
                 guest_phys_addr: range.start.0,
-                memory_size: size,
-                userspace_addr,
+                memory_size: range.end - range.start,
+                userspace_addr: *host_address as u64,
             };
             // SAFETY: the alias is this large, and lasts as long as the `Vm` that every running vCPU borrows.
-            unsafe { vm.set_user_memory_region(region) }.context(ATTEMPT)?;
-            regions
-                .push(GuestRegionMmap::new(mapping, GuestAddress(range.start.0)).ok_or_else(|| Error::new(ATTEMPT))?);
-            aliases.push(alias);
-        }
-        let low = regions.first().map_or((0, 0), |region| (region.as_ptr() as usize, region.size() as u64));
-        let ram = Self { low, memory: GuestMemoryMmap::from_regions(regions).context(ATTEMPT)?, aliases, sealed };
-        ram.sealed.iter().try_for_each(|range| ram.set_access(range, Access::Read)).context(ATTEMPT)?;
-        Ok(ram)
+            unsafe { vm.set_user_memory_region(region) }.context(MAPPING_FAILED)
+        })
     }
 
     /// Whether a write to `addr` must not be made on the guest's behalf.
-    pub fn is_sealed(&self, addr: PhysAddr) -> bool {
-        self.sealed.get(self.sealed.partition_point(|range| range.end <= addr)).is_some_and(|range| range.start <= addr)
+    pub fn is_read_only(&self, addr: PhysAddr) -> bool {
+        let next = self.read_only.get(self.read_only.partition_point(|range| range.end <= addr));
+        next.is_some_and(|range| range.start <= addr)
     }
 
     pub fn contains(&self, addr: PhysAddr) -> bool {
@@ -107,14 +123,27 @@ impl Ram {
             .context(format_args!("cannot write guest memory at {addr}"))
     }
 
-    /// Sets what the guest may do with the page at `addr`. A sealed page stays read-only.
-    pub fn protect(&self, addr: PhysAddr, access: Access) -> Result<()> {
-        let access = if access == Access::All && self.is_sealed(addr) { Access::Read } else { access };
-        self.set_access(&(addr.page()..addr.page() + PAGE_SIZE), access)
+    /// Sets what `reason` lets the guest do with the page at `addr`.
+    pub fn restrict(&self, addr: PhysAddr, reason: Reason, access: Access) -> Result<()> {
+        let (page, mut restrictions) = (addr.page(), lock(&self.restrictions));
+        let reasons = restrictions.entry(page).or_default();
+        reasons.insert(reason, access);
+        let least = reasons.values().copied().fold(Access::All, Access::min);
+        if least == Access::All {
+            restrictions.remove(&page);
+        }
+        let access = if self.is_read_only(page) { least.min(Access::Read) } else { least };
+        self.protect(&(page..page + PAGE_SIZE), access)
             .context("cannot protect a probed page; probe fewer pages or raise vm.max_map_count")
     }
 
-    fn set_access(&self, pages: &Range<PhysAddr>, access: Access) -> io::Result<()> {
+    /// What all reasons together let the guest do with the page at `addr`.
+    pub fn allowed(&self, addr: PhysAddr) -> Access {
+        let restrictions = lock(&self.restrictions);
+        restrictions.get(&addr.page()).into_iter().flat_map(BTreeMap::values).copied().fold(Access::All, Access::min)
+    }
+
+    fn protect(&self, pages: &Range<PhysAddr>, access: Access) -> io::Result<()> {
         let holds_them = |alias: &&Alias| alias.range.contains(&pages.start) && pages.end <= alias.range.end;
         let Some(alias) = self.aliases.iter().find(holds_them) else { return Ok(()) };
         let rights = match access {

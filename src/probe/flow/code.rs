@@ -5,11 +5,14 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use crate::addr::{PAGE_SIZE, PhysAddr, VirtAddr};
-use crate::probe::live::Engine;
+use crate::probe::notify::Warnings;
+use crate::probe::patch::{Patches, View};
 use crate::pt::sideband::describe;
+use crate::recording::Recorder;
 use crate::recording::branches::{CodeId, Fact, SidebandEvent, SidebandRecord, Space};
-use crate::symbols::CodeRange;
+use crate::symbols::{CodeRange, Program};
 use crate::sync::lock;
+use crate::vm::Pause;
 use crate::x86::{Cpu, Memory, paging};
 
 /// Ranges this near each other have only padding between them, and share a section.
@@ -18,7 +21,17 @@ const MAX_PADDING: u64 = 15;
 const MAX_VERSIONS: u32 = 100_000;
 const MAX_REWRITTEN_BYTES: u64 = 64 << 20;
 
+/// What a branch trace reads, patches and writes to.
+pub(crate) struct Target {
+    pub program: Arc<Program>,
+    pub patches: Arc<Patches>,
+    pub pause: Arc<Pause>,
+    pub recorder: Arc<Recorder>,
+    pub warnings: Arc<Warnings>,
+}
+
 pub(crate) struct Code {
+    pub(super) target: Target,
     /// In order and disjoint.
     pub(super) regions: Vec<Region>,
     /// Only a source of ids: nothing else is ordered by it.
@@ -36,16 +49,20 @@ pub(super) struct Region {
 
 impl Code {
     /// Takes the code from the guest's image, and puts it in the recording.
-    pub(super) fn new(engine: &Engine, ranges: Vec<CodeRange>) -> Self {
-        let program = &engine.program;
+    pub(super) fn new(target: Target, ranges: Vec<CodeRange>) -> Self {
+        let program = &target.program.clone();
         let bytes = |addrs: Range<VirtAddr>| program.code(addrs.start).iter().take((addrs.end - addrs.start) as usize);
         let region = |range: CodeRange| Region {
             phys: program.physical(range.addrs.start).unwrap_or(PhysAddr(range.addrs.start.0)),
             bytes: Mutex::new(bytes(range.addrs.clone()).copied().collect()),
             range,
         };
-        let code =
-            Self { regions: ranges.into_iter().map(region).collect(), sections: 0.into(), rewritten_bytes: 0.into() };
+        let code = Self {
+            target,
+            regions: ranges.into_iter().map(region).collect(),
+            sections: 0.into(),
+            rewritten_bytes: 0.into(),
+        };
         let share_a_section = |before: &Region, after: &Region| {
             let (end, start) = (before.range.addrs.end, after.range.addrs.start);
             let starts_function = |addr| program.containing(VirtAddr(addr)).is_some_and(|symbol| symbol.addr.0 == addr);
@@ -55,7 +72,7 @@ impl Code {
         };
         for group in code.regions.chunk_by(share_a_section) {
             let addrs = group[0].range.addrs.start..group[group.len() - 1].range.addrs.end;
-            code.publish(engine, addrs.start, bytes(addrs).copied().collect(), 0);
+            code.publish(addrs.start, bytes(addrs).copied().collect(), 0);
         }
         code
     }
@@ -64,38 +81,43 @@ impl Code {
         self.regions.len() as u32 + MAX_VERSIONS
     }
 
-    fn publish(&self, engine: &Engine, start: VirtAddr, bytes: Vec<u8>, time_ns: u64) {
+    fn publish(&self, start: VirtAddr, bytes: Vec<u8>, time_ns: u64) {
         let (code, size) = (CodeId(self.sections.fetch_add(1, Relaxed)), bytes.len() as u64);
         let limit = self.last_section();
         let first = start;
         // The last record maps no code at all, since what the recording has may be wrong from then on.
         let (start, size) = if code.0 == limit { (VirtAddr(0), u64::MAX) } else { (start, size) };
         if code.0 < limit {
-            describe(&engine.program, start, bytes).facts(code).for_each(|fact| engine.recorder.add_fact(fact));
+            describe(&self.target.program, start, bytes)
+                .facts(code)
+                .for_each(|fact| self.target.recorder.add_fact(fact));
         } else if code.0 > limit {
             return self.sections.store(limit + 1, Relaxed);
         } else {
-            engine.warn_once("the guest rewrote traced code too often, so the rest of its flow has no code", first);
+            self.target
+                .warnings
+                .once("the guest rewrote traced code too often, so the rest of its flow has no code", first);
         }
         let event = SidebandEvent::Map { space: Space::Shared, start, size, code, offset: 0 };
-        engine.recorder.add_fact(Fact::Sideband(SidebandRecord { time_ns, event }));
+        self.target.recorder.add_fact(Fact::Sideband(SidebandRecord { time_ns, event }));
     }
 
     /// The index of the region in which `cpu` stands. Other code at the same address is in none.
-    pub(super) fn locate(&self, engine: &Engine, cpu: &Cpu) -> Option<usize> {
+    pub(super) fn locate(&self, cpu: &Cpu) -> Option<usize> {
         let index = self.regions.partition_point(|region| region.range.addrs.end <= cpu.pc());
         let region = self.regions.get(index).filter(|region| region.range.addrs.contains(&cpu.pc()))?;
-        (paging::translate(cpu, &engine.view(), cpu.pc()) == Some(region.physical(cpu.pc()))).then_some(index)
+        (paging::translate(cpu, &View(&self.target.patches), cpu.pc()) == Some(region.physical(cpu.pc())))
+            .then_some(index)
     }
 
     /// Tells the recording that `region` has been as it is now since `time_ns`.
-    pub(super) fn update(&self, engine: &Engine, region: &Region, time_ns: u64) {
-        let bytes = region.read(engine, region.range.addrs.clone());
+    pub(super) fn update(&self, region: &Region, time_ns: u64) {
+        let bytes = region.read(&self.target.patches, region.range.addrs.clone());
         *lock(&region.bytes) = bytes.as_slice().into();
         if self.rewritten_bytes.fetch_add(bytes.len() as u64, Relaxed) > MAX_REWRITTEN_BYTES {
             self.sections.fetch_max(self.last_section(), Relaxed);
         }
-        self.publish(engine, region.range.addrs.start, bytes, time_ns);
+        self.publish(region.range.addrs.start, bytes, time_ns);
     }
 }
 
@@ -109,19 +131,19 @@ impl Region {
     }
 
     /// Whether the guest has rewritten any of `addrs`, as far as that lies in the region.
-    pub fn has_changed(&self, engine: &Engine, addrs: Range<VirtAddr>) -> bool {
+    pub fn has_changed(&self, patches: &Patches, addrs: Range<VirtAddr>) -> bool {
         let (known, addrs) = (self.bytes(), addrs.start..addrs.end.min(self.range.addrs.end));
         let offset = (addrs.start - self.range.addrs.start) as usize;
-        !engine.os.has_freed(self.phys) && !known[offset.min(known.len())..].starts_with(&self.read(engine, addrs))
+        !patches.is_freed(self.phys) && !known[offset.min(known.len())..].starts_with(&self.read(patches, addrs))
     }
 
-    fn read(&self, engine: &Engine, addrs: Range<VirtAddr>) -> Vec<u8> {
+    fn read(&self, patches: &Patches, addrs: Range<VirtAddr>) -> Vec<u8> {
         let (mut bytes, mut addr) = (vec![0; (addrs.end - addrs.start) as usize], self.physical(addrs.start));
         let mut rest = &mut bytes[..];
         while let Some(part) =
             rest.split_off_mut(..rest.len().min((PAGE_SIZE - addr.page_offset()) as usize)).filter(|it| !it.is_empty())
         {
-            engine.view().read(addr, part);
+            View(patches).read(addr, part);
             addr = addr + part.len() as u64;
         }
         bytes

@@ -9,14 +9,13 @@ use iced_x86::Instruction;
 use rustc_hash::FxHashSet;
 
 use super::code::Code;
-use super::source::{SYNC_EVERY, Setting, Settings, Source, Tap};
-use super::spool::Spool;
+use super::source::{Collector, SYNC_EVERY, Setting, Settings, Source};
 use crate::addr::{PAGE_SIZE, VirtAddr};
 use crate::config::Text;
 use crate::error::Result;
-use crate::probe::live::Engine;
 use crate::pt::branch::Branch;
 use crate::pt::capture::{Drained, PerfEvent, Piece, Pmu, cover};
+use crate::recording::Chunker;
 use crate::recording::branches::{Fact, SidebandEvent, SidebandRecord, StreamInfo, Timing};
 use crate::symbols::{CodeRange, Program};
 use crate::sync::lock;
@@ -74,12 +73,7 @@ impl Source for Hardware {
         Ok(CodeRange::merge(self.filters.iter().map(within).collect::<Result<Vec<_>>>()?.concat()))
     }
 
-    fn tap<'e>(
-        &'e self,
-        engine: &'e Engine,
-        code: &'e Code,
-        vcpu: &Vcpu<'_>,
-    ) -> Result<(StreamInfo, Box<dyn Tap + 'e>)> {
+    fn collector<'e>(&'e self, code: &'e Code, vcpu: &Vcpu<'_>) -> Result<(StreamInfo, Box<dyn Collector + 'e>)> {
         let pmu = pmu()?;
         let event = PerfEvent::open(&pmu, self.config, &self.filters, self.buffer)?;
         event.switch(true).and(event.switch(false))?;
@@ -87,36 +81,38 @@ impl Source for Hardware {
         let (guest_offset, nominal_ratio) = (vcpu.tsc_offset()?, pmu.nominal_ratio());
         let info = StreamInfo {
             processor,
-            timing: Timing { guest_offset, crystal_ratio, nominal_ratio, ..event.timing(engine.recorder.now()) },
+            timing: Timing { guest_offset, crystal_ratio, nominal_ratio, ..event.timing(code.target.recorder.now()) },
             has_host: true,
             filters: self.filters.iter().map(|filter| (filter.start.0, filter.end.0 - 1)).collect(),
             ..StreamInfo::default()
         };
-        Ok((info, Box::new(HardwareTap { source: self, engine, code, event, is_on: false })))
+        Ok((info, Box::new(HardwareCollector { source: self, code, event, is_on: false })))
     }
 }
 
-struct HardwareTap<'e> {
+struct HardwareCollector<'e> {
     source: &'e Hardware,
-    engine: &'e Engine,
     code: &'e Code,
     event: PerfEvent,
     is_on: bool,
 }
 
-impl HardwareTap<'_> {
+impl HardwareCollector<'_> {
     /// Nothing stops the guest when it rewrites its code, so the change is dated to the last look before it.
     fn compare_code(&self) {
-        let since = self.source.compared_ns.swap(self.engine.recorder.now(), Relaxed);
-        for region in
-            self.code.regions.iter().filter(|region| region.has_changed(self.engine, region.range.addrs.clone()))
+        let since = self.source.compared_ns.swap(self.code.target.recorder.now(), Relaxed);
+        for region in self
+            .code
+            .regions
+            .iter()
+            .filter(|region| region.has_changed(&self.code.target.patches, region.range.addrs.clone()))
         {
-            self.code.update(self.engine, region, since);
+            self.code.update(region, since);
         }
     }
 }
 
-impl Tap for HardwareTap<'_> {
+impl Collector for HardwareCollector<'_> {
     fn switch(&mut self, is_on: bool) -> Result<()> {
         self.is_on = is_on;
         self.event.switch(is_on)
@@ -126,13 +122,17 @@ impl Tap for HardwareTap<'_> {
         let is_new = || {
             let mut probed = lock(&self.source.probed);
             if probed.len() == MAX_PROBED {
-                self.engine.warn_once("the branch trace puts back only 1,048,576 different probed branches", cpu.pc());
+                self.code
+                    .target
+                    .warnings
+                    .once("the branch trace puts back only 1,048,576 different probed branches", cpu.pc());
             }
             probed.len() < MAX_PROBED && probed.insert(cpu.pc())
         };
         if self.is_on && Branch::of(instruction, 0).exit.is_branch() && is_new() {
-            let record = SidebandRecord { time_ns: self.engine.recorder.now(), event: SidebandEvent::Probed(cpu.pc()) };
-            self.engine.recorder.add_fact(Fact::Sideband(record));
+            let record =
+                SidebandRecord { time_ns: self.code.target.recorder.now(), event: SidebandEvent::Probed(cpu.pc()) };
+            self.code.target.recorder.add_fact(Fact::Sideband(record));
         }
         Ok(())
     }
@@ -141,20 +141,20 @@ impl Tap for HardwareTap<'_> {
         self.switch(false)
     }
 
-    fn drain(&mut self, spool: &mut Spool<'_>, is_due: bool) -> Result<()> {
+    fn drain(&mut self, chunker: &mut Chunker<'_>, is_due: bool) -> Result<()> {
         if is_due {
             self.event.switch(false)?;
             self.compare_code();
         }
         let Drained { needs_restart, was_partial } = self.event.drain(|piece| match piece {
-            Piece::Packets(bytes) => spool.write(bytes),
-            Piece::Gap => spool.gap(),
+            Piece::Packets(bytes) => chunker.write(bytes),
+            Piece::Gap => chunker.gap(),
         })?;
         let notes = [
             (needs_restart, "Intel PT's ring was full, so the branch trace has gaps; raise `buffer` under [flow]"),
             (was_partial, "this CPU's Intel PT stops while KVM is in use; set source = \"software\" under [flow]"),
         ];
-        notes.into_iter().filter(|(is_so, _)| *is_so).for_each(|(_, note)| self.engine.recorder.note(note.into()));
+        notes.into_iter().filter(|(is_so, _)| *is_so).for_each(|(_, note)| self.code.target.recorder.note(note.into()));
         if self.is_on && (needs_restart || is_due) { self.event.switch(true) } else { Ok(()) }
     }
 }

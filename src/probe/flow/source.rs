@@ -3,12 +3,9 @@
 use iced_x86::Instruction;
 
 use super::code::Code;
-use super::hardware::Hardware;
-use super::software::Software;
-use super::spool::Spool;
 use crate::config::{self, Flow};
 use crate::error::{Error, Result};
-use crate::probe::live::Engine;
+use crate::recording::Chunker;
 use crate::recording::branches::StreamInfo;
 use crate::symbols::{CodeRange, Program};
 use crate::units;
@@ -28,21 +25,16 @@ pub(crate) trait Source: Send + Sync {
     fn prepare(&mut self, ranges: Vec<CodeRange>, settings: &Settings, program: &Program) -> Result<Vec<CodeRange>>;
 
     /// Some vCPU is traced from now on, or none is.
-    fn arm(&self, _: &Engine, _: &Code, _: &Hold<'_>, _is_needed: bool) -> Result<()> {
+    fn arm(&self, _: &Code, _: &Hold<'_>, _is_needed: bool) -> Result<()> {
         Ok(())
     }
 
     /// Starts a stream, on the thread of `vcpu`.
-    fn tap<'e>(
-        &'e self,
-        engine: &'e Engine,
-        code: &'e Code,
-        vcpu: &Vcpu<'_>,
-    ) -> Result<(StreamInfo, Box<dyn Tap + 'e>)>;
+    fn collector<'e>(&'e self, code: &'e Code, vcpu: &Vcpu<'_>) -> Result<(StreamInfo, Box<dyn Collector + 'e>)>;
 }
 
 /// One vCPU's part of a [`Source`]. It starts switched off.
-pub(crate) trait Tap {
+pub(crate) trait Collector {
     fn switch(&mut self, is_on: bool) -> Result<()>;
 
     /// The vCPU has stopped at an instruction, which the VMM is about to carry out.
@@ -57,7 +49,7 @@ pub(crate) trait Tap {
     fn finish(&mut self, cpu: &Cpu) -> Result<()>;
 
     /// Passes on its packets: all of them if that `is_due`, and otherwise those that it has no room to keep.
-    fn drain(&mut self, spool: &mut Spool<'_>, is_due: bool) -> Result<()>;
+    fn drain(&mut self, chunker: &mut Chunker<'_>, is_due: bool) -> Result<()>;
 }
 
 /// One key of `[flow]` that a source takes.
@@ -85,14 +77,8 @@ impl Settings {
     }
 }
 
-/// Every source, the best first.
-pub(crate) fn sources() -> [Box<dyn Source>; 2] {
-    [Box::new(Hardware::default()), Box::new(Software::default())]
-}
-
-/// The source that `spec` asks for, and its settings.
-pub(super) fn choose(spec: &Flow) -> Result<(Box<dyn Source>, Settings)> {
-    let mut candidates = Vec::from(sources());
+/// The first of `candidates` that works and that `spec` allows, and its settings.
+pub(super) fn choose(spec: &Flow, mut candidates: Vec<Box<dyn Source>>) -> Result<(Box<dyn Source>, Settings)> {
     let known = Vec::from_iter(candidates.iter().flat_map(|source| source.schema()).map(|it| (it.name, ())));
     let mut is_chosen = false;
     if let Some(name) = &spec.source {

@@ -7,7 +7,7 @@ use iced_x86::{Code, Instruction};
 
 use super::assembler::{Assembler, at, emit};
 use super::frame::{Frame, fetch_variable};
-use super::log::{COUNTERS, SPILLED};
+use super::region::{COUNTERS, SPILLED};
 use crate::addr::VirtAddr;
 use crate::expr::{Binary, Expr, Int, Unary};
 use crate::probe::plan::{Input, Load, constant};

@@ -1,20 +1,19 @@
 //! How a stub borrows rax, rcx, rdx, rbx and the flags, and finds its vCPU's log. While a frame is open, rbx points there.
 //!
-//! A quiet guest's registers go to the log's own head, which each vCPU sees at the same address, and its stack is left
-//! alone. Any other guest may be interrupted before the first of them is saved, so they go on its stack, below the red
-//! zone, and interrupts wait. That leaves NMIs, which find the log marked busy and take a trap.
+//! Nothing interrupts a guest on the VMM's IDT, so its registers go to the log's own head, which each vCPU sees at the same
+//! address, and its stack is left alone. Any other guest may be interrupted before the first of them is saved, so they go on
+//! its stack, below the red zone, and interrupts wait. That leaves NMIs, which find the log marked busy and take a trap.
 
 use iced_x86::Register::{self, AL, EAX, EBX, RAX, RBX, RCX, RDX, RSP};
 use iced_x86::{Code, MemoryOperand};
 
-use super::Annex;
 use super::assembler::{Assembler, Label, at, emit};
-use super::log::{BUSY, INTERRUPT_FLAG, SAVED};
-use crate::probe::plan::{Ground, Load};
+use super::region::{BUSY, INTERRUPT_FLAG, SAVED, StubRegion};
+use crate::probe::plan::{Environment, Load};
 use crate::x86::flags;
 
 const BORROWED: [Register; 4] = [RAX, RCX, RDX, RBX];
-// A quiet frame has three more words after them.
+// In the log, three more words follow them.
 const ARITHMETIC_FLAGS: u64 = SAVED + 32;
 const ALL_FLAGS: u64 = SAVED + 40;
 const STACK_POINTER: u64 = SAVED + 48;
@@ -23,38 +22,38 @@ const PUSHED_FLAGS: u64 = 32;
 const RED_ZONE: u64 = 128;
 
 #[derive(Clone, Copy)]
-pub(super) struct Frame<'a>(pub &'a Annex);
+pub(super) struct Frame<'a>(pub &'a StubRegion);
 
 impl Frame<'_> {
-    fn is_quiet(self) -> bool {
-        self.0.ground == Ground::Quiet
+    fn saves_to_log(self) -> bool {
+        self.0.environment == Environment::VmmTables
     }
 
     fn red_zone(self) -> u64 {
-        if self.0.ground == Ground::Interrupted { RED_ZONE } else { 0 }
+        if self.0.environment == Environment::OwnIdt { RED_ZONE } else { 0 }
     }
 
-    /// Opens a frame and claims the log, or goes to `refused` with the frame open.
-    pub fn open(self, code: &mut Assembler, needs_flags: bool, refused: Label) {
+    /// Opens a frame and claims the log, or goes to `unusable` with the frame open.
+    pub fn open(self, code: &mut Assembler, needs_flags: bool, unusable: Label) {
         self.save(code, needs_flags);
-        if self.is_quiet() {
+        if self.saves_to_log() {
             return;
-        } else if self.0.ground == Ground::Interrupted {
+        } else if self.0.environment == Environment::OwnIdt {
             // The VMM's pages are open to ring 3 too, where `cli` would fault.
             emit!(code, Mov_r32m16_Sreg, EAX, Register::CS);
             emit!(code, Test_AL_imm8, AL, 3);
-            code.branch(Code::Jne_rel32_64, refused);
+            code.branch(Code::Jne_rel32_64, unusable);
         }
         emit!(code, Cli);
         self.find_log(code);
         emit!(code, Cmp_rm8_imm8, at(RBX, BUSY), 0);
-        code.branch(Code::Jne_rel32_64, refused);
+        code.branch(Code::Jne_rel32_64, unusable);
         emit!(code, Mov_rm8_imm8, at(RBX, BUSY), 1);
     }
 
     /// Closes the frame for one instruction, but keeps the log, and keeps interrupts waiting.
     pub fn suspend(self, code: &mut Assembler) {
-        if !self.is_quiet() {
+        if !self.saves_to_log() {
             emit!(code, Mov_r32_rm32, EAX, at(RSP, PUSHED_FLAGS));
             emit!(code, And_EAX_imm32, EAX, flags::IF as u32);
             emit!(code, Mov_rm32_r32, at(RBX, INTERRUPT_FLAG), EAX);
@@ -66,7 +65,7 @@ impl Frame<'_> {
     /// Opens the frame again after that instruction.
     pub fn resume(self, code: &mut Assembler, needs_flags: bool) {
         self.save(code, needs_flags);
-        if !self.is_quiet() {
+        if !self.saves_to_log() {
             self.find_log(code);
             emit!(code, Mov_r32_rm32, EAX, at(RBX, INTERRUPT_FLAG));
             emit!(code, Or_rm32_r32, at(RSP, PUSHED_FLAGS), EAX);
@@ -75,13 +74,13 @@ impl Frame<'_> {
 
     /// Gives up the claim on the log.
     pub fn release(self, code: &mut Assembler) {
-        if !self.is_quiet() {
+        if !self.saves_to_log() {
             emit!(code, Mov_rm8_imm8, at(RBX, BUSY), 0);
         }
     }
 
     fn save(self, code: &mut Assembler, needs_flags: bool) {
-        if !self.is_quiet() {
+        if !self.saves_to_log() {
             if self.red_zone() > 0 {
                 emit!(code, Lea_r64_m, RSP, at(RSP, self.red_zone().wrapping_neg()));
             }
@@ -109,7 +108,7 @@ impl Frame<'_> {
 
     /// Closes the frame.
     pub fn restore(self, code: &mut Assembler) {
-        if self.is_quiet() {
+        if self.saves_to_log() {
             emit!(code, Mov_r32_rm32, EAX, at(RBX, ARITHMETIC_FLAGS));
             // This overflows just if al is 1.
             emit!(code, Add_AL_imm8, AL, 0x7f);
@@ -124,7 +123,7 @@ impl Frame<'_> {
     }
 
     fn find_log(self, code: &mut Assembler) {
-        let Ground::Linux { cpu_number, .. } = self.0.ground else {
+        let Environment::Linux { cpu_number, .. } = self.0.environment else {
             return emit!(code, Mov_r64_imm64, RBX, self.0.log.0);
         };
         let number = MemoryOperand { segment_prefix: Register::GS, ..MemoryOperand::with_displ(cpu_number, 8) };
@@ -135,14 +134,14 @@ impl Frame<'_> {
 
     fn saved(self, register: Register) -> MemoryOperand {
         let offset = 8 * register.number() as u64;
-        if self.is_quiet() { at(RBX, SAVED + offset) } else { at(RSP, offset) }
+        if self.saves_to_log() { at(RBX, SAVED + offset) } else { at(RSP, offset) }
     }
 
     /// The register that has the guest's value of the 64-bit `register`: itself, or rax once that is fetched.
     pub fn fetch(self, code: &mut Assembler, register: Register) -> Register {
         if BORROWED.contains(&register) {
             emit!(code, Mov_r64_rm64, RAX, self.saved(register));
-        } else if register == RSP && !self.is_quiet() {
+        } else if register == RSP && !self.saves_to_log() {
             emit!(code, Lea_r64_m, RAX, at(RSP, PUSHED_FLAGS + 8 + self.red_zone()));
         } else {
             return register;
@@ -152,7 +151,7 @@ impl Frame<'_> {
 
     /// Puts the guest's flags in rax, if the frame was opened for that.
     pub fn fetch_flags(self, code: &mut Assembler) {
-        emit!(code, Mov_r64_rm64, RAX, if self.is_quiet() { at(RBX, ALL_FLAGS) } else { at(RSP, PUSHED_FLAGS) });
+        emit!(code, Mov_r64_rm64, RAX, if self.saves_to_log() { at(RBX, ALL_FLAGS) } else { at(RSP, PUSHED_FLAGS) });
     }
 }
 

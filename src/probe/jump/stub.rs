@@ -7,38 +7,41 @@ use iced_x86::Register::{EAX, EDX, RAX, RBX, RCX, RSP};
 use iced_x86::{Code, FlowControl, Instruction};
 
 use super::assembler::{Assembler, Label, at, emit};
+use super::catalog::{Catalog, EntryKind, Half};
+use super::direct::DirectRow;
 use super::frame::{Frame, fetch_variable};
-use super::log::{self, COUNTERS, CURSOR, Event, Half};
-use super::shortcut::Shortcut;
-use super::{Annex, Built, condition, entries};
+use super::region::{COUNTERS, CURSOR, SLACK, StubRegion};
+use super::{condition, intact};
 use crate::addr::VirtAddr;
 use crate::probe::hook::Hook;
 use crate::probe::plan::Needs;
-use crate::probe::sites::Patch;
 use crate::recording::{SiteId, Unrecorded};
+use crate::vm::TrapInstruction;
 
 /// What a stub is built from.
-pub(super) struct Recipe {
+#[derive(PartialEq)]
+pub(super) struct HookedSpan {
     pub bytes: Vec<u8>,
     pub instructions: Vec<(Instruction, Vec<Arc<Hook>>)>,
 }
 
-impl Recipe {
-    pub fn is(&self, other: &Self) -> bool {
-        let hooks = |recipe: &Self| Vec::from_iter(recipe.instructions.iter().flat_map(|it| &it.1).map(Arc::as_ptr));
-        self.bytes == other.bytes && hooks(self) == hooks(other)
+impl HookedSpan {
+    pub fn start(&self) -> VirtAddr {
+        VirtAddr(self.instructions[0].0.ip())
     }
 }
 
 pub(super) struct Stub {
-    pub recipe: Recipe,
+    pub span: HookedSpan,
     pub code: Range<VirtAddr>,
-    pub stations: Vec<Station>,
+    pub instructions: Vec<Relocated>,
 }
 
-/// Where a stub deals with one instruction.
-pub(super) struct Station {
+/// One instruction of the span, within the stub.
+pub(super) struct Relocated {
+    /// Its address in the guest's code.
     pub original: VirtAddr,
+    /// The start of the code that logs its hit, and the instruction's own copy.
     pub entry: VirtAddr,
     pub copy: VirtAddr,
     /// The trap that a hit goes to if it cannot be logged.
@@ -46,55 +49,57 @@ pub(super) struct Station {
 }
 
 pub(super) struct Builder<'a> {
-    pub annex: &'a Annex,
-    pub built: &'a mut Built,
-    pub patch: Patch,
+    pub region: &'a StubRegion,
+    pub catalog: &'a mut Catalog,
+    pub trap: TrapInstruction,
     /// Keeps `rdtsc` from running ahead of the load by which another vCPU's work was seen.
     pub fences: bool,
     pub code: Assembler,
 }
 
-/// Where a station goes when its log is full, and when the log is not its to use.
-struct Refusals {
-    full: Label,
-    refused: Label,
+/// The ways to the trap that takes a hit which cannot be logged.
+struct Fallbacks {
+    log_is_full: Label,
+    /// An interrupted stub is using the log, or the CPU is in ring 3.
+    log_is_unusable: Label,
 }
 
 impl Builder<'_> {
     /// The stub and its code, if it can lie at `start`.
-    pub fn build(mut self, recipe: Recipe, start: VirtAddr) -> Option<(Stub, Vec<u8>)> {
-        let (frame, mut labels) = (Frame(self.annex), Vec::new());
-        for (instruction, hooks) in &recipe.instructions {
+    pub fn build(mut self, span: HookedSpan, start: VirtAddr) -> Option<(Stub, Vec<u8>)> {
+        let (frame, mut labels) = (Frame(self.region), Vec::new());
+        for (instruction, hooks) in &span.instructions {
             let entry = self.code.here();
-            let refusals =
-                (!hooks.is_empty()).then(|| Refusals { full: self.code.label(), refused: self.code.label() });
-            let copy = match &refusals {
-                Some(refusals) => self.probed(instruction, hooks, refusals)?,
+            let fallbacks = (!hooks.is_empty())
+                .then(|| Fallbacks { log_is_full: self.code.label(), log_is_unusable: self.code.label() });
+            let copy = match &fallbacks {
+                Some(fallbacks) => self.probed(instruction, hooks, fallbacks)?,
                 None => self.copy(instruction),
             };
-            labels.push((VirtAddr(instruction.ip()), entry, copy, refusals));
+            labels.push((VirtAddr(instruction.ip()), entry, copy, fallbacks));
         }
-        self.code.jump(VirtAddr(recipe.instructions.last()?.0.next_ip()));
-        let mut fall_back = |Refusals { full, refused }| {
-            self.code.bind(full);
+        self.code.jump(VirtAddr(span.instructions.last()?.0.next_ip()));
+        let mut fall_back = |Fallbacks { log_is_full, log_is_unusable }| {
+            self.code.bind(log_is_full);
             frame.release(&mut self.code);
-            self.code.bind(refused);
+            self.code.bind(log_is_unusable);
             frame.restore(&mut self.code);
             let trap = self.code.here();
-            self.code.add(Instruction::with_declare_byte(self.patch.alone()));
+            self.code.add(Instruction::with_declare_byte(self.trap.bytes()));
             trap
         };
         let labels =
-            labels.into_iter().map(|(addr, entry, copy, refusals)| (addr, entry, copy, refusals.map(&mut fall_back)));
+            labels.into_iter().map(|(addr, entry, copy, fallbacks)| (addr, entry, copy, fallbacks.map(&mut fall_back)));
         let labels = Vec::from_iter(labels);
         let assembled = self.code.finish(start)?;
-        let stations = labels.into_iter().map(|(original, entry, copy, fallback)| Station {
+        let instructions = labels.into_iter().map(|(original, entry, copy, fallback)| Relocated {
             original,
             entry: assembled.address(entry),
             copy: assembled.address(copy),
             fallback: fallback.map(|trap| assembled.address(trap)),
         });
-        let stub = Stub { recipe, stations: stations.collect(), code: start..start + assembled.code.len() as u64 };
+        let stub =
+            Stub { span, instructions: instructions.collect(), code: start..start + assembled.code.len() as u64 };
         Some((stub, assembled.code))
     }
 
@@ -115,27 +120,32 @@ impl Builder<'_> {
     }
 
     /// Returns the label of the instruction's copy.
-    fn probed(&mut self, instruction: &Instruction, hooks: &[Arc<Hook>], refusals: &Refusals) -> Option<Label> {
-        let (frame, mut needs) = (Frame(self.annex), Needs::default());
+    fn probed(&mut self, instruction: &Instruction, hooks: &[Arc<Hook>], fallbacks: &Fallbacks) -> Option<Label> {
+        let (frame, mut needs) = (Frame(self.region), Needs::default());
         hooks.iter().filter_map(|hook| hook.point.jump.as_ref().ok()).for_each(|jump| needs.merge(&jump.needs));
         let waits = hooks.iter().any(|hook| hook.waits_for_completion());
         // Where a branch leads follows from what is known before it. After anything else, the stub logs again.
         let has_two_halves = waits && instruction.flow_control() == FlowControl::Next;
         needs.flags |= waits && instruction.is_jcc_short_or_near();
         needs.top_of_stack |= waits && instruction.flow_control() == FlowControl::Return;
-        let event =
-            |half| Event { instruction: *instruction, hooks: hooks.into(), needs: needs.clone(), half, shortcut: None };
+        let kind = |half| EntryKind {
+            instruction: *instruction,
+            hooks: hooks.into(),
+            needs: needs.clone(),
+            half,
+            direct: None,
+        };
 
-        frame.open(&mut self.code, needs.flags, refusals.refused);
+        frame.open(&mut self.code, needs.flags, fallbacks.log_is_unusable);
         let done = self.code.label();
-        let sifted = hooks.first().filter(|hook| hooks.len() == 1 && self.sift(hook, done));
-        if !sifted.is_some_and(|hook| hook.probe.spec.count_only) {
-            (2 * event(Half::Whole).size() <= log::SLACK).then_some(())?;
+        let filtered = hooks.first().filter(|hook| hooks.len() == 1 && self.filter(hook, done));
+        if !filtered.is_some_and(|hook| hook.probe.spec.count_only) {
+            (2 * kind(Half::Whole).size() <= SLACK).then_some(())?;
             emit!(self.code, Mov_r64_rm64, RCX, at(RBX, CURSOR));
-            emit!(self.code, Cmp_rm64_imm32, RCX, -(log::room(self.annex) as i32));
-            self.code.branch(Code::Jb_rel32_64, refusals.full);
-            let shortcut = sifted.and_then(|hook| Shortcut::of(hook, &needs));
-            self.log(Event { shortcut, ..event(if has_two_halves { Half::First } else { Half::Whole }) })?;
+            emit!(self.code, Cmp_rm64_imm32, RCX, -(self.region.room() as i32));
+            self.code.branch(Code::Jb_rel32_64, fallbacks.log_is_full);
+            let direct = filtered.and_then(|hook| DirectRow::of(hook, &needs));
+            self.log(EntryKind { direct, ..kind(if has_two_halves { Half::First } else { Half::Whole }) })?;
         }
         let mut copy = None;
         if has_two_halves {
@@ -143,7 +153,7 @@ impl Builder<'_> {
             copy = Some(self.copy(instruction));
             frame.resume(&mut self.code, needs.flags);
             emit!(self.code, Mov_r64_rm64, RCX, at(RBX, CURSOR));
-            self.log(event(Half::Second))?;
+            self.log(kind(Half::Second))?;
         }
         self.code.bind(done);
         frame.release(&mut self.code);
@@ -152,37 +162,37 @@ impl Builder<'_> {
     }
 
     /// Counts the hits of `hook` that get no record, and sends them to `done`. False if that is left to the host.
-    fn sift(&mut self, hook: &Hook, done: Label) -> bool {
-        let (frame, condition) = (Frame(self.annex), hook.point.captures.condition.as_ref());
+    fn filter(&mut self, hook: &Hook, done: Label) -> bool {
+        let (frame, condition) = (Frame(self.region), hook.point.captures.condition.as_ref());
         let is_compiled = |condition| condition::compile(condition, frame, &mut Assembler::default()).is_some();
-        let can_sift = hook.point.jump.as_ref().is_ok_and(|jump| jump.is_independent)
+        let can_filter = hook.point.jump.as_ref().is_ok_and(|jump| jump.is_independent)
             && hook.probe.module.takes_every_hit()
-            && self.built.counters.len() + 2 <= log::counters(self.annex)
+            && self.catalog.counters.len() + 2 <= self.region.counters()
             && condition.is_none_or(is_compiled);
-        let Some(site) = hook.first.filter(|_| can_sift) else { return false };
+        let Some(site) = hook.before.filter(|_| can_filter) else { return false };
         if let Some(condition) = condition {
             let holds = self.code.label();
             condition::compile(condition, frame, &mut self.code);
             emit!(self.code, Test_rm64_r64, RAX, RAX);
             self.code.branch(Code::Jne_rel32_64, holds);
-            self.count(site, Unrecorded::Filtered);
+            self.count(hook, site, Unrecorded::Filtered);
             self.code.branch(Code::Jmp_rel32_64, done);
             self.code.bind(holds);
         }
         if hook.probe.spec.count_only {
-            self.count(site, Unrecorded::Counted);
+            self.count(hook, site, Unrecorded::Counted);
         }
         true
     }
 
-    fn count(&mut self, site: SiteId, why: Unrecorded) {
-        emit!(self.code, Inc_rm64, at(RBX, COUNTERS + 8 * self.built.counters.len() as u64));
-        self.built.counters.push((site, why));
+    fn count(&mut self, hook: &Hook, site: SiteId, why: Unrecorded) {
+        emit!(self.code, Inc_rm64, at(RBX, COUNTERS + 8 * self.catalog.counters.len() as u64));
+        self.catalog.counters.push((hook.probe.id, site, why));
     }
 
     /// Appends an entry, given the log's cursor in rcx. The entry counts only once it is whole.
-    fn log(&mut self, event: Event) -> Option<()> {
-        let (frame, code, start) = (Frame(self.annex), &mut self.code, log::limit(self.annex));
+    fn log(&mut self, kind: EntryKind) -> Option<()> {
+        let (frame, code, start) = (Frame(self.region), &mut self.code, self.region.limit());
         emit!(code, Add_r64_rm64, RCX, RBX);
         if self.fences {
             emit!(code, Lfence);
@@ -190,31 +200,31 @@ impl Builder<'_> {
         emit!(code, Rdtsc);
         emit!(code, Mov_rm32_r32, at(RCX, start), EAX);
         emit!(code, Mov_rm32_r32, at(RCX, start + 4), EDX);
-        emit!(code, Mov_rm64_imm32, at(RCX, start + 8), entries::tag(self.built.events.len()) as i32);
+        emit!(code, Mov_rm64_imm32, at(RCX, start + 8), intact::tag(self.catalog.kinds.len()) as i32);
         let mut next = start + 16;
         let mut store = |code: &mut Assembler, register| {
             emit!(code, Mov_rm64_r64, at(RCX, next), register);
             next += 8;
         };
-        for index in event.registers() {
+        for index in kind.registers() {
             let holder = frame.fetch(code, RAX + index as u32);
             store(code, holder);
         }
-        if event.needs.flags {
+        if kind.needs.flags {
             frame.fetch_flags(code);
             store(code, RAX);
         }
-        if event.needs.top_of_stack {
+        if kind.needs.top_of_stack {
             let holder = frame.fetch(code, RSP);
             emit!(code, Mov_r64_rm64, RAX, at(holder, 0));
             store(code, RAX);
         }
-        for load in &event.needs.loads {
+        for load in &kind.needs.loads {
             fetch_variable(code, *load)?;
             store(code, RAX);
         }
-        emit!(code, Add_rm64_imm32, at(RBX, CURSOR), event.size() as i32);
-        self.built.events.push(event.into());
+        emit!(code, Add_rm64_imm32, at(RBX, CURSOR), kind.size() as i32);
+        self.catalog.kinds.push(kind.into());
         Some(())
     }
 }

@@ -4,27 +4,38 @@ mod captures;
 mod debug_registers;
 mod flow;
 mod jumps;
-mod parts;
-mod points;
+pub(crate) mod mechanism;
+mod objects;
+mod planner;
+mod plans;
+mod point;
 mod scope;
 mod sites;
+mod stage;
 #[cfg(test)]
 mod tests;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-pub(crate) use self::captures::{Captures, Kept};
+use rustc_hash::FxHashSet;
+
+pub(crate) use self::captures::Captures;
 pub(crate) use self::debug_registers::DebugRegisters;
 pub(crate) use self::flow::FlowPlan;
-pub(crate) use self::jumps::{Ground, JUMP_LENGTH, Load, Needs, Obstacle, Span, Terrain, constant};
-pub(crate) use self::parts::Part;
-use self::parts::Parts;
-pub(crate) use self::points::{Planner, Point, Role};
+pub(crate) use self::jumps::{
+    Environment, JUMP_LENGTH, JumpAnalysis, Load, Needs, Obstacle, Span, constant, first_obstacle,
+};
+use self::mechanism::JumpPlanner;
+pub(crate) use self::objects::LoadedObject;
+use self::objects::ObjectFiles;
+pub(crate) use self::planner::Planner;
+pub(crate) use self::plans::{ModulePlan, ProbePlan};
+pub(crate) use self::point::{Point, Role};
 pub(crate) use self::scope::Input;
-use crate::addr::VirtAddr;
+pub(crate) use self::stage::Kept;
 use crate::config::{Config, Guest, MAX_STACK, Mechanism, Module, Probe, Text, When};
-use crate::error::{Error, Result, bail};
+use crate::error::{Result, bail};
 use crate::symbols::{Resolved, Want};
 use crate::units;
 
@@ -32,29 +43,8 @@ const MAX_PROBES: usize = 100_000;
 const MAX_POINTS: usize = 1_000_000;
 const MAX_SAMPLE_RATE: u32 = 10_000;
 
-pub(crate) struct ModulePlan {
-    /// The module's settings; its probes are in `probes`.
-    pub spec: Module,
-    /// A bit per vCPU.
-    pub vcpus: u64,
-    pub probes: Vec<ProbePlan>,
-}
-
-pub(crate) struct ProbePlan {
-    pub name: String,
-    /// The module or program that the sites lie in.
-    pub part: Option<Arc<Part>>,
-    pub points: Vec<Point>,
-    /// What a user must know to read its hits.
-    pub notes: Vec<String>,
-    /// Where execution must get before the points are armed, if anywhere.
-    pub triggers: Vec<VirtAddr>,
-    /// Finds more points when a jump leads somewhere new.
-    pub planner: Planner,
-}
-
 /// Plans every module of `config`.
-pub(crate) fn plan(config: &Config, terrain: &Arc<Terrain>) -> Result<Vec<ModulePlan>> {
+pub(crate) fn plan(config: &Config, analysis: &Arc<JumpAnalysis>) -> Result<Vec<ModulePlan>> {
     let guest = &config.guest;
     guest.check_limits()?;
     if guest.load_address.is_some() && guest.flat.is_none() {
@@ -66,25 +56,24 @@ pub(crate) fn plan(config: &Config, terrain: &Arc<Terrain>) -> Result<Vec<Module
         bail!("the sample rate must be from 1 to {MAX_SAMPLE_RATE} a second");
     }
     check_probe_count(&config.modules)?;
-    let mut budget = Budget(MAX_POINTS);
     let mut names = BTreeSet::new();
     if let Some(twice) = config.modules.iter().find(|module| !names.insert(&module.name)) {
         bail!("two modules are called `{}`; rename one", twice.name);
     }
-    let mut parts = Parts::new(&config.guest, terrain);
-    let plans = config.modules.iter().map(|module| plan_within(module, &mut parts, &mut budget));
+    let mut planning = Planning::new(guest, analysis);
+    let plans = config.modules.iter().map(|module| planning.module(module));
     let mut plans = plans.collect::<Result<Vec<_>>>()?;
-    jumps::reconcile(&mut plans)?;
+    reconcile(&mut plans)?;
     // Whether they fire is known only once there is a host.
     DebugRegisters::new([], true).claim_for(&plans)?;
     Ok(plans)
 }
 
 /// Plans a module that joins a guest later.
-pub(crate) fn plan_module(module: &Module, terrain: &Arc<Terrain>, guest: &Guest) -> Result<ModulePlan> {
+pub(crate) fn plan_module(module: &Module, analysis: &Arc<JumpAnalysis>, guest: &Guest) -> Result<ModulePlan> {
     check_probe_count(std::slice::from_ref(module))?;
-    let mut plan = plan_within(module, &mut Parts::new(guest, terrain), &mut Budget(MAX_POINTS))?;
-    jumps::reconcile(std::slice::from_mut(&mut plan)).map(|()| plan)
+    let mut plan = Planning::new(guest, analysis).module(module)?;
+    reconcile(std::slice::from_mut(&mut plan)).map(|()| plan)
 }
 
 fn check_probe_count(modules: &[Module]) -> Result<()> {
@@ -118,33 +107,42 @@ fn vcpu_mask(listed: Option<&[Text]>, cpus: u32, owner: &str) -> Result<Option<u
     listed.map(|vcpus| vcpus.iter().try_fold(0, |mask, vcpu| Ok(mask | bit(vcpu)?))).transpose()
 }
 
-fn plan_within(module: &Module, parts: &mut Parts<'_>, budget: &mut Budget) -> Result<ModulePlan> {
-    let owner = format!("module `{}`", module.name);
-    let vcpus = vcpu_mask(module.vcpus.as_deref(), parts.guest.cpus, &owner)?.unwrap_or(u64::MAX);
-    let probes = module.probes.iter().map(|probe| plan_probe(probe, module, parts, budget)).collect::<Result<_>>()?;
-    Ok(ModulePlan { spec: Module { probes: Vec::new(), ..module.clone() }, vcpus, probes })
+/// What the modules that are planned together share.
+struct Planning<'a> {
+    cpus: u32,
+    analysis: &'a Arc<JumpAnalysis>,
+    objects: ObjectFiles<'a>,
+    budget: Budget,
 }
 
-fn plan_probe(spec: &Probe, module: &Module, parts: &mut Parts<'_>, budget: &mut Budget) -> Result<ProbePlan> {
-    let Some(first) = spec.at.first() else { bail!("a probe needs at least one site") };
-    check_keys(spec, first)?;
-    let (part, named) = parts.of(spec)?;
-    let program = part.as_ref().map_or(parts.kernel, |part| &part.program);
-    let Resolved { sites, mut notes } =
-        sites::of_probe(spec, &named, program, |count, at| budget.take_points(count, at))?;
-    notes.extend(program.missing_debug_info());
-    let trigger = |at| {
-        program
-            .resolve(at, Want::default(), None)
-            .map(|found| BTreeSet::from_iter(found.sites.iter().map(|site| site.addr)))
-    };
-    let triggers = Vec::from_iter(spec.arm_at.as_ref().map(trigger).transpose()?.unwrap_or_default());
-    let site_count = sites.len();
-    let jumps =
-        jumps::probe_obstacle(spec, module, parts.terrain, part.is_some()).map_or(Ok(parts.terrain.clone()), Err);
-    let (planner, points) = Planner::new(spec, &module.common, sites, program, jumps)?;
-    budget.take_points(points.len().saturating_sub(site_count), first)?;
-    Ok(ProbePlan { name: name(spec), part, points, notes, triggers, planner })
+impl<'a> Planning<'a> {
+    fn new(guest: &'a Guest, analysis: &'a Arc<JumpAnalysis>) -> Self {
+        let objects = ObjectFiles::new(guest, &analysis.guest.program);
+        Self { cpus: guest.cpus, analysis, objects, budget: Budget(MAX_POINTS) }
+    }
+
+    fn module(&mut self, module: &Module) -> Result<ModulePlan> {
+        let owner = format!("module `{}`", module.name);
+        let vcpus = vcpu_mask(module.vcpus.as_deref(), self.cpus, &owner)?.unwrap_or(u64::MAX);
+        let probes = module.probes.iter().map(|probe| self.probe(probe, module)).collect::<Result<_>>()?;
+        Ok(ModulePlan { spec: Module { probes: Vec::new(), ..module.clone() }, vcpus, probes })
+    }
+
+    fn probe(&mut self, spec: &Probe, module: &Module) -> Result<ProbePlan> {
+        let Some(first) = spec.at.first() else { bail!("a probe needs at least one site") };
+        check_keys(spec, first)?;
+        let (object, named) = self.objects.of(spec)?;
+        let program = object.as_ref().map_or(&self.analysis.guest.program, |object| &object.program);
+        let Resolved { sites, mut notes } =
+            sites::of_probe(spec, &named, program, |count, at| self.budget.take_points(count, at))?;
+        notes.extend(program.missing_debug_info());
+        let trigger_sites = spec.arm_at.as_ref().map(|at| program.resolve(at, Want::default(), None)).transpose()?;
+        let triggers = BTreeSet::from_iter(trigger_sites.iter().flat_map(|found| &found.sites).map(|site| site.addr));
+        let (site_count, jumps) = (sites.len(), JumpPlanner::new(spec, module, self.analysis, object.is_some()));
+        let (planner, points) = Planner::new(spec, &module.common, sites, program, jumps)?;
+        self.budget.take_points(points.len().saturating_sub(site_count), first)?;
+        Ok(ProbePlan { name: name(spec), object, points, notes, triggers: Vec::from_iter(triggers), planner })
+    }
 }
 
 fn check_keys(spec: &Probe, at: &Text) -> Result<()> {
@@ -170,31 +168,26 @@ fn name(spec: &Probe) -> String {
     spec.name.as_ref().filter(|name| !name.text.is_empty()).map_or_else(sites, |name| name.text.clone())
 }
 
-/// What a probe with so many sites of each kind is said to use.
-pub(crate) fn mechanism(jumps: usize, traps: usize) -> &'static str {
-    match (jumps, traps) {
-        (0, _) => "trap",
-        (_, 0) => "jump",
-        _ => "jump+trap",
+/// Makes traps of the sites that share a span with a trap, and refuses a probe that asks for jumps and gets one.
+fn reconcile(plans: &mut [ModulePlan]) -> Result<()> {
+    let mut traps = FxHashSet::default();
+    for probe in plans.iter().filter(|plan| plan.spec.enabled).flat_map(|plan| &plan.probes) {
+        traps.extend(probe.points.iter().filter(|point| point.jump.is_err()).map(|point| point.stop));
+        traps.extend(&probe.triggers);
     }
-}
-
-impl ProbePlan {
-    pub fn spec(&self) -> &Probe {
-        &self.planner.spec
+    for probe in plans.iter_mut().flat_map(|plan| &mut plan.probes) {
+        for point in &mut probe.points {
+            if point.jump.as_ref().is_ok_and(|jump| jump.span.addrs().any(|addr| traps.contains(&addr))) {
+                point.jump = Err("a jump would cover a site that needs a trap");
+            }
+        }
+        let trapped = probe.points.iter().find_map(|point| Some((point.addr, *point.jump.as_ref().err()?)));
+        if let Some((addr, obstacle)) = trapped.filter(|_| probe.spec().mechanism == Mechanism::Jump) {
+            let place = probe.planner.program.label(addr).unwrap_or_else(|| addr.to_string());
+            return Err(probe.error(&format!(
+                "{place} cannot be a jump, because {obstacle}; with mechanism = \"auto\" it gets a trap"
+            )));
+        }
     }
-
-    fn is_hardware(&self) -> bool {
-        self.spec().mechanism == Mechanism::Hardware
-    }
-
-    pub fn mechanism(&self) -> &'static str {
-        let jumps = self.points.iter().filter(|point| point.jump.is_ok()).count();
-        if self.is_hardware() { "hardware" } else { mechanism(jumps, self.points.len() - jumps) }
-    }
-
-    /// An error that points at the probe's first site.
-    fn error(&self, message: &str) -> Error {
-        self.spec().at[0].error(message)
-    }
+    Ok(())
 }

@@ -4,7 +4,7 @@ use std::cell::Cell;
 
 use iced_x86::Register as Iced;
 
-use super::captures::{Kept, Stage};
+use super::stage::{Kept, Stage};
 use crate::config::When;
 use crate::expr::types::{TypeId, Types};
 use crate::expr::{Binding, Compiled, Expr, Int, Scope, Storage};

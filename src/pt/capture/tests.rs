@@ -91,15 +91,18 @@ fn losses_are_gaps_and_a_full_ring_asks_for_a_restart() {
 
 /// The items of `parts`, which have gaps between them, with `code` at 0x1000.
 fn decode(parts: &[Vec<u8>], code: &[u8], info: StreamInfo) -> Vec<Kind> {
-    let (mut composer, mut log, mut chunker) =
-        (Composer::new(Header::default()).unwrap(), SidebandLog::default(), Chunker::new(0));
+    let (mut composer, mut log) = (Composer::new(Header::default()).unwrap(), SidebandLog::default());
     let (size, code) = (code.len() as u64, log.add_code("code", code.into()));
     log.push(0, SidebandEvent::Map { space: Space::Shared, start: VirtAddr(0x1000), size, code, offset: 0 });
     log.facts().chain([Fact::Stream(0, info)]).for_each(|fact| composer.fact(fact).unwrap());
-    for part in parts {
-        chunker.cut(part, |head, bytes| composer.chunk(head, bytes)).unwrap();
-        chunker.gap();
+    let mut chunker = Chunker::new(0, |head, bytes| composer.chunk(head, bytes));
+    for (index, part) in parts.iter().enumerate() {
+        if index > 0 {
+            chunker.gap().unwrap();
+        }
+        chunker.write(part).unwrap();
     }
+    drop(chunker);
     let recording = composer.finish(None).unwrap();
     recording.branch_trace().unwrap().stream(0).unwrap().cursor().map(|item| item.kind).collect()
 }

@@ -3,25 +3,31 @@
 use crate::error::Result;
 use crate::recording::format::branches::{ChunkHead, MAX_CHUNK};
 
-pub(crate) struct Chunker(ChunkHead);
+type Output<'a> = Box<dyn FnMut(ChunkHead, &[u8]) -> Result<()> + 'a>;
 
-impl Chunker {
-    pub fn new(stream: u32) -> Self {
-        Self(ChunkHead { stream, offset: 0, follows_gap: false })
+pub(crate) struct Chunker<'a> {
+    stream: u32,
+    offset: u64,
+    output: Output<'a>,
+}
+
+impl<'a> Chunker<'a> {
+    pub fn new(stream: u32, output: impl FnMut(ChunkHead, &[u8]) -> Result<()> + 'a) -> Self {
+        Self { stream, offset: 0, output: Box::new(output) }
     }
 
-    /// Some packets are lost before whatever comes next.
-    pub fn gap(&mut self) {
-        self.0.follows_gap = true;
+    pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        bytes.chunks(MAX_CHUNK).try_for_each(|part| self.chunk(part, false))
     }
 
-    /// Hands `bytes` to `write`, a chunk at a time. With no bytes, it only writes a gap that is due.
-    pub fn cut(&mut self, bytes: &[u8], mut write: impl FnMut(ChunkHead, &[u8]) -> Result<()>) -> Result<()> {
-        let gap_alone = (bytes.is_empty() && self.0.follows_gap).then_some(bytes);
-        for part in bytes.chunks(MAX_CHUNK).chain(gap_alone) {
-            write(self.0, part)?;
-            self.0 = ChunkHead { offset: self.0.offset + part.len() as u64, follows_gap: false, ..self.0 };
-        }
-        Ok(())
+    /// Packets have been lost here.
+    pub fn gap(&mut self) -> Result<()> {
+        self.chunk(&[], true)
+    }
+
+    fn chunk(&mut self, bytes: &[u8], follows_gap: bool) -> Result<()> {
+        let head = ChunkHead { stream: self.stream, offset: self.offset, follows_gap };
+        self.offset += bytes.len() as u64;
+        (self.output)(head, bytes)
     }
 }

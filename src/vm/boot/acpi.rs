@@ -3,10 +3,11 @@
 use acpi_tables::sdt::Sdt;
 use acpi_tables::{Aml, aml};
 
-use super::layout::{ACPI_TABLES, IO_APIC, LOCAL_APIC};
 use crate::addr::PAGE_SIZE;
 use crate::config::Guest;
-use crate::vm::devices::{TIMER_PIN, disk, power};
+use crate::vm::devices::{disk, power, reset};
+use crate::vm::interrupts::TIMER_PIN;
+use crate::vm::layout::{ACPI_TABLES, IO_APIC, LOCAL_APIC};
 
 const OEM: [u8; 6] = *b"GSTFLW";
 const HEADER_SIZE: u32 = 36;
@@ -96,8 +97,8 @@ fn fadt(facs: u32, dsdt: u32) -> Sdt {
     }
     fadt.write_u16(109, LEGACY_DEVICES_WITHOUT_VGA_OR_CMOS);
     fadt.write_u32(112, WBINVD_NO_BUTTONS_AND_RESET);
-    fadt.write(116, acpi_tables::sdt::GenericAddress::io_port_address::<u8>(power::RESET_PORT));
-    fadt.write_u8(128, power::RESET_BIT);
+    fadt.write(116, acpi_tables::sdt::GenericAddress::io_port_address::<u8>(reset::CHIPSET_PORT));
+    fadt.write_u8(128, reset::RESET_BIT);
     fadt
 }
 

@@ -5,13 +5,13 @@ use std::path::Path;
 
 use iced_x86::Register;
 
-use super::layout::{ACPI_TABLES, BOOT_INFO, CONVENTIONAL_END, EXTENDED_START, Layout};
 use crate::addr::{PAGE_SIZE, PhysAddr};
 use crate::config::Guest;
 use crate::error::{Result, bail};
 use crate::files;
 use crate::image::Image;
 use crate::vm::Ram;
+use crate::vm::layout::{ACPI_TABLES, BOOT_INFO, CONVENTIONAL_END, EXTENDED_START, Layout};
 use crate::x86::Cpu;
 
 /// Enough for the longest command line, and the most modules with the longest paths.
@@ -74,7 +74,7 @@ fn load_modules<'a>(guest: &Guest, image: &Image, layout: &Layout, ram: &'a Ram)
         loaded.push((above.put(&bytes, PAGE_SIZE)?, bytes.len() as u64, text));
     }
     let low = Arena { ram, free: BOOT_INFO..CONVENTIONAL_END };
-    let mut info = if super::is_free(image, BOOT_INFO, INFO_ROOM) { low } else { above };
+    let mut info = if is_free(image, BOOT_INFO, INFO_ROOM) { low } else { above };
     let modules =
         loaded.into_iter().map(|(start, size, text)| Ok(Module { start, size, cmdline: info.put_text(&text)? }));
     Ok((modules.collect::<Result<_>>()?, info))
@@ -123,4 +123,9 @@ pub(super) fn pvh(guest: &Guest, image: &Image, layout: &Layout, ram: &Ram, cpu:
     ]);
     cpu.set(Register::EBX, arena.put(&start_info, 8)?);
     Ok(())
+}
+
+/// Whether the image leaves these bytes alone.
+pub(super) fn is_free(image: &Image, addr: PhysAddr, length: usize) -> bool {
+    image.segments.iter().all(|segment| segment.phys + segment.size <= addr || addr + length as u64 <= segment.phys)
 }

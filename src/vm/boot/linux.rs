@@ -3,7 +3,6 @@
 use iced_x86::Register;
 
 use super::handover::{memory_map, pack};
-use super::layout::{ACPI_TABLES, BOOT_INFO, Layout};
 use super::start;
 use crate::addr::{PAGE_SIZE, PhysAddr};
 use crate::config::Guest;
@@ -11,6 +10,7 @@ use crate::error::{Result, bail};
 use crate::files;
 use crate::image::{Image, SETUP_HEADER};
 use crate::vm::Ram;
+use crate::vm::layout::{ACPI_TABLES, BOOT_INFO, Layout};
 use crate::x86::Cpu;
 
 /// What comes before the user's command line. A panic restarts the machine at once, which ends the run.

@@ -2,15 +2,14 @@
 
 mod acpi;
 mod handover;
-mod layout;
 mod linux;
 mod page_tables;
 mod start;
 
-pub(super) use self::layout::{KVM_TSS, STUB_PORT, Stub};
-pub(crate) use self::layout::{LARGE_PAGE, Layout, OWN_LOG, Traits};
+use self::handover::is_free;
 use super::Ram;
-use super::devices::SERIAL_PORTS;
+use super::devices::serial;
+use super::layout::{self, Layout};
 use crate::addr::PhysAddr;
 use crate::config::{CpuMode, Guest, Ring};
 use crate::error::{Result, bail};
@@ -49,7 +48,7 @@ pub(super) fn load(guest: &Guest, image: &Image, layout: &Layout, ram: &Ram, has
     // The BIOS data area: the serial port, the segment of the extended area, and the KiB below that.
     let conventional = layout::CONVENTIONAL_END.0;
     for (addr, word) in
-        [(0x400, SERIAL_PORTS.start), (0x40e, (conventional >> 4) as u16), (0x413, (conventional >> 10) as u16)]
+        [(0x400, serial::PORTS.start), (0x40e, (conventional >> 4) as u16), (0x413, (conventional >> 10) as u16)]
     {
         firmware(PhysAddr(addr), &word.to_le_bytes())?;
     }
@@ -64,9 +63,4 @@ pub(super) fn load(guest: &Guest, image: &Image, layout: &Layout, ram: &Ram, has
         _ => {}
     }
     Ok(vec![cpu])
-}
-
-/// Whether the image leaves these bytes alone.
-fn is_free(image: &Image, addr: PhysAddr, length: usize) -> bool {
-    image.segments.iter().all(|segment| segment.phys + segment.size <= addr || addr + length as u64 <= segment.phys)
 }

@@ -1,10 +1,10 @@
 //! The page tables of a guest that starts in long mode.
 
-use super::layout::{HIGH_RAM, LARGE_PAGE, Layout, OWN_LOG};
 use crate::addr::{PAGE_SIZE, PhysAddr, VirtAddr};
 use crate::error::{Result, bail};
 use crate::image::Image;
 use crate::vm::Ram;
+use crate::vm::layout::{HIGH_RAM, LARGE_PAGE, Layout, OWN_LOG};
 use crate::x86::paging::entry::{ACCESSED, DIRTY, FRAME, LARGE, NO_EXECUTE, PRESENT, USER, WRITABLE};
 use crate::x86::{Cpu, paging};
 
@@ -19,7 +19,7 @@ pub(super) fn build(image: &Image, layout: &Layout, ram: &Ram, has_jumps: bool) 
     let (room, name) = (layout.page_tables(), image.path.display());
     let mut tables = Tables { base: room.start, list: vec![[0; 512]], root: 0 };
     tables.map(VirtAddr(0), PhysAddr(0), ram.end().max(HIGH_RAM).0, OPEN);
-    for range in layout.read_only() {
+    for range in layout.mapped_read_only() {
         tables.map(VirtAddr(range.start.0), range.start, range.end - range.start, READ_ONLY);
     }
     // A call through a null pointer then crashes at once, with its caller on top of the stack.

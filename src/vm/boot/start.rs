@@ -2,13 +2,13 @@
 
 use iced_x86::Register;
 
-use super::layout::{self, Layout, RETURN_STUB, STUB_PORT, STUB_SIZE, TSS_SIZE};
 use super::page_tables;
 use crate::addr::{PhysAddr, VirtAddr};
 use crate::config::{Guest, Ring};
 use crate::error::Result;
 use crate::image::{Image, Protocol};
 use crate::vm::Ram;
+use crate::vm::layout::{self, Layout, RETURN_STUB, STUB_PORT, STUB_SIZE, TSS_SIZE};
 use crate::x86::{Cpu, Segment, Table, cr0, cr4, efer, flags, tables};
 
 const KERNEL_CODE: u16 = 0x08;

@@ -2,26 +2,25 @@
 
 use std::io::{self, Write};
 use std::ops::Range;
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
 
-use kvm_ioctls::VmFd;
 use vm_superio::Trigger;
 use vm_superio::serial::NoEvents;
 
+use crate::error::{Error, Result};
 use crate::sync::lock;
+use crate::vm::bus::{Device, Irq, Response};
 
 pub(in crate::vm) const PORTS: Range<u16> = 0x3f8..0x400;
-const IRQ: u32 = 4;
+pub(in crate::vm) const IRQ: u32 = 4;
 
-pub(crate) struct Serial(Mutex<vm_superio::Serial<Line, NoEvents, Output>>);
+pub(crate) struct Serial(Mutex<vm_superio::Serial<Irq, NoEvents, Output>>);
 
-struct Line(Arc<VmFd>);
+impl Trigger for Irq {
+    type E = Error;
 
-impl Trigger for Line {
-    type E = kvm_ioctls::Error;
-
-    fn trigger(&self) -> Result<(), Self::E> {
-        super::interrupts::pulse(&self.0, IRQ)
+    fn trigger(&self) -> Result<()> {
+        self.pulse()
     }
 }
 
@@ -39,18 +38,22 @@ impl Write for Output {
     }
 }
 
-impl Serial {
-    pub(super) fn new(vm: Arc<VmFd>, output: Box<dyn Write + Send>) -> Self {
-        Self(vm_superio::Serial::new(Line(vm), Output(io::LineWriter::new(output))).into())
+impl Device for Serial {
+    fn read(&self, offset: u64, bytes: &mut [u8]) -> bool {
+        bytes[0] = lock(&self.0).read(offset as u8);
+        true
     }
 
-    pub(super) fn read(&self, port: u16) -> u8 {
-        lock(&self.0).read((port - PORTS.start) as u8)
-    }
-
-    pub(super) fn write(&self, port: u16, byte: u8) {
+    fn write(&self, offset: u64, bytes: &[u8]) -> Response {
         // It fails only for a full FIFO in loopback mode, where a real port drops the byte too.
-        let _ = lock(&self.0).write((port - PORTS.start) as u8, byte);
+        let _ = lock(&self.0).write(offset as u8, bytes[0]);
+        Response::Done
+    }
+}
+
+impl Serial {
+    pub(in crate::vm) fn new(irq: Irq, output: Box<dyn Write + Send>) -> Self {
+        Self(vm_superio::Serial::new(irq, Output(io::LineWriter::new(output))).into())
     }
 
     /// Gives the guest as much of `input` as the FIFO has room for, and returns how much that was.

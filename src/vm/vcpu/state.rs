@@ -1,32 +1,103 @@
-//! What the caller of a vCPU's loop may read and change between two runs.
+//! A vCPU, and what the caller of its loop may read and change between two runs.
 
 use kvm_bindings::*;
-use kvm_ioctls::SyncReg;
+use kvm_ioctls::VcpuFd;
 
-use super::Vcpu;
-use crate::addr::VirtAddr;
+use super::run_page::RunPage;
+use crate::addr::{PhysAddr, VirtAddr};
 use crate::error::{Context, Result, bail};
-use crate::vm::registers;
-use crate::x86::{Cpu, flags, tables};
+use crate::vm::trap::TrapDecoder;
+use crate::vm::{Crash, Ending, Vm, registers};
+use crate::x86::{Cpu, Memory, flags, paging, tables};
 
-impl Vcpu<'_> {
+/// It stays on the thread that made it.
+pub(crate) struct Vcpu<'vm> {
+    pub index: u32,
+    /// The registers at the last event. Changes to general registers, rip, flags, segments and the interrupt shadow take
+    /// effect when the vCPU runs again.
+    pub cpu: Cpu,
+    /// What KVM has, to find those changes.
+    synced: Cpu,
+    pub(super) vm: &'vm Vm,
+    pub(super) fd: VcpuFd,
+    pub(super) page: RunPage,
+    pub(super) traps: TrapDecoder,
+    pub(super) ticks: u64,
+    pub(super) was_idle: bool,
+    debug: kvm_guest_debug,
+    defers_interrupts: bool,
+}
+
+impl Drop for Vcpu<'_> {
+    fn drop(&mut self) {
+        self.vm.pause.leave(self.index);
+        self.vm.control.retire(self.index);
+    }
+}
+
+impl<'vm> Vcpu<'vm> {
+    pub(in crate::vm) fn new(vm: &'vm Vm, fd: VcpuFd, index: u32) -> Result<Self> {
+        let page = RunPage::map(&fd, vm.fd.run_size()).context("cannot map the state of a vCPU")?;
+        // SAFETY: a `Vcpu` is dropped on this thread, and takes the kicker away then.
+        vm.pause.join(index, unsafe { page.kicker() });
+        let vcpu = Self {
+            index,
+            cpu: Cpu::default(),
+            synced: Cpu::default(),
+            vm,
+            fd,
+            page,
+            traps: TrapDecoder::new(vm.options.trap),
+            ticks: 0,
+            was_idle: false,
+            debug: kvm_guest_debug { control: KVM_GUESTDBG_ENABLE | KVM_GUESTDBG_USE_SW_BP, ..Default::default() },
+            defers_interrupts: false,
+        };
+        vcpu.apply_debug().map(|()| vcpu)
+    }
+
+    /// Ends the run with a crash at the current registers.
+    pub(super) fn crash(&self, cause: String, advice: Option<&'static str>) {
+        self.end_with(Crash { cause, advice, vcpu: self.index, cpu: Some(self.cpu.clone()) });
+    }
+
+    pub fn end_with(&self, crash: Crash) {
+        self.vm.control.end(Ending::Crash(crash.into()));
+    }
+
+    /// The guest's handler that needs a patch of its own, if patches in ring 3 are to exit.
+    pub fn user_trap_handler(&self, memory: &impl Memory) -> Option<PhysAddr> {
+        let handler = self.traps.user_trap_handler(&self.cpu, memory);
+        let handler = handler.filter(|addr| !self.vm.layout.is_vector_stub(&self.cpu, *addr))?;
+        paging::translate(&self.cpu, memory, handler).filter(|addr| self.vm.ram.contains(*addr))
+    }
+
+    /// The vCPU stands in a handler because of a fault of the guest's own, which must not be taken for a patch's.
+    pub fn mark_own_fault(&mut self) {
+        self.traps.own_fault = Some((self.cpu.pc(), self.cpu.stack_top()));
+    }
+
+    /// A page that must not be protected now. A host that emulates ring 0 loses an interrupt whose frame it cannot push.
+    pub fn page_needed_writable(&self, memory: &impl Memory) -> Option<PhysAddr> {
+        let (cpu, is_emulated) = (&self.cpu, self.vm.options.is_emulated && self.cpu.ring() == 0);
+        is_emulated.then(|| paging::translate(cpu, memory, cpu.stack_top().back(1)))?.map(PhysAddr::page)
+    }
+
     pub(super) fn load(&mut self) {
-        self.cpu = registers::read(self.fd.sync_regs_mut());
+        self.cpu = registers::read(self.page.registers());
         self.synced.clone_from(&self.cpu);
     }
 
     pub(super) fn store(&mut self) {
         let (cpu, synced) = (&self.cpu, &self.synced);
         if (cpu.general, cpu.rip, cpu.rflags) != (synced.general, synced.rip, synced.rflags) {
-            self.fd.sync_regs_mut().regs = registers::general(cpu);
-            self.fd.set_sync_dirty_reg(SyncReg::Register);
+            self.page.change(KVM_SYNC_X86_REGS).regs = registers::general(cpu);
         }
         if cpu.segments != synced.segments {
-            let sregs = &mut self.fd.sync_regs_mut().sregs;
+            let sregs = &mut self.page.change(KVM_SYNC_X86_SREGS).sregs;
             registers::write_segments(cpu, sregs);
             // KVM only ever sets these bits, and would deliver an interrupt of some earlier exit again.
             sregs.interrupt_bitmap = [0; 4];
-            self.fd.set_sync_dirty_reg(SyncReg::SystemRegister);
         }
         if cpu.interrupt_shadow != synced.interrupt_shadow {
             // VMX accepts the shadow of `sti` only with interrupts on.
@@ -38,8 +109,7 @@ impl Vcpu<'_> {
     }
 
     fn change_events(&mut self) -> &mut kvm_vcpu_events {
-        self.fd.set_sync_dirty_reg(SyncReg::VcpuEvents);
-        let events = &mut self.fd.sync_regs_mut().events;
+        let events = &mut self.page.change(KVM_SYNC_X86_EVENTS).events;
         // Pending NMIs and start-up IPIs may have changed since the exit, so ours must not overwrite them.
         events.flags = KVM_VCPUEVENT_VALID_SHADOW;
         events
@@ -51,7 +121,7 @@ impl Vcpu<'_> {
     }
 
     /// Drops the single-step trap that an instruction of ours has raised.
-    pub fn cancel_exception(&mut self) {
+    pub(super) fn cancel_exception(&mut self) {
         let exception = &mut self.change_events().exception;
         (exception.injected, exception.pending) = (0, 0);
     }
@@ -71,8 +141,8 @@ impl Vcpu<'_> {
     }
 
     /// The vector that the CPU was delivering at the exit, and will deliver before any instruction.
-    pub fn vector_under_way(&mut self) -> Option<u8> {
-        let events = &self.fd.sync_regs_mut().events;
+    pub(super) fn vector_under_way(&mut self) -> Option<u8> {
+        let events = &self.page.registers().events;
         let candidates = [
             (events.exception.injected, events.exception.nr),
             (events.nmi.injected, tables::NMI),
@@ -116,7 +186,12 @@ impl Vcpu<'_> {
         self.apply_debug()
     }
 
-    pub(super) fn apply_debug(&self) -> Result<()> {
+    pub(super) fn has_breakpoint_at(&self, addr: VirtAddr) -> bool {
+        let registers = &self.debug.arch.debugreg;
+        (0..4).any(|slot| registers[7] >> (2 * slot) & 2 != 0 && registers[slot] == addr.0)
+    }
+
+    fn apply_debug(&self) -> Result<()> {
         self.fd.set_guest_debug(&self.debug).context("KVM_SET_GUEST_DEBUG failed")
     }
 
@@ -168,4 +243,16 @@ impl Vcpu<'_> {
         let mut msrs = Msrs::from_entries(&[kvm_msr_entry { index, ..Default::default() }]).ok()?;
         (self.fd.get_msrs(&mut msrs).ok()? == 1).then(|| msrs.as_slice()[0].data)
     }
+}
+
+#[cfg(test)]
+mod tests {
+    /// A type that is `Send` has both implementations, so a call of `check` on it is ambiguous and does not compile.
+    trait NotSend<Which> {
+        fn check() {}
+    }
+    impl<T> NotSend<()> for T {}
+    impl<T: Send> NotSend<u8> for T {}
+
+    const _: [fn(); 2] = [<super::Vcpu<'_> as NotSend<_>>::check, <crate::vm::Hold<'_> as NotSend<_>>::check];
 }

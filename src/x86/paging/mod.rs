@@ -128,6 +128,13 @@ pub(crate) fn translate(cpu: &Cpu, memory: &impl Memory, addr: VirtAddr) -> Opti
     walk(cpu, memory, addr).ok().map(|mapping| mapping.phys)
 }
 
+/// The physical pages behind those of `addrs` that are mapped.
+pub(crate) fn pages(cpu: &Cpu, memory: &impl Memory, addrs: impl IntoIterator<Item = VirtAddr>) -> Vec<PhysAddr> {
+    let mut pages = Vec::from_iter(addrs.into_iter().filter_map(|addr| Some(translate(cpu, memory, addr)?.page())));
+    pages.dedup();
+    pages
+}
+
 /// Fills `bytes` a page at a time, from wherever `locate` says each address is.
 fn read_pages(
     memory: &impl Memory,

@@ -6,8 +6,7 @@ use rustc_hash::FxHashMap;
 
 use crate::addr::{PhysAddr, VirtAddr};
 use crate::config::Text;
-use crate::probe::live::Engine;
-use crate::symbols::Want;
+use crate::symbols::{Program, Want};
 use crate::x86::{Cpu, Memory, paging, tables};
 
 /// More threads than this are seldom interrupted in the traced code at one time. The oldest is forgotten.
@@ -23,28 +22,28 @@ pub(super) struct Handlers {
 
 impl Handlers {
     /// Reads the IDT of `cpu`. If it has changed, returns where its handlers start.
-    pub fn update(&mut self, engine: &Engine, cpu: &Cpu) -> Option<Vec<PhysAddr>> {
+    pub fn update(&mut self, view: &impl Memory, program: &Program, cpu: &Cpu) -> Option<Vec<PhysAddr>> {
         const LARGEST: usize = 256 * 16;
-        let (view, mut table) = (engine.view(), [0; LARGEST]);
-        let size = paging::read_some(cpu, &view, cpu.idt.base, &mut table[..LARGEST.min(cpu.idt.limit as usize + 1)]);
+        let mut table = [0; LARGEST];
+        let size = paging::read_some(cpu, view, cpu.idt.base, &mut table[..LARGEST.min(cpu.idt.limit as usize + 1)]);
         if self.table == table[..size] {
             return None;
         }
         self.table = table[..size].into();
         // A gate may point anywhere, and a patch belongs only on what is known to start an instruction.
-        let is_code = |addr: &VirtAddr| engine.program.sites(&Text::new(addr.to_string()), Want::default()).is_ok();
-        let handler = |vector| Some((tables::handler(cpu, &view, vector).filter(is_code)?, vector));
+        let is_code = |addr: &VirtAddr| program.sites(&Text::new(addr.to_string()), Want::default()).is_ok();
+        let handler = |vector| Some((tables::handler(cpu, view, vector).filter(is_code)?, vector));
         self.vectors = (0..=u8::MAX).rev().filter_map(handler).collect();
-        Some(self.vectors.keys().filter_map(|addr| paging::translate(cpu, &view, *addr)).collect())
+        Some(self.vectors.keys().filter_map(|addr| paging::translate(cpu, view, *addr)).collect())
     }
 
     /// What was interrupted, if `cpu` stands at the start of a handler.
-    pub fn interrupted(&self, engine: &Engine, cpu: &Cpu) -> Option<Suspended> {
-        let (vector, view) = (self.vectors.get(&cpu.pc())?, engine.view());
+    pub fn interrupted(&self, view: &impl Memory, cpu: &Cpu) -> Option<Suspended> {
+        let vector = self.vectors.get(&cpu.pc())?;
         let has_error_code = tables::has_error_code(cpu, *vector);
         let (word, is_retried) = (cpu.bitness().word(), matches!(*vector, tables::NMI | 7 | tables::PAGE_FAULT | 32..));
-        let saved_ip = paging::translate(cpu, &view, cpu.stack_top() + (usize::from(has_error_code) * word) as u64)?;
-        Some(Suspended { cpu: tables::interrupted(cpu, &view, has_error_code)?, saved_ip, word, is_retried })
+        let saved_ip = paging::translate(cpu, view, cpu.stack_top() + (usize::from(has_error_code) * word) as u64)?;
+        Some(Suspended { cpu: tables::interrupted(cpu, view, has_error_code)?, saved_ip, word, is_retried })
     }
 }
 
@@ -77,10 +76,10 @@ impl Waiting {
     }
 
     /// Where `cpu` must have resumed, given which addresses lead straight to where it stands.
-    pub fn resume(&mut self, engine: &Engine, cpu: &Cpu, leads_here: impl Fn(VirtAddr) -> bool) -> Option<VirtAddr> {
+    pub fn resume(&mut self, view: &impl Memory, cpu: &Cpu, leads_here: impl Fn(VirtAddr) -> bool) -> Option<VirtAddr> {
         let start = |it: &Suspended| {
             let mut saved = [0; 8];
-            engine.view().read(it.saved_ip, &mut saved[..it.word]);
+            view.read(it.saved_ip, &mut saved[..it.word]);
             // A handler may have changed the frame to skip an instruction. Or the present stop has put its own there.
             let saved = Some(it.cpu.code_address(u64::from_le_bytes(saved)));
             let saved = saved.filter(|saved| !it.is_retried || *saved != cpu.pc());

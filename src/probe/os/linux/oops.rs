@@ -1,6 +1,7 @@
 //! The `Code:` line of an oops, a warning or a program's crash, in which the kernel prints patches as if they were code.
 
-use super::Stopped;
+use super::stopped::Stopped;
+use crate::symbols::Program;
 use crate::x86::paging;
 
 /// Where `struct pt_regs` has rip.
@@ -9,20 +10,15 @@ const SAVED_IP: u64 = 128;
 const SHOWN: usize = 64;
 const BEFORE: usize = 42;
 
-/// At the entry of `show_opcodes`: notes which of the bytes that it is about to print are not the guest's.
-pub(super) fn note_patches(at: Stopped<'_>) {
-    let Some(ip) = at.pointer(at.argument(0) + SAVED_IP) else { return };
+/// At the entry of `show_opcodes`: a note on the bytes that it is about to print and that are not the guest's.
+pub(super) fn describe_patches(at: Stopped<'_>, kernel: &Program) -> Option<String> {
+    let ip = at.pointer(at.argument(0) + SAVED_IP)?;
     let (start, mut shown) = (ip.back(BEFORE as u64), [0; SHOWN]);
     // The kernel prints all of them or none.
-    if paging::read_some(at.cpu, &at.engine.vm.ram, start, &mut shown) < SHOWN {
-        return;
-    }
-    let patches = patches(&shown, &at.bytes(start, SHOWN));
-    if !patches.is_empty() {
-        let place = at.engine.program.label(ip).unwrap_or_else(|| ip.to_string());
-        let patches = patches.join(", ");
-        at.engine.recorder.note(format!("the kernel's `Code:` line for {place} has guestflow's bytes: {patches}"));
-    }
+    paging::read(at.cpu, &*at.memory.0.ram, start, &mut shown).ok()?;
+    let patches = Some(patches(&shown, &at.bytes(start, SHOWN)).join(", ")).filter(|patches| !patches.is_empty())?;
+    let place = kernel.label(ip).unwrap_or_else(|| ip.to_string());
+    Some(format!("the kernel's `Code:` line for {place} has guestflow's bytes: {patches}"))
 }
 
 /// Each run of bytes in which `shown` differs from `own`.

@@ -2,14 +2,12 @@
 
 use std::ops::Range;
 
-use super::guard::Cover;
-use super::{Linux, Stop, Stopped};
+use super::guards::{BRANCH, Guard};
+use super::stopped::Stopped;
 use crate::addr::VirtAddr;
-use crate::error::Result;
-use crate::vm::Vcpu;
+use crate::probe::places::Places;
+use crate::symbols::Program;
 
-/// The length of a near call or jump, which is what most patchers replace.
-pub(super) const BRANCH: u64 = 5;
 const MAX_TABLE_ENTRIES: u64 = 1 << 20;
 
 #[derive(Clone, Copy)]
@@ -67,11 +65,11 @@ fn span(start: VirtAddr, length: u64) -> Range<VirtAddr> {
 }
 
 /// The code that each entry of `table` names. An entry for one instruction stands for its first byte.
-fn table(at: Stopped<'_>, table: Range<VirtAddr>, entries: Entries) -> Option<Vec<Range<VirtAddr>>> {
+fn table(at: Stopped<'_>, kernel: &Program, table: Range<VirtAddr>, entries: Entries) -> Option<Vec<Range<VirtAddr>>> {
     let (stride, length_at) = match entries {
         Entries::Offsets => (4, 0),
         Entries::Addresses => (8, 0),
-        Entries::Alternatives => at.engine.program.alternative_layout().map(|it| (it.size as u64, it.member as u64))?,
+        Entries::Alternatives => kernel.alternative_layout().map(|it| (it.size as u64, it.member as u64))?,
         Entries::Paravirt => (16, 9),
     };
     let code = |entry: VirtAddr| match entries {
@@ -84,17 +82,34 @@ fn table(at: Stopped<'_>, table: Range<VirtAddr>, entries: Entries) -> Option<Ve
     (0..count).map(|index| code(table.start + index * stride)).collect()
 }
 
-impl Linux {
-    /// Keeps the patches out of the way of `patcher`, which is being entered.
-    pub(super) fn guard_patcher(&self, patcher: Patcher, at: Stopped<'_>, vcpu: &mut Vcpu<'_>) -> Result<()> {
-        let kernel = &at.engine.program;
-        let code = match patcher {
-            Patcher::Table(first, entries) => table(at, at.argument(first)..at.argument(first + 1), entries),
+impl Patcher {
+    /// What keeps the patches out of the way of this function, which is being entered, if any are in its way.
+    ///
+    /// While the kernel `is_booting`, it runs on one vCPU and nothing sleeps.
+    pub fn guard(self, at: Stopped<'_>, places: &Places, is_booting: bool) -> Option<Guard> {
+        let mut code = self.code(at, places).unwrap_or_default();
+        if matches!(self, Self::Table(..) | Self::StaticCalls) && is_booting {
+            code.retain(|code| !at.sites(code.clone()).is_empty());
+            return Some(bulk_rewrite(code, at, &places.program));
+        }
+        let is_writer = matches!(self, Self::Poke);
+        let reach =
+            |code: &Range<VirtAddr>| span(code.start, (code.end - code.start).max(if is_writer { BRANCH } else { 0 }));
+        let pages = Vec::from_iter(code.iter().flat_map(|code| at.sites(reach(code))).map(|(_, site)| site.page()));
+        code.retain(|_| is_writer);
+        (!pages.is_empty()).then(|| Guard { unpatched: pages, rewritten: code, ..Guard::default() })
+    }
+
+    /// The code that it is about to touch.
+    fn code(self, at: Stopped<'_>, places: &Places) -> Option<Vec<Range<VirtAddr>>> {
+        let kernel = &places.program;
+        match self {
+            Patcher::Table(first, entries) => table(at, kernel, at.argument(first)..at.argument(first + 1), entries),
             // An entry is two offsets. The second leads to data, where there is no site.
             Patcher::StaticCalls => kernel
                 .address("__start_static_call_sites")
                 .zip(kernel.address("__stop_static_call_sites"))
-                .and_then(|(start, end)| table(at, start..end, Entries::Offsets)),
+                .and_then(|(start, end)| table(at, kernel, start..end, Entries::Offsets)),
             Patcher::Branch => Some(vec![span(at.argument(0), BRANCH)]),
             Patcher::Branches => Some(vec![span(at.argument(0), BRANCH), span(at.argument(1), BRANCH)]),
             Patcher::JumpLabel => at.relative(at.argument(0)).map(|code| vec![span(code, 1)]),
@@ -102,45 +117,18 @@ impl Linux {
             Patcher::Kprobe(index) => kernel
                 .member_offset("kprobe", "addr")
                 .and_then(|offset| at.pointer(at.argument(index) + offset))
-                .and_then(|addr| Some(vec![at.engine.extent_of(addr)?])),
-        };
-        let mut code = code.unwrap_or_default();
-        if matches!(patcher, Patcher::Table(..) | Patcher::StaticCalls) && self.is_booting() {
-            code.retain(|code| !at.sites(code.clone()).is_empty());
-            return self.lift(code, at, vcpu);
+                .and_then(|addr| Some(vec![places.extent_of(addr)?])),
         }
-        let is_writer = matches!(patcher, Patcher::Poke);
-        let reach =
-            |code: &Range<VirtAddr>| span(code.start, (code.end - code.start).max(if is_writer { BRANCH } else { 0 }));
-        let pages = Vec::from_iter(code.iter().flat_map(|code| at.sites(reach(code))).map(|(_, site)| site.page()));
-        if pages.is_empty() {
-            return Ok(());
-        }
-        code.retain(|_| is_writer);
-        self.guards.raise(Cover { hidden: pages, rewritten: code, ..Cover::default() }, at, vcpu)
     }
+}
 
-    /// Until its first task switch, the kernel runs on one vCPU and nothing sleeps.
-    fn is_booting(&self) -> bool {
-        !self.has_switched.load(std::sync::atomic::Ordering::Relaxed)
-    }
-
-    /// A table names many thousand places, too many for an exit each. So the sites in `code` go bare for the while.
-    fn lift(&self, code: Vec<Range<VirtAddr>>, at: Stopped<'_>, vcpu: &mut Vcpu<'_>) -> Result<()> {
-        let (kernel, sites) = (&at.engine.program, &at.engine.sites);
-        let touched = Vec::from_iter(code.iter().flat_map(|code| at.sites(code.clone())));
-        let entries = touched
-            .iter()
-            .filter(|(_, site)| sites.has_hooks(*site))
-            .filter_map(|(addr, _)| kernel.physical(kernel.past_prologue(kernel.containing(*addr)?.addr)));
-        let inner_patchers = self.stops.iter().filter(|(_, stop)| matches!(stop, Stop::Patch(_)));
-        let needless =
-            inner_patchers.filter_map(|(addr, _)| kernel.physical(*addr)).filter(|site| !sites.has_hooks(*site));
-        let bare = touched.iter().map(|(_, site)| *site).chain(needless).collect();
-        self.guards.raise(
-            Cover { hidden: Vec::new(), bare: Some(bare), alarms: entries.collect(), maps: None, rewritten: code },
-            at,
-            vcpu,
-        )
-    }
+/// A table names many thousand places, too many for an exit each. So the sites in `code` are suspended for the while.
+fn bulk_rewrite(code: Vec<Range<VirtAddr>>, at: Stopped<'_>, kernel: &Program) -> Guard {
+    let (touched, patches) = (Vec::from_iter(code.iter().flat_map(|code| at.sites(code.clone()))), at.memory.0);
+    let entry = |(addr, _): &(VirtAddr, _)| kernel.physical(kernel.past_prologue(kernel.containing(*addr)?.addr));
+    let suspended_functions = touched.iter().filter(|(_, site)| patches.has_hooks(*site)).filter_map(entry).collect();
+    // The patchers that this one calls need no guards of their own.
+    let inner = ALL.iter().filter_map(|(name, _)| kernel.physical(kernel.stop_for(kernel.address(name)?)));
+    let suspended = touched.iter().map(|(_, site)| *site).chain(inner.filter(|site| !patches.has_hooks(*site)));
+    Guard { suspended: Some(suspended.collect()), suspended_functions, rewritten: code, ..Guard::default() }
 }

@@ -1,17 +1,20 @@
 //! Probes in user space. Their patches lie in the page cache, so they follow what the kernel does with its pages.
 
 use std::collections::BTreeMap;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
-use super::Stopped;
-use super::guard::{Cover, Guards};
+use super::guards::{Guard, Mapping};
+use super::stopped::Stopped;
 use crate::addr::{PAGE_SIZE, PhysAddr, VirtAddr};
 use crate::error::Result;
-use crate::probe::plan::Part;
+use crate::probe::arm::Arming;
+use crate::probe::notify::Images;
+use crate::probe::plan::LoadedObject;
 use crate::recording::ImageInfo;
 use crate::symbols::Program;
 use crate::sync::lock;
-use crate::vm::Vcpu;
+use crate::vm::Pause;
+use crate::x86::Memory;
 
 const MAX_FILE_NAME: usize = 256;
 
@@ -47,15 +50,6 @@ pub(super) const STOPS: &[(&str, Use)] = &[
     ("vfs_copy_file_range", Use::Read),
 ];
 
-/// A stretch of an address space that holds code from a probed file.
-pub(super) struct Mapping {
-    name: String,
-    cache: VirtAddr,
-    start: VirtAddr,
-    size: u64,
-    file_offset: u64,
-}
-
 /// A page of the cache that has sites.
 #[derive(Clone)]
 struct Frame {
@@ -86,6 +80,9 @@ struct Layout {
 }
 
 pub(super) struct Programs {
+    pause: Arc<Pause>,
+    arming: Arc<Arming>,
+    images: Images,
     layout: Layout,
     /// It changes under a hold, and its lock is never kept while waiting for one.
     frames: Mutex<BTreeMap<PhysAddr, Frame>>,
@@ -93,7 +90,12 @@ pub(super) struct Programs {
 
 impl Programs {
     /// Fails with the name of a symbol or a member that is needed, and that the kernel lacks.
-    pub fn new(kernel: &Program) -> std::result::Result<Self, String> {
+    pub fn new(
+        kernel: &Program,
+        pause: Arc<Pause>,
+        arming: Arc<Arming>,
+        images: Images,
+    ) -> std::result::Result<Self, String> {
         let address = |name: &str| kernel.address(name).ok_or_else(|| name.to_owned());
         let member =
             |structure, path| kernel.member_offset(structure, path).ok_or_else(|| format!("{structure}.{path}"));
@@ -114,51 +116,54 @@ impl Programs {
             page_size: kernel.struct_size("page").filter(|size| (1..PAGE_SIZE).contains(size)).ok_or("struct page")?,
             pages: address("vmemmap_base")?,
         };
-        Ok(Self { layout, frames: Mutex::default() })
+        Ok(Self { pause, arming, images, layout, frames: Mutex::default() })
     }
 
-    pub fn reached(&self, what: Use, guards: &Guards, at: Stopped<'_>, vcpu: &mut Vcpu<'_>) -> Result<()> {
-        let engine = at.engine;
+    /// Gives the guard that the function needs, if any.
+    pub fn reached(&self, what: Use, at: Stopped<'_>) -> Result<Option<Guard>> {
         match what {
-            Use::Map => self
-                .mapping(at)
-                .map_or(Ok(()), |mapping| guards.raise(Cover { maps: Some(mapping), ..Cover::default() }, at, vcpu)),
+            Use::Map => return Ok(self.mapping(at).map(|mapping| Guard { maps: Some(mapping), ..Guard::default() })),
             Use::Read | Use::ReadRequest => {
                 let file = if matches!(what, Use::Read) { Some(at.argument(0)) } else { at.pointer(at.argument(0)) };
                 let cache = file.and_then(|file| at.pointer(file + self.layout.file_cache));
-                let hidden = self.frames_where(|_, frame| Some(frame.cache) == cache);
-                if hidden.is_empty() { Ok(()) } else { guards.raise(Cover { hidden, ..Cover::default() }, at, vcpu) }
+                let unpatched = self.frames_where(|_, frame| Some(frame.cache) == cache);
+                return Ok((!unpatched.is_empty()).then(|| Guard { unpatched, ..Guard::default() }));
             }
             Use::Evict | Use::Migrate => {
+                let moved_by = (at.argument(0) - at.argument(1)) as i64 / self.layout.page_size as i64;
                 for old in self.frames_of(at, at.argument(1)) {
-                    let hold = engine.vm.crew.hold();
-                    let Some(frame) = lock(&self.frames).remove(&old) else { continue };
-                    engine.vacate_page(&hold, old)?;
-                    let moved_by = (at.argument(0) - at.argument(1)) as i64 / self.layout.page_size as i64;
                     let new = old + (moved_by as u64).wrapping_mul(PAGE_SIZE);
-                    let mut bytes = [0; PAGE_SIZE as usize];
-                    // The copy has the patches in it.
-                    if matches!(what, Use::Migrate)
-                        && crate::x86::Memory::read(&engine.vm.ram, old, &mut bytes)
-                        && engine.vm.ram.load(new, &bytes).is_ok()
-                    {
-                        engine.arm_page(&hold, &frame.name, frame.page, new)?;
-                        lock(&self.frames).insert(new, frame);
-                    } else if !lock(&self.frames).values().any(|other| other.name == frame.name) {
-                        drop(hold);
-                        engine.part(&frame.name, false).inspect(|part| engine.announce_unload(&describe(part)));
+                    self.move_frame(old, matches!(what, Use::Migrate).then_some(new), at)?;
+                }
+            }
+            Use::WriteBack(starts) => {
+                for addr in self.frames_of(at, at.argument(0)) {
+                    let hold = self.pause.hold();
+                    let was =
+                        lock(&self.frames).get_mut(&addr).map(|it| std::mem::replace(&mut it.is_being_written, starts));
+                    if was == Some(!starts) {
+                        at.memory.0.keep_unpatched(&hold, &[addr], starts)?;
                     }
                 }
-                Ok(())
             }
-            Use::WriteBack(starts) => self.frames_of(at, at.argument(0)).into_iter().try_for_each(|addr| {
-                let hold = engine.vm.crew.hold();
-                let was = lock(&self.frames)
-                    .get_mut(&addr)
-                    .map(|frame| std::mem::replace(&mut frame.is_being_written, starts));
-                if was == Some(!starts) { engine.sites.pin(&hold, &engine.vm.ram, &[addr], starts) } else { Ok(()) }
-            }),
         }
+        Ok(None)
+    }
+
+    /// Takes the sites away from the frame `old`, and gives them to its `copy` if there is one.
+    fn move_frame(&self, old: PhysAddr, copy: Option<PhysAddr>, at: Stopped<'_>) -> Result<()> {
+        let (hold, ram, mut bytes) = (self.pause.hold(), &at.memory.0.ram, [0; PAGE_SIZE as usize]);
+        let Some(frame) = lock(&self.frames).remove(&old) else { return Ok(()) };
+        self.arming.forget(&hold, old..old + PAGE_SIZE)?;
+        // The kernel's copy has the patches in it.
+        if let Some(new) = copy.filter(|new| ram.read(old, &mut bytes) && ram.load(*new, &bytes).is_ok()) {
+            self.arming.arm_page(&hold, &frame.name, frame.page, new)?;
+            lock(&self.frames).insert(new, frame);
+        } else if !lock(&self.frames).values().any(|other| other.name == frame.name) {
+            drop(hold);
+            self.arming.object(&frame.name, false).inspect(|object| self.images.unloaded(at.vcpu, &describe(object)));
+        }
+        Ok(())
     }
 
     fn frames_where(&self, chosen: impl Fn(PhysAddr, &Frame) -> bool) -> Vec<PhysAddr> {
@@ -184,7 +189,7 @@ impl Programs {
         at.number(fault + layout.fault_flags, 4).filter(|flags| flags & WRITE == 0)?;
         let file = at.pointer(area + layout.area_file)?;
         let name = at.text(at.pointer(at.pointer(file + layout.file_entry)? + layout.entry_name)?, MAX_FILE_NAME);
-        at.engine.part(&name, false)?;
+        self.arming.object(&name, false)?;
         let start = at.pointer(area + layout.area_start)?;
         Some(Mapping {
             name,
@@ -197,16 +202,16 @@ impl Programs {
 
     /// Arms the pages of `mapping` that are mapped by now.
     pub fn arm(&self, mapping: &Mapping, at: Stopped<'_>) -> Result<()> {
-        let (engine, name) = (at.engine, &mapping.name);
-        let Some(part) = engine.part(name, false) else { return Ok(()) };
-        let segments = part.program.image.segments.iter().filter(|segment| segment.executable);
-        let pages = engine.probed_pages(name);
+        let name = &mapping.name;
+        let Some(object) = self.arming.object(name, false) else { return Ok(()) };
+        let segments = object.program.image.segments.iter().filter(|segment| segment.executable);
+        let pages = self.arming.probed_pages(name);
         for (segment, page) in segments.flat_map(|segment| pages.iter().map(move |page| (segment, *page))) {
             let start = page.max(segment.virt);
             let Some(offset) = segment.offset_of(start).filter(|_| start.page() == page) else { continue };
             let code = segment.bytes.get(offset as usize..).unwrap_or_default();
             let code = &code[..code.len().min((PAGE_SIZE - start.page_offset()) as usize)];
-            let Some(in_file) = part.program.file_offset(start) else { continue };
+            let Some(in_file) = object.program.file_offset(start) else { continue };
             let distance = in_file.wrapping_sub(mapping.file_offset);
             let addr = mapping.start + distance;
             let Some(frame) = at.physical(addr).filter(|_| distance < mapping.size).map(PhysAddr::page) else {
@@ -215,20 +220,20 @@ impl Programs {
             if lock(&self.frames).contains_key(&frame) {
                 continue;
             } else if at.bytes(addr, code.len()) != code {
-                engine.recorder.note(format!(
+                self.images.recorder.note(format!(
                     "the guest ran a `{name}` that differs from the file given; such code was not probed"
                 ));
                 continue;
             }
             let is_first = self.frames_where(|_, frame| frame.name == *name).is_empty();
-            let hold = engine.vm.crew.hold();
+            let hold = self.pause.hold();
             let new = Frame { name: name.clone(), page, cache: mapping.cache, is_being_written: false };
             if lock(&self.frames).insert(frame, new).is_none() {
-                engine.arm_page(&hold, name, page, frame)?;
+                self.arming.arm_page(&hold, name, page, frame)?;
             }
             drop(hold);
             if is_first {
-                engine.announce_load(&describe(&part));
+                self.images.loaded(at.vcpu, &describe(&object));
             }
         }
         Ok(())
@@ -246,8 +251,8 @@ fn head(page: VirtAddr, link: u64) -> VirtAddr {
     }
 }
 
-fn describe(part: &Part) -> ImageInfo {
-    ImageInfo { name: part.name.clone(), ..part.program.image.describe() }
+fn describe(object: &LoadedObject) -> ImageInfo {
+    ImageInfo { name: object.name.clone(), ..object.program.image.describe() }
 }
 
 #[cfg(test)]

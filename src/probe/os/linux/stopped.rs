@@ -5,13 +5,14 @@ use std::ops::Range;
 use iced_x86::Register;
 
 use crate::addr::{PAGE_SIZE, PhysAddr, VirtAddr};
-use crate::probe::live::Engine;
+use crate::probe::patch::View;
 use crate::x86::{Cpu, paging};
 
 #[derive(Clone, Copy)]
 pub(super) struct Stopped<'a> {
-    pub engine: &'a Engine,
+    pub vcpu: u32,
     pub cpu: &'a Cpu,
+    pub memory: View<'a>,
 }
 
 impl Stopped<'_> {
@@ -21,7 +22,7 @@ impl Stopped<'_> {
     }
 
     pub fn number(&self, addr: VirtAddr, size: usize) -> Option<u64> {
-        paging::read_int(self.cpu, &self.engine.view(), addr, size)
+        paging::read_int(self.cpu, &self.memory, addr, size)
     }
 
     pub fn pointer(&self, addr: VirtAddr) -> Option<VirtAddr> {
@@ -36,7 +37,7 @@ impl Stopped<'_> {
     /// Up to `length` bytes, as far as they are mapped.
     pub fn bytes(&self, addr: VirtAddr, length: usize) -> Vec<u8> {
         let mut bytes = vec![0; length];
-        let readable = paging::read_some(self.cpu, &self.engine.view(), addr, &mut bytes);
+        let readable = paging::read_some(self.cpu, &self.memory, addr, &mut bytes);
         bytes.truncate(readable);
         bytes
     }
@@ -47,8 +48,7 @@ impl Stopped<'_> {
     }
 
     pub fn physical(&self, addr: VirtAddr) -> Option<PhysAddr> {
-        let engine = self.engine;
-        paging::translate(self.cpu, &engine.view(), addr).filter(|addr| engine.vm.ram.contains(*addr))
+        paging::translate(self.cpu, &self.memory, addr).filter(|addr| self.memory.0.ram.contains(*addr))
     }
 
     /// The sites within `code`, each with its address there.
@@ -57,8 +57,8 @@ impl Stopped<'_> {
         let (mut found, mut addr, mut left) = (Vec::new(), code.start, (code.end - code.start).min(MAX_LENGTH));
         while left > 0 {
             let length = left.min(PAGE_SIZE - addr.page_offset());
-            if let Some(start) = self.physical(addr).filter(|start| self.engine.sites.is_watched(*start)) {
-                let sites = self.engine.sites.within(start..start + length);
+            if let Some(start) = self.physical(addr).filter(|start| self.memory.0.may_have_sites(*start)) {
+                let sites = self.memory.0.sites(start..start + length);
                 found.extend(sites.into_iter().map(|site| (addr + (site - start), site)));
             }
             (addr, left) = (addr + length, left - length);

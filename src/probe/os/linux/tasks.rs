@@ -4,9 +4,9 @@ use std::sync::Mutex;
 
 use iced_x86::Register;
 
-use super::Stopped;
+use super::stopped::Stopped;
 use crate::addr::{PAGE_SIZE, VirtAddr};
-use crate::probe::os::Running;
+use crate::probe::hit::Running;
 use crate::recording::Task;
 use crate::symbols::Program;
 use crate::sync::lock;
@@ -14,7 +14,7 @@ use crate::x86::Cpu;
 
 const COMM_LENGTH: usize = 16;
 
-pub(super) struct Tasks {
+pub(super) struct TaskReader {
     /// The offset of the pointer to the current task in the per-CPU area.
     current: u64,
     // Offsets in `task_struct`.
@@ -32,7 +32,7 @@ struct Seen {
     switch: Option<(VirtAddr, VirtAddr)>,
 }
 
-impl Tasks {
+impl TaskReader {
     pub fn new(kernel: &Program, vcpus: u32) -> Option<Self> {
         let member = |name| kernel.member_offset("task_struct", name);
         Some(Self {
@@ -45,8 +45,8 @@ impl Tasks {
         })
     }
 
-    pub fn current(&self, at: Stopped<'_>, vcpu: u32) -> Option<Running> {
-        let (mut seen, gs) = (lock(&self.vcpus[vcpu as usize]), at.cpu.segment(Register::GS).base);
+    pub fn current(&self, at: Stopped<'_>) -> Option<Running> {
+        let (mut seen, gs) = (lock(&self.vcpus[at.vcpu as usize]), at.cpu.segment(Register::GS).base);
         if at.cpu.ring() == 0 && gs >> 63 == 1 {
             seen.area = Some(VirtAddr(gs));
         }
@@ -60,8 +60,8 @@ impl Tasks {
     }
 
     /// At the entry of `__switch_to`.
-    pub fn switch(&self, at: Stopped<'_>, vcpu: u32) -> Option<Running> {
-        lock(&self.vcpus[vcpu as usize]).switch = Some((at.argument(0), at.argument(1)));
+    pub fn switch(&self, at: Stopped<'_>) -> Option<Running> {
+        lock(&self.vcpus[at.vcpu as usize]).switch = Some((at.argument(0), at.argument(1)));
         self.describe(at, at.argument(1))
     }
 

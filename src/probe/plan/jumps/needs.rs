@@ -1,6 +1,6 @@
 //! What generated code must log, so that a hit's expressions can be evaluated after the guest has moved on.
 
-use super::{Obstacle, Terrain};
+use super::guest::{GuestCode, Obstacle};
 use crate::addr::VirtAddr;
 use crate::expr::{Env, Expr, Space};
 use crate::probe::plan::{Captures, Input};
@@ -26,9 +26,9 @@ pub(crate) struct Needs {
 }
 
 impl Needs {
-    pub(super) fn add(&mut self, captures: &Captures, terrain: &Terrain) -> Result<(), Obstacle> {
+    pub fn add(&mut self, captures: &Captures, guest: &GuestCode) -> Result<(), Obstacle> {
         let values = captures.values.iter().map(|capture| &capture.compiled.expr);
-        captures.condition.iter().chain(values).try_for_each(|expr| self.add_expr(expr, terrain))
+        captures.condition.iter().chain(values).try_for_each(|expr| self.add_expr(expr, guest))
     }
 
     /// How many words that is in a log.
@@ -52,7 +52,7 @@ impl Needs {
         }
     }
 
-    fn add_expr(&mut self, expr: &Expr<Input>, terrain: &Terrain) -> Result<(), Obstacle> {
+    fn add_expr(&mut self, expr: &Expr<Input>, guest: &GuestCode) -> Result<(), Obstacle> {
         match expr {
             Expr::Input(Input::Register(register) | Input::AtEntry(register)) => match register {
                 Register::General(register) => self.registers |= 1 << register.full_register().number(),
@@ -62,14 +62,14 @@ impl Needs {
             },
             Expr::Load(size, addr) => {
                 let addr = constant(addr).and_then(|addr| addr.as_u64()).map(VirtAddr);
-                let addr = addr.filter(|addr| terrain.is_data(*addr, *size)).ok_or("it reads memory that may fault")?;
+                let addr = addr.filter(|addr| guest.is_data(*addr, *size)).ok_or("it reads memory that may fault")?;
                 self.add_load(Load { addr, size: *size });
                 if self.loads.len() > MAX_LOADS {
                     return Err("it reads more than 64 variables");
                 }
             }
             Expr::Bytes(..) | Expr::String(_) => return Err("it reads a string or a block of memory"),
-            _ => expr.operands().iter().try_for_each(|inner| self.add_expr(inner, terrain))?,
+            _ => expr.operands().iter().try_for_each(|inner| self.add_expr(inner, guest))?,
         }
         Ok(())
     }

@@ -7,7 +7,7 @@ mod values;
 
 use std::sync::Arc;
 
-use super::{Input, Point, ProbePlan, Role, Terrain, plan};
+use super::{Input, JumpAnalysis, Point, ProbePlan, Role, plan};
 use crate::addr::VirtAddr;
 use crate::config::{Config, Module, Probe};
 use crate::error::Result;
@@ -73,7 +73,7 @@ impl Built {
         let mut config = Config::new(self.shop.guest());
         config.modules = vec![Module::new("test").probe(probe)];
         let program = Arc::new(Program::load(&config.guest)?);
-        Ok(plan(&config, &Terrain::new(&config, &program).into())?.remove(0).probes.remove(0))
+        Ok(plan(&config, &JumpAnalysis::new(&config, &program).into())?.remove(0).probes.remove(0))
     }
 
     #[track_caller]

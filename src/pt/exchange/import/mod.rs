@@ -158,15 +158,13 @@ impl Import {
             let has_host = self.image.is_some() && survey(&stream, &found.scratch)?.enters_guest();
             let processor = self.processor.unwrap_or(stream.info.processor);
             composer.fact(Fact::Stream(id, StreamInfo { has_host, processor, ..stream.info }))?;
-            let mut chunker = Chunker::new(id);
+            let mut chunker = Chunker::new(id, |head, bytes| composer.chunk(head, bytes));
             for piece in stream.pieces {
-                let Some(place) = piece else {
-                    chunker.gap();
-                    continue;
-                };
-                found.scratch.read(place, |bytes| chunker.cut(bytes, |head, bytes| composer.chunk(head, bytes)))?;
+                match piece {
+                    Some(place) => found.scratch.read(place, |bytes| chunker.write(bytes))?,
+                    None => chunker.gap()?,
+                }
             }
-            chunker.cut(&[], |head, bytes| composer.chunk(head, bytes))?;
         }
         composer.finish(None)
     }

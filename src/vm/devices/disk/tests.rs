@@ -1,6 +1,7 @@
 //! A driver written from the virtio specification, with no KVM.
 
 use std::cell::RefCell;
+use std::sync::mpsc::{Receiver, channel};
 
 use fastrand::Rng;
 use tempfile::NamedTempFile;
@@ -8,6 +9,7 @@ use tempfile::NamedTempFile;
 use super::Disk;
 use crate::addr::{PAGE_SIZE, PhysAddr};
 use crate::symbols::tests::assert_refused;
+use crate::vm::bus::{Device, Dma, Irq, Response};
 use crate::x86::Memory;
 
 const SIZE: u64 = 8;
@@ -43,6 +45,7 @@ struct Driver {
     file: NamedTempFile,
     ram: Ram,
     sent: u16,
+    interrupts: Receiver<()>,
 }
 
 fn contents() -> Vec<u8> {
@@ -54,8 +57,10 @@ impl Driver {
     fn new(is_writable: bool) -> Self {
         let file = NamedTempFile::new().unwrap();
         std::fs::write(&file, contents()).unwrap();
-        let disk = Disk::open(file.path(), is_writable).unwrap();
-        let mut driver = Self { disk, file, ram: Ram(RefCell::new(vec![0; RAM])), sent: 0 };
+        let (line, interrupts) = channel();
+        let irq = Irq(Box::new(move || line.send(()).map_err(crate::Error::new)));
+        let disk = Disk::open(file.path(), is_writable, irq).unwrap();
+        let mut driver = Self { disk, file, ram: Ram(RefCell::new(vec![0; RAM])), sent: 0, interrupts };
         driver.start();
         driver
     }
@@ -64,7 +69,7 @@ impl Driver {
         let setup =
             [(0x70, 0), (0x38, SIZE), (0x80, DESCRIPTORS), (0x90, AVAILABLE), (0xa0, USED), (0x44, 1), (0x70, 15)];
         for (register, value) in setup {
-            assert!(!self.disk.write(register, &(value as u32).to_le_bytes()));
+            assert!(matches!(self.disk.write(register, &(value as u32).to_le_bytes()), Response::Done));
         }
         self.sent = 0;
     }
@@ -102,8 +107,9 @@ impl Driver {
     }
 
     fn notify(&self) -> bool {
-        assert!(self.disk.write(0x50, &[0; 4]));
-        self.disk.serve(&self.ram, |addr, bytes| self.ram.write(addr, bytes))
+        assert!(matches!(self.disk.write(0x50, &[0; 4]), Response::StartDma));
+        self.disk.transfer(&Dma { memory: &self.ram, store: &|addr, bytes| self.ram.write(addr, bytes) }).unwrap();
+        self.interrupts.try_recv().is_ok()
     }
 
     /// The status, and how many bytes the device says that it wrote.
@@ -208,8 +214,8 @@ fn no_driver_makes_it_panic_or_the_file_grow() {
 fn what_cannot_be_a_disk_is_refused() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("disk");
-    assert_refused(Disk::open(&path, false), &["disk", "No such file"]);
-    assert_refused(Disk::open(folder.path(), false), &["raw disk image"]);
+    assert_refused(Disk::open(&path, false, Irq(Box::new(|| Ok(())))), &["disk", "No such file"]);
+    assert_refused(Disk::open(folder.path(), false, Irq(Box::new(|| Ok(())))), &["raw disk image"]);
     std::fs::write(&path, [0; 513]).unwrap();
-    assert_refused(Disk::open(&path, false), &["truncate -s %512"]);
+    assert_refused(Disk::open(&path, false, Irq(Box::new(|| Ok(())))), &["truncate -s %512"]);
 }

@@ -111,7 +111,7 @@ impl Transport {
         }
     }
 
-    pub fn has_news(&self) -> bool {
+    pub fn has_pending_interrupt(&self) -> bool {
         self.state.interrupts != 0
     }
 

@@ -1,0 +1,90 @@
+//! Making the hooks of a planned probe, and telling the recording of them.
+
+use std::sync::Arc;
+
+use crate::config::When;
+use crate::probe::hook::{Hook, LiveModule, LiveProbe};
+use crate::probe::places::Places;
+use crate::probe::plan::{Captures, Point, ProbePlan, Role, mechanism};
+use crate::recording::{Phase, ProbeInfo, Recorder};
+use crate::symbols::Program;
+use crate::sync::lock;
+
+pub(super) struct HookMaker {
+    pub recorder: Arc<Recorder>,
+    pub places: Arc<Places>,
+}
+
+impl HookMaker {
+    /// The probe, its triggers, and its own hooks. One in a kernel module gets hooks only when that is loaded.
+    pub fn probe(
+        &self,
+        module: &Arc<LiveModule>,
+        mut plan: ProbePlan,
+    ) -> (Arc<LiveProbe>, Vec<Arc<Hook>>, Vec<Arc<Hook>>) {
+        if plan.object.as_ref().is_some_and(|object| object.module.is_some()) {
+            (plan.points, plan.planner.graphs) = Default::default();
+        }
+        let spec = plan.spec().clone();
+        let (when, mechanism) = (spec.when.name().into(), plan.mechanism().into());
+        let info = ProbeInfo { module: module.id, name: plan.name.clone(), when, mechanism };
+        plan.notes.into_iter().for_each(|note| self.recorder.note(note));
+        let trigger = |addr| Point::new(&plan.planner.program, addr, Role::Trigger, spec.when, Arc::default());
+        let triggers = Vec::from_iter(plan.triggers.into_iter().map(trigger));
+        let probe = Arc::new(LiveProbe {
+            id: self.recorder.add_probe(info.clone()),
+            description: (info, [0; 2]).into(),
+            name: plan.name,
+            object: plan.object,
+            module: module.clone(),
+            pairs_calls: mechanism::pairs_calls(&spec),
+            spec,
+            planner: plan.planner.into(),
+        });
+        (probe.clone(), self.hooks(&probe, triggers), self.hooks(&probe, plan.points))
+    }
+
+    /// For `points` that the probe's planner has just made.
+    pub fn hooks(&self, probe: &Arc<LiveProbe>, points: Vec<Point>) -> Vec<Arc<Hook>> {
+        let planner = &mut *lock(&probe.planner);
+        self.places.record_graphs(&mut planner.graphs, &planner.program);
+        points.into_iter().map(|point| self.hook(probe, &planner.program, point).into()).collect()
+    }
+
+    fn hook(&self, probe: &Arc<LiveProbe>, program: &Program, point: Point) -> Hook {
+        let name_fields = |captures: &Captures| {
+            for capture in &captures.values {
+                capture.field.get_or_init(|| self.recorder.field(&capture.name, capture.compiled.type_name.as_deref()));
+            }
+        };
+        name_fields(&point.captures);
+        let phases = match (&point.role, probe.spec.when) {
+            (Role::Instruction, _) if point.is_on_edge => [None, Some(Phase::Before)],
+            (Role::Copy, _) if point.is_on_edge => [None, Some(Phase::Enter)],
+            (Role::Copy, _) => [Some(Phase::Enter), None],
+            (Role::Instruction, When::Before) => [Some(Phase::Before), None],
+            (Role::Instruction, When::After) => [None, Some(Phase::After)],
+            (Role::Instruction, _) => [Some(Phase::Before), Some(Phase::After)],
+            (Role::Entry(later), when) => {
+                name_fields(later);
+                let returns = probe.pairs_calls.then_some(Phase::Return);
+                [Some(Phase::Enter), if when == When::Call { returns } else { Some(Phase::Block) }]
+            }
+            (Role::Block, _) => [Some(Phase::Block), None],
+            (Role::Exit(Some(_), _), When::Blocks) if probe.pairs_calls => [None, Some(Phase::Return)],
+            (Role::Exit(..) | Role::Trigger, _) => [None, None],
+        };
+        let place = || self.places.place_of_site(program, point.addr, point.function.as_deref());
+        let place = (phases != [None; 2]).then(place).flatten();
+        let [before, after] = phases.map(|phase| Some(self.recorder.add_site(probe.id, point.addr, place, phase?)));
+        let awaits_its_code =
+            probe.object.is_none() && probe.spec.arm_at.is_none() && !self.places.program.is_in_image(point.addr);
+        if !matches!(point.role, Role::Trigger) {
+            let count = |counts: &mut [usize; 2]| counts[usize::from(point.jump.is_err())] += 1;
+            probe.recount(count, |id, info| self.recorder.describe_probe(id, info));
+        }
+        let [is_spent, is_armed_from_start, has_fallen_back] = Default::default();
+        let probe = probe.clone();
+        Hook { probe, point, place, before, after, awaits_its_code, is_spent, is_armed_from_start, has_fallen_back }
+    }
+}

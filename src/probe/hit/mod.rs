@@ -1,0 +1,22 @@
+//! From the registers and memory at a hit, of a stopped vCPU or from a log, to a row of the recording.
+
+mod admission;
+mod calls;
+mod chain;
+mod context;
+mod handler;
+mod open_calls;
+mod overhead;
+mod rows;
+mod stamp;
+#[cfg(test)]
+mod tests;
+
+pub(crate) use self::admission::{Admission, FollowUp, HitCounts};
+pub(crate) use self::calls::CallTracker;
+pub(crate) use self::context::{FloatRegisters, GuestAccess, HitContext, Logged};
+pub(crate) use self::handler::{HitHandler, Unfinished};
+pub(crate) use self::open_calls::OpenCalls;
+pub(crate) use self::overhead::Overhead;
+pub(crate) use self::rows::RowBuilder;
+pub(crate) use self::stamp::{Running, Tasks};

@@ -1,0 +1,208 @@
+//! Making one record: its captures, its stack, and what callbacks add.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::chain::Nesting;
+use super::context::HitContext;
+use super::stamp::Stamp;
+use crate::addr::VirtAddr;
+use crate::config::{Hit, When};
+use crate::probe::hook::Hook;
+use crate::probe::notify::{Event, Kind, SubscriberList, UserData, Warnings};
+use crate::probe::places::Places;
+use crate::probe::plan::Captures;
+use crate::recording::{Argument, Detail, Phase, PlaceId, Recorder, Row, SiteId};
+use crate::symbols::Program;
+use crate::value::{FaultKind, Value};
+use crate::x86::Cpu;
+
+/// What all the values of one record may take together, in bytes.
+const MAX_RECORD: usize = 512 << 10;
+const MAX_ADDED_VALUES: usize = 64;
+const MAX_ERROR: usize = 4096;
+const MAX_CACHED_PLACES: usize = 1 << 16;
+
+/// One record about to be made.
+pub(super) struct RecordRequest<'a> {
+    pub hook: &'a Hook,
+    pub site: SiteId,
+    pub phase: Phase,
+    pub captures: &'a Captures,
+    /// Shared by a `before` and its `after`.
+    pub id: Option<u64>,
+    /// The call's place among the others, and its caller.
+    pub call: Option<(Nesting, VirtAddr)>,
+    pub overhead_ns: Option<u64>,
+    /// The time of the entry that this return belongs to.
+    pub since: Option<u64>,
+}
+
+impl<'a> RecordRequest<'a> {
+    pub fn new(hook: &'a Hook, site: SiteId, phase: Phase) -> Self {
+        Self { hook, site, phase, captures: &hook.point.captures, id: None, call: None, overhead_ns: None, since: None }
+    }
+}
+
+/// One vCPU's.
+pub(crate) struct RowBuilder<'a> {
+    pub recorder: &'a Recorder,
+    pub places: &'a Places,
+    pub warnings: &'a Warnings,
+    pub subscribers: SubscriberList,
+    pub stamp: Stamp,
+    /// Whether the branch trace is to be on, as each recorded probe has asked since this was last emptied.
+    pub flow_switches: Vec<bool>,
+    /// The user program that the present hit is in, and how far it lies from where it was linked.
+    pub(super) user: Option<(Arc<Program>, u64)>,
+    /// The last row, kept for its memory.
+    spare: Row,
+    cached_places: FxHashMap<(VirtAddr, bool), Option<PlaceId>>,
+    cached_at_change: u64,
+}
+
+impl<'a> RowBuilder<'a> {
+    pub fn new(
+        recorder: &'a Recorder,
+        places: &'a Places,
+        warnings: &'a Warnings,
+        subscribers: SubscriberList,
+    ) -> Self {
+        let (stamp, flow_switches, user, spare, cached_places, cached_at_change) = Default::default();
+        Self {
+            recorder,
+            places,
+            warnings,
+            subscribers,
+            stamp,
+            flow_switches,
+            user,
+            spare,
+            cached_places,
+            cached_at_change,
+        }
+    }
+
+    /// Returns the record's time.
+    pub(super) fn record(&mut self, request: RecordRequest<'_>, now: HitContext<'_>, user_data: &mut UserData) -> u64 {
+        let (point, spec) = (&request.hook.point, &request.hook.probe.spec);
+        let is_past_prologue = point.stop != point.addr && now.cpu.pc() == point.stop;
+        let at_entry = is_past_prologue.then(|| Cpu { rip: point.addr.0, ..now.cpu.clone() });
+        let now = HitContext { cpu: at_entry.as_ref().unwrap_or(now.cpu), ..now };
+        let (mut row, mut room) = (self.begin_row(&request, now.guest.vcpu), MAX_RECORD);
+        let mut fit = |value: Value| match room.checked_sub(value.payload_size()) {
+            Some(rest) => {
+                room = rest;
+                value
+            }
+            None => Value::Fault(FaultKind::TooLong.into()),
+        };
+        for capture in &request.captures.values {
+            let value = fit(capture.compiled.expr.evaluate(&now).unwrap_or_else(Value::Fault));
+            row.values.extend(capture.field.get().map(|field| (*field, value)));
+        }
+        if request.phase != Phase::Return || spec.when == When::Blocks {
+            self.add_stack(&mut row, now, spec.stack as usize);
+        }
+        let mut hit = now.as_hit(point.addr);
+        if let Some(Err(error)) = spec.callback.as_ref().map(|callback| callback.0(&mut hit)) {
+            row.details.push(Detail::Error(error.to_string().chars().take(MAX_ERROR).collect()));
+        }
+        let mut added_names = Vec::new();
+        for (name, value) in std::mem::take(&mut hit.added).into_iter().take(MAX_ADDED_VALUES) {
+            row.values.push((self.recorder.field(&name, None), fit(value)));
+            added_names.push(name);
+        }
+        if self.subscribers.want_any(Kind::of(spec.when)) {
+            self.notify(&request, &row, &added_names, &hit, user_data);
+        }
+        self.flow_switches.extend(spec.flow);
+        self.stamp.apply(&mut row);
+        let time_ns = self.recorder.record_hit(&mut row, now.logged.map(|logged| logged.time_ns), request.since);
+        self.spare = row;
+        time_ns
+    }
+
+    /// A row with no values yet.
+    fn begin_row(&mut self, request: &RecordRequest<'_>, vcpu: u32) -> Row {
+        let Row { mut values, mut details, .. } = std::mem::take(&mut self.spare);
+        values.clear();
+        details.clear();
+        details.extend(request.id.map(Detail::Id));
+        if let Some((Nesting { own, parent, .. }, caller)) = request.call {
+            let place = self.place(caller, true);
+            details.extend([Detail::Id(own.id), Detail::Depth(own.depth), Detail::Caller(caller, place)]);
+            details.extend(parent.map(|parent| Detail::Parent(parent.id)));
+        }
+        details.extend(request.overhead_ns.map(Detail::Overhead));
+        Row { values, details, ..Row::new(vcpu, request.site, request.hook.point.addr, request.hook.place) }
+    }
+
+    fn notify(
+        &self,
+        request: &RecordRequest<'_>,
+        row: &Row,
+        added: &[String],
+        hit: &Hit<'_>,
+        user_data: &mut UserData,
+    ) {
+        let (hook, captures) = (request.hook, request.captures.values.iter());
+        let captured = captures.map(|capture| (&capture.name, capture.compiled.type_name.as_deref()));
+        let labelled = captured.chain(added.iter().map(|name| (name, None))).zip(&row.values);
+        let arguments = labelled.map(|((name, type_name), (_, value))| Argument {
+            name,
+            type_name: type_name.unwrap_or(value.type_name()),
+            value,
+        });
+        let operation = self.places.function_name(hook.point.addr, hook.point.function.as_deref());
+        let event = Event {
+            phase: Some(request.phase),
+            probe: Some(&hook.probe.name),
+            id: request.id.or(request.call.map(|(nesting, _)| nesting.own.id)),
+            arguments: &Vec::from_iter(arguments),
+            hit: Some(hit),
+            ..Event::new(Kind::of(hook.when()), &operation)
+        };
+        self.subscribers.notify_of_pair(event, user_data);
+    }
+
+    pub fn add_stack(&mut self, row: &mut Row, at: HitContext<'_>, depth: usize) {
+        if depth == 0 {
+            return;
+        }
+        let (modules, memory) = (self.places.modules(), &at.guest.memory);
+        let stack = match &self.user {
+            Some((program, slide)) => program.unwind_moved(*slide, at.cpu, memory, depth),
+            None => self.places.program.unwind_through(
+                &Vec::from_iter(modules.iter().map(Arc::as_ref)),
+                at.cpu,
+                memory,
+                depth,
+            ),
+        };
+        let frames = Vec::from_iter(stack.frames.iter().map(|it| (it.addr, self.place(it.addr, it.is_return_address))));
+        match self.recorder.stack(&frames) {
+            Some(id) => {
+                row.details.extend([Detail::Stack(id)].into_iter().chain(stack.is_cut.then_some(Detail::StackCut)))
+            }
+            None => self.warnings.once("there are too many different stacks, and later ones are left out", row.addr),
+        }
+    }
+
+    pub fn place(&mut self, addr: VirtAddr, is_return_address: bool) -> Option<PlaceId> {
+        if let Some((program, slide)) = &self.user {
+            return self.places.place_in(program, addr.back(*slide), is_return_address);
+        }
+        let changes = self.places.changes();
+        if std::mem::replace(&mut self.cached_at_change, changes) != changes
+            || self.cached_places.len() > MAX_CACHED_PLACES
+        {
+            self.cached_places.clear();
+        }
+        *self
+            .cached_places
+            .entry((addr, is_return_address))
+            .or_insert_with(|| self.places.place(addr, is_return_address))
+    }
+}

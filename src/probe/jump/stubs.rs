@@ -1,0 +1,138 @@
+//! The stubs of a run, and the hits that they only count.
+
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Instant;
+
+use rustc_hash::FxHashMap;
+
+use super::assembler::Assembler;
+use super::catalog::{Catalog, EntryKind};
+use super::region::{COUNTERS, NO_HITS, StubRegion};
+use super::stub::{Builder, HookedSpan, Stub};
+use crate::addr::VirtAddr;
+use crate::probe::hit::HitCounts;
+use crate::probe::plan::{Environment, Obstacle};
+use crate::recording::Recorder;
+use crate::sync::lock;
+use crate::vm::{Layout, Options, Ram};
+use crate::x86::{Cpu, Memory};
+use crate::{text, units};
+
+/// More than any CPU can count.
+const HITS_PER_NS: u128 = 2;
+/// How often a vCPU's log is reported as damaged.
+const MAX_NOTES: u32 = 8;
+
+/// None is ever freed, since the guest may sit interrupted in any of them.
+pub(crate) struct Stubs {
+    pub(super) ram: Arc<Ram>,
+    pub(super) layout: Arc<Layout>,
+    pub(super) recorder: Arc<Recorder>,
+    pub(super) hits: Arc<HitCounts>,
+    options: Options,
+    /// Set under a hold, before the first jump is in place.
+    pub(super) region: OnceLock<StubRegion>,
+    built: Mutex<Built>,
+    /// For each vCPU: when its counters were last read, and how often its log was found damaged.
+    logs: Vec<Mutex<(Instant, u32)>>,
+}
+
+#[derive(Default)]
+struct Built {
+    /// By address.
+    stubs: Vec<Arc<Stub>>,
+    /// For use again when a module is enabled once more.
+    by_span: FxHashMap<VirtAddr, Vec<Arc<Stub>>>,
+    catalog: Catalog,
+}
+
+impl Stubs {
+    pub fn new(
+        ram: Arc<Ram>,
+        layout: Arc<Layout>,
+        options: Options,
+        recorder: Arc<Recorder>,
+        hits: Arc<HitCounts>,
+    ) -> Self {
+        let logs = (0..layout.vcpus).map(|_| (Instant::now(), 0).into()).collect();
+        Self { ram, layout, recorder, hits, options, region: OnceLock::new(), built: Mutex::default(), logs }
+    }
+
+    pub fn are_in_use(&self) -> bool {
+        self.region.get().is_some()
+    }
+
+    /// `cpu` as it would be without jumps. `None` in the midst of a stub that has moved rsp.
+    pub fn unwind(&self, cpu: &Cpu) -> Option<Cpu> {
+        let Some(region) = self.region.get().filter(|region| region.code.contains(&cpu.pc())) else {
+            return Some(cpu.clone());
+        };
+        let stubs = &lock(&self.built).stubs;
+        let stub = stubs.get(stubs.partition_point(|stub| stub.code.end <= cpu.pc()))?;
+        let relocated = stub.instructions.iter().rfind(|relocated| relocated.entry <= cpu.pc())?;
+        let is_exact =
+            region.environment == Environment::VmmTables || [relocated.entry, relocated.copy].contains(&cpu.pc());
+        is_exact.then(|| Cpu { rip: relocated.original.0, ..cpu.clone() })
+    }
+
+    /// Builds the stub for `span`, unless there is one already.
+    pub(super) fn stub(&self, region: &StubRegion, span: HookedSpan) -> Result<Arc<Stub>, Obstacle> {
+        const ALIGNMENT: u64 = 16;
+        let (built, start) = (&mut *lock(&self.built), span.start());
+        if let Some(stub) = built.by_span.get(&start).into_iter().flatten().find(|stub| stub.span == span) {
+            return Ok(stub.clone());
+        }
+        let offset = built.stubs.last().map_or(0, |last| last.code.end - region.code.start).next_multiple_of(ALIGNMENT);
+        let (trap, fences) = (self.options.trap, self.layout.vcpus > 1 && !self.options.is_emulated);
+        let builder = Builder { region, catalog: &mut built.catalog, trap, fences, code: Assembler::default() };
+        let (stub, code) = builder
+            .build(span, region.code.start + offset)
+            .ok_or("an operand is too far away, or a hit too large for a log")?;
+        if !region.code.contains(&stub.code.end) {
+            return Err("the room for generated code is used up");
+        }
+        self.ram.write(self.layout.generated_code().start + offset, &code);
+        let stub = Arc::new(stub);
+        built.stubs.push(stub.clone());
+        built.by_span.entry(start).or_default().push(stub.clone());
+        Ok(stub)
+    }
+
+    pub(super) fn kinds_from(&self, first: usize) -> Vec<Arc<EntryKind>> {
+        lock(&self.built).catalog.kinds[first..].into()
+    }
+
+    /// Accounts for the hits that stubs have only counted on `vcpu`, which must be out of the guest.
+    pub fn tally(&self, vcpu: u32) {
+        let (counters, start) = (&lock(&self.built).catalog.counters, self.layout.log(vcpu) + COUNTERS);
+        let since = std::mem::replace(&mut lock(&self.logs[vcpu as usize]).0, Instant::now());
+        let (most, mut words, mut damaged) =
+            (since.elapsed().as_nanos() * HITS_PER_NS, vec![[0; 8]; counters.len()], 0);
+        self.ram.read(start, words.as_flattened_mut());
+        let counts = words.into_iter().map(|word| u64::from_le_bytes(word).wrapping_sub(NO_HITS));
+        for (index, (count, &(probe, site, why))) in
+            (0..).zip(counts.zip(counters)).filter(|(_, (count, _))| *count > 0)
+        {
+            if u128::from(count) <= most {
+                self.hits.add(probe, count);
+                self.recorder.tally_many(vcpu, site, why, count);
+            } else {
+                damaged += 1;
+            }
+            self.ram.write(start + 8 * index, &NO_HITS.to_le_bytes());
+        }
+        if damaged > 0 {
+            let (counts, now) = (text::count(damaged, "count"), units::seconds(self.recorder.now(), 6));
+            self.report_damage(vcpu, &format!("{counts} of hits without a record lost the tick that ended at {now}s"));
+        }
+    }
+
+    pub(super) fn report_damage(&self, vcpu: u32, loss: &str) {
+        let (_, notes) = &mut *lock(&self.logs[vcpu as usize]);
+        if *notes <= MAX_NOTES {
+            let loss = if *notes < MAX_NOTES { loss } else { "later hits may be missing too" };
+            self.recorder.note(format!("the guest wrote over the jump probes' log of vCPU {vcpu}: {loss}"));
+            *notes += 1;
+        }
+    }
+}

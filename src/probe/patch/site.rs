@@ -1,0 +1,71 @@
+//! Where a vCPU stops, why, and whether there is a trap there now.
+
+use std::sync::Arc;
+
+use crate::addr::{PhysAddr, VirtAddr};
+use crate::probe::hook::Hook;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Location {
+    Memory(PhysAddr),
+    DebugRegister(VirtAddr),
+}
+
+impl Location {
+    pub fn in_memory(self) -> Option<PhysAddr> {
+        if let Self::Memory(addr) = self { Some(addr) } else { None }
+    }
+
+    pub fn in_debug_register(self) -> Option<VirtAddr> {
+        if let Self::DebugRegister(addr) = self { Some(addr) } else { None }
+    }
+}
+
+#[derive(Clone, PartialEq)]
+pub(crate) enum StopReason {
+    Hook(Arc<Hook>),
+    /// The instruction is among those that a jump for this hook would displace.
+    InSpan(Arc<Hook>),
+    /// The handler to which traps in ring 3 go on this vCPU.
+    UserTrapHandler(u32),
+    /// An `lidt`, after which that handler may be another.
+    IdtLoad,
+    /// A stop for following the guest's operating system. The number tells several at one place apart.
+    Os(u64),
+    /// A stop of the branch trace, in the traced code or at the start of an interrupt handler.
+    Branch,
+    InterruptHandler,
+}
+
+impl StopReason {
+    pub fn hook(&self) -> Option<&Arc<Hook>> {
+        if let Self::Hook(hook) = self { Some(hook) } else { None }
+    }
+
+    pub fn span_owner(&self) -> Option<&Arc<Hook>> {
+        if let Self::InSpan(hook) = self { Some(hook) } else { None }
+    }
+}
+
+/// What a byte that no jump covers is for. Where several apply, the first does.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum SiteState {
+    /// It is part of the instruction that the CPU is running in place.
+    BeingStepped,
+    /// That instruction may lead here.
+    StepTarget,
+    /// It follows an `out` trap, and would name a port that causes no exit.
+    PortOperand,
+    NoSite,
+    /// The guest's kernel is rewriting the instruction, or has put the middle of another one there.
+    Suspended,
+    /// Its page has no patches at present.
+    PageUnpatched,
+    Armed,
+}
+
+impl SiteState {
+    pub fn has_trap(self) -> bool {
+        matches!(self, Self::StepTarget | Self::PortOperand | Self::Armed)
+    }
+}

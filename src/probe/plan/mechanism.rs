@@ -1,0 +1,99 @@
+//! Which points can be jumps. A point is one only if nothing here finds an [`Obstacle`].
+
+use std::cell::OnceCell;
+use std::sync::Arc;
+
+use super::captures::Captures;
+use super::jumps::{Jump, JumpAnalysis, Needs, Obstacle, first_obstacle};
+use super::point::{Point, Role};
+use super::stage::Kept;
+use crate::config::{Mechanism, Module, Probe, When};
+use crate::x86::graph::Departure;
+
+/// What a probe with so many sites of each kind is said to use.
+pub(crate) fn name(jumps: usize, traps: usize) -> &'static str {
+    match (jumps, traps) {
+        (0, _) => "trap",
+        (_, 0) => "jump",
+        _ => "jump+trap",
+    }
+}
+
+/// Whether entries are paired with exits. Counting and coverage do without, and save those exits.
+pub(crate) fn pairs_calls(spec: &Probe) -> bool {
+    !spec.count_only && (spec.when == When::Call || !spec.once || !spec.capture_return.is_empty())
+}
+
+/// Plans the jumps of one probe.
+#[derive(Clone)]
+pub(super) struct JumpPlanner {
+    /// An error rules out jumps for all its points.
+    analysis: Result<Arc<JumpAnalysis>, Obstacle>,
+    when: When,
+    pairs_calls: bool,
+    needs_at_return: OnceCell<Result<Needs, Obstacle>>,
+}
+
+impl JumpPlanner {
+    pub fn new(spec: &Probe, module: &Module, analysis: &Arc<JumpAnalysis>, is_in_object: bool) -> Self {
+        let allowed = first_obstacle([
+            (matches!(spec.mechanism, Mechanism::Trap | Mechanism::Hardware), "the probe asks for it"),
+            (is_in_object, "the site is in a module or program"),
+            (spec.callback.is_some(), "a callback needs a stopped vCPU"),
+            (spec.stack > 0, "a stack is read from a stopped vCPU"),
+            (spec.once, "the site fires only once"),
+            (module.max_hits.is_some() && analysis.vcpus > 1, "several vCPUs share one `max_hits`"),
+        ]);
+        let analysis = allowed.and(analysis.guest.environment).map(|_| analysis.clone());
+        Self { analysis, when: spec.when, pairs_calls: pairs_calls(spec), needs_at_return: OnceCell::new() }
+    }
+
+    /// `is_reentered` says that the function of an entry may jump back to it. `at_return` is all that an exit may capture.
+    pub fn plan<'a>(
+        &self,
+        point: &Point,
+        is_reentered: bool,
+        mut at_return: impl Iterator<Item = &'a Arc<Captures>>,
+    ) -> Result<Jump, Obstacle> {
+        let analysis = self.analysis.as_ref().map_err(|obstacle| *obstacle)?;
+        first_obstacle([
+            (point.is_on_edge, "only some of the ways to it count"),
+            (point.kept != Kept::default(), "its return shows arguments from the stack or from vector registers"),
+        ])?;
+        let (guest, mut needs) = (&analysis.guest, Needs::default());
+        needs.add(&point.captures, guest)?;
+        let is_independent = match &point.role {
+            Role::Instruction => self.when == When::Before,
+            Role::Block | Role::Copy => true,
+            Role::Entry(later) => {
+                if self.when == When::Blocks {
+                    needs.add(later, guest)?;
+                }
+                !self.pairs_calls && !is_reentered
+            }
+            Role::Exit(Some(Departure::Unknown), _) => return Err("only running it shows where this jump leads"),
+            Role::Exit(..) => {
+                let at_return = self.needs_at_return.get_or_init(|| {
+                    let mut all = Needs::default();
+                    at_return.try_for_each(|captures| all.add(captures, guest)).map(|()| all)
+                });
+                needs.merge(at_return.as_ref().map_err(|obstacle| *obstacle)?);
+                false
+            }
+            Role::Trigger => return point.jump.clone(),
+        };
+        let span = analysis.span(point.stop)?;
+        if matches!(point.role, Role::Entry(_) | Role::Exit(..)) {
+            if span.switches_stacks {
+                return Err("its function switches stacks");
+            } else if !is_independent && analysis.vcpus > 1 && guest.program.switches_stacks() {
+                return Err("the guest switches stacks, so a call may move to another vCPU");
+            }
+            needs.top_of_stack = matches!(point.role, Role::Entry(_));
+        }
+        if !is_independent || matches!(point.role, Role::Entry(_)) {
+            needs.registers = u16::MAX;
+        }
+        Ok(Jump { span, needs: needs.into(), is_independent })
+    }
+}

@@ -1,0 +1,224 @@
+//! The instructions at which one probe stops.
+//!
+//! A call is followed by stopping at its function's own `ret`s, and at those of whatever it tail-calls. So the guest's
+//! return addresses stay untouched, and a `longjmp` is never taken for a return.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::mem::{Discriminant, discriminant};
+use std::sync::Arc;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::captures::Captures;
+use super::mechanism::{JumpPlanner, pairs_calls};
+use super::point::{Point, Role};
+use super::scope::{Input, SiteScope};
+use super::stage::{Kept, Stage};
+use crate::addr::VirtAddr;
+use crate::config::{Probe, Text, When};
+use crate::error::Result;
+use crate::expr::{Binary, Expr};
+use crate::symbols::{Meaning, Program, Site};
+use crate::x86::graph::{Departure, Extent, Graph, SeenTargets};
+
+pub(crate) struct Planner {
+    pub spec: Probe,
+    /// The code that the points lie in.
+    pub program: Arc<Program>,
+    jumps: JumpPlanner,
+    common: Vec<Text>,
+    /// The probe's own functions, by their entries.
+    functions: BTreeMap<VirtAddr, Site>,
+    /// Functions that have been looked at, the probe's own and those that they tail-call.
+    visited: FxHashSet<VirtAddr>,
+    planned: FxHashSet<(VirtAddr, Discriminant<Role>)>,
+    seen: SeenTargets,
+    /// The target of each, unless only running it shows that, and the function that makes it.
+    tail_calls: BTreeSet<(Option<VirtAddr>, VirtAddr)>,
+    /// With no site for those that are the same at all.
+    compiled: FxHashMap<(Stage, Option<Site>), Arc<Captures>>,
+    /// Graphs that are new or have grown, for the recording to keep.
+    pub graphs: Vec<Graph>,
+}
+
+impl Planner {
+    pub(super) fn new(
+        spec: &Probe,
+        common: &[Text],
+        sites: Vec<Site>,
+        program: &Arc<Program>,
+        jumps: JumpPlanner,
+    ) -> Result<(Self, Vec<Point>)> {
+        let is_whole = |site: &Site| spec.when.covers_functions() && !matches!(site.meaning, Meaning::Copy(_));
+        let (whole, single): (Vec<_>, Vec<_>) = sites.into_iter().partition(is_whole);
+        let functions = BTreeMap::from_iter(whole.into_iter().map(|site| (site.addr, site)));
+        let mut planner = Self {
+            spec: spec.clone(),
+            program: program.clone(),
+            jumps,
+            tail_calls: BTreeSet::new(),
+            common: common.into(),
+            visited: functions.keys().copied().collect(),
+            functions,
+            planned: FxHashSet::default(),
+            seen: SeenTargets::new(),
+            compiled: FxHashMap::default(),
+            graphs: Vec::new(),
+        };
+        let mut points = planner.cover(program, planner.functions.keys().rev().copied().collect())?;
+        for site in single {
+            points.push(planner.single_point(program, &site)?);
+        }
+        program.refuse_overlaps(points.iter().map(|point| point.stop)).map_err(|error| spec.at[0].error(error))?;
+        Ok((planner, points))
+    }
+
+    fn single_point(&mut self, program: &Program, site: &Site) -> Result<Point> {
+        let when = self.spec.when;
+        let (role, stage) =
+            if when.covers_functions() { (Role::Copy, Stage::Entry) } else { (Role::Instruction, Stage::Instruction) };
+        let point = Point::new(program, site.addr, role, when, self.captures(program, stage, site)?);
+        let point = Point {
+            stop: site.via.unwrap_or(point.stop),
+            is_on_edge: site.via.is_some(),
+            function: site.name.clone(),
+            ..point
+        };
+        Ok(Point { jump: self.jumps.plan(&point, false, self.return_captures()), ..point })
+    }
+
+    /// Plans the probe afresh, now that the kernel has `placed` its module.
+    pub fn start_over(&mut self, placed: Arc<Program>) -> Result<Vec<Point>> {
+        let named = Vec::from_iter(super::objects::sites_within(&self.spec));
+        let sites = super::sites::of_probe(&self.spec, &named, &placed, |_, _| Ok(()))?.sites;
+        let (planner, points) = Self::new(&self.spec, &self.common, sites, &placed, self.jumps.clone())?;
+        *self = planner;
+        Ok(points)
+    }
+
+    /// The probe's functions whose calls can end in the function at `entry`: that itself, and those that tail-call it.
+    pub fn functions_ending_in(&self, entry: VirtAddr) -> impl Iterator<Item = &Site> {
+        let (mut found, mut targets) = (BTreeSet::from([entry]), vec![Some(entry), None]);
+        while let Some(target) = targets.pop() {
+            let calls = self.tail_calls.range((target, VirtAddr(0))..).take_while(|(to, _)| *to == target);
+            targets.extend(calls.filter(|(_, from)| found.insert(*from)).map(|(_, from)| Some(*from)));
+        }
+        found.into_iter().filter_map(|entry| self.functions.get(&entry))
+    }
+
+    /// Whether there is nothing new to plan if the indirect `jump` leads to `target`.
+    pub fn knows(&self, jump: VirtAddr, target: VirtAddr) -> bool {
+        let has_seen = self.seen.get(&jump).is_some_and(|targets| targets.contains(&target));
+        has_seen || self.visited.contains(&target) || self.program.code(target).is_empty()
+    }
+
+    /// The new points, now that `jump` in the function `from` has led to `target`.
+    pub fn discover(&mut self, from: &Extent, jump: VirtAddr, target: VirtAddr) -> Result<Vec<Point>> {
+        let program = self.program.clone();
+        if self.knows(jump, target) {
+            Ok(Vec::new())
+        } else if from.contains(target) {
+            self.seen.entry(jump).or_default().insert(target);
+            self.cover(&program, vec![from.entry])
+        } else {
+            self.visited.insert(target);
+            self.cover(&program, vec![target])
+        }
+    }
+
+    /// All that a call's exit may have to capture, since a tail call can lead there from any of the functions.
+    fn return_captures(&self) -> impl Iterator<Item = &Arc<Captures>> {
+        let is_wanted = |stage: Stage| stage == Stage::Return && self.spec.when == When::Call;
+        self.compiled.iter().filter(move |((stage, _), _)| is_wanted(*stage)).map(|(_, captures)| captures)
+    }
+
+    fn captures(&mut self, program: &Program, stage: Stage, site: &Site) -> Result<Arc<Captures>> {
+        let own_key = (stage, Some(site.clone()));
+        if let Some(captures) = self.compiled.get(&own_key) {
+            return Ok(captures.clone());
+        }
+        let signature = (stage != Stage::Block).then(|| program.signature_at(site)).flatten();
+        let is_plain = signature.is_none()
+            && site.chosen_in.is_none()
+            && !matches!(site.meaning, Meaning::Clone | Meaning::Copy(_));
+        if let Some(captures) = self.compiled.get(&(stage, None)).filter(|_| is_plain) {
+            return Ok(captures.clone());
+        }
+        let is_chosen = |slot| {
+            let chosen = Expr::Load(program.bitness().word(), program.running_address(slot).into());
+            chosen.binary(Binary::Equal, program.running_address(site.addr)).map(&Input::present)
+        };
+        let guard = site.chosen_in.filter(|_| (stage, self.spec.when) != (Stage::Return, When::Call)).map(is_chosen);
+        let scope = SiteScope::new(program, site, signature, stage, self.spec.when);
+        let captures = Arc::new(Captures::compile(&self.spec, &self.common, stage, &scope)?.guarded(guard));
+        self.compiled
+            .insert(if is_plain && !scope.depends_on_site.get() { (stage, None) } else { own_key }, captures.clone());
+        Ok(captures)
+    }
+
+    fn entry_point(&mut self, program: &Program, site: &Site) -> Result<Point> {
+        let when = self.spec.when;
+        let later = self.captures(program, if when == When::Blocks { Stage::Block } else { Stage::Return }, site)?;
+        let kept =
+            if pairs_calls(&self.spec) { self.captures(program, Stage::Return, site)?.kept } else { Kept::default() };
+        Ok(Point {
+            kept,
+            ..Point::new(program, site.addr, Role::Entry(later), when, self.captures(program, Stage::Entry, site)?)
+        })
+    }
+
+    fn cover(&mut self, program: &Program, mut functions: Vec<VirtAddr>) -> Result<Vec<Point>> {
+        let (mut points, mut reentered, when) = (Vec::new(), FxHashSet::default(), self.spec.when);
+        let has_blocks = when == When::Blocks;
+        let point = |addr, role, captures| Point::new(program, addr, role, when, captures);
+        while let Some(entry) = functions.pop() {
+            let (own, known) = (self.functions.get(&entry).cloned(), points.len());
+            let site = own.clone().unwrap_or(Site::new(entry));
+            let is_part = site.meaning == Meaning::Part;
+            if own.is_some() && !is_part {
+                points.push(self.entry_point(program, &site)?);
+            }
+            let Some(graph) = program.graph(entry, &self.seen) else {
+                if own.is_some() {
+                    return Err(self.spec.at[0].error(format_args!("the code at {entry} is not in the image, so its exits are unknown; give its ELF file with --symbols")));
+                }
+                continue;
+            };
+            let extent = Arc::new(graph.extent.clone());
+            for (&start, block) in &graph.blocks {
+                if has_blocks && (start != entry || is_part) {
+                    points.push(point(start, Role::Block, self.captures(program, Stage::Block, &Site::new(start))?));
+                }
+                let stops = match block.departure {
+                    Some(Departure::Unknown) if has_blocks => true,
+                    _ if is_part => false,
+                    _ if block.successors.contains(&entry) && !self.spec.once => true,
+                    departure => departure.is_some() && pairs_calls(&self.spec),
+                };
+                if stops {
+                    let role = Role::Exit(block.departure, extent.clone());
+                    let stage =
+                        if block.departure == Some(Departure::Return) { Stage::Return } else { Stage::TailCall };
+                    let captures = if has_blocks { self.captures(program, stage, &site)? } else { Arc::default() };
+                    points.push(point(VirtAddr(block.last().ip()), role, captures));
+                    reentered.insert(entry);
+                }
+                match block.departure.filter(|_| !has_blocks && pairs_calls(&self.spec)) {
+                    Some(Departure::TailCall(target)) => {
+                        self.tail_calls.insert((Some(target), entry));
+                        functions.extend(self.visited.insert(target).then_some(target));
+                    }
+                    Some(Departure::Unknown) => _ = self.tail_calls.insert((None, entry)),
+                    _ => {}
+                }
+            }
+            points[known..].iter_mut().for_each(|point| point.function.clone_from(&site.name));
+            self.graphs.extend(has_blocks.then_some(graph));
+        }
+        points.retain(|point| self.planned.insert((point.addr, discriminant(&point.role))));
+        for point in &mut points {
+            point.jump = self.jumps.plan(point, reentered.contains(&point.addr), self.return_captures());
+        }
+        Ok(points)
+    }
+}

@@ -1,0 +1,9 @@
+//! One run: all parts of probe/ put together, and each vCPU's loop over them. Nothing else in probe/ imports it.
+
+mod shared;
+mod strategy;
+mod vcpu_loop;
+
+pub(crate) use self::shared::Session;
+pub(crate) use self::strategy::TrapStrategy;
+pub(crate) use self::vcpu_loop::run_vcpu;

@@ -1,0 +1,161 @@
+//! What all vCPUs share, and what other threads can ask of it.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use super::TrapStrategy;
+use crate::error::{Result, bail};
+use crate::image::Protocol;
+use crate::probe::arm::Arming;
+use crate::probe::events::{self, EventKind, PseudoProbes};
+use crate::probe::flow::{self, BranchTrace};
+use crate::probe::hit::{HitCounts, OpenCalls};
+use crate::probe::hook::LiveModule;
+use crate::probe::jump::Stubs;
+use crate::probe::notify::{Images, Kind, Warnings};
+use crate::probe::os::{BareMetal, Linux, Os};
+use crate::probe::patch::{Patches, View};
+use crate::probe::places::Places;
+use crate::probe::plan::{JumpAnalysis, ModulePlan};
+use crate::recording::{Recorder, Recording};
+use crate::symbols::Program;
+use crate::vm::Vm;
+use crate::x86::{Cpu, Memory};
+
+pub(crate) struct Session {
+    pub vm: Arc<Vm>,
+    pub program: Arc<Program>,
+    pub analysis: Arc<JumpAnalysis>,
+    pub recorder: Arc<Recorder>,
+    pub images: Images,
+    pub arming: Arc<Arming>,
+    pub flow: Option<BranchTrace>,
+    pub(super) strategy: TrapStrategy,
+    pub(super) patches: Arc<Patches>,
+    pub(super) places: Arc<Places>,
+    pub(super) warnings: Arc<Warnings>,
+    pub(super) calls: OpenCalls,
+    pub(super) hits: Arc<HitCounts>,
+    pub(super) stubs: Arc<Stubs>,
+    pub(super) os: Box<dyn Os>,
+    pub(super) event_kinds: Vec<Box<dyn EventKind>>,
+    pub(super) pseudo_probes: PseudoProbes,
+}
+
+impl Session {
+    /// With `sample_every`, it takes a sample at every so-manieth tick.
+    pub fn new(
+        vm: Arc<Vm>,
+        analysis: Arc<JumpAnalysis>,
+        recorder: Arc<Recorder>,
+        strategy: TrapStrategy,
+        flow: Option<flow::Prepared>,
+        sample_every: Option<u32>,
+    ) -> Result<Self> {
+        let (program, hits) = (analysis.guest.program.clone(), Arc::new(HitCounts::default()));
+        let patches =
+            Arc::new(Patches::new(vm.ram.clone(), vm.layout.clone(), strategy.trap, strategy.idt_loads.clone()));
+        let places = Arc::new(Places::new(program.clone(), recorder.clone()));
+        let warnings = Arc::new(Warnings::new(recorder.clone(), program.clone()));
+        let images = Images { recorder: recorder.clone(), subscribers: Arc::default() };
+        let has_breakpoints = strategy.host.has_hardware_breakpoints;
+        let arming = Arc::new(Arming::new(patches.clone(), recorder.clone(), places.clone(), has_breakpoints));
+        let stubs = Arc::new(Stubs::new(vm.ram.clone(), vm.layout.clone(), vm.options, recorder.clone(), hits.clone()));
+        let os: Box<dyn Os> = if program.image.protocol == Protocol::Linux {
+            let (pause, patches, arming, places) = (vm.pause.clone(), patches.clone(), arming.clone(), places.clone());
+            Box::new(Linux::attach(vm.layout.vcpus, pause, patches, arming, places, images.clone(), warnings.clone())?)
+        } else {
+            Box::new(BareMetal)
+        };
+        let start_flow = |flow: flow::Prepared| {
+            let (program, patches, pause) = (program.clone(), patches.clone(), vm.pause.clone());
+            flow.start(flow::Target { program, patches, pause, recorder: recorder.clone(), warnings: warnings.clone() })
+        };
+        Ok(Self {
+            flow: flow.map(start_flow).transpose()?,
+            calls: OpenCalls::new(recorder.clone()),
+            event_kinds: events::kinds(images.clone(), stubs.clone(), sample_every),
+            pseudo_probes: PseudoProbes::new(recorder.clone(), hits.clone()),
+            vm,
+            program,
+            analysis,
+            recorder,
+            images,
+            arming,
+            strategy,
+            patches,
+            places,
+            warnings,
+            hits,
+            stubs,
+            os,
+        })
+    }
+
+    /// Adds a module, disabled.
+    pub fn add_module(&self, plan: ModulePlan) -> Result<Arc<LiveModule>> {
+        if plan.probes.iter().any(|probe| probe.planner.program.is_user) {
+            self.os.watch_user_space()?;
+        }
+        Ok(self.arming.add_module(plan))
+    }
+
+    /// Disables `module` if, with every vCPU held, it still `should` be.
+    pub fn disable(&self, module: &LiveModule, should: impl FnOnce() -> bool) -> Result<()> {
+        let hold = self.vm.pause.hold();
+        if should() { self.arming.disable(&hold, module).map(|()| self.calls.abandon_module(module)) } else { Ok(()) }
+    }
+
+    pub fn switch_flow(&self, vcpu: Option<u32>, is_on: bool) -> Result<()> {
+        let Some(flow) = &self.flow else {
+            bail!("this run has no branch trace; start it with --flow GLOB or a [flow] table")
+        };
+        flow.switch(vcpu, is_on)
+    }
+
+    pub fn add_marker(&self, text: &str) {
+        events::markers::add(text, &self.pseudo_probes, &self.recorder, &self.images.subscribers.list());
+    }
+
+    /// The operations that events of `kind` can have, given the probes so far.
+    pub fn operations(&self, kind: Kind) -> Vec<String> {
+        let fixed = self.event_kinds.iter().map(|it| it.operations()).chain([(Kind::Image, Images::OPERATIONS)]);
+        let fixed =
+            fixed.filter(|(own, _)| *own == kind).flat_map(|(_, names)| names.iter().map(|name| name.to_string()));
+        let hooks =
+            self.arming.hooks().into_iter().filter(|it| Kind::of(it.when()) == kind && it.sites().next().is_some());
+        let probed = hooks.map(|hook| self.places.function_name(hook.point.addr, hook.point.function.as_deref()));
+        fixed.chain(BTreeSet::from_iter(probed)).collect()
+    }
+
+    /// Gets all that jump probes have logged and counted so far to the recorder.
+    pub fn collect_logs(&self) {
+        if self.stubs.are_in_use() {
+            // Each vCPU reads its log's entries straight after an exit, and so before it can wait for this hold.
+            let _hold = self.vm.pause.hold();
+            (0..self.vm.layout.vcpus).for_each(|vcpu| self.stubs.tally(vcpu));
+        }
+    }
+
+    /// The guest has ended: its open calls never returned, and the code that it has named is gone.
+    pub fn finish(&self) {
+        self.calls.abandon_all();
+        self.places.forget_all_generated().for_each(|code| self.images.unloaded(0, &code));
+    }
+
+    /// Logs how many hits the vCPUs have counted for each probe of `recording`, apart from its own accounts.
+    pub fn log_hits(&self, recording: &Recording) {
+        let hits = || Vec::from_iter(recording.accounts().iter().map(|account| self.hits.of(account.probe)));
+        tracing::debug!(target: "guestflow::hits", "hits of each probe: {:?}", hits());
+    }
+
+    /// Guest memory as it would be without probes.
+    pub fn memory(&self) -> impl Memory {
+        View(&self.patches)
+    }
+
+    /// The same for the registers, as far as they can be told.
+    pub fn registers(&self, cpu: &Cpu) -> Cpu {
+        self.stubs.unwind(cpu).unwrap_or_else(|| cpu.clone())
+    }
+}

@@ -1,0 +1,311 @@
+//! One vCPU's loop: which part each event is for.
+//!
+//! A trap's patch stays in place while the instruction under it is carried out some other way, so there is no moment in
+//! which another vCPU could slip past.
+
+use std::rc::Rc;
+
+use super::Session;
+use crate::addr::PhysAddr;
+use crate::error::Result;
+use crate::probe::flow::Stream;
+use crate::probe::hit::*;
+use crate::probe::jump::{LogReader, Promoter};
+use crate::probe::os::TaskChange;
+use crate::probe::patch::{DecodedSite, Fallback, Location, SiteCache, SpanEntry, StopReason, View};
+use crate::probe::plan::Span;
+use crate::probe::step::{Outcome, Stepper};
+use crate::sync::lock;
+use crate::vm::{Blocked, Event, Vcpu};
+use crate::x86::{Cpu, paging};
+
+struct VcpuLoop<'a> {
+    session: &'a Session,
+    vcpu: Vcpu<'a>,
+    sites: SiteCache<'a>,
+    stepper: Stepper<'a>,
+    hits: HitHandler<'a>,
+    hit: Unfinished,
+    log: LogReader<'a>,
+    stream: Option<Stream<'a>>,
+    /// The generation of the site table whose hardware breakpoints this vCPU has, and whose jumps it is not under.
+    generation: Option<u64>,
+    /// The guest's handler that has a patch for this vCPU's sake.
+    user_trap_handler: Option<PhysAddr>,
+}
+
+/// Runs `vcpu` until it stops for good.
+pub(crate) fn run_vcpu(session: &Session, vcpu: Vcpu<'_>) -> Result<()> {
+    let Session { vm, patches, recorder, warnings, strategy, .. } = session;
+    let guest = &GuestAccess { vcpu: vcpu.index, memory: View(patches), layout: &vm.layout, tasks: &*session.os };
+    let defers =
+        &|event: &Event| matches!(event, Event::Tick { .. }) || session.event_kinds.iter().any(|it| it.wants(event));
+    let scratch = (!strategy.has_own_idt).then(|| vm.layout.scratch(vcpu.index));
+    let hits = HitHandler::new(
+        guest,
+        Admission::new(vcpu.index, recorder, &session.hits),
+        CallTracker::new(&session.calls, &session.program),
+        RowBuilder::new(recorder, &session.places, warnings, session.images.subscribers.list()),
+        Overhead::new(strategy.host.exit_cost),
+    );
+    let mut vcpu_loop = VcpuLoop {
+        session,
+        sites: SiteCache::new(patches),
+        stepper: Stepper::new(patches, &vm.pause, &vm.layout, warnings, scratch, defers),
+        hits,
+        hit: Unfinished::default(),
+        log: LogReader::new(&session.stubs, &vm.clock, vcpu.index),
+        stream: session.flow.as_ref().map(|flow| Stream::new(flow, &vcpu)).transpose()?,
+        generation: None,
+        user_trap_handler: None,
+        vcpu,
+    };
+    let outcome = vcpu_loop.run();
+    session.stubs.tally(guest.vcpu);
+    outcome.and_then(|()| vcpu_loop.stream.map_or(Ok(()), |stream| stream.finish(vcpu_loop.vcpu.last_registers())))
+}
+
+impl VcpuLoop<'_> {
+    fn run(&mut self) -> Result<()> {
+        loop {
+            let event = self.next_event()?;
+            match &event {
+                Event::Trap => self.arrive()?,
+                Event::Blocked(blocked) => self.unblock(blocked, &event)?,
+                Event::Held | Event::Stop => {}
+                _ => {
+                    self.stepper.forward(&mut self.vcpu, &event, None)?;
+                    self.observe(&event, &self.vcpu.cpu.clone())?;
+                }
+            }
+            self.follow_up()?;
+            match event {
+                Event::Stop => return Ok(()),
+                Event::Held | Event::Tick { .. } => {}
+                _ => self.keep_stack_writable()?,
+            }
+        }
+    }
+
+    /// Runs the guest, and handles the hits that it has logged on the way.
+    fn next_event(&mut self) -> Result<Event> {
+        self.hits.overhead.enter_guest();
+        let event = self.enter_guest();
+        self.hits.overhead.leave_guest();
+        self.log.read(&mut self.hits, &self.vcpu);
+        event
+    }
+
+    fn enter_guest(&mut self) -> Result<Event> {
+        let (patches, pc) = (&self.session.patches, self.vcpu.cpu.pc());
+        if !self.session.vm.pause.wait_until_runnable() {
+            return Ok(Event::Stop);
+        }
+        self.log.expect_entries();
+        let has_table_changed = self.generation.replace(patches.generation()) != self.generation;
+        if self.stepper.has_run_in_place() || has_table_changed {
+            let phys = self.session.stubs.are_in_use().then(|| self.physical_pc()).flatten();
+            if let Some(SpanEntry::Stub(entry)) = phys.map(|phys| patches.span_entry(phys, pc)) {
+                // Just past the `int3` of a one-byte instruction the vCPU stays, and that trap leads it to the stub.
+                self.vcpu.divert(entry)?;
+            }
+            self.vcpu.set_breakpoints(patches.breakpoints())?;
+        }
+        self.vcpu.run(&mut self.sites)
+    }
+
+    fn physical_pc(&self) -> Option<PhysAddr> {
+        paging::translate(&self.vcpu.cpu, &View(&self.session.patches), self.vcpu.cpu.pc())
+    }
+
+    fn site(&mut self) -> Option<Rc<DecodedSite>> {
+        self.sites.site(&self.vcpu.cpu, self.vcpu.cpu.rip)
+    }
+
+    /// Deals with the site at rip, or hands it to its stub.
+    fn arrive(&mut self) -> Result<()> {
+        let Some(site) = self.site() else { return Ok(()) };
+        if let Some(fallback) = site.fallback {
+            return self.trap_from_stub(fallback);
+        }
+        let Some((span, phys)) = site.span.as_ref().and_then(|span| Some((span, self.physical_pc()?))) else {
+            return self.trap(site);
+        };
+        let pc = self.vcpu.cpu.pc();
+        match self.session.patches.span_entry(phys, pc) {
+            SpanEntry::Trap => return self.trap(site),
+            SpanEntry::Stub(entry) => self.vcpu.cpu.rip = entry.0,
+            SpanEntry::NoStubYet => self.promote(span, phys + (span.range().start - pc))?,
+        }
+        Ok(())
+    }
+
+    fn promote(&self, span: &Span, start: PhysAddr) -> Result<()> {
+        let Session { vm, stubs, patches, places, analysis, os, .. } = self.session;
+        let hold = vm.pause.hold();
+        let promoter = Promoter {
+            stubs,
+            patches,
+            places,
+            subscribers: &self.hits.rows.subscribers,
+            environment: analysis.guest.environment,
+            has_shared_tsc: vm.clock.is_shared(),
+            guest_has_breakpoints: os.may_debug() == Some(true),
+        };
+        promoter.promote(&hold, self.vcpu.index, &self.vcpu.cpu, span, start)
+    }
+
+    /// A stub could not log its hit. The instruction is trapped at its own address, and the stub goes on with the next.
+    fn trap_from_stub(&mut self, fallback: Fallback) -> Result<()> {
+        self.log.empty();
+        self.vcpu.cpu.rip = fallback.site.0;
+        self.site().map_or(Ok(()), |site| self.trap(site))?;
+        if let Some((_, entry)) = fallback.next.filter(|(next, _)| *next == self.vcpu.cpu.pc()) {
+            self.vcpu.cpu.rip = entry.0;
+        }
+        Ok(())
+    }
+
+    /// Tells the operating system's follower and the triggers of `site`, and then carries its instruction out.
+    fn trap(&mut self, mut site: Rc<DecodedSite>) -> Result<()> {
+        let (session, mut next_task) = (self.session, None);
+        if site.concerns_os {
+            match session.os.reached(&mut self.vcpu)? {
+                Some(TaskChange::Switch(next)) => next_task = Some(next),
+                Some(TaskChange::Exit(task)) => session.calls.abandon_task(task),
+                None => {}
+            }
+            site = self.site().unwrap_or(site);
+        }
+        let mut triggers = site.hooks.iter().filter(|hook| hook.is_trigger()).peekable();
+        // Arming may add probes to this very instruction, so it starts over.
+        if triggers.peek().is_some() {
+            return triggers
+                .try_for_each(|it| session.arming.pull_trigger(&session.vm.pause.hold(), it, &self.vcpu.cpu));
+        }
+        self.carry_out(&site)?;
+        next_task.into_iter().for_each(|next| self.hits.switch_to(next));
+        if site.loads_idt { self.patch_user_trap_handler() } else { Ok(()) }
+    }
+
+    /// Steps the instruction of `site`, with its probes and the branch trace before and after it.
+    fn carry_out(&mut self, site: &DecodedSite) -> Result<()> {
+        let (guest, instruction) = (self.hits.guest, &site.instruction);
+        self.stream.as_mut().map_or(Ok(()), |stream| stream.before(&self.vcpu.cpu, instruction))?;
+        if !site.hooks.is_empty() {
+            self.hits.observe(&self.vcpu.cpu, &site.hooks);
+        }
+        self.hits.before(&mut self.hit, &site.hooks, HitContext::new(guest, &self.vcpu, &self.vcpu.cpu));
+        self.switch_flow()?;
+        self.stream.as_mut().map_or(Ok(()), |stream| stream.resume(&self.vcpu.cpu, instruction))?;
+
+        let may_debug = self.session.os.may_debug().unwrap_or(self.session.strategy.may_debug);
+        let is_debugging = may_debug && self.vcpu.guest_is_debugging()?;
+        let after = match self.stepper.step(&mut self.vcpu, site, is_debugging)? {
+            Outcome::Completed => None,
+            Outcome::CompletedAndTrapped(cpu) => Some(cpu),
+            Outcome::Faulted => {
+                self.hits.faulted(&self.hit, &site.hooks, HitContext::new(guest, &self.vcpu, &self.vcpu.cpu));
+                return self.observe_deferred();
+            }
+        };
+        if self.stepper.has_deferred() {
+            self.observe_deferred()?;
+            self.hits.locate(self.hit.before(), &site.hooks);
+        }
+        let cpu = after.as_deref().unwrap_or(&self.vcpu.cpu);
+        self.hits.after(&mut self.hit, HitContext::new(guest, &self.vcpu, cpu));
+        self.switch_flow()?;
+        let cpu = after.as_deref().unwrap_or(&self.vcpu.cpu);
+        self.stream.as_mut().map_or(Ok(()), |stream| stream.after(cpu, instruction))
+    }
+
+    /// The instruction at rip cannot run, most likely for a page that is protected because it holds sites.
+    fn unblock(&mut self, blocked: &Blocked, event: &Event) -> Result<()> {
+        let Session { vm, patches, arming, .. } = self.session;
+        let due = patches.pages_due(&blocked.code, &blocked.data);
+        if !due.is_empty() {
+            arming.mark_armed(&patches.patch_pages(&vm.pause.hold(), &due)?);
+            self.patch_user_trap_handler()
+        } else if let Some(vector) = blocked.vector {
+            self.stepper.deliver(&mut self.vcpu, vector)?;
+            self.observe_deferred()
+        } else if blocked.by_protection {
+            self.arrive()
+        } else {
+            self.stepper.forward(&mut self.vcpu, event, None)
+        }
+    }
+
+    /// Offers `event`, at which the registers were `cpu`, to each kind of event, and does what is due at a tick.
+    fn observe(&mut self, event: &Event, cpu: &Cpu) -> Result<()> {
+        let session = self.session;
+        let mut kinds = session.event_kinds.iter().filter(|kind| kind.wants(event)).peekable();
+        if kinds.peek().is_some() || matches!(event, Event::Tick { is_idle: false, .. }) {
+            self.hits.observe(cpu, &[]);
+        }
+        let now = HitContext::new(self.hits.guest, &self.vcpu, cpu);
+        kinds.for_each(|kind| kind.record(event, now, &mut self.hits.rows, &session.pseudo_probes));
+        if let Event::Tick { .. } = event {
+            session.stubs.tally(self.vcpu.index);
+            self.patch_user_trap_handler()?;
+            self.stream.as_mut().map_or(Ok(()), Stream::tick)?;
+        }
+        Ok(())
+    }
+
+    fn observe_deferred(&mut self) -> Result<()> {
+        self.stepper.take_deferred().iter().try_for_each(|(event, cpu)| self.observe(event, cpu))
+    }
+
+    /// Does what recorded probes have asked of the branch trace. On a vCPU that is not traced, that is nothing.
+    fn switch_flow(&mut self) -> Result<()> {
+        let (vcpu, mut switches) = (self.vcpu.index, self.hits.rows.flow_switches.drain(..));
+        let flow = self.session.flow.as_ref().filter(|flow| flow.has_stream(vcpu));
+        flow.map_or(Ok(()), |flow| switches.try_for_each(|is_on| flow.switch(Some(vcpu), is_on)))
+    }
+
+    /// Makes the changes to the sites that the last hits have called for.
+    fn follow_up(&mut self) -> Result<()> {
+        let Session { vm, arming, warnings, .. } = self.session;
+        for follow_up in self.hits.admission.follow_ups.drain(..) {
+            match follow_up {
+                FollowUp::Retire(hook, phys) => arming.retire(&vm.pause.hold(), &hook, phys)?,
+                FollowUp::Disable(module) => self.session.disable(&module, || module.is_exhausted())?,
+                FollowUp::FollowJump(hook, from, target) => {
+                    let is_known = lock(&hook.probe.planner).knows(hook.point.addr, target);
+                    if !is_known && !arming.follow_jump(&vm.pause.hold(), &hook, &from, target, &self.vcpu.cpu)? {
+                        let warning = "the exits of a tail-called function could not be probed, so returns are missing";
+                        warnings.once(warning, hook.point.addr);
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn keep_stack_writable(&self) -> Result<()> {
+        let Session { vm, patches, arming, warnings, .. } = self.session;
+        if let Some(page) = self.vcpu.page_needed_writable(&View(patches)).filter(|page| patches.is_protected(*page)) {
+            let warning =
+                "a stack shares its page with a probe, so on this host a rewrite of that code would end the probe";
+            warnings.once(warning, self.vcpu.cpu.pc());
+            arming.mark_armed(&patches.unprotect(&vm.pause.hold(), page)?);
+        }
+        Ok(())
+    }
+
+    /// Keeps a patch on the handler in this vCPU's present IDT that traps in ring 3 go to.
+    fn patch_user_trap_handler(&mut self) -> Result<()> {
+        let Session { vm, patches, os, .. } = self.session;
+        let is_needed = patches.ever_had_traps() && os.probes_user_mode();
+        let handler = is_needed.then(|| self.vcpu.user_trap_handler(&View(patches))).flatten();
+        if handler.is_none() || handler == self.user_trap_handler {
+            return Ok(());
+        }
+        let (hold, stop) =
+            (vm.pause.hold(), |addr| (Location::Memory(addr), StopReason::UserTrapHandler(self.vcpu.index)));
+        patches.remove(&hold, std::mem::replace(&mut self.user_trap_handler, handler).map(stop))?;
+        patches.add(&hold, handler.map(stop))
+    }
+}

@@ -1,0 +1,19 @@
+//! The port of POST codes, which guests access only to wait a moment.
+
+use std::ops::Range;
+
+use crate::vm::bus::{Device, Response};
+
+pub(super) const PORTS: Range<u16> = 0x80..0x81;
+
+pub(super) struct Delay;
+
+impl Device for Delay {
+    fn read(&self, _: u64, _: &mut [u8]) -> bool {
+        true
+    }
+
+    fn write(&self, _: u64, _: &[u8]) -> Response {
+        Response::Done
+    }
+}

@@ -1,0 +1,50 @@
+//! KVM's own PICs, I/O APIC, local APICs and PIT.
+
+use kvm_bindings::*;
+use kvm_ioctls::VmFd;
+
+use crate::error::{Context, Result};
+
+/// The I/O APIC pin of IRQ 0, as on a PC.
+pub(super) const TIMER_PIN: u32 = 2;
+
+pub(super) fn create_interrupt_controllers(vm: &VmFd) -> Result<()> {
+    vm.create_irq_chip().context("KVM_CREATE_IRQCHIP failed")?;
+    vm.create_pit2(kvm_pit_config { flags: KVM_PIT_SPEAKER_DUMMY, ..Default::default() })
+        .context("KVM_CREATE_PIT2 failed")?;
+    let route = |gsi, irqchip, pin| kvm_irq_routing_entry {
+        gsi,
+        type_: KVM_IRQ_ROUTING_IRQCHIP,
+        u: kvm_irq_routing_entry__bindgen_ty_1 { irqchip: kvm_irq_routing_irqchip { irqchip, pin } },
+        ..Default::default()
+    };
+    let lines = |count| (0..count).filter(|line| *line != TIMER_PIN);
+    let to_pic = lines(16).map(|line| route(line, KVM_IRQCHIP_PIC_MASTER + line / 8, line % 8));
+    let to_ioapic = lines(24).map(|line| route(line, KVM_IRQCHIP_IOAPIC, if line == 0 { TIMER_PIN } else { line }));
+    let routes =
+        KvmIrqRouting::from_entries(&Vec::from_iter(to_pic.chain(to_ioapic))).context("too many interrupt routes")?;
+    vm.set_gsi_routing(&routes).context("KVM_SET_GSI_ROUTING failed")
+}
+
+/// Keeps APICv and AVIC off for the whole run, by a vCPU `spare` that blocks interrupts and never runs.
+///
+/// KVM turns them off while any vCPU blocks interrupts, as one does for a step. Before Linux 6.19 it turns APICv on again
+/// with the vector that was in service before, so an interrupt that began or ended meanwhile masks others for good.
+pub(super) fn inhibit_apic_virtualization(vm: &VmFd, spare: u32) -> Result<()> {
+    let blocking = kvm_guest_debug { control: KVM_GUESTDBG_ENABLE | KVM_GUESTDBG_BLOCKIRQ, ..Default::default() };
+    // A vCPU lasts as long as its VM, with or without its descriptor.
+    vm.create_vcpu(spare.into())
+        .and_then(|vcpu| vcpu.set_guest_debug(&blocking))
+        .context("KVM cannot create a spare vCPU")
+}
+
+/// Raises an edge-triggered interrupt.
+pub(super) fn pulse(vm: &VmFd, irq: u32) -> Result<()> {
+    vm.set_irq_line(irq, true).and_then(|()| vm.set_irq_line(irq, false)).context("KVM_IRQ_LINE failed")
+}
+
+/// Whether KVM answers an access of `size` bytes at `port` itself, which it does if one of its devices spans it all.
+pub(super) fn is_kernel_port(port: u8, size: u8) -> bool {
+    const DEVICES: [(u8, u8); 4] = [(0x20, 2), (0xa0, 2), (0x40, 4), (0x61, 4)];
+    DEVICES.iter().any(|&(first, length)| size <= length && (first..=first + length - size).contains(&port))
+}

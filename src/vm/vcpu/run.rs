@@ -1,0 +1,183 @@
+//! The loop that serves the devices, and turns every other exit into an [`Event`].
+
+use std::sync::atomic::Ordering::SeqCst;
+
+use kvm_bindings::{KVM_EXIT_INTERNAL_ERROR, KVM_EXIT_SHUTDOWN, KVM_MP_STATE_RUNNABLE};
+
+use super::Vcpu;
+use super::run_page::Exit;
+use crate::addr::{PhysAddr, VirtAddr};
+use crate::bytes::little_endian;
+use crate::error::{Context, Result, bail};
+use crate::vm::bus::{Address, Response};
+use crate::vm::layout::{STUB_PORT, Stub};
+use crate::vm::{Access, Blocked, Crash, Event, PatchSet, Vm, registers};
+use crate::x86::{self, Memory, flags, paging, tables};
+
+const MARKER_PORT: u16 = 0x6766;
+
+impl Vcpu<'_> {
+    /// Runs the guest up to the next event.
+    pub fn run(&mut self, patches: &mut impl PatchSet) -> Result<Event> {
+        self.run_raw(false).map(|event| self.interpret(event, patches))
+    }
+
+    /// The same in the middle of one instruction, where it does not give way to a hold.
+    pub fn run_within_step(&mut self, patches: &mut impl PatchSet) -> Result<Event> {
+        self.run_raw(true).map(|event| self.interpret(event, patches))
+    }
+
+    /// Gives what the host reports, in which a trap looks like something else.
+    pub(in crate::vm) fn run_raw(&mut self, ignores_holds: bool) -> Result<Event> {
+        let Vm { pause, control, .. } = self.vm;
+        loop {
+            self.page.set_immediate_exit(false);
+            let is_held = !ignores_holds && pause.is_held();
+            if pause.has_ended() {
+                return Ok(Event::Stop);
+            }
+            // These go through KVM too, which first finishes any port or MMIO access that is half done.
+            if is_held || control.tick_due(self.index).load(SeqCst) {
+                self.page.set_immediate_exit(true);
+            }
+            self.store();
+            if let Some(event) = self.enter(is_held)? {
+                return Ok(event);
+            }
+        }
+    }
+
+    fn enter(&mut self, is_held: bool) -> Result<Option<Event>> {
+        let vm = self.vm;
+        let event = match self.page.run(&self.fd) {
+            Ok(Exit::Port { port, size, is_write: false, data }) => {
+                data.chunks_mut(size).for_each(|item| vm.bus.read(Address::Port(port), item));
+                None
+            }
+            Ok(Exit::Port { port, size, data, .. }) if data.len() == size => {
+                let value = little_endian(data) as u32;
+                return Ok(self.write_port(port, size, value));
+            }
+            Ok(Exit::Port { port, size, data, .. }) => {
+                data.chunks(size).filter_map(|item| write_device(vm, Address::Port(port), item)).last()
+            }
+            Ok(Exit::Mmio { addr, is_write: false, data }) => {
+                if !vm.ram.read(addr, data) {
+                    vm.bus.read(Address::Memory(addr), data);
+                }
+                None
+            }
+            Ok(Exit::Mmio { addr, data, .. }) if vm.ram.contains(addr) => {
+                Some(Event::RamWrite { addr, bytes: data.into() })
+            }
+            Ok(Exit::Mmio { addr, data, .. }) => write_device(vm, Address::Memory(addr), data),
+            Ok(Exit::Debug(debug)) if debug.exception == u32::from(tables::BREAKPOINT) => Some(Event::Breakpoint),
+            Ok(Exit::Debug(debug)) => Some(Event::Debug { dr6: debug.dr6 }),
+            Ok(Exit::Other(KVM_EXIT_INTERNAL_ERROR)) => {
+                Some(Event::Blocked(Blocked { is_emulation_failure: true, ..Blocked::default() }))
+            }
+            Ok(Exit::Other(reason)) => Some(self.give_up(reason)),
+            Err(error) => match error.raw_os_error() {
+                Some(libc::EINTR) if vm.control.tick_due(self.index).swap(false, SeqCst) => Some(self.tick()?),
+                Some(libc::EINTR) if is_held => Some(Event::Held),
+                Some(libc::EINTR | libc::EAGAIN) => None,
+                Some(libc::EFAULT | libc::EHWPOISON) => Some(Event::Blocked(Blocked::default())),
+                _ => bail!("KVM_RUN failed: {error}"),
+            },
+        };
+        Ok(event.inspect(|_| self.load()))
+    }
+
+    fn write_port(&mut self, port: u16, size: usize, value: u32) -> Option<Event> {
+        let is_marker = (port, size) == (MARKER_PORT, 4);
+        if is_marker || size > 1 && port < 0x100 {
+            // Hosts differ on whether rip has passed the `out` by now; after one empty KVM_RUN it has on all.
+            self.page.set_immediate_exit(true);
+            let _ = self.page.run(&self.fd);
+            self.load();
+            return Some(if is_marker { Event::Marker(value) } else { Event::PortWrite { port, size, value } });
+        } else if port == STUB_PORT {
+            let cpu = registers::read(self.page.registers());
+            if let Some(stub) = self.vm.layout.stub_at(&cpu, cpu.pc()) {
+                self.load();
+                return Some(self.reached_stub(stub));
+            }
+        }
+        write_device(self.vm, Address::Port(port), &value.to_le_bytes()[..size]).inspect(|_| self.load())
+    }
+
+    fn reached_stub(&mut self, stub: Stub) -> Event {
+        let Stub::Vector(vector) = stub else { return Event::Stop };
+        let (cpu, ram) = (&mut self.cpu, &*self.vm.ram);
+        let has_error_code = tables::has_error_code(cpu, vector);
+        let error_code = has_error_code.then(|| paging::read_int(cpu, ram, cpu.stack_top(), 4)).flatten();
+        if let Some(interrupted) = tables::interrupted(cpu, ram, has_error_code) {
+            *cpu = interrupted;
+        }
+        Event::Exception { vector, error_code }
+    }
+
+    fn tick(&mut self) -> Result<Event> {
+        self.vm.serial.flush();
+        let state = || self.fd.get_mp_state().context("KVM_GET_MP_STATE failed").map(|state| state.mp_state);
+        let is_idle = self.page.registers().regs.rflags & flags::IF == 0 && state()? != KVM_MP_STATE_RUNNABLE;
+        self.vm.control.report_halt(self.index, is_idle, std::mem::replace(&mut self.was_idle, is_idle));
+        self.ticks += 1;
+        Ok(Event::Tick { number: self.ticks, is_idle })
+    }
+
+    /// Ends the run at an exit from which the vCPU cannot go on.
+    fn give_up(&mut self, reason: u32) -> Event {
+        const RESET_VECTOR: VirtAddr = VirtAddr(0xffff_fff0);
+        const ADVICE: &str = "An exception found no usable handler, and neither did the double fault.\n  \
+            Check the guest's IDT, GDT, stack and page tables.";
+        self.load();
+        if reason == KVM_EXIT_SHUTDOWN {
+            // On AMD, KVM resets the vCPU before it tells us.
+            let cpu = Some(self.cpu.clone()).filter(|cpu| cpu.pc() != RESET_VECTOR);
+            self.end_with(Crash { cause: "triple fault".into(), advice: Some(ADVICE), vcpu: self.index, cpu });
+        } else {
+            self.crash(format!("KVM cannot run the vCPU in its present state (exit reason {reason})"), None);
+        }
+        Event::Stop
+    }
+
+    /// Undoes what the host has made of a trap, and finds the pages that may have blocked an instruction.
+    fn interpret(&mut self, event: Event, patches: &mut impl PatchSet) -> Event {
+        let is_stepping_itself = self.cpu.flag(flags::TF);
+        if self.traps.rewind(&event, &mut self.cpu, &*self.vm.ram, patches) {
+            if is_stepping_itself && matches!(event, Event::PortWrite { .. }) {
+                self.cancel_exception();
+            }
+            return Event::Trap;
+        }
+        match event {
+            Event::Debug { dr6 } if dr6 & 0xf != 0 && self.has_breakpoint_at(self.cpu.pc()) => Event::Trap,
+            Event::Blocked(blocked) => Event::Blocked(self.explain(blocked.is_emulation_failure, &patches.memory())),
+            _ => event,
+        }
+    }
+
+    fn explain(&mut self, is_emulation_failure: bool, memory: &impl Memory) -> Blocked {
+        let (vector, cpu) = (self.vector_under_way(), &self.cpu);
+        let (instruction, _) = x86::fetch(cpu, memory);
+        let length = instruction.len().max(self.traps.instruction.bytes().len()) as u64;
+        let code = paging::pages(cpu, memory, [cpu.pc(), cpu.pc() + (length - 1)]);
+        let data = paging::pages(cpu, memory, x86::step::accessed(&instruction, cpu));
+        // A host that emulates the guest reports a protected page as it does an instruction that it does not know.
+        let is_protected = |page: &PhysAddr| self.vm.ram.allowed(*page) != Access::All;
+        let by_protection = paging::translate(cpu, memory, cpu.pc()).is_some()
+            && (!is_emulation_failure || code.iter().chain(&data).any(is_protected));
+        Blocked { by_protection, code, data, vector, is_emulation_failure }
+    }
+}
+
+/// Gives the event that the write leads to, if any.
+pub(super) fn write_device(vm: &Vm, address: Address, bytes: &[u8]) -> Option<Event> {
+    match vm.bus.write(address, bytes) {
+        Response::StartDma => return Some(Event::Dma(address)),
+        Response::End(ending) => vm.control.end(ending),
+        Response::Done | Response::Unanswered => {}
+    }
+    None
+}
