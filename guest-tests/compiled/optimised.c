@@ -44,7 +44,7 @@ PROBED static u64 guarded(u64 flag, u64 value)
         sink = 1;  /* never runs */
         return 99; /* never runs */
     }
-    return result; /* runs */
+    return result; /* has no row in the line table at -O2 */
 }
 
 void entry(void)

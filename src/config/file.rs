@@ -33,7 +33,7 @@ pub(super) const MODULE_KEYS: &[&str] = &["common", "vcpus", "max_hits", "max_re
 #[rustfmt::skip]
 pub(super) const PROBE_KEYS: &[&str] = &[
     "name", "at", "when", "if", "capture", "capture_entry", "capture_return", "stack", "mechanism", "arm_at",
-    "count_only", "once", "inlined", "module", "flow",
+    "count_only", "inlined", "once", "module", "flow",
 ];
 
 pub(super) fn parse(source: Arc<ProbeFile>) -> Result<Config> {

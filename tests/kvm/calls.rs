@@ -175,7 +175,8 @@ fn a_stack_goes_on_through_an_interrupt() {
 }
 
 fn a_stack_that_cannot_be_followed_is_marked() {
-    let records = Guest::plain("leaves_markers", Ring3).probe("at = 'bump', stack = 16").passes().json(&[]);
+    let records =
+        Guest::plain("leaves_markers", Ring3).probe("at = 'bump', stack = 16").passes().json(&["--probe", "bump"]);
     // The fourth call comes from generated code, of which nothing is known.
     assert_eq!([&records[0]["stack_cut"], &records[3]["stack_cut"]], [&Value::Null, &json!(true)], "{records:?}");
 }

@@ -65,13 +65,18 @@ fn of<'a>(run: &'a Run, probe: &str) -> Vec<&'a Value> {
     run.whole_records().iter().filter(|record| record["probe"] == probe).collect()
 }
 
-/// The recording is to have as many `notes`.
-fn assert_healthy(run: &Run, notes: usize) {
+/// All but those on aliases, such as `init_module` and the system calls without arguments.
+fn notes(run: &Run) -> Vec<&str> {
+    let all = run.info["notes"].as_array().unwrap().iter().map(|note| note.as_str().unwrap());
+    all.filter(|note| !note.contains("shares its code with")).collect()
+}
+
+fn assert_healthy(run: &Run, note_count: usize) {
     assert_contains(&run.stdout, &["tainted=0"]);
     for complaint in ["WARNING:", "BUG:", "Oops", "Call Trace", "ftrace failed", "FAILED"] {
         assert!(!run.stdout.contains(complaint), "{}", **run);
     }
-    assert_eq!(run.info["notes"].as_array().unwrap().len(), notes, "{}", run.info["notes"]);
+    assert_eq!(notes(run).len(), note_count, "{}", run.info["notes"]);
     assert_eq!(run.account("start_kernel", ["hits"]), [1]);
 }
 
@@ -255,7 +260,7 @@ fn dropped_symbol(kernel: &str) -> String {
 fn check_per_cpu(run: &Run) {
     let record = run.only("x_tables:xt_init");
     assert_eq!([record.int("offset"), record.int("value")], [run.said("per_cpu"), 0]);
-    assert_contains(run.info["notes"][0].as_str().unwrap(), &["`unarmed` was not armed", "unknown name"]);
+    assert_contains(notes(run)[0], &["`unarmed` was not armed", "unknown name"]);
 }
 
 /// `load` has faulted at its first instruction, which the line marks.
@@ -264,10 +269,7 @@ fn check_code_line(run: &Run) {
     let shown = &line.split_once('<').unwrap().1[..2];
     let listing = objdump("--disassemble=load", &built("workload"));
     let own = &listing.split_once(":\t").unwrap().1[..2];
-    assert_contains(
-        run.info["notes"][1].as_str().unwrap(),
-        &["`Code:`", &format!("{shown} in place of {own} at rip+0")],
-    );
+    assert_contains(notes(run)[1], &["`Code:`", &format!("{shown} in place of {own} at rip+0")]);
 }
 
 fn check_programs(run: &Run) {

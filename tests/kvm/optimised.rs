@@ -12,7 +12,7 @@ const SOURCE: &str = include_str!("../../guest-tests/compiled/optimised.c");
 pub fn tests() -> Vec<Trial> {
     tests![
         a_name_and_a_line_count_every_inlined_call["optimised-O0", "optimised-O2"],
-        a_call_without_code_counts_only_on_its_own_way,
+        a_line_without_code_where_two_ways_meet_gets_a_note,
         a_return_shows_the_arguments_of_its_call["optimised-O0", "optimised-O2"],
         coverage_tells_the_lines_that_ran["optimised-O0", "optimised-O2"],
     ]
@@ -28,19 +28,19 @@ fn a_name_and_a_line_count_every_inlined_call(guest: &str) {
     let entries = run.report(&["--phase", "enter"]);
     assert_eq!([entries.len() as u64, run.of("line").len() as u64], [run.said("calls"); 2]);
     assert_eq!(entries.iter().map(|record| record.int("step")).sum::<u64>(), run.said("total"));
-    for record in run.json(&["--phase", "enter"]) {
-        assert!(
-            record["symbol"].as_str().unwrap().starts_with("tally") && record["never_returned"] != true,
-            "{record}"
-        );
-    }
+    assert_eq!(run.report(&["--phase", "enter", "--function", "tally"]), entries);
+    assert!(run.json(&["--phase", "enter"]).iter().all(|record| record["never_returned"] != true));
 }
 
-fn a_call_without_code_counts_only_on_its_own_way() {
-    let line = format!("name = 'line', at = 'optimised.c:{}'", lines_with("sum = same(sum)")[0]);
-    let run = Guest::plain("optimised-O2", Ring3).probe(line).passes();
-    // The line follows every call of `tally` but two.
-    assert_eq!(run.of("line").len() as u64, run.said("calls") - 2);
+/// The line table does not say which of the ways the line is on.
+fn a_line_without_code_where_two_ways_meet_gets_a_note() {
+    let notes = |text: &str| {
+        let line = format!("optimised.c:{}", lines_with(text)[0]);
+        let run = Guest::plain("optimised-O2", Ring3).probe(format!("at = '{line}'")).passes();
+        (run.records().len(), run.info["notes"].to_string().contains(&format!("the count of `{line}` may not be")))
+    };
+    assert!(notes("sum = same(sum)").1);
+    assert_eq!(notes("sink = sum"), (10, false));
 }
 
 fn a_return_shows_the_arguments_of_its_call(guest: &str) {

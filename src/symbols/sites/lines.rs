@@ -161,6 +161,11 @@ impl Described<'_> {
             return;
         };
         let function = self.written_in(first);
+        let calls_inlined =
+            self.body.instances.iter().any(|copy| {
+                copy.called_at.as_ref().is_some_and(|at| line.has(at)) && !self.region(host, copy).is_empty()
+            });
+        let has_code = calls_inlined || !instructions_of(host, line).is_empty();
         let is_own = |row: &Row| row.at.file == first.file && self.written_in(&row.at) == function;
         let copies =
             Vec::from_iter(self.body.instances.iter().filter(|instance| instance.declared_at.as_ref() == function));
@@ -178,6 +183,8 @@ impl Described<'_> {
                     || host.last_statements(from, is_own).iter().any(|last| last.is_none_or(|last| last.at != *first))
             };
             if previous.is_none_or(|previous| previous.at != *first) {
+                // Where ways meet, a statement with no code may just as well be the last of the way from above.
+                host.is_in_doubt |= !has_code && host.paths.predecessors(index).len() > 1;
                 host.add(index, is_new, Meaning::Line(Some(scope)));
             }
         }
