@@ -2,17 +2,10 @@
 
 use std::cmp::Ordering;
 
-use super::{Binary, Expr, Int, MAX_CAPTURE, Unary};
+use super::{Binary, Expr, Int, MAX_CAPTURE, Space, Unary};
 use crate::bytes::little_endian;
 use crate::text;
 use crate::value::{Fault, FaultKind, Value};
-
-/// Which kind of address a read takes.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Space {
-    Virtual,
-    Physical,
-}
 
 /// Where values come from.
 pub(crate) trait Env<I> {

@@ -2,40 +2,18 @@
 
 use std::ops::Range;
 
-use super::Mistake;
+use super::{Binary, Unary};
 use crate::units;
 use crate::value::Value;
 
 const MAX_LENGTH: usize = 4096;
 const MAX_DEPTH: usize = 128;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Unary {
-    Negate,
-    Not,
-    Complement,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Binary {
-    Or,
-    And,
-    BitOr,
-    BitXor,
-    BitAnd,
-    Equal,
-    NotEqual,
-    Less,
-    LessOrEqual,
-    Greater,
-    GreaterOrEqual,
-    ShiftLeft,
-    ShiftRight,
-    Add,
-    Subtract,
-    Multiply,
-    Divide,
-    Remainder,
+/// What is wrong with an expression, and where in its text.
+#[derive(Debug)]
+pub(crate) struct Mistake {
+    pub message: String,
+    pub span: Range<usize>,
 }
 
 /// Each operator with its precedence; one that starts with another comes first.

@@ -5,7 +5,7 @@ use fastrand::Rng;
 use super::types::{Member, Shape, Type, TypeId, Types};
 use super::*;
 use crate::symbols::tests::Workshop;
-use crate::value::{Fault, FaultKind};
+use crate::value::{Fault, FaultKind, Value};
 
 /// Where the one page of memory is.
 const PAGE: u64 = 0x1000;

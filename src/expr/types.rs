@@ -84,6 +84,11 @@ pub(crate) struct Member {
     pub bits: Option<u32>,
 }
 
+/// A type followed by a name, a `*` or a qualifier, spaced as in C: `int size`, but `char *name`.
+pub(crate) fn declarator(ty: &str, rest: &str) -> String {
+    format!("{ty}{}{rest}", if ty.ends_with('*') { "" } else { " " })
+}
+
 /// The members of `id`, with those of its anonymous members and base classes.
 pub(crate) fn members(types: &dyn Types, id: TypeId) -> Vec<Member> {
     // Damaged debug information could nest a type in itself.
