@@ -4,7 +4,7 @@ use object::LittleEndian as LE;
 use object::elf::{self, FileHeader32, FileHeader64};
 use object::read::elf::{Dyn, FileHeader, ProgramHeader};
 
-use super::Segment;
+use super::{Image, Protocol, Segment};
 use crate::addr::{PhysAddr, VirtAddr};
 use crate::bytes::little_endian;
 use crate::error::{Error, Result, bail};
@@ -129,5 +129,19 @@ impl Elf {
 
     pub(super) fn needs_libraries(&self) -> bool {
         self.dynamic(elf::DT_NEEDED).is_some()
+    }
+}
+
+impl Image {
+    /// The image that is started by `protocol` at `entry`.
+    pub(super) fn from_elf(protocol: Protocol, entry: u64, elf: Elf) -> Result<Self> {
+        let holds_entry = |segment: &Segment| {
+            let start = if protocol == Protocol::Elf64 { segment.virt.0 } else { segment.phys.0 };
+            entry.wrapping_sub(start) < segment.bytes.len() as u64
+        };
+        if !elf.segments.iter().any(holds_entry) {
+            bail!("its entry point {entry:#x} is not in any of its segments; name one when linking, as with -e _start");
+        }
+        Ok(Self { build_id: elf.build_id, shift: elf.shift, ..Self::new(protocol, entry, elf.segments) })
     }
 }

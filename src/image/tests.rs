@@ -1,6 +1,7 @@
 //! Images from the real linker, checked against binutils.
 
 use super::*;
+use crate::addr::VirtAddr;
 use crate::symbols::Program;
 use crate::symbols::tests::{Workshop, assert_refused};
 
