@@ -54,7 +54,7 @@ pub(crate) mod efer {
 }
 
 /// The default operand and address size of a piece of code.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Bitness {
     Bits16 = 16,
     Bits32 = 32,

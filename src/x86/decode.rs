@@ -1,6 +1,6 @@
 //! Decoding and printing instructions.
 
-use iced_x86::{Decoder, DecoderOptions, Formatter, Instruction, IntelFormatter};
+use iced_x86::{Decoder, DecoderOptions, FlowControl, Formatter, Instruction, IntelFormatter};
 
 use super::{Bitness, Cpu, Memory, paging};
 use crate::addr::VirtAddr;
@@ -23,6 +23,12 @@ pub(crate) fn fetch(cpu: &Cpu, memory: &impl Memory) -> (Instruction, [u8; MAX_I
     let mut bytes = [0; MAX_INSTRUCTION];
     let readable = paging::read_some(cpu, memory, cpu.pc(), &mut bytes);
     (decode(&bytes[..readable], cpu.rip, cpu.bitness()), bytes)
+}
+
+/// Whether execution cannot go on with the instruction after this one.
+pub(crate) fn never_falls_through(instruction: &Instruction) -> bool {
+    use FlowControl::{Exception, IndirectBranch, Return, UnconditionalBranch};
+    matches!(instruction.flow_control(), UnconditionalBranch | IndirectBranch | Return | Exception)
 }
 
 /// Intel syntax, in lower case.

@@ -4,7 +4,6 @@ mod cpu;
 mod decode;
 mod emulate;
 pub(crate) mod graph;
-mod jump_tables;
 pub(crate) mod paging;
 mod register;
 pub(crate) mod step;
@@ -12,7 +11,7 @@ pub(crate) mod tables;
 pub(crate) mod x87;
 
 pub(crate) use cpu::{Bitness, Cpu, Segment, Table, cr0, cr4, efer, flags};
-pub(crate) use decode::{MAX_INSTRUCTION, decode, disassemble, fetch, sweep};
+pub(crate) use decode::{MAX_INSTRUCTION, decode, disassemble, fetch, never_falls_through, sweep};
 pub(crate) use emulate::{Emulated, emulate, holds, is_emulated};
 pub(crate) use paging::Memory;
 pub(crate) use register::Register;

@@ -38,6 +38,10 @@ fn assert_complete(shop: &Workshop, program: &Program, build: &str) {
     assert!(missed.is_empty(), "{build}: {missed:#?}");
 }
 
+fn has_exit(program: &Program, function: &str) -> bool {
+    graph(program, function).blocks.values().any(|block| block.departure.is_some())
+}
+
 #[test]
 fn gcc_at_every_level() {
     let shop = Workshop::new();
@@ -57,7 +61,7 @@ fn gcc_at_every_level() {
             for name in ["dense", "unchecked", "nested", "threaded"] {
                 assert!(!has_unknown_jump(&graph(&program, name)), "{build}: {name}");
             }
-            assert!(!graph(&program, "die").has_exit() && graph(&program, "checked").has_exit(), "{build}");
+            assert!(!has_exit(&program, "die") && has_exit(&program, "checked"), "{build}");
         }
     }
 }
@@ -118,5 +122,5 @@ fn a_stripped_function_has_the_same_graph() {
 fn a_call_through_a_retpoline_returns() {
     let shop = Workshop::new();
     shop.write("thunk.c", "volatile int sink; void _start(void (*callee)(void)) { callee(); sink = 1; }");
-    assert!(graph(&shop.gcc("-O2 -mindirect-branch=thunk thunk.c"), "_start").has_exit());
+    assert!(has_exit(&shop.gcc("-O2 -mindirect-branch=thunk thunk.c"), "_start"));
 }

@@ -8,10 +8,10 @@ use std::ops::Range;
 
 use iced_x86::{FlowControl, Instruction, Mnemonic, OpKind, Register};
 
-use super::graph::{Code, Extent};
-use super::{Bitness, sweep};
+use super::{Code, Extent};
 use crate::addr::VirtAddr;
 use crate::bytes::little_endian;
+use crate::x86::{Bitness, sweep};
 
 type Targets = BTreeMap<VirtAddr, Vec<VirtAddr>>;
 

@@ -1,38 +1,15 @@
 //! A function's basic blocks, recovered from its bytes.
 
+mod function;
+mod jump_tables;
+
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::Range;
 
 use iced_x86::{FlowControl, Instruction, OpKind};
 
-use super::{Bitness, decode, jump_tables};
+pub(crate) use self::function::{Code, Departure, Extent, Flow};
 use crate::addr::VirtAddr;
-
-/// The program around a function.
-pub(crate) trait Code {
-    /// The bytes from `addr` to the end of their segment.
-    fn bytes(&self, addr: VirtAddr) -> &[u8];
-    /// Whether a call to `function` may come back.
-    fn may_return(&self, function: VirtAddr) -> bool;
-    /// Corrects where `instruction` leads, for code that is patched while it runs.
-    fn revise(&self, _instruction: &Instruction, _flow: &mut Flow) {}
-}
-
-/// Where an instruction may lead, within its function or outside.
-pub(crate) struct Flow {
-    pub targets: Vec<VirtAddr>,
-    pub departure: Option<Departure>,
-}
-
-/// How the last instruction of a block may leave the function.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Departure {
-    Return,
-    /// A jump to another function, or running on into it.
-    TailCall(VirtAddr),
-    /// An indirect jump through no table: only running it shows where it leads.
-    Unknown,
-}
+use crate::x86::decode;
 
 #[derive(Debug, Clone)]
 pub(crate) struct Block {
@@ -45,21 +22,6 @@ pub(crate) struct Block {
 impl Block {
     pub fn last(&self) -> &Instruction {
         &self.instructions[self.instructions.len() - 1]
-    }
-}
-
-/// The code that belongs to a function.
-#[derive(Debug, Clone)]
-pub(crate) struct Extent {
-    pub entry: VirtAddr,
-    /// The body, and any `.cold` part.
-    pub ranges: Vec<Range<VirtAddr>>,
-    pub bitness: Bitness,
-}
-
-impl Extent {
-    pub fn contains(&self, addr: VirtAddr) -> bool {
-        self.ranges.iter().any(|range| range.contains(&addr))
     }
 }
 
@@ -105,12 +67,6 @@ impl Graph {
             (*leader, block)
         };
         Self { blocks: leaders.iter().map(block_at).collect(), extent }
-    }
-
-    /// Whether any path leaves the function.
-    #[cfg(test)]
-    pub fn has_exit(&self) -> bool {
-        self.blocks.values().any(|block| block.departure.is_some())
     }
 }
 
@@ -161,6 +117,7 @@ fn flow(instruction: &Instruction, extent: &Extent, code: &impl Code, table: Opt
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::x86::Bitness;
 
     struct At0x100(&'static [u8]);
 
