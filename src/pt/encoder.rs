@@ -19,6 +19,7 @@ pub(crate) struct Position {
     pub cr3: u64,
 }
 
+#[derive(Default)]
 pub(crate) struct Encoder {
     /// The packets that nobody has taken yet.
     pub bytes: Vec<u8>,
@@ -40,20 +41,7 @@ impl Encoder {
 
     /// A PSB comes first, and then about every `sync_every` bytes.
     pub fn new(sync_every: u64) -> Self {
-        let (bytes, returns) = Default::default();
-        let (position, cr3, last_ip) = (None, None, None);
-        Self {
-            bytes,
-            position,
-            cr3,
-            last_ip,
-            returns,
-            now_ns: 0,
-            stamped_ns: 0,
-            sync_every,
-            since_sync: sync_every,
-            has_cycles: true,
-        }
+        Self { sync_every, since_sync: sync_every, has_cycles: true, ..Self::default() }
     }
 
     /// Tells the time in TSC packets, which are larger, for a reader that does not know how long a cycle is.

@@ -1,6 +1,7 @@
 //! A branch trace as the records that a `blocks` probe on each traced function would have made.
 
 mod functions;
+mod output;
 mod stack;
 mod tasks;
 
@@ -10,6 +11,7 @@ use std::collections::BinaryHeap;
 use rustc_hash::FxHashMap;
 
 use self::functions::Functions;
+use self::output::Output;
 use self::stack::{Arrival, Stack};
 use self::tasks::{Names, Owner};
 use super::branch::Exit;
@@ -18,8 +20,7 @@ use super::item::{Event, Problem};
 use super::trace::BranchTrace;
 use crate::addr::VirtAddr;
 use crate::error::Result;
-use crate::recording::branches::{Fact, SidebandEvent, SidebandRecord};
-use crate::recording::{Composer, Detail, Recording, Row};
+use crate::recording::{Composer, Recording};
 
 impl BranchTrace<'_> {
     /// A temporary recording with an `enter`, a `return` and `block` records for each call of a traced function that
@@ -28,20 +29,8 @@ impl BranchTrace<'_> {
         let mut composer = Composer::new(self.recording.header.clone())?;
         let probe = composer.probe("flow", "blocks", "branch trace");
         let functions = Functions::survey(self, &mut composer, probe);
-        let mut replay = Replay {
-            trace: self,
-            functions,
-            out: Output {
-                composer,
-                names: Names::new(self),
-                vcpu: 0,
-                time_ns: 0,
-                thread: None,
-                threads: FxHashMap::default(),
-                calls: 0,
-            },
-            stacks: FxHashMap::default(),
-        };
+        let out = Output::new(composer, Names::new(self));
+        let mut replay = Replay { trace: self, functions, out, stacks: FxHashMap::default() };
 
         let mut decoders = Vec::from_iter(self.streams().map(|stream| (stream.vcpu(), stream.decoder(), None)));
         let mut due = BinaryHeap::from_iter((0..decoders.len()).map(|index| Reverse((0, index))));
@@ -65,37 +54,6 @@ impl BranchTrace<'_> {
         let Replay { mut out, stacks, .. } = replay;
         stacks.into_values().for_each(|mut stack| stack.abandon(0, &mut out));
         out.composer.finish(self.recording.end().cloned())
-    }
-}
-
-struct Output<'t> {
-    composer: Composer,
-    names: Names<'t>,
-    vcpu: u32,
-    time_ns: u64,
-    /// The process and thread of the present step, and of each vCPU's last row.
-    thread: Option<(u32, u32)>,
-    threads: FxHashMap<u32, (u32, u32)>,
-    calls: u64,
-}
-
-impl Output<'_> {
-    fn row(&mut self, mut row: Row) -> Result<()> {
-        let Self { vcpu, time_ns, .. } = *self;
-        if let Some(thread @ (pid, tid)) = self.thread {
-            if self.threads.insert(vcpu, thread) != Some(thread) {
-                let event = SidebandEvent::Switch { vcpu, pid, tid };
-                self.composer.fact(Fact::Sideband(SidebandRecord { time_ns, event }))?;
-            }
-            row.details.push(Detail::Task(self.names.task(vcpu, thread, time_ns)));
-        }
-        self.composer.row(time_ns, Row { vcpu, ..row })
-    }
-
-    /// Makes the thread of `decoder`'s last step the one that rows belong to.
-    fn follow(&mut self, decoder: &Decoder<'_>) -> Owner {
-        self.thread = decoder.thread();
-        Owner::new(self.vcpu, self.thread.map(|(_, tid)| tid))
     }
 }
 

@@ -2,8 +2,8 @@
 
 use rustc_hash::FxHashMap;
 
-use super::Output;
 use super::functions::{Functions, Sites};
+use super::output::Output;
 use crate::addr::VirtAddr;
 use crate::error::Result;
 use crate::recording::{Detail, PlaceId, Row};

@@ -20,14 +20,14 @@ pub(crate) struct Spaces {
     pub log: SidebandLog,
     images: Vec<Image>,
     /// Each space's images, oldest first. A process gets a new one at a fork and at an exec.
-    lives: FxHashMap<Space, Vec<u32>>,
+    images_by_space: FxHashMap<Space, Vec<u32>>,
     probed: FxHashSet<VirtAddr>,
 }
 
 #[derive(Default)]
 struct Image {
     /// The moment at which it began, and the image that it began as a copy of.
-    born: u32,
+    created: u32,
     parent: Option<u32>,
     /// Indices of records.
     maps: Vec<u32>,
@@ -41,12 +41,12 @@ struct Image {
 pub(crate) struct View {
     images: [Option<u32>; 3],
     moment: u32,
-    bits: u8,
+    bitness: Bitness,
 }
 
 impl View {
     pub fn bitness(&self) -> Bitness {
-        [Bitness::Bits16, Bitness::Bits32].into_iter().find(|it| *it as u8 == self.bits).unwrap_or(Bitness::Bits64)
+        self.bitness
     }
 }
 
@@ -92,8 +92,8 @@ impl<'a> Mapping<'a> {
 impl Spaces {
     pub fn new(mut log: SidebandLog) -> Self {
         log.records.sort_by_key(|record| record.time_ns);
-        let (lives, probed) = ([(Space::Shared, vec![SHARED])].into_iter().collect(), FxHashSet::default());
-        let mut spaces = Self { log: SidebandLog::default(), images: vec![Image::default()], lives, probed };
+        let (images_by_space, probed) = ([(Space::Shared, vec![SHARED])].into_iter().collect(), FxHashSet::default());
+        let mut spaces = Self { log: SidebandLog::default(), images: vec![Image::default()], images_by_space, probed };
         for (index, record) in (0..).zip(&log.records) {
             match record.event {
                 SidebandEvent::Map { space, start, size: size @ 1.., .. } => spaces.map(index, space, start, size),
@@ -109,10 +109,10 @@ impl Spaces {
         Self { log, ..spaces }
     }
 
-    fn begin(&mut self, space: Space, born: u32, parent: Option<u32>) -> u32 {
+    fn begin(&mut self, space: Space, created: u32, parent: Option<u32>) -> u32 {
         let image = self.images.len() as u32;
-        self.images.push(Image { born, parent, ..Image::default() });
-        self.lives.entry(space).or_default().push(image);
+        self.images.push(Image { created, parent, ..Image::default() });
+        self.images_by_space.entry(space).or_default().push(image);
         image
     }
 
@@ -130,8 +130,10 @@ impl Spaces {
     }
 
     fn image_of(&self, space: Space, moment: u32) -> Option<u32> {
-        let lives = self.lives.get(&space)?;
-        lives[..lives.partition_point(|image| self.images[*image as usize].born <= moment)].last().copied()
+        let images_by_space = self.images_by_space.get(&space)?;
+        images_by_space[..images_by_space.partition_point(|image| self.images[*image as usize].created <= moment)]
+            .last()
+            .copied()
     }
 
     /// What a CPU sees once `moment` records have passed.
@@ -140,9 +142,9 @@ impl Spaces {
         let images = spaces.map(|space| self.image_of(space?, moment));
         let last_change = |image: &u32| {
             let image = &self.images[*image as usize];
-            before(&image.maps, moment).last().map_or(image.born, |index| index + 1)
+            before(&image.maps, moment).last().map_or(image.created, |index| index + 1)
         };
-        View { images, moment: images.iter().flatten().map(last_change).max().unwrap_or(0), bits: bitness as u8 }
+        View { images, moment: images.iter().flatten().map(last_change).max().unwrap_or(0), bitness }
     }
 
     /// The mapping that the record of this index made.
@@ -157,12 +159,13 @@ impl Spaces {
     }
 
     pub fn find(&self, view: &View, addr: VirtAddr) -> Option<Mapping<'_>> {
-        let lineage = |image: &u32| {
-            let parent =
-                |(image, moment): &(&Image, u32)| Some((&self.images[image.parent? as usize], image.born.min(*moment)));
+        let ancestors = |image: &u32| {
+            let parent = |(image, moment): &(&Image, u32)| {
+                Some((&self.images[image.parent? as usize], image.created.min(*moment)))
+            };
             std::iter::successors(Some((&self.images[*image as usize], view.moment)), parent).take(MAX_ANCESTORS)
         };
-        view.images.iter().flatten().flat_map(lineage).find_map(|(image, moment)| {
+        view.images.iter().flatten().flat_map(ancestors).find_map(|(image, moment)| {
             let newest_of = |class: &u32| {
                 let candidates = before(image.buckets.get(&(*class, addr.0 >> class))?, moment).iter().rev();
                 candidates.filter_map(|id| self.mapping(*id)).find(|mapping| addr - mapping.start < mapping.size)

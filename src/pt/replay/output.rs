@@ -1,0 +1,44 @@
+//! The recording that a replay writes, and the vCPU, thread and time that its next row belongs to.
+
+use rustc_hash::FxHashMap;
+
+use super::tasks::{Names, Owner};
+use crate::error::Result;
+use crate::pt::decoder::Decoder;
+use crate::recording::branches::{Fact, SidebandEvent, SidebandRecord};
+use crate::recording::{Composer, Detail, Row};
+
+pub(super) struct Output<'t> {
+    pub composer: Composer,
+    names: Names<'t>,
+    pub vcpu: u32,
+    pub time_ns: u64,
+    /// The process and thread of the present step, and of each vCPU's last row.
+    thread: Option<(u32, u32)>,
+    threads: FxHashMap<u32, (u32, u32)>,
+    pub calls: u64,
+}
+
+impl<'t> Output<'t> {
+    pub fn new(composer: Composer, names: Names<'t>) -> Self {
+        Self { composer, names, vcpu: 0, time_ns: 0, thread: None, threads: FxHashMap::default(), calls: 0 }
+    }
+
+    pub fn row(&mut self, mut row: Row) -> Result<()> {
+        let Self { vcpu, time_ns, .. } = *self;
+        if let Some(thread @ (pid, tid)) = self.thread {
+            if self.threads.insert(vcpu, thread) != Some(thread) {
+                let event = SidebandEvent::Switch { vcpu, pid, tid };
+                self.composer.fact(Fact::Sideband(SidebandRecord { time_ns, event }))?;
+            }
+            row.details.push(Detail::Task(self.names.task(vcpu, thread, time_ns)));
+        }
+        self.composer.row(time_ns, Row { vcpu, ..row })
+    }
+
+    /// Makes the thread of `decoder`'s last step the one that rows belong to.
+    pub fn follow(&mut self, decoder: &Decoder<'_>) -> Owner {
+        self.thread = decoder.thread();
+        Owner::new(self.vcpu, self.thread.map(|(_, tid)| tid))
+    }
+}
