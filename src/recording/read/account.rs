@@ -62,7 +62,8 @@ pub struct SiteHits {
     pub armed: bool,
 }
 
-pub(super) fn settle(catalog: &Catalog, present: &FxHashMap<ProbeId, Present>) -> Vec<Account> {
+/// Each probe's account, in the order of their ids.
+pub(super) fn all(catalog: &Catalog, present: &FxHashMap<ProbeId, Present>) -> Vec<Account> {
     let mut sites = FxHashMap::<ProbeId, Vec<_>>::default();
     for (id, site) in &catalog.sites {
         sites.entry(site.probe).or_default().push((*id, site));

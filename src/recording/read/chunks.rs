@@ -1,20 +1,17 @@
 //! The bytes of the branch trace's streams, a frame at a time.
 
 use std::collections::BTreeMap;
-use std::io::Write;
 
-use super::Recording;
-use crate::error::Result;
 use crate::recording::format::branches::{ChunkHead, MAX_CHUNK};
+use crate::recording::format::catalog::Catalog;
 use crate::recording::format::codec;
 use crate::recording::format::frame::Frame;
-use crate::recording::format::writer::Writer;
 
 /// Some of a stream, still in the file.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Chunk {
     pub head: ChunkHead,
-    frame: Frame,
+    pub(super) frame: Frame,
 }
 
 impl Chunk {
@@ -35,29 +32,23 @@ impl Chunks {
         let is_in_order = (chunks.last().map_or(0, Chunk::end)..1 << 62).contains(&head.offset);
         (is_in_order && frame.raw_size as usize <= MAX_CHUNK).then(|| chunks.push(Chunk { head, frame }))
     }
-}
 
-impl Recording {
     /// The offset at which what is kept of `stream` starts, and the chunks that hold it.
-    pub(crate) fn chunks(&self, stream: u32) -> (u64, &[Chunk]) {
-        let chunks = self.chunks.0.get(&stream).map_or(&[][..], Vec::as_slice);
-        let keep = self.catalog.branches.streams.get(&stream).and_then(|info| info.keep).unwrap_or(u64::MAX);
+    pub fn kept(&self, catalog: &Catalog, stream: u32) -> (u64, &[Chunk]) {
+        let chunks = self.0.get(&stream).map_or(&[][..], Vec::as_slice);
+        let keep = catalog.branches.streams.get(&stream).and_then(|info| info.keep).unwrap_or(u64::MAX);
         let start = chunks.last().map_or(0, Chunk::end).saturating_sub(keep);
         (start, &chunks[chunks.partition_point(|chunk| chunk.end() < start)..])
     }
 
-    pub(crate) fn read_chunk(&self, chunk: &Chunk) -> Result<Vec<u8>> {
-        self.body(&chunk.frame)
+    /// The chunks that are kept, of all streams.
+    pub fn all_kept(&self, catalog: &Catalog) -> impl Iterator<Item = &Chunk> {
+        self.0.keys().flat_map(|stream| self.kept(catalog, *stream).1)
     }
 
     /// Whether `keep` has evicted more than a tenth as many chunks as it keeps.
-    pub(super) fn has_stale_chunks(&self) -> bool {
-        let kept: usize = self.chunks.0.keys().map(|stream| self.chunks(*stream).1.len()).sum();
-        self.chunks.0.values().map(Vec::len).sum::<usize>() - kept > kept / 10
-    }
-
-    pub(super) fn copy_chunks<W: Write>(&self, writer: &mut Writer<W>) -> Result<()> {
-        let mut kept = self.chunks.0.keys().flat_map(|stream| self.chunks(*stream).1);
-        kept.try_for_each(|chunk| Ok(writer.chunk(chunk.head, &self.read_chunk(chunk)?)?))
+    pub fn are_stale(&self, catalog: &Catalog) -> bool {
+        let kept = self.all_kept(catalog).count();
+        self.0.values().map(Vec::len).sum::<usize>() - kept > kept / 10
     }
 }

@@ -12,14 +12,10 @@ use crate::files::{self, Named};
 use crate::recording::format::catalog::{Absent, Item};
 use crate::recording::format::model::ProbeId;
 use crate::recording::format::writer::Writer;
-use crate::recording::{Entry, Site, Summary};
+use crate::recording::{Entry, Site};
 
 /// The rows of some probes.
 impl Selection for FxHashSet<ProbeId> {
-    fn may_be_in(&self, _: &Summary) -> bool {
-        true
-    }
-
     fn includes(&self, _: &Entry, site: &Site) -> bool {
         self.contains(&site.probe)
     }
@@ -70,7 +66,9 @@ impl Recording {
             writer.item(&Item::Totals(*site, *totals))?;
         }
 
-        self.copy_chunks(&mut writer)?;
+        for chunk in self.chunks.all_kept(&self.catalog) {
+            writer.chunk(chunk.head, &self.read_chunk(chunk)?)?;
+        }
 
         let (mut cursor, mut copied) = (Cursor::new(self), FxHashMap::<ProbeId, u64>::default());
         while let Some((entry, site)) = cursor.next(selection)? {

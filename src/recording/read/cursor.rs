@@ -11,16 +11,15 @@ use crate::recording::format::segment::{Decoder, Summary};
 /// Which rows are wanted.
 pub(crate) trait Selection {
     /// False only if the segment surely holds none of them.
-    fn may_be_in(&self, summary: &Summary) -> bool;
+    fn may_be_in(&self, _summary: &Summary) -> bool {
+        true
+    }
+
     fn includes(&self, entry: &Entry, site: &Site) -> bool;
 }
 
 /// All of them.
 impl Selection for () {
-    fn may_be_in(&self, _: &Summary) -> bool {
-        true
-    }
-
     fn includes(&self, _: &Entry, _: &Site) -> bool {
         true
     }

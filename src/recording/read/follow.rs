@@ -53,7 +53,7 @@ fn has_writer(file: &File) -> bool {
 fn catch_up(recording: &mut Recording, length: u64) -> Result<()> {
     recording.segments.clear();
     recording.scan(length, true, &|_| true)?;
-    recording.settle()
+    recording.count_rows()
 }
 
 /// A run replaces its file to be rid of evicted records.
@@ -67,5 +67,5 @@ fn reopen(path: &Path, old: &Recording) -> Result<Recording> {
         let floor = new.catalog.cleared.entry(*module).or_default();
         *floor = old.last_seq.max(*floor);
     }
-    new.settle().map(|()| new)
+    new.count_rows().map(|()| new)
 }

@@ -20,13 +20,15 @@ use std::sync::Mutex;
 use rustc_hash::FxHashMap;
 
 use self::account::Account;
-use self::chunks::Chunks;
+use self::chunks::{Chunk, Chunks};
+use self::eviction::RowCounts;
 use super::format::branches::{SidebandEvent, SidebandRecord};
 use super::format::catalog::Catalog;
 use super::format::codec;
 use super::format::frame::{self, Frame};
-use super::format::model::{End, Header, ImageInfo, ModuleId};
-use super::format::segment::Summary;
+use super::format::model::{End, Header, ImageInfo, ModuleId, ProbeId};
+use super::format::row::Entry;
+use super::format::segment::{Decoder, Summary};
 use super::format::timeline::{Change, Transition};
 use crate::error::{Context, Error, Result, bail};
 use crate::sync::lock;
@@ -92,7 +94,7 @@ impl Recording {
         let mut recording = Self {
             file,
             scanned: (frame::PREAMBLE_SIZE, 0),
-            name: name(path.as_deref()),
+            name: path.as_ref().map_or_else(|| "the temporary recording".into(), |path| path.display().to_string()),
             path,
             header: Header::default(),
             catalog: Catalog::default(),
@@ -120,7 +122,7 @@ impl Recording {
         if !recording.closed && !is_live {
             recording.warn_incomplete();
         }
-        recording.settle()?;
+        recording.count_rows()?;
         Ok(recording)
     }
 
@@ -131,13 +133,31 @@ impl Recording {
         ));
     }
 
-    /// Works out which rows are evicted, and the accounts.
-    fn settle(&mut self) -> Result<()> {
-        let census = eviction::census(self)?;
-        self.accounts = account::settle(&self.catalog, &census.probes);
-        self.evicted_rows = census.probes.values().map(|rows| rows.evicted).sum();
-        self.floors = census.floors;
+    /// Works out which rows are evicted, and the accounts. It decodes only the segments in which a module's floor lies.
+    fn count_rows(&mut self) -> Result<()> {
+        let mut counts = RowCounts::new(&self.catalog);
+        for frame in self.segments.iter().rev() {
+            let summary = self.summary(frame)?;
+            if self.has_holes || counts.splits(&summary) {
+                self.readable_rows(frame)?.into_iter().rev().for_each(|(seq, probe)| counts.count(probe, 1, seq));
+            } else {
+                summary.probes.iter().for_each(|&(probe, rows)| counts.count(probe, rows.into(), summary.seq.1));
+            }
+        }
+        self.accounts = account::all(&self.catalog, &counts.probes);
+        self.evicted_rows = counts.probes.values().map(|rows| rows.evicted).sum();
+        self.floors = counts.floors;
         Ok(())
+    }
+
+    fn readable_rows(&self, frame: &Frame) -> Result<Vec<(u64, ProbeId)>> {
+        let (mut decoder, mut entry, mut rows) = (Decoder::new(self.body(frame)?), Entry::default(), Vec::new());
+        while let Some(site) = decoder.next(&self.catalog, &mut entry).map_err(|_| self.unreadable(frame))? {
+            if self.catalog.explains(&entry.row) {
+                rows.push((entry.seq, site.probe));
+            }
+        }
+        Ok(rows)
     }
 
     /// The error for a frame that was intact when the file was opened.
@@ -160,9 +180,18 @@ impl Recording {
         body.and_then(|body| body.expand()).ok_or_else(|| self.unreadable(frame))
     }
 
+    /// The offset at which what is kept of `stream` starts, and the chunks that hold it.
+    pub(crate) fn chunks(&self, stream: u32) -> (u64, &[Chunk]) {
+        self.chunks.kept(&self.catalog, stream)
+    }
+
+    pub(crate) fn read_chunk(&self, chunk: &Chunk) -> Result<Vec<u8>> {
+        self.body(&chunk.frame)
+    }
+
     /// Whether evicted rows, or evicted chunks, are more than a tenth of those that are kept.
     pub(super) fn is_worth_compacting(&self) -> bool {
-        self.evicted_rows > self.record_count() / 10 || self.has_stale_chunks()
+        self.evicted_rows > self.record_count() / 10 || self.chunks.are_stale(&self.catalog)
     }
 
     /// Whether the file is finished and undamaged.
@@ -256,9 +285,4 @@ impl fmt::Debug for Recording {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Recording").field("name", &self.name).field("end", &self.end()).finish_non_exhaustive()
     }
-}
-
-/// What messages call the recording at `path`.
-pub(super) fn name(path: Option<&Path>) -> String {
-    path.map_or_else(|| "the temporary recording".into(), |path| path.display().to_string())
 }

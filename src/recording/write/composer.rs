@@ -2,10 +2,10 @@
 
 use std::{io, mem};
 
-use super::lanes::Batch;
 use super::queue::Queue;
 use super::registry::Registry;
 use super::sink::Sink;
+use super::vcpu_queues::Batch;
 use crate::addr::VirtAddr;
 use crate::error::Result;
 use crate::files;
@@ -77,7 +77,7 @@ impl Composer {
     }
 
     fn write(&mut self, flush: bool) -> Result<()> {
-        let mut batch = Batch { lanes: vec![mem::take(&mut self.queue)], ..Batch::default() };
+        let mut batch = Batch { queues: vec![mem::take(&mut self.queue)], ..Batch::default() };
         explained(self.sink.write(mem::take(&mut self.registry.pending), &mut batch, flush))
     }
 

@@ -2,10 +2,10 @@
 
 use std::io::Write;
 
-use super::lanes::Batch;
 use super::queue::Queue;
 use super::registry::Registry;
 use super::sink::Sink;
+use super::vcpu_queues::Batch;
 use crate::addr::VirtAddr;
 use crate::error::Result;
 use crate::recording::format::catalog::{Field, Item, Module, Site, Totals};
@@ -103,8 +103,8 @@ impl Fixture {
     }
 
     pub fn row(&mut self, time_ns: u64, row: Row) {
-        self.batch.lanes.resize_with(1, Queue::default);
-        self.batch.lanes[0].push(time_ns, &mut { row });
+        self.batch.queues.resize_with(1, Queue::default);
+        self.batch.queues[0].push(time_ns, &mut { row });
     }
 
     pub fn counted(&mut self, site: SiteId, counted: u64) {

@@ -4,11 +4,11 @@ pub(super) mod chunker;
 pub(super) mod composer;
 #[cfg(test)]
 pub(crate) mod fixture;
-mod lanes;
 mod queue;
 pub(super) mod recorder;
 mod registry;
-mod scribe;
 mod sink;
 #[cfg(test)]
 mod tests;
+mod vcpu_queues;
+mod writer_thread;

@@ -12,21 +12,22 @@ use crate::recording::format::slim::Slim;
 use crate::value::Value;
 
 /// A mebibyte of captures, with room for their bookkeeping.
-const MAX_WEIGHT: usize = 3 << 19;
+const MAX_BYTES: usize = 3 << 19;
 
 /// A row with its time.
-pub(super) type Stamped = (u64, Cargo);
+pub(super) type TimedRow = (u64, QueuedRow);
 
 #[derive(Default)]
 pub(super) struct Queue {
-    pub rows: Vec<Stamped>,
+    pub rows: Vec<TimedRow>,
     pub parts: Parts,
 }
 
-pub(super) enum Cargo {
+/// A row whose values and details, if it has any, are in the queue's [`Parts`].
+pub(super) enum QueuedRow {
     /// With its vCPU.
     Slim(u8, Slim),
-    Whole(Head),
+    Full(Head),
 }
 
 /// A row, with the numbers of its values and details in their place.
@@ -52,7 +53,7 @@ impl Queue {
     /// Takes the values and details of `row`, and returns about how many bytes the queue has grown by.
     pub fn push(&mut self, time_ns: u64, row: &mut Row) -> usize {
         let mut weight = row.weight();
-        if weight > MAX_WEIGHT {
+        if weight > MAX_BYTES {
             row.values.clear();
             row.details.retain(|detail| !matches!(detail, Detail::Range(_) | Detail::Error(_)));
             row.details.push(Detail::Error("the values of one record may take at most 1 MiB".into()));
@@ -60,17 +61,17 @@ impl Queue {
         }
         let Row { vcpu, site, addr, place, .. } = *row;
         let (values, details) = (row.values.len(), row.details.len());
-        self.rows.push((time_ns, Cargo::Whole(Head { vcpu, site, addr, place, values, details, weight })));
+        self.rows.push((time_ns, QueuedRow::Full(Head { vcpu, site, addr, place, values, details, weight })));
         self.parts.values.extend(row.values.drain(..));
         self.parts.details.extend(row.details.drain(..));
-        size_of::<Stamped>() + weight
+        size_of::<TimedRow>() + weight
     }
 
     /// As [`Self::push`], for the commonest kind of row.
     #[inline]
     pub fn push_slim(&mut self, vcpu: u32, rows: impl Iterator<Item = (u64, Slim)>) -> usize {
         let before = self.rows.len();
-        self.rows.extend(rows.map(|(time_ns, slim)| (time_ns, Cargo::Slim(vcpu as u8, slim))));
+        self.rows.extend(rows.map(|(time_ns, slim)| (time_ns, QueuedRow::Slim(vcpu as u8, slim))));
         size_of_val(&self.rows[before..])
     }
 
@@ -78,8 +79,8 @@ impl Queue {
     pub fn move_tail(&mut self, kept: usize, other: &mut Self) -> usize {
         let (mut values, mut details) = (self.parts.values.len(), self.parts.details.len());
         let mut weight = size_of_val(&self.rows[kept..]);
-        for (_, cargo) in &self.rows[kept..] {
-            if let Cargo::Whole(head) = cargo {
+        for (_, queued) in &self.rows[kept..] {
+            if let QueuedRow::Full(head) = queued {
                 (values, details, weight) = (values - head.values, details - head.details, weight + head.weight);
             }
         }
@@ -96,11 +97,11 @@ impl Queue {
     }
 }
 
-impl Cargo {
+impl QueuedRow {
     pub fn site(&self) -> SiteId {
         match self {
             Self::Slim(_, slim) => slim.site,
-            Self::Whole(head) => head.site,
+            Self::Full(head) => head.site,
         }
     }
 }

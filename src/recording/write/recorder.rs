@@ -6,9 +6,9 @@ use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle, Thread};
 use std::time::Instant;
 
-use super::lanes::{Batch, HOST};
 use super::queue::Queue;
-use super::scribe::{Scribe, Subscriber};
+use super::vcpu_queues::{Batch, HOST};
+use super::writer_thread::{Subscriber, WriterThread};
 use crate::addr::VirtAddr;
 use crate::error::{Context, Result};
 use crate::recording::format::branches::{ChunkHead, Fact};
@@ -23,7 +23,7 @@ use crate::sync::lock;
 const SYMBOLS_PER_ITEM: usize = 1024;
 
 pub(crate) struct Recorder {
-    pub(super) scribe: Arc<Scribe>,
+    pub(super) shared: Arc<WriterThread>,
     thread: Thread,
     handle: Mutex<Option<JoinHandle<()>>>,
 }
@@ -31,26 +31,26 @@ pub(crate) struct Recorder {
 impl Recorder {
     /// Records to `path`, or to a file without a name. `on_failure` is called once if a write fails.
     pub fn create(path: Option<&Path>, header: Header, on_failure: Box<dyn Fn() + Send + Sync>) -> Result<Self> {
-        let scribe = Arc::new(Scribe::new(path, header, on_failure)?);
-        let for_thread = Arc::clone(&scribe);
+        let shared = Arc::new(WriterThread::new(path, header, on_failure)?);
+        let for_thread = Arc::clone(&shared);
         let handle = thread::Builder::new().name("recorder".into()).spawn(move || for_thread.write_until_stopped());
         let handle = handle.context("cannot start the recorder's thread")?;
-        Ok(Self { scribe, thread: handle.thread().clone(), handle: Some(handle).into() })
+        Ok(Self { shared, thread: handle.thread().clone(), handle: Some(handle).into() })
     }
 
     /// Writes out the probes, so that they are known however soon the run is killed, and makes now the time zero.
     pub fn start_clock(&self) {
         // `finish` reports a failure.
-        let _ = self.scribe.with_sink(|sink| self.scribe.write(sink, self.scribe.lanes.drain(), true));
-        self.scribe.lanes.start.get_or_init(Instant::now);
+        let _ = self.shared.with_sink(|sink| self.shared.write(sink, self.shared.queues.drain(), true));
+        self.shared.queues.start.get_or_init(Instant::now);
     }
 
     pub fn add_module(&self, name: &str, max_records: Option<u64>) -> ModuleId {
-        lock(&self.scribe.registry).module(Module { name: name.into(), max_records })
+        lock(&self.shared.registry).module(Module { name: name.into(), max_records })
     }
 
     pub fn add_probe(&self, probe: ProbeInfo) -> ProbeId {
-        lock(&self.scribe.registry).probe(probe)
+        lock(&self.shared.registry).probe(probe)
     }
 
     /// Replaces what was said of the probe.
@@ -59,24 +59,24 @@ impl Recorder {
     }
 
     pub fn field(&self, name: &str, type_name: Option<&str>) -> FieldId {
-        lock(&self.scribe.registry).field(Field { name: name.into(), type_name: type_name.map(Into::into) })
+        lock(&self.shared.registry).field(Field { name: name.into(), type_name: type_name.map(Into::into) })
     }
 
     pub fn place(&self, place: Place) -> PlaceId {
-        lock(&self.scribe.registry).place(place)
+        lock(&self.shared.registry).place(place)
     }
 
     pub fn add_site(&self, probe: ProbeId, addr: VirtAddr, place: Option<PlaceId>, phase: Phase) -> SiteId {
-        lock(&self.scribe.registry).site(Site { probe, addr, place, phase })
+        lock(&self.shared.registry).site(Site { probe, addr, place, phase })
     }
 
     pub fn site_armed(&self, site: SiteId) {
-        lock(&self.scribe.registry).armed(site);
+        lock(&self.shared.registry).armed(site);
     }
 
     /// `None` once the recording holds too many different stacks.
     pub fn stack(&self, frames: &[(VirtAddr, Option<PlaceId>)]) -> Option<StackId> {
-        lock(&self.scribe.registry).stack(frames)
+        lock(&self.shared.registry).stack(frames)
     }
 
     /// Takes names, addresses and sizes.
@@ -92,11 +92,11 @@ impl Recorder {
         self.add(Item::Image(image));
     }
 
-    /// Replaces any earlier graph with the same entry.
     pub fn add_lines(&self, entry: VirtAddr, lines: Vec<FileLines>) {
         self.add(Item::Lines(entry, lines));
     }
 
+    /// Replaces any earlier graph with the same entry.
     pub fn add_graph(&self, graph: FunctionGraph) {
         self.add(Item::Graph(graph));
     }
@@ -117,8 +117,8 @@ impl Recorder {
     /// Adds to the timeline.
     pub fn transition(&self, vcpu: u32, change: Change) {
         // Stamped under the lock, so that the timeline is in order.
-        let mut registry = lock(&self.scribe.registry);
-        registry.transition(Transition { time_ns: self.scribe.lanes.now(), vcpu, change });
+        let mut registry = lock(&self.shared.registry);
+        registry.transition(Transition { time_ns: self.shared.queues.now(), vcpu, change });
     }
 
     pub fn add_fact(&self, fact: Fact) {
@@ -128,24 +128,24 @@ impl Recorder {
     /// Writes some of a stream of the branch trace, after the facts that it needs. Blocks while the disk is behind.
     pub fn add_chunk(&self, head: ChunkHead, bytes: &[u8]) {
         // `finish` reports a failure.
-        let _ = self.scribe.with_sink(|sink| {
-            self.scribe.write(sink, Batch::default(), true)?;
+        let _ = self.shared.with_sink(|sink| {
+            self.shared.write(sink, Batch::default(), true)?;
             sink.writer.chunk(head, bytes)
         });
     }
 
     fn add(&self, item: Item) {
-        lock(&self.scribe.registry).pending.push(item);
+        lock(&self.shared.registry).pending.push(item);
     }
 
     /// Keeps a warning for whoever reads the recording. Equal notes are kept once.
     pub fn note(&self, note: String) {
-        lock(&self.scribe.registry).note(note);
+        lock(&self.shared.registry).note(note);
     }
 
     /// Nanoseconds since the guest started.
     pub fn now(&self) -> u64 {
-        self.scribe.lanes.now()
+        self.shared.queues.now()
     }
 
     /// Stamps `row`, on its vCPU's thread. Like the next three, it blocks while the disk is behind.
@@ -172,25 +172,25 @@ impl Recorder {
     /// Records some rows, each with its time.
     #[inline]
     pub fn record_slim(&self, vcpu: u32, rows: impl Iterator<Item = (u64, Slim)>) {
-        self.scribe.lanes.fill(vcpu, &self.thread, |lane| lane.add(|queue| queue.push_slim(vcpu, rows)));
+        self.shared.queues.fill(vcpu, &self.thread, |waiting| waiting.add(|queue| queue.push_slim(vcpu, rows)));
     }
 
-    fn push(&self, lane: u32, time_ns: Option<u64>, push: impl FnOnce(&mut Queue, u64) -> usize) -> u64 {
-        self.scribe.lanes.fill(lane, &self.thread, |lane| {
-            // Stamped under the lane's lock, so that a drain finds every row that is older than its watermark.
+    fn push(&self, vcpu: u32, time_ns: Option<u64>, push: impl FnOnce(&mut Queue, u64) -> usize) -> u64 {
+        self.shared.queues.fill(vcpu, &self.thread, |waiting| {
+            // Stamped under the queue's lock, so that a drain finds every row that is older than its watermark.
             let time_ns = time_ns.unwrap_or_else(|| self.now());
-            lane.add(|queue| push(queue, time_ns));
+            waiting.add(|queue| push(queue, time_ns));
             time_ns
         })
     }
 
     /// Holds back all later rows, since `vcpu` may come with rows from as far back as now. Returns that time.
     pub fn expect_rows(&self, vcpu: u32) -> u64 {
-        self.scribe.lanes.set_horizon(vcpu, true)
+        self.shared.queues.set_horizon(vcpu, true)
     }
 
     pub fn expect_no_rows(&self, vcpu: u32) {
-        self.scribe.lanes.set_horizon(vcpu, false);
+        self.shared.queues.set_horizon(vcpu, false);
     }
 
     /// Accounts for a hit that has no row.
@@ -199,28 +199,28 @@ impl Recorder {
     }
 
     pub fn tally_many(&self, vcpu: u32, site: SiteId, why: Unrecorded, hits: u64) {
-        self.scribe.lanes.tally(vcpu, site, why, hits);
+        self.shared.queues.tally(vcpu, site, why, hits);
     }
 
     /// Evicts all of the module's records so far.
     pub fn clear(&self, module: ModuleId) {
         // `finish` reports a failure.
-        let _ = self.scribe.with_sink(|sink| {
-            self.scribe.write(sink, self.scribe.lanes.drain(), true)?;
-            if self.scribe.stopping.load(Ordering::Acquire) { Ok(()) } else { sink.clear(module) }
+        let _ = self.shared.with_sink(|sink| {
+            self.shared.write(sink, self.shared.queues.drain(), true)?;
+            if self.shared.stopping.load(Ordering::Acquire) { Ok(()) } else { sink.clear(module) }
         });
     }
 
     /// Hands every record from now on to `subscriber`, on the recorder's thread.
     pub fn subscribe(&self, subscriber: Subscriber) {
-        lock(&self.scribe.subscribers).push(subscriber);
-        lock(&self.scribe.sink).outbox.get_or_insert_default();
+        lock(&self.shared.subscribers).push(subscriber);
+        lock(&self.shared.sink).outbox.get_or_insert_default();
     }
 
     /// Everything recorded so far.
     pub fn snapshot(&self) -> Result<Recording> {
-        let (file, length, path) = self.scribe.with_sink(|sink| {
-            self.scribe.write(sink, self.scribe.lanes.drain(), true)?;
+        let (file, length, path) = self.shared.with_sink(|sink| {
+            self.shared.write(sink, self.shared.queues.drain(), true)?;
             Ok((sink.writer.out.try_clone()?, sink.writer.length, sink.path.clone()))
         })?;
         Recording::read(file, length, path, true)
@@ -229,11 +229,11 @@ impl Recorder {
     /// Completes the file. Later calls only read it again.
     pub fn finish(&self, end: End) -> Result<Recording> {
         if self.stop() {
-            let closed = self.scribe.with_sink(|sink| {
-                self.scribe.write(sink, self.scribe.lanes.close(), true)?;
+            let closed = self.shared.with_sink(|sink| {
+                self.shared.write(sink, self.shared.queues.close(), true)?;
                 sink.close(end)
             });
-            self.scribe.deliver();
+            self.shared.deliver();
             closed?;
         }
         self.snapshot()
@@ -243,7 +243,7 @@ impl Recorder {
     fn stop(&self) -> bool {
         let Some(handle) = lock(&self.handle).take() else { return false };
         // Release and Acquire: the thread sees the flag once it wakes.
-        self.scribe.stopping.store(true, Ordering::Release);
+        self.shared.stopping.store(true, Ordering::Release);
         self.thread.unpark();
         if thread::current().id() != self.thread.id() {
             let _ = handle.join();
@@ -256,7 +256,7 @@ impl Recorder {
 impl Drop for Recorder {
     fn drop(&mut self) {
         if self.stop() {
-            let _ = self.scribe.with_sink(|sink| self.scribe.write(sink, self.scribe.lanes.close(), true));
+            let _ = self.shared.with_sink(|sink| self.shared.write(sink, self.shared.queues.close(), true));
         }
     }
 }

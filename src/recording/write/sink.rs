@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 
 use rustc_hash::FxHashMap;
 
-use super::lanes::Batch;
-use super::queue::Cargo;
+use super::queue::QueuedRow;
+use super::vcpu_queues::Batch;
 use crate::draft::Draft;
 use crate::error::{Context, Result, bail};
 use crate::files;
@@ -76,20 +76,20 @@ impl Sink {
         for (site, totals) in &batch.tallies {
             self.unreported.entry(*site).or_default().add(*totals);
         }
-        for run in batch.lanes.iter().flat_map(|lane| lane.rows.chunk_by(|a, b| a.1.site() == b.1.site())) {
+        for run in batch.queues.iter().flat_map(|queue| queue.rows.chunk_by(|a, b| a.1.site() == b.1.site())) {
             self.unreported.entry(run[0].1.site()).or_default().rows += run.len() as u64;
         }
         if flush {
             self.write_totals()?;
         }
         let mut entry = Entry::default();
-        batch.try_for_each(|time_ns, cargo, parts| -> io::Result<()> {
-            if let Cargo::Whole(head) = cargo {
+        batch.try_for_each(|time_ns, queued, parts| -> io::Result<()> {
+            if let QueuedRow::Full(head) = queued {
                 parts.unpack(head, &mut entry.row);
             }
-            let Some(site) = self.catalog.sites.get(&cargo.site()) else { return Ok(()) };
+            let Some(site) = self.catalog.sites.get(&queued.site()) else { return Ok(()) };
             self.last_seq += 1;
-            if let Cargo::Slim(vcpu, slim) = cargo {
+            if let QueuedRow::Slim(vcpu, slim) = queued {
                 if self.outbox.is_none() {
                     return self.writer.slim_row((self.last_seq, time_ns), (*vcpu).into(), slim, site);
                 }

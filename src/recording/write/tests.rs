@@ -128,7 +128,7 @@ fn a_full_disk_is_reported_once_and_leaves_a_readable_file() {
     let row = rows(&recorder, None);
     recorder.record(row(0, 1u64.into()));
     recorder.snapshot().unwrap();
-    lock(&recorder.scribe.sink).writer.out = File::options().write(true).open("/dev/full").unwrap();
+    lock(&recorder.shared.sink).writer.out = File::options().write(true).open("/dev/full").unwrap();
     for _ in 0..100 {
         recorder.record(row(0, Value::Bytes(vec![0; 1 << 20])));
     }
@@ -186,7 +186,7 @@ fn a_guest_that_repeats_a_long_name_leaves_a_readable_recording() {
 fn places_past_the_limit_have_no_name() {
     let recorder = create(None);
     let known = recorder.place(place(1, "known"));
-    lock(&recorder.scribe.registry).place_bytes = 512 << 20;
+    lock(&recorder.shared.registry).place_bytes = 512 << 20;
     let [again, late, later] =
         [(1, "known"), (2, "late"), (3, "later")].map(|(addr, name)| recorder.place(place(addr, name)));
     let recording = recorder.finish(EXIT).unwrap();

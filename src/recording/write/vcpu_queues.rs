@@ -1,4 +1,4 @@
-//! Where rows wait for the disk. Each vCPU has its own lane, so that a hit takes no lock that another vCPU wants.
+//! Where rows wait for the disk. Each vCPU has its own queue, so that a hit takes no lock that another vCPU wants.
 
 use std::mem;
 use std::sync::{Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
@@ -7,39 +7,43 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
-use super::queue::{Cargo, Parts, Queue};
+use super::queue::{Parts, Queue, QueuedRow};
 use crate::recording::format::catalog::Totals;
 use crate::recording::format::model::SiteId;
 use crate::recording::format::row::Unrecorded;
 use crate::sync::lock;
 
-/// The bytes that may wait in all lanes together.
+/// The bytes that may wait in all queues together.
 const CAPACITY: usize = 16 << 20;
-/// The lane for threads that run no vCPU.
+/// The queue for threads that run no vCPU.
 pub(super) const HOST: u32 = u32::MAX;
 
-pub(super) struct Lanes {
-    lanes: Box<[Lane]>,
-    /// The bytes that may wait in one lane.
+/// A queue for each vCPU, and a last one for [`HOST`].
+pub(super) struct VcpuQueues {
+    queues: Box<[VcpuQueue]>,
+    /// The bytes that may wait in one queue.
     capacity: usize,
     /// Emptied queues. Fresh memory would cost a page fault for every few rows.
     spares: Mutex<Vec<Queue>>,
+    /// When the guest started, from which all times count.
     pub start: OnceLock<Instant>,
 }
 
 /// Aligned to a pair of cache lines, which CPUs fetch together.
 #[derive(Default)]
 #[repr(align(128))]
-struct Lane {
+struct VcpuQueue {
     waiting: Mutex<Waiting>,
     drained: Condvar,
 }
 
+/// What a queue's lock protects.
 #[derive(Default)]
 pub(super) struct Waiting {
     queue: Queue,
+    /// The size of `queue`, in bytes.
     weight: usize,
-    /// Rows may yet come from as far back as this, which jump probes have logged.
+    /// Jump probes may have logged hits since this time that are not queued yet, so all later rows must wait.
     horizon: Option<u64>,
     tallies: FxHashMap<SiteId, Totals>,
     closed: bool,
@@ -56,21 +60,21 @@ impl Waiting {
     }
 }
 
-/// What the lanes held: each one's rows in order of time, and hits without a row.
+/// What the queues held: each one's rows in order of time, and hits without a row.
 #[derive(Default)]
 pub(super) struct Batch {
-    pub lanes: Vec<Queue>,
+    pub queues: Vec<Queue>,
     pub tallies: Vec<(SiteId, Totals)>,
 }
 
-/// Every lane, locked.
+/// Every queue, locked.
 pub(super) type Held<'a> = Vec<MutexGuard<'a, Waiting>>;
 
-impl Lanes {
+impl VcpuQueues {
     pub fn new(cpus: u32) -> Self {
         let count = cpus.clamp(1, 256) as usize;
         Self {
-            lanes: (0..=count).map(|_| Lane::default()).collect(),
+            queues: (0..=count).map(|_| VcpuQueue::default()).collect(),
             capacity: CAPACITY / count,
             spares: Mutex::default(),
             start: OnceLock::new(),
@@ -81,38 +85,38 @@ impl Lanes {
         self.start.get().map_or(0, |start| start.elapsed().as_nanos() as u64)
     }
 
-    fn lane(&self, vcpu: u32) -> &Lane {
-        &self.lanes[(vcpu as usize).min(self.lanes.len() - 1)]
+    fn queue(&self, vcpu: u32) -> &VcpuQueue {
+        &self.queues[(vcpu as usize).min(self.queues.len() - 1)]
     }
 
-    /// Lets `add` put rows in a lane once that has room, and wakes the `drainer` as it fills up.
+    /// Lets `add` put rows in a queue once that has room, and wakes the `consumer` as it fills up.
     #[inline]
-    pub fn fill<T>(&self, vcpu: u32, drainer: &Thread, add: impl FnOnce(&mut Waiting) -> T) -> T {
+    pub fn fill<T>(&self, vcpu: u32, consumer: &Thread, add: impl FnOnce(&mut Waiting) -> T) -> T {
         const RETRY: Duration = Duration::from_millis(2);
-        let lane = self.lane(vcpu);
-        let mut waiting = lock(&lane.waiting);
+        let queue = self.queue(vcpu);
+        let mut waiting = lock(&queue.waiting);
         // A subscriber that leaves a marker must not wait for its own thread.
-        while waiting.weight >= self.capacity && thread::current().id() != drainer.id() {
-            drainer.unpark();
-            // The rows may be waiting for another lane's horizon, which wakes nobody as it moves.
-            waiting = lane.drained.wait_timeout(waiting, RETRY).unwrap_or_else(PoisonError::into_inner).0;
+        while waiting.weight >= self.capacity && thread::current().id() != consumer.id() {
+            consumer.unpark();
+            // The rows may be waiting for another queue's horizon, which wakes nobody as it moves.
+            waiting = queue.drained.wait_timeout(waiting, RETRY).unwrap_or_else(PoisonError::into_inner).0;
         }
         let (before, result) = (waiting.weight, add(&mut waiting));
         if (before..waiting.weight).contains(&(self.capacity / 8)) {
-            drainer.unpark();
+            consumer.unpark();
         }
         result
     }
 
-    /// Puts the lane's horizon at now, or takes it away. Returns the horizon.
+    /// Puts the queue's horizon at now, or takes it away. Returns the horizon.
     pub fn set_horizon(&self, vcpu: u32, has_one: bool) -> u64 {
-        let mut waiting = lock(&self.lane(vcpu).waiting);
+        let mut waiting = lock(&self.queue(vcpu).waiting);
         waiting.horizon = has_one.then(|| self.now());
         waiting.horizon.unwrap_or(u64::MAX)
     }
 
     pub fn tally(&self, vcpu: u32, site: SiteId, why: Unrecorded, hits: u64) {
-        let mut waiting = lock(&self.lane(vcpu).waiting);
+        let mut waiting = lock(&self.queue(vcpu).waiting);
         let totals = waiting.tallies.entry(site).or_default();
         let total = match why {
             Unrecorded::Filtered => &mut totals.filtered,
@@ -122,68 +126,68 @@ impl Lanes {
         *total = total.saturating_add(hits);
     }
 
-    /// Takes every row that no later one can come before, holding one lane at a time.
+    /// Takes every row that no later one can come before, holding one queue at a time.
     pub fn drain(&self) -> Batch {
         let now = self.now();
-        let watermark = self.lanes.iter().filter_map(|lane| lock(&lane.waiting).horizon).fold(now, u64::min);
+        let watermark = self.queues.iter().filter_map(|queue| lock(&queue.waiting).horizon).fold(now, u64::min);
         let mut batch = Batch::default();
-        self.lanes.iter().for_each(|lane| self.take(lane, &mut lock(&lane.waiting), watermark, &mut batch));
+        self.queues.iter().for_each(|queue| self.take(queue, &mut lock(&queue.waiting), watermark, &mut batch));
         batch
     }
 
     /// As [`Self::drain`], and keeps new rows out until the guards are dropped.
     pub fn hold(&self) -> (Batch, Held<'_>) {
         let (mut batch, mut held) =
-            (Batch::default(), Held::from_iter(self.lanes.iter().map(|lane| lock(&lane.waiting))));
+            (Batch::default(), Held::from_iter(self.queues.iter().map(|queue| lock(&queue.waiting))));
         let watermark = held.iter().filter_map(|waiting| waiting.horizon).fold(u64::MAX, u64::min);
-        self.lanes.iter().zip(&mut held).for_each(|(lane, waiting)| self.take(lane, waiting, watermark, &mut batch));
+        self.queues.iter().zip(&mut held).for_each(|(queue, waiting)| self.take(queue, waiting, watermark, &mut batch));
         (batch, held)
     }
 
     /// Takes everything, and discards whatever comes later.
     pub fn close(&self) -> Batch {
         let mut batch = Batch::default();
-        for lane in &self.lanes {
-            let waiting = &mut *lock(&lane.waiting);
+        for queue in &self.queues {
+            let waiting = &mut *lock(&queue.waiting);
             waiting.closed = true;
-            self.take(lane, waiting, u64::MAX, &mut batch);
+            self.take(queue, waiting, u64::MAX, &mut batch);
         }
         batch
     }
 
-    fn take(&self, lane: &Lane, waiting: &mut Waiting, watermark: u64, batch: &mut Batch) {
+    fn take(&self, queue: &VcpuQueue, waiting: &mut Waiting, watermark: u64, batch: &mut Batch) {
         batch.tallies.extend(waiting.tallies.drain());
         let due = waiting.queue.rows.partition_point(|(time_ns, _)| *time_ns <= watermark);
         if due > 0 {
             let mut later = lock(&self.spares).pop().unwrap_or_default();
             waiting.weight = waiting.queue.move_tail(due, &mut later);
-            batch.lanes.push(mem::replace(&mut waiting.queue, later));
-            lane.drained.notify_all();
+            batch.queues.push(mem::replace(&mut waiting.queue, later));
+            queue.drained.notify_all();
         }
     }
 
     pub fn recycle(&self, mut batch: Batch) {
-        batch.lanes.iter_mut().for_each(Queue::clear);
-        lock(&self.spares).append(&mut batch.lanes);
+        batch.queues.iter_mut().for_each(Queue::clear);
+        lock(&self.spares).append(&mut batch.queues);
     }
 }
 
 impl Batch {
-    /// Visits the rows of all lanes in order of time.
+    /// Visits the rows of all queues in order of time.
     pub fn try_for_each<E>(
         &mut self,
-        mut visit: impl FnMut(u64, &Cargo, &mut Parts) -> Result<(), E>,
+        mut visit: impl FnMut(u64, &QueuedRow, &mut Parts) -> Result<(), E>,
     ) -> Result<(), E> {
-        let lanes = self.lanes.iter_mut().map(|queue| (queue.rows.as_slice(), &mut queue.parts));
-        let mut lanes = Vec::from_iter(lanes.filter(|(rows, _)| !rows.is_empty()));
-        while !lanes.is_empty() {
-            lanes.sort_by_key(|(rows, _)| rows[0].0);
-            let limit = lanes.get(1).map_or(u64::MAX, |(rows, _)| rows[0].0);
-            let (rows, parts) = &mut lanes[0];
+        let queues = self.queues.iter_mut().map(|queue| (queue.rows.as_slice(), &mut queue.parts));
+        let mut queues = Vec::from_iter(queues.filter(|(rows, _)| !rows.is_empty()));
+        while !queues.is_empty() {
+            queues.sort_by_key(|(rows, _)| rows[0].0);
+            let limit = queues.get(1).map_or(u64::MAX, |(rows, _)| rows[0].0);
+            let (rows, parts) = &mut queues[0];
             while rows.first().is_some_and(|(time_ns, _)| *time_ns <= limit) {
-                rows.split_off_first().map_or(Ok(()), |(time_ns, cargo)| visit(*time_ns, cargo, parts))?;
+                rows.split_off_first().map_or(Ok(()), |(time_ns, queued)| visit(*time_ns, queued, parts))?;
             }
-            lanes.retain(|(rows, _)| !rows.is_empty());
+            queues.retain(|(rows, _)| !rows.is_empty());
         }
         Ok(())
     }

@@ -1,16 +1,16 @@
-//! The recorder's thread, which takes rows from the lanes to the file and to subscribers.
+//! The recorder's thread, which takes rows from the queues to the file and to subscribers.
 
 use std::panic::{self, AssertUnwindSafe};
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, OnceLock};
-use std::thread::{self};
+use std::thread;
 use std::time::{Duration, Instant};
 use std::{io, mem};
 
-use super::lanes::{Batch, Lanes};
 use super::registry::Registry;
 use super::sink::Sink;
+use super::vcpu_queues::{Batch, VcpuQueues};
 use crate::error::{Error, Result};
 use crate::recording::format::model::*;
 use crate::recording::read::record::Record;
@@ -21,10 +21,12 @@ const FLUSH_INTERVAL: Duration = Duration::from_millis(200);
 
 pub(super) type Subscriber = Box<dyn FnMut(&[Record]) + Send>;
 
-/// Locks are taken in the order sink, lanes, registry.
-pub(super) struct Scribe {
+/// What the thread shares with the [`Recorder`](super::recorder::Recorder).
+///
+/// Locks are taken in the order sink, queues, registry.
+pub(super) struct WriterThread {
     pub sink: Mutex<Sink>,
-    pub lanes: Lanes,
+    pub queues: VcpuQueues,
     pub registry: Mutex<Registry>,
     pub subscribers: Mutex<Vec<Subscriber>>,
     failure: OnceLock<Error>,
@@ -32,10 +34,10 @@ pub(super) struct Scribe {
     pub stopping: AtomicBool,
 }
 
-impl Scribe {
+impl WriterThread {
     pub fn new(path: Option<&Path>, header: Header, on_failure: Box<dyn Fn() + Send + Sync>) -> Result<Self> {
         Ok(Self {
-            lanes: Lanes::new(header.cpus),
+            queues: VcpuQueues::new(header.cpus),
             sink: Sink::create(path, header)?.into(),
             registry: Mutex::default(),
             subscribers: Mutex::default(),
@@ -55,10 +57,10 @@ impl Scribe {
             }
             let written = self.with_sink(|sink| {
                 if sink.writer.length < sink.compact_at || !sink.evicts() {
-                    return self.write(sink, self.lanes.drain(), is_due);
+                    return self.write(sink, self.queues.drain(), is_due);
                 }
-                // With the lanes held, no row grows old in memory while the copy is made.
-                let (batch, _held) = self.lanes.hold();
+                // With the queues held, no row grows old in memory while the copy is made.
+                let (batch, _held) = self.queues.hold();
                 self.write(sink, batch, true)?;
                 sink.compact();
                 Ok(())
@@ -74,7 +76,7 @@ impl Scribe {
     pub fn write(&self, sink: &mut Sink, mut batch: Batch, flush: bool) -> io::Result<()> {
         let items = mem::take(&mut lock(&self.registry).pending);
         sink.write(items, &mut batch, flush)?;
-        self.lanes.recycle(batch);
+        self.queues.recycle(batch);
         Ok(())
     }
 
@@ -90,7 +92,7 @@ impl Scribe {
                 sink.name()
             ));
             self.failure.get_or_init(|| failure.clone());
-            self.lanes.close();
+            self.queues.close();
             drop(sink);
             (self.on_failure)();
             failure
