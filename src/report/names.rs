@@ -108,7 +108,7 @@ impl Overloads {
 
     /// The same for the function around `place`.
     pub fn around<'a>(&'a self, place: &'a Place) -> &'a str {
-        // The symbol of an inlined copy is its host's.
+        // The symbol of an inlined copy is that of the function around it.
         let offset = place.symbol.strip_prefix(&place.function).and_then(|rest| match rest {
             "" => Some(0),
             _ => u64::from_str_radix(rest.strip_prefix("+0x")?, 16).ok(),

@@ -16,7 +16,7 @@ struct Call<Label> {
     /// Each probe on a function records its calls under one id, and the last return ends it. Stopped ones give none.
     enters: u32,
     /// The nearest call around this one that will return, and whose self time leaves this one out.
-    payer: Option<u64>,
+    returning_parent: Option<u64>,
     never_returns: bool,
     children_ns: u64,
     passes: bool,
@@ -33,7 +33,7 @@ pub(super) struct Progress<Label> {
 
 impl<Label> Call<Label> {
     const UNSEEN: Self =
-        Self { label: None, enters: 0, payer: None, never_returns: false, children_ns: 0, passes: false };
+        Self { label: None, enters: 0, returning_parent: None, never_returns: false, children_ns: 0, passes: false };
 }
 
 impl<'a, Label: Copy> Nesting<'a, Label> {
@@ -54,7 +54,7 @@ impl<'a, Label: Copy> Nesting<'a, Label> {
         let mut call = self.open.remove(id).unwrap_or(Call::UNSEEN);
         let label = *call.label.get_or_insert_with(|| {
             let parent = row.parent().and_then(|id| self.open.get(id)).copied().unwrap_or(Call::UNSEEN);
-            call.payer = if parent.never_returns { parent.payer } else { row.parent() };
+            call.returning_parent = if parent.never_returns { parent.returning_parent } else { row.parent() };
             label(parent.label)
         });
         let mut progress = Progress { label, is_first_to_pass: passes && !call.passes, times_ns: None };
@@ -71,16 +71,16 @@ impl<'a, Label: Copy> Nesting<'a, Label> {
         if call.enters > 0 || site.phase == Phase::Enter {
             self.open.insert(id, call, call.never_returns, self.recording);
         } else if let Some(ns) = row.duration_ns() {
-            call.payer.inspect(|payer| self.charge(*payer, ns));
+            call.returning_parent.inspect(|returning_parent| self.add_child_time(*returning_parent, ns));
             progress.times_ns = call.passes.then_some((ns, ns.saturating_sub(call.children_ns)));
         }
         Some(progress)
     }
 
-    fn charge(&mut self, payer: u64, ns: u64) {
-        match self.open.get_mut(payer) {
+    fn add_child_time(&mut self, returning_parent: u64, ns: u64) {
+        match self.open.get_mut(returning_parent) {
             Some(call) => call.children_ns = call.children_ns.saturating_add(ns),
-            None => self.open.insert(payer, Call { children_ns: ns, ..Call::UNSEEN }, false, self.recording),
+            None => self.open.insert(returning_parent, Call { children_ns: ns, ..Call::UNSEEN }, false, self.recording),
         }
     }
 }

@@ -9,7 +9,7 @@ use super::nesting::Nesting;
 use super::render::table::STACK_CUT;
 use crate::addr::VirtAddr;
 use crate::error::Result;
-use crate::recording::{Catalog, Cursor, Phase, Place, Recording, Row, Selection, Site};
+use crate::recording::{Cursor, Phase, Place, Recording, Row, Selection, Site};
 
 /// A frame that is deeper than this, or would be one too many, counts as its caller.
 const MAX_DEPTH: u32 = 1000;
@@ -84,7 +84,7 @@ impl Recording {
         let overloads = Overloads::new(catalog);
         let profile = Profile { weight, frames: vec![Frame::default()], names: vec!["all".into()], records: 0 };
         let (names, children) = Default::default();
-        let mut tree = Tree { recording: self, catalog, overloads: &overloads, profile, names, children };
+        let mut tree = Tree { recording: self, overloads: &overloads, profile, names, children };
         let mut cursor = Cursor::new(self);
         if weight == Weight::Calls {
             let mut nesting = Nesting::new(self);
@@ -114,7 +114,6 @@ impl Recording {
 
 struct Tree<'a> {
     recording: &'a Recording,
-    catalog: &'a Catalog,
     overloads: &'a Overloads,
     profile: Profile,
     names: FxHashMap<String, usize>,
@@ -155,7 +154,7 @@ impl Tree<'_> {
     }
 
     fn own_function(&mut self, parent: usize, row: &Row) -> usize {
-        self.function(parent, row.addr, self.catalog.place(row.place).map(|place| &**place))
+        self.function(parent, row.addr, self.recording.catalog.place(row.place).map(|place| &**place))
     }
 
     /// A task's paths start with its name.
@@ -171,7 +170,7 @@ impl Tree<'_> {
     fn hit(&mut self, row: &Row) {
         let stack = row.stack().filter(|_| self.profile.weight != Weight::Hits);
         let mut frame = self.base(row);
-        match stack.and_then(|id| self.catalog.stacks.get(&id)).filter(|stack| !stack.is_empty()) {
+        match stack.and_then(|id| self.recording.catalog.stacks.get(&id)).filter(|stack| !stack.is_empty()) {
             None => frame = self.own_function(frame, row),
             Some(stack) => {
                 if row.stack_is_cut() {
@@ -194,11 +193,11 @@ impl Tree<'_> {
             self.own_function(outer, row)
         };
         let call = nesting.take(row, site, passes, frame);
-        if passes && self.catalog.is_unpaired_call(row, site) {
+        if passes && self.recording.catalog.is_unpaired_call(row, site) {
             self.recording.add_caveat(
                 "the flame graph of time lacks inlined calls, which have no duration; that of hits has them",
             );
-        } else if passes && self.catalog.tracing_stopped(row, site) {
+        } else if passes && self.recording.catalog.tracing_stopped(row, site) {
             self.recording.add_caveat("the flame graph of time lacks the self time of calls in which tracing stopped");
         }
         let Some(call) = call else { return };

@@ -67,7 +67,7 @@ pub(super) fn walk(recording: &Recording, filter: &Filter, emit: impl FnMut(Piec
         count += u64::from(passes);
         if passes || matches!(site.phase, Phase::Enter | Phase::Return | Phase::Marker) {
             let record = Record::new(entry, site, &recording.catalog);
-            walk.take(Held { record, passes, time_ns: walk.now, bytes: entry.row.weight() })?;
+            walk.take(TimedRecord { record, passes, time_ns: walk.now, bytes: entry.row.weight() })?;
         }
     }
     while let Some(seq) = walk.open.keys().next_back().copied() {
@@ -76,7 +76,7 @@ pub(super) fn walk(recording: &Recording, filter: &Filter, emit: impl FnMut(Piec
     Ok(count)
 }
 
-struct Held {
+struct TimedRecord {
     record: Record,
     passes: bool,
     time_ns: u64,
@@ -105,7 +105,7 @@ struct Walk<'a, F> {
     recording: &'a Recording,
     emit: F,
     now: u64,
-    open: BTreeMap<u64, Held>,
+    open: BTreeMap<u64, TimedRecord>,
     open_bytes: usize,
     /// The open span of each call's id.
     calls: FxHashMap<u64, u64>,
@@ -117,8 +117,8 @@ struct Walk<'a, F> {
 }
 
 impl<F: FnMut(Piece<'_>) -> Result<()>> Walk<'_, F> {
-    fn take(&mut self, held: Held) -> Result<()> {
-        let record = &held.record;
+    fn take(&mut self, timed: TimedRecord) -> Result<()> {
+        let record = &timed.record;
         let is = |operation: &str| matches!(record.value("op"), Some(Value::Text(text)) if text == operation);
         // Several probes may record one call. The first makes the span, unless only a later one sees the return.
         let call = record.id().and_then(|id| self.calls.get(&id)).and_then(|seq| self.open.get(seq));
@@ -126,40 +126,40 @@ impl<F: FnMut(Piece<'_>) -> Result<()>> Walk<'_, F> {
             (Phase::Enter, Some(id), None) => {
                 self.end_abandoned(Owner::of(record), record.parent())?;
                 self.calls.insert(id, record.seq());
-                self.begin(held)
+                self.begin(timed)
             }
             (Phase::Enter, Some(id), Some(first)) if first.record.tracing_stopped() && !record.tracing_stopped() => {
                 self.remove(first.record.seq()).map_or(Ok(()), |first| self.moment(&first))?;
                 self.calls.insert(id, record.seq());
-                self.begin(held)
+                self.begin(timed)
             }
-            (Phase::Return, _, Some(Held { record: enter, .. })) => {
+            (Phase::Return, _, Some(TimedRecord { record: enter, .. })) => {
                 let (seq, owner) = (enter.seq(), Owner::of(enter));
                 self.returned.extend(record.id().map(|id| (record.vcpu(), id)));
                 self.end_abandoned(owner, record.id())?;
-                self.close(seq, Some(&held))
+                self.close(seq, Some(&timed))
             }
-            (Phase::Return, Some(id), None) if held.passes && self.returned.get(&record.vcpu()) != Some(&id) => {
+            (Phase::Return, Some(id), None) if timed.passes && self.returned.get(&record.vcpu()) != Some(&id) => {
                 self.lone_return(record)
             }
             (Phase::Marker, ..) if is("push") => {
                 self.ranges.insert((record.vcpu(), record.seq()));
-                self.begin(held)
+                self.begin(timed)
             }
             (Phase::Marker, ..) if is("pop") => {
                 match self.ranges.range((record.vcpu(), 0)..=(record.vcpu(), u64::MAX)).next_back() {
-                    Some(&(_, seq)) => self.close(seq, Some(&held)),
-                    None => self.moment(&held),
+                    Some(&(_, seq)) => self.close(seq, Some(&timed)),
+                    None => self.moment(&timed),
                 }
             }
-            _ => self.moment(&held),
+            _ => self.moment(&timed),
         }
     }
 
-    fn begin(&mut self, held: Held) -> Result<()> {
-        self.tracks.entry(Owner::of(&held.record)).or_default().open.insert(held.record.seq());
-        self.open_bytes += held.bytes;
-        self.open.insert(held.record.seq(), held);
+    fn begin(&mut self, timed: TimedRecord) -> Result<()> {
+        self.tracks.entry(Owner::of(&timed.record)).or_default().open.insert(timed.record.seq());
+        self.open_bytes += timed.bytes;
+        self.open.insert(timed.record.seq(), timed);
         while self.open.len() > MAX_OPEN || self.open_bytes > MAX_OPEN_BYTES {
             let Some(oldest) = self.open.keys().next().copied().and_then(|seq| self.remove(seq)) else { break };
             self.recording.add_caveat(
@@ -170,13 +170,13 @@ impl<F: FnMut(Piece<'_>) -> Result<()>> Walk<'_, F> {
         Ok(())
     }
 
-    fn remove(&mut self, seq: u64) -> Option<Held> {
-        let held = self.open.remove(&seq)?;
-        self.open_bytes -= held.bytes;
-        self.ranges.remove(&(held.record.vcpu(), seq));
-        held.record.id().and_then(|id| self.calls.remove(&id));
-        self.tracks.get_mut(&Owner::of(&held.record))?.open.remove(&seq);
-        Some(held)
+    fn remove(&mut self, seq: u64) -> Option<TimedRecord> {
+        let timed = self.open.remove(&seq)?;
+        self.open_bytes -= timed.bytes;
+        self.ranges.remove(&(timed.record.vcpu(), seq));
+        timed.record.id().and_then(|id| self.calls.remove(&id));
+        self.tracks.get_mut(&Owner::of(&timed.record))?.open.remove(&seq);
+        Some(timed)
     }
 
     /// Ends the calls that have no return, now that execution is back in the call `within`, or outside all.
@@ -185,14 +185,14 @@ impl<F: FnMut(Piece<'_>) -> Result<()>> Walk<'_, F> {
             && self
                 .open
                 .get(&seq)
-                .is_some_and(|held| held.record.why_no_return().is_some() && held.record.id() != within)
+                .is_some_and(|timed| timed.record.why_no_return().is_some() && timed.record.id() != within)
         {
             self.close(seq, None)?;
         }
         Ok(())
     }
 
-    fn close(&mut self, seq: u64, last: Option<&Held>) -> Result<()> {
+    fn close(&mut self, seq: u64, last: Option<&TimedRecord>) -> Result<()> {
         let Some(first) = self.remove(seq).filter(|first| first.passes || last.is_some_and(|last| last.passes)) else {
             return Ok(());
         };
@@ -210,10 +210,10 @@ impl<F: FnMut(Piece<'_>) -> Result<()>> Walk<'_, F> {
         (self.emit)(Piece { first: record, last: None, start_ns, end_ns: Some(self.now), lane })
     }
 
-    fn moment(&mut self, held: &Held) -> Result<()> {
-        if !held.passes {
+    fn moment(&mut self, timed: &TimedRecord) -> Result<()> {
+        if !timed.passes {
             return Ok(());
         }
-        (self.emit)(Piece { first: &held.record, last: None, start_ns: held.time_ns, end_ns: None, lane: 0 })
+        (self.emit)(Piece { first: &timed.record, last: None, start_ns: timed.time_ns, end_ns: None, lane: 0 })
     }
 }

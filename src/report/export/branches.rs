@@ -9,13 +9,6 @@ use crate::recording::Recording;
 use crate::report::Filter;
 use crate::report::filter::Matcher;
 
-impl Format {
-    /// Whether it holds the branch trace's instructions instead of records.
-    pub(crate) fn is_branch_trace(self) -> bool {
-        matches!(self, Self::Perf | Self::Lldb | Self::CompactLldb)
-    }
-}
-
 pub(super) const NEEDS_A_PATH: &str = "this export is several files; name a place for them with -o";
 
 /// Returns how many instructions it wrote.

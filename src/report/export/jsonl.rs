@@ -16,7 +16,8 @@ pub(crate) fn write(mut records: impl Iterator<Item = Result<Record>>, out: &mut
     records.try_fold(0, |count, record| json::write_line(out, &Line(&record?)).map(|()| count + 1))
 }
 
-struct Line<'a>(&'a Record);
+/// Serializes as the record's object.
+pub(in crate::report) struct Line<'a>(pub &'a Record);
 
 fn optional<M: SerializeMap>(map: &mut M, key: &str, value: Option<impl Serialize>) -> Result<(), M::Error> {
     value.map_or(Ok(()), |value| map.serialize_entry(key, &value))

@@ -5,7 +5,8 @@ use std::ops::RangeInclusive;
 use rustc_hash::FxHashSet;
 use wildmatch::WildMatch;
 
-use super::{Criterion, Filter, Query};
+use super::Query;
+use super::criteria::{Criterion, Filter};
 use crate::addr::VirtAddr;
 use crate::error::{Result, bail};
 use crate::recording::{Catalog, Entry, Phase, PlaceId, ProbeId, Recording, Selection, Site, Summary};

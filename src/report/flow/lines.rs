@@ -4,7 +4,7 @@ use std::io::Write;
 
 use serde_json::{Value, json};
 
-use super::weave::Row;
+use super::interleave::Row;
 use crate::error::Result;
 use crate::pt::{BranchTrace, Item, Kind};
 use crate::recording::Record;
@@ -105,9 +105,7 @@ fn item_json(trace: &BranchTrace<'_>, item: &Item) -> Value {
 }
 
 fn record_json(record: &Record) -> Result<Value> {
-    let mut line = Vec::new();
-    jsonl::write([Ok(record.clone())].into_iter(), &mut line)?;
-    let whole: Value = serde_json::from_slice(&line).map_err(std::io::Error::from)?;
+    let whole = serde_json::to_value(jsonl::Line(record)).map_err(std::io::Error::from)?;
     let (time_ns, vcpu, addr) = (record.time_ns(), record.vcpu(), Shown(record.addr()));
     Ok(json!({"kind": "event", "time_ns": time_ns, "vcpu": vcpu, "addr": addr, "event": "record", "record": whole}))
 }

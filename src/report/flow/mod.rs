@@ -1,16 +1,16 @@
 //! The branch trace for people and scripts to read, with the records in their places.
 
 mod dump;
+mod interleave;
 mod lines;
-mod weave;
 
 use std::collections::VecDeque;
 use std::io::Write;
 use std::ops::RangeInclusive;
 
+use self::interleave::{Interleaved, Records, Row};
 use self::lines::Printer;
 pub(crate) use self::lines::Style;
-use self::weave::{Row, Weave};
 use super::Filter;
 use super::filter::Matcher;
 use crate::error::{Error, Result};
@@ -19,8 +19,6 @@ use crate::recording::{Cursor, Entry, Record, Recording, Selection, Site, Summar
 
 /// How many rows follow the record that a path leads to.
 const ROWS_AFTER: usize = 4;
-
-type Records<'a> = Box<dyn Iterator<Item = Result<Record>> + 'a>;
 
 /// Which rows to show, and how.
 pub(crate) struct Listing<'a> {
@@ -34,14 +32,14 @@ impl Listing<'_> {
     /// The first `limit` rows of all streams, merged by time.
     pub fn write(&self, limit: usize, out: &mut dyn Write) -> Result<()> {
         let (trace, matcher) = (self.recording.branch_trace()?, Matcher::new(self.recording, &self.filter)?);
-        let mut weaves = Vec::new();
+        let mut streams = Vec::new();
         for stream in trace.streams().filter(|stream| matcher.may_include_vcpu(stream.vcpu())) {
             let (mut cursor, own) =
-                (stream.cursor(), Own { matcher: &matcher, vcpu: stream.vcpu(), seq: 0..=u64::MAX, always: 0 });
+                (stream.cursor(), VcpuRecords { matcher: &matcher, vcpu: stream.vcpu(), seq: 0..=u64::MAX, always: 0 });
             cursor.seek(if self.is_backwards { Seek::End(0) } else { Seek::Start(0) });
             let records =
                 if self.is_backwards { own.newest_first(self.recording) } else { own.oldest_first(self.recording) };
-            weaves.push(passing(Weave::new(cursor, records, self.is_backwards), &matcher).peekable());
+            streams.push(passing(Interleaved::new(cursor, records, self.is_backwards), &matcher).peekable());
         }
         let mut printer = Printer::new(&trace, self.style, out)?;
         for _ in 0..limit {
@@ -49,8 +47,8 @@ impl Listing<'_> {
                 row.as_ref().ok().map(|row| if self.is_backwards { !row.time_ns() } else { row.time_ns() })
             };
             let due =
-                weaves.iter_mut().enumerate().filter_map(|(index, weave)| Some((order(weave.peek()?), index))).min();
-            let Some(row) = due.and_then(|(_, index)| weaves[index].next()) else { break };
+                streams.iter_mut().enumerate().filter_map(|(index, rows)| Some((order(rows.peek()?), index))).min();
+            let Some(row) = due.and_then(|(_, index)| streams[index].next()) else { break };
             printer.print(&row?)?;
         }
         Ok(())
@@ -88,7 +86,7 @@ impl Listing<'_> {
         matcher: &'t Matcher<'_>,
         record: &Record,
         count: usize,
-    ) -> Result<Weave<'t>> {
+    ) -> Result<Interleaved<'t>> {
         let vcpu = record.vcpu();
         let stream = trace
             .stream(vcpu)
@@ -101,25 +99,26 @@ impl Listing<'_> {
         let earliest = cursor.previous().map_or(0, |item| item.time_ns.saturating_add(1)).min(record.time_ns());
         cursor.seek(Seek::Start(start));
         let first = self.recording.records(&Filter::new().time_ns(earliest..))?.next().transpose()?;
-        let own = Own { matcher, vcpu, seq: first.map_or(0, |first| first.seq())..=u64::MAX, always: record.seq() };
-        Ok(Weave::new(cursor, own.oldest_first(self.recording), false))
+        let own =
+            VcpuRecords { matcher, vcpu, seq: first.map_or(0, |first| first.seq())..=u64::MAX, always: record.seq() };
+        Ok(Interleaved::new(cursor, own.oldest_first(self.recording), false))
     }
 }
 
-fn passing(rows: Weave<'_>, matcher: &Matcher<'_>) -> impl Iterator<Item = Result<Row>> {
+fn passing(rows: Interleaved<'_>, matcher: &Matcher<'_>) -> impl Iterator<Item = Result<Row>> {
     rows.filter(|row| !matches!(row, Ok(Row::Item(item)) if !matcher.includes_item(item.vcpu, item.time_ns, item.addr)))
 }
 
 /// The records of one vCPU that pass the filter, or that have the seq `always`.
 #[derive(Clone)]
-struct Own<'a> {
+struct VcpuRecords<'a> {
     matcher: &'a Matcher<'a>,
     vcpu: u32,
     seq: RangeInclusive<u64>,
     always: u64,
 }
 
-impl Selection for Own<'_> {
+impl Selection for VcpuRecords<'_> {
     fn may_be_in(&self, summary: &Summary) -> bool {
         summary.vcpus >> self.vcpu.min(63) & 1 == 1
             && summary.seq.0 <= *self.seq.end()
@@ -132,7 +131,7 @@ impl Selection for Own<'_> {
     }
 }
 
-impl<'a> Own<'a> {
+impl<'a> VcpuRecords<'a> {
     fn oldest_first(self, recording: &'a Recording) -> Records<'a> {
         let mut cursor = Cursor::new(recording);
         Box::new(std::iter::from_fn(move || cursor.next_record(&self).transpose()))

@@ -40,7 +40,7 @@ pub struct CallStats {
 
 #[derive(Default)]
 pub(super) struct Durations {
-    stats: CallStats,
+    pub stats: CallStats,
     counts: BTreeMap<u64, u64>,
     is_rounded: bool,
 }
@@ -52,24 +52,6 @@ fn round(ns: u64) -> u64 {
 }
 
 impl Durations {
-    pub fn count(&mut self) {
-        self.stats.count += 1;
-    }
-
-    pub fn count_entry_only(&mut self) {
-        self.count();
-        self.stats.entry_only += 1;
-    }
-
-    pub fn mark_stopped(&mut self) {
-        self.stats.tracing_stopped += 1;
-    }
-
-    /// Takes back a mark, since another module has seen the call return.
-    pub fn unmark_stopped(&mut self) {
-        self.stats.tracing_stopped = self.stats.tracing_stopped.saturating_sub(1);
-    }
-
     pub fn add(&mut self, ns: u64, self_ns: u64, overhead_ns: u64) {
         let stats = &mut self.stats;
         stats.min_ns = if stats.returned == 0 { ns } else { stats.min_ns.min(ns) };

@@ -59,7 +59,6 @@ struct Call<'a> {
 struct Tally<'a> {
     catalog: &'a Catalog,
     overloads: &'a Overloads,
-
     functions: FxHashMap<Function<'a>, Durations>,
     edges: FxHashMap<(Function<'a>, Function<'a>), Durations>,
     /// Markers share a site, and each has an address of its own.
@@ -82,9 +81,10 @@ impl Recording {
             match (site.phase, nesting.take(row, site, passes, |parent| tally.describe(row, parent))) {
                 (_, Some(progress)) => tally.add_call(progress, row),
                 _ if !passes => {}
-                _ if catalog.is_unpaired_call(row, site) => {
-                    tally.update(&tally.describe(row, None), Durations::count_entry_only)
-                }
+                _ if catalog.is_unpaired_call(row, site) => tally.update(&tally.describe(row, None), |it| {
+                    it.stats.count += 1;
+                    it.stats.entry_only += 1;
+                }),
                 (Phase::Sample, _) => {
                     *tally.samples.entry(tally.named(row.place).unwrap_or("(no symbol)")).or_default() += 1
                 }
@@ -120,18 +120,19 @@ impl<'a> Tally<'a> {
     }
 
     fn add_call(&mut self, Progress { label: call, is_first_to_pass, times_ns }: Progress<Call<'a>>, row: &Row) {
+        let stopped = u64::from(row.id().is_some_and(|id| self.catalog.tracing_stopped.contains_key(&id)));
         if is_first_to_pass {
-            self.update(&call, Durations::count);
-        }
-        let is_stopped = row.id().is_some_and(|id| self.catalog.tracing_stopped.contains_key(&id));
-        if is_stopped && is_first_to_pass {
-            self.update(&call, Durations::mark_stopped);
+            self.update(&call, |it| {
+                it.stats.count += 1;
+                it.stats.tracing_stopped += stopped;
+            });
         }
         if let Some((ns, self_ns)) = times_ns {
-            if is_stopped {
-                self.update(&call, Durations::unmark_stopped);
-            }
-            self.update(&call, |it| it.add(ns, self_ns, row.overhead_ns().unwrap_or(0)));
+            self.update(&call, |it| {
+                // Another module has seen it return.
+                it.stats.tracing_stopped = it.stats.tracing_stopped.saturating_sub(stopped);
+                it.add(ns, self_ns, row.overhead_ns().unwrap_or(0));
+            });
         }
     }
 

@@ -115,21 +115,19 @@ impl Stats {
 }
 
 fn with_calls(mut object: serde_json::Value, calls: &CallStats) -> serde_json::Value {
-    let CallStats { count, returned, total_ns, self_ns, overhead_ns, min_ns, max_ns, p50_ns, p90_ns, p99_ns, .. } =
-        *calls;
     let numbers = [
-        ("count", count),
-        ("returned", returned),
+        ("count", calls.count),
+        ("returned", calls.returned),
         ("entry_only", calls.entry_only),
         ("tracing_stopped", calls.tracing_stopped),
-        ("total_ns", total_ns),
-        ("self_ns", self_ns),
-        ("overhead_ns", overhead_ns),
-        ("min_ns", min_ns),
-        ("max_ns", max_ns),
-        ("p50_ns", p50_ns),
-        ("p90_ns", p90_ns),
-        ("p99_ns", p99_ns),
+        ("total_ns", calls.total_ns),
+        ("self_ns", calls.self_ns),
+        ("overhead_ns", calls.overhead_ns),
+        ("min_ns", calls.min_ns),
+        ("max_ns", calls.max_ns),
+        ("p50_ns", calls.p50_ns),
+        ("p90_ns", calls.p90_ns),
+        ("p99_ns", calls.p99_ns),
     ];
     for (key, number) in numbers {
         object[key] = number.into();

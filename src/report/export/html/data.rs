@@ -53,7 +53,7 @@ impl Texts {
 
 /// Seq, time and vCPU; probe, phase, position, address and source; values; other fields; stack.
 #[derive(Serialize)]
-struct Row(u64, u64, u32, [Text; 5], Vec<[Text; 4]>, Vec<[Text; 2]>, Vec<Text>);
+pub(super) struct Row(u64, u64, u32, [Text; 5], Vec<[Text; 4]>, Vec<[Text; 2]>, Vec<Text>);
 
 /// Track, start, end, name, the seqs of its first and last record, and why it has no duration.
 #[derive(Serialize)]
@@ -95,7 +95,7 @@ pub(super) struct Page {
     /// How many records the recording has, and how many of them pass the filter.
     recorded: u64,
     passing: u64,
-    rows: Vec<Row>,
+    pub rows: Vec<Row>,
     tracks: Vec<Track>,
     pieces: Vec<Piece>,
     flames: Vec<Flame>,
@@ -124,10 +124,6 @@ impl Page {
         }
         page.warnings.extend(recording.caveats().iter().map(|caveat| printable(caveat).into_owned()));
         Ok(page)
-    }
-
-    pub fn record_count(&self) -> u64 {
-        self.rows.len() as u64
     }
 
     fn summary(recording: &Recording) -> Result<Self> {

@@ -36,5 +36,5 @@ pub(super) fn write(recording: &Recording, filter: &Filter, out: &mut dyn Write)
         out.write_all(part)?;
     }
     write!(out, "</script>\n<script>\n'use strict';\n{}</script>\n</body>{after}", SCRIPTS.join("\n"))?;
-    Ok(data.record_count())
+    Ok(data.rows.len() as u64)
 }

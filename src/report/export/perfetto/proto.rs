@@ -1,5 +1,7 @@
 //! As much of the protobuf wire format as a trace needs.
 
+use crate::recording::put_number;
+
 const VARINT: u64 = 0;
 const FIXED64: u64 = 1;
 const SIZED: u64 = 2;
@@ -10,12 +12,8 @@ const SIZED: u64 = 2;
 pub(super) struct Message(pub Vec<u8>);
 
 impl Message {
-    fn varint(mut self, mut number: u64) -> Self {
-        while number >= 0x80 {
-            self.0.push(number as u8 | 0x80);
-            number >>= 7;
-        }
-        self.0.push(number as u8);
+    fn varint(mut self, number: u64) -> Self {
+        put_number(&mut self.0, number);
         self
     }
 

@@ -6,13 +6,14 @@
 use std::collections::VecDeque;
 use std::iter::Peekable;
 
-use super::Records;
 use crate::error::Result;
 use crate::pt::{Cursor, Event, Item, Kind};
 use crate::recording::{Phase, Record};
 
 /// Items of one time are taken together, but never across a multiple of this among their ids.
 const MAX_GROUP: u64 = 1 << 16;
+
+pub(super) type Records<'a> = Box<dyn Iterator<Item = Result<Record>> + 'a>;
 
 pub(super) enum Row {
     Item(Item),
@@ -28,7 +29,7 @@ impl Row {
     }
 }
 
-pub(super) struct Weave<'t> {
+pub(super) struct Interleaved<'t> {
     items: Peekable<Box<dyn Iterator<Item = Item> + 't>>,
     records: Peekable<Records<'t>>,
     is_backwards: bool,
@@ -39,7 +40,7 @@ pub(super) struct Weave<'t> {
     before_record: Option<usize>,
 }
 
-impl<'t> Weave<'t> {
+impl<'t> Interleaved<'t> {
     pub fn new(mut cursor: Cursor<'t>, records: Records<'t>, is_backwards: bool) -> Self {
         let items: Box<dyn Iterator<Item = Item>> =
             Box::new(std::iter::from_fn(move || if is_backwards { cursor.previous() } else { cursor.next() }));
@@ -92,7 +93,7 @@ impl<'t> Weave<'t> {
     }
 }
 
-impl Iterator for Weave<'_> {
+impl Iterator for Interleaved<'_> {
     type Item = Result<Row>;
 
     fn next(&mut self) -> Option<Self::Item> {
