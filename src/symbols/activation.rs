@@ -42,7 +42,7 @@ pub(super) fn numbered(number: u16, bitness: Bitness) -> Option<Register> {
 }
 
 /// A function that has code of its own, with its debug information.
-pub(super) struct Described<'p> {
+pub(super) struct DwarfFunction<'p> {
     pub program: &'p Program,
     /// Which of the program's files describes it.
     pub file: usize,
@@ -52,25 +52,20 @@ pub(super) struct Described<'p> {
 
 impl Program {
     /// The functions whose code has `addr`: several, if the linker has folded them.
-    pub(super) fn all_described(&self, addr: VirtAddr) -> impl Iterator<Item = Described<'_>> {
-        let files = self
-            .files
-            .iter()
-            .enumerate()
-            .filter_map(move |(index, file)| Some((index, file.unshifted(addr)?, file.dwarf()?)));
-        files.flat_map(move |(file, addr, dwarf)| {
+    pub(super) fn all_described(&self, addr: VirtAddr) -> impl Iterator<Item = DwarfFunction<'_>> {
+        self.dwarfs_at(addr).flat_map(move |(file, addr, dwarf)| {
             dwarf.functions_around(addr).filter_map(move |die| self.describe_function(file, die))
         })
     }
 
-    pub(super) fn described(&self, addr: VirtAddr) -> Option<Described<'_>> {
+    pub(super) fn described(&self, addr: VirtAddr) -> Option<DwarfFunction<'_>> {
         self.all_described(addr).next()
     }
 
     /// `None` if the linker has dropped its code.
-    pub(super) fn describe_function(&self, file: usize, die: Offset) -> Option<Described<'_>> {
+    pub(super) fn describe_function(&self, file: usize, die: Offset) -> Option<DwarfFunction<'_>> {
         let dwarf = self.files[file].dwarf()?;
-        let function = Described { program: self, file, dwarf, body: dwarf.body(die) };
+        let function = DwarfFunction { program: self, file, dwarf, body: dwarf.body(die) };
         let entry = function.body.instances.first()?.entry?;
         function.elf().unshifted(function.shifted(entry.addr)).map(|_| function)
     }
@@ -81,9 +76,9 @@ impl Program {
     }
 }
 
-impl<'p> Described<'p> {
+impl<'p> DwarfFunction<'p> {
     pub fn elf(&self) -> &'p ElfFile {
-        &self.program.files[self.file]
+        &self.program.files[self.file].elf
     }
 
     pub fn die(&self) -> Offset {
@@ -131,34 +126,37 @@ impl<'p> Described<'p> {
     }
 
     fn rules(&self, addr: u64) -> Option<FrameRules> {
-        self.elf().call_frames(self.program.bitness).rules(addr)
+        self.program.files[self.file].frame_rules(addr, self.program.bitness)
     }
 
     /// The address that the function's locations count from at `point`.
     pub fn frame_base(&self, point: Point, machine: &dyn Machine) -> Option<Expr<Operand>> {
         match self.dwarf.frame_base(self.die()) {
-            Location::Fixed(base) => base.value(&Baseless(machine)),
-            list => list.listed_at(point)?.value(&Baseless(machine)),
+            Location::Fixed(base) => base.value(&Restricted { machine, has_cfa: true }),
+            list => list.listed_at(point)?.value(&Restricted { machine, has_cfa: true }),
         }
     }
 }
 
-/// Keeps a frame base from counting from itself.
-struct Baseless<'m>(&'m dyn Machine);
+/// Hides a machine's frame base, and perhaps its CFA, so that neither can be defined by itself.
+struct Restricted<'m> {
+    machine: &'m dyn Machine,
+    has_cfa: bool,
+}
 
-impl Machine for Baseless<'_> {
+impl Machine for Restricted<'_> {
     fn register(&self, number: u16) -> Option<Expr<Operand>> {
-        self.0.register(number)
+        self.machine.register(number)
     }
 
     fn cfa(&self) -> Option<Expr<Operand>> {
-        self.0.cfa()
+        self.has_cfa.then(|| self.machine.cfa())?
     }
 }
 
 /// A function at one point of its code.
 pub(super) struct Activation<'a> {
-    function: &'a Described<'a>,
+    function: &'a DwarfFunction<'a>,
     point: Point,
     /// The activation that it has called, unless it is the innermost.
     callee: Option<&'a Activation<'a>>,
@@ -166,7 +164,7 @@ pub(super) struct Activation<'a> {
 }
 
 impl<'a> Activation<'a> {
-    pub fn new(function: &'a Described<'a>, point: Point) -> Self {
+    pub fn new(function: &'a DwarfFunction<'a>, point: Point) -> Self {
         Self { function, point, callee: None, calls_left: MAX_CALLS.into() }
     }
 
@@ -267,7 +265,7 @@ impl Machine for Activation<'_> {
         }
         match self.function.rules(self.point.addr)?.cfa {
             Cfa::Register(number, offset) => Some(self.register(number)?.plus(offset as u64)),
-            Cfa::Computed(computation) => computation.value(&Registers(self)),
+            Cfa::Computed(computation) => computation.value(&Restricted { machine: self, has_cfa: false }),
         }
     }
 
@@ -280,14 +278,5 @@ impl Machine for Activation<'_> {
 
     fn address(&self, linked: u64) -> Option<Expr<Operand>> {
         Some(self.function.program.running_address(self.function.shifted(linked)))
-    }
-}
-
-/// Keeps a frame's address from counting from itself.
-struct Registers<'m>(&'m dyn Machine);
-
-impl Machine for Registers<'_> {
-    fn register(&self, number: u16) -> Option<Expr<Operand>> {
-        self.0.register(number)
     }
 }

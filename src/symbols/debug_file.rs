@@ -1,13 +1,38 @@
-//! The separate file that has a stripped program's symbols and debug information.
+//! A file's debug information, and the separate file that has a stripped program's.
 
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
+use super::Symbol;
+use super::dwarf::{CallFrames, Dwarf, FrameRules};
 use super::elf::ElfFile;
-use super::{Program, Symbol};
 use crate::text;
+use crate::x86::Bitness;
 
 /// Where distributions install such files.
 const SYSTEM_FOLDER: &str = "/usr/lib/debug";
+
+/// An ELF file whose debug information is parsed when it is first asked for.
+pub(super) struct DebugFile {
+    pub elf: ElfFile,
+    dwarf: OnceLock<Option<Dwarf>>,
+    frames: OnceLock<CallFrames>,
+}
+
+impl DebugFile {
+    pub fn new(elf: ElfFile) -> Self {
+        Self { elf, dwarf: OnceLock::new(), frames: OnceLock::new() }
+    }
+
+    pub fn dwarf(&self) -> Option<&Dwarf> {
+        self.dwarf.get_or_init(|| Dwarf::parse(&self.elf)).as_ref()
+    }
+
+    /// The call frame information for `addr`, which is in the file's own terms.
+    pub fn frame_rules(&self, addr: u64, bitness: Bitness) -> Option<FrameRules> {
+        self.frames.get_or_init(|| CallFrames::parse(&self.elf, bitness)).rules(addr)
+    }
+}
 
 impl ElfFile {
     /// A parsed file, followed by the one that its `.gnu_debuglink` or its build id names, and the symbols of both.
@@ -41,33 +66,5 @@ impl ElfFile {
         by_name
             .chain(id.map(|(first, rest)| system.join(format!(".build-id/{first:02x}/{}.debug", text::hex(rest)))))
             .collect()
-    }
-}
-
-impl Program {
-    /// What to tell a user if the program refers to debug information that was not found.
-    pub fn missing_debug_info(&self) -> Option<String> {
-        let described = Vec::from_iter(self.files.iter().filter_map(ElfFile::dwarf));
-        let linked = self
-            .files
-            .iter()
-            .filter(|_| described.is_empty())
-            .filter_map(|file| Some(file.debug_link()?.0.display().to_string()));
-        let missing = Vec::from_iter(linked.chain(described.iter().flat_map(|dwarf| dwarf.missing.clone())));
-        let more = if missing.len() > 1 {
-            format!(" and {}", text::count(missing.len() as u64 - 1, "more file"))
-        } else {
-            String::new()
-        };
-        Some(format!(
-            "the debug information of {} is in {}{more}, which is missing or from another build; put it beside the program",
-            self.image.path.display(),
-            text::printable(missing.first()?)
-        ))
-    }
-
-    /// Whether a symbol file describes code that the image does not hold, as when the guest unpacks it.
-    pub fn has_code_outside_image(&self) -> bool {
-        self.text.iter().any(|text| !self.is_in_image(text.start) || !self.is_in_image(text.end.back(1)))
     }
 }

@@ -121,14 +121,12 @@ fn respell(name: &str, keeps_arguments: bool) -> String {
 /// The length of the brackets that `text` starts with, and of all between them.
 fn bracketed(text: &str) -> Option<usize> {
     let (bytes, mut depth) = (text.as_bytes(), 0);
-    let (open, close) = (
-        bytes[0],
-        match bytes[0] {
-            b'<' => b'>',
-            b'[' => b']',
-            _ => b'}',
-        },
-    );
+    let open = bytes[0];
+    let close = match open {
+        b'<' => b'>',
+        b'[' => b']',
+        _ => b'}',
+    };
     let closes = |at: &usize| {
         depth += i32::from(bytes[*at] == open) - i32::from(bytes[*at] == close && !text[..*at].ends_with('-'));
         depth == 0

@@ -4,7 +4,7 @@ use iced_x86::Instruction;
 
 use super::{Program, Symbol, SymbolKind, demangle};
 use crate::addr::VirtAddr;
-use crate::expr::types::Types;
+use crate::expr::types::{Types, declarator};
 use crate::text;
 
 impl Program {
@@ -15,12 +15,35 @@ impl Program {
         let Some((signature, _)) = declared.flatten() else {
             return demangle::signature(symbol.raw_name()).unwrap_or_else(|| symbol.name.clone());
         };
-        let parameters = signature.parameters.iter().map(|parameter| {
-            let ty = self.name(parameter.ty);
-            format!("{ty}{}{}", if ty.ends_with('*') { "" } else { " " }, parameter.name)
-        });
+        let parameters = signature.parameters.iter().map(|it| declarator(&self.name(it.ty), &it.name));
         let result = signature.result.map(|ty| format!(" -> {}", self.name(ty))).unwrap_or_default();
         format!("{}({}){result}", symbol.name, Vec::from_iter(parameters).join(", "))
+    }
+
+    /// What to tell a user if the program refers to debug information that was not found.
+    pub fn missing_debug_info(&self) -> Option<String> {
+        let described = Vec::from_iter(self.dwarfs().map(|(_, dwarf)| dwarf));
+        let linked = self
+            .files
+            .iter()
+            .filter(|_| described.is_empty())
+            .filter_map(|file| Some(file.elf.debug_link()?.0.display().to_string()));
+        let missing = Vec::from_iter(linked.chain(described.iter().flat_map(|dwarf| dwarf.missing.clone())));
+        let more = if missing.len() > 1 {
+            format!(" and {}", text::count(missing.len() as u64 - 1, "more file"))
+        } else {
+            String::new()
+        };
+        Some(format!(
+            "the debug information of {} is in {}{more}, which is missing or from another build; put it beside the program",
+            self.image.path.display(),
+            text::printable(missing.first()?)
+        ))
+    }
+
+    /// Whether a symbol file describes code that the image does not hold, as when the guest unpacks it.
+    pub fn has_code_outside_image(&self) -> bool {
+        self.text.iter().any(|text| !self.is_in_image(text.start) || !self.is_in_image(text.end.back(1)))
     }
 
     /// `heap.c:42`, as a site would be written.

@@ -5,14 +5,13 @@ use std::ffi::OsStr;
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use object::{
     Architecture, Object, ObjectSection, ObjectSymbol, SectionFlags, SectionIndex, SymbolFlags, SymbolSection, elf,
 };
 use rustc_hash::FxHashMap;
 
-use super::dwarf::{CallFrames, Dwarf, Reader};
 use super::table::{Symbol, SymbolKind};
 use crate::addr::VirtAddr;
 use crate::files;
@@ -22,7 +21,9 @@ use crate::x86::Bitness;
 /// How many times its size a section may grow when unpacked, or a file when its names are copied out.
 const MAX_GROWTH: u64 = 256;
 
-/// An ELF file whose debug information is parsed when it is first asked for.
+pub(super) type Reader = gimli::EndianArcSlice<gimli::LittleEndian>;
+
+/// A whole ELF file, in memory.
 pub(super) struct ElfFile {
     /// Where it was read from, and so where to look for the files that it refers to.
     pub path: PathBuf,
@@ -34,8 +35,6 @@ pub(super) struct ElfFile {
     pub text: Vec<Range<VirtAddr>>,
     /// Sections that stand in for those in `bytes`, by name.
     relocated: FxHashMap<String, Arc<[u8]>>,
-    dwarf: OnceLock<Option<Dwarf>>,
-    frames: OnceLock<CallFrames>,
 }
 
 impl ElfFile {
@@ -56,17 +55,7 @@ impl ElfFile {
 
     /// A 64-bit object file whose code lies at `text`, given by its debug sections with their relocations applied.
     pub fn relocated(text: Vec<Range<VirtAddr>>, relocated: FxHashMap<String, Arc<[u8]>>) -> Self {
-        let (dwarf, frames) = Default::default();
-        Self {
-            path: PathBuf::new(),
-            bytes: Vec::new(),
-            shift: 0,
-            bitness: Bitness::Bits64,
-            text,
-            relocated,
-            dwarf,
-            frames,
-        }
+        Self { path: PathBuf::new(), bytes: Vec::new(), shift: 0, bitness: Bitness::Bits64, text, relocated }
     }
 
     /// A file that an image refers to. A device or a pipe, which could block, is none.
@@ -133,14 +122,6 @@ impl ElfFile {
             Some((VirtAddr(section.address()) + self.shift, section.data().ok()?))
         };
         read().unwrap_or_default()
-    }
-
-    pub fn dwarf(&self) -> Option<&Dwarf> {
-        self.dwarf.get_or_init(|| Dwarf::parse(self)).as_ref()
-    }
-
-    pub fn call_frames(&self, bitness: Bitness) -> &CallFrames {
-        self.frames.get_or_init(|| CallFrames::parse(self, bitness))
     }
 }
 

@@ -3,7 +3,9 @@
 use std::ops::Range;
 use std::path::Path;
 
+use super::cache::Cache;
 use super::code::absorb;
+use super::debug_file::DebugFile;
 use super::elf::ElfFile;
 use super::linux::Linux;
 use super::table::{Symbol, SymbolKind, Table};
@@ -80,16 +82,10 @@ impl Program {
             is_user: false,
             image,
             described,
-            files,
+            files: files.into_iter().map(DebugFile::new).collect(),
             linux,
-            boundaries: Default::default(),
-            returns: Default::default(),
-            callers: Default::default(),
-            local_names: Default::default(),
-            tail_recursion: Default::default(),
-            rules: Default::default(),
-            sources: Default::default(),
-            survey: Default::default(),
+            kernel: None,
+            cache: Cache::default(),
         };
         program.bitness = program.main_bitness();
         program
@@ -108,7 +104,7 @@ impl Program {
             (Bitness::Bits64, _) => Bitness::Bits64,
             _ if is_common(wide_operand) => Bitness::Bits64,
             (Bitness::Bits16, _) if !has_functions || is_common(other_operand_size) => Bitness::Bits16,
-            (_, Some(file)) => file.bitness,
+            (_, Some(file)) => file.elf.bitness,
             (start, None) => start,
         }
     }

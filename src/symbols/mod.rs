@@ -1,20 +1,25 @@
 //! What is known about the guest's code: symbols, lines, types, flow graphs and stacks.
 
 mod activation;
+mod cache;
 mod code;
+mod code_ranges;
 mod coverage;
 mod debug_file;
 pub(crate) mod demangle;
 mod describe;
 mod dwarf;
 mod elf;
+mod kernel_module;
 mod linux;
 mod load;
 mod memo;
 mod nm;
+mod program;
 mod signature;
 mod sites;
 mod source;
+mod stack;
 mod table;
 #[cfg(test)]
 pub(crate) mod tests;
@@ -22,118 +27,14 @@ mod types;
 mod unwind;
 mod variables;
 
-use std::ops::Range;
-use std::sync::{Arc, OnceLock};
-
-pub(crate) use code::ranges::CodeRange;
 pub(crate) use code::survey::switches_stack;
+pub(crate) use code_ranges::CodeRange;
 pub(crate) use coverage::LineInBlock;
 pub(crate) use dwarf::Operand;
-pub(crate) use linux::{KernelModule, Thunk};
-use memo::Memo;
+pub(crate) use kernel_module::KernelModule;
+pub(crate) use linux::Thunk;
+pub(crate) use program::Program;
 pub(crate) use signature::{SYSTEM_V_ARGUMENTS, Signature};
 pub(crate) use sites::{Meaning, Resolved, Site, Want};
 pub(crate) use table::{Symbol, SymbolKind};
 pub(crate) use variables::Local;
-
-use crate::addr::{PhysAddr, VirtAddr};
-use crate::image::{self, Image, Segment};
-use crate::text;
-use crate::x86::Bitness;
-
-/// A guest's image, with all that its own symbols and a symbol file say about it.
-pub(crate) struct Program {
-    pub image: Image,
-    /// It runs in a Linux guest's user space, perhaps away from the addresses that it was linked for.
-    pub is_user: bool,
-    /// The segments of the symbol file, if it is ELF.
-    described: Vec<Segment>,
-    /// Where there are instructions, sorted and disjoint.
-    text: Vec<Range<VirtAddr>>,
-    bitness: Bitness,
-    table: table::Table,
-    /// The symbol file first, then the image, as far as they are ELF. Each is followed by its separate debug file.
-    files: Vec<elf::ElfFile>,
-    linux: Option<linux::Linux>,
-    boundaries: Memo<VirtAddr, Arc<code::Boundaries>>,
-    returns: Memo<VirtAddr, bool>,
-    callers: OnceLock<code::callers::Callers>,
-    /// By the file and the entry of a function or an inlined copy.
-    local_names: Memo<(usize, dwarf::Offset), Arc<rustc_hash::FxHashSet<String>>>,
-    tail_recursion: Memo<VirtAddr, bool>,
-    rules: Memo<(VirtAddr, bool, u8), unwind::Rule>,
-    sources: source::Sources,
-    survey: OnceLock<code::survey::Survey>,
-}
-
-impl Program {
-    /// Of the code that the symbols describe.
-    pub fn bitness(&self) -> Bitness {
-        self.bitness
-    }
-
-    /// Where the image's segments put `addr`. An address that is only in a physical range maps to itself.
-    pub fn physical(&self, addr: VirtAddr) -> Option<PhysAddr> {
-        let addr = self.linked(addr);
-        self.image.segments.iter().find_map(|segment| Some(segment.phys + segment.offset_of(addr)?))
-    }
-
-    /// The address that `addr` was linked for, since code may run at its physical address until paging is on.
-    fn linked(&self, addr: VirtAddr) -> VirtAddr {
-        let mut segments = self.image.segments.iter();
-        if segments.clone().any(|segment| segment.offset_of(addr).is_some()) || self.is_text(addr) {
-            return addr;
-        }
-        segments.find_map(|segment| Some(segment.virt + segment.physical_offset_of(PhysAddr(addr.0))?)).unwrap_or(addr)
-    }
-
-    /// The bytes from `addr` to the end of their segment; empty if they are unknown.
-    pub fn code(&self, addr: VirtAddr) -> &[u8] {
-        let addr = self.linked(addr);
-        image::bytes_at(&self.image.segments, addr)
-            .or_else(|| image::bytes_at(&self.described, addr))
-            .unwrap_or_default()
-    }
-
-    /// Where in its ELF file the byte at `addr` is.
-    pub fn file_offset(&self, addr: VirtAddr) -> Option<u64> {
-        self.image.segments.iter().find_map(|segment| {
-            Some(segment.file_offset + segment.offset_of(addr).filter(|offset| *offset < segment.bytes.len() as u64)?)
-        })
-    }
-
-    /// Whether the image file itself holds the byte at `addr`.
-    pub fn is_in_image(&self, addr: VirtAddr) -> bool {
-        image::bytes_at(&self.image.segments, self.linked(addr)).is_some()
-    }
-
-    /// Every symbol that stands for code or data, by address.
-    pub fn symbols(&self) -> &[Symbol] {
-        self.table.placed()
-    }
-
-    /// The symbols called `name`, plainly, mangled or by C++ signature; absolute ones too.
-    pub fn named(&self, name: &str) -> Vec<&Symbol> {
-        self.table.named(name)
-    }
-
-    pub fn address(&self, name: &str) -> Option<VirtAddr> {
-        self.named(name).first().map(|symbol| symbol.addr)
-    }
-
-    pub fn containing(&self, addr: VirtAddr) -> Option<&Symbol> {
-        self.table.containing(addr)
-    }
-
-    /// `f` or `f+0x12`.
-    pub fn label(&self, addr: VirtAddr) -> Option<String> {
-        self.label_as(addr, None)
-    }
-
-    /// The same by the name `function`, if that is one of several for the code.
-    pub fn label_as(&self, addr: VirtAddr, function: Option<&str>) -> Option<String> {
-        let symbol = self.containing(addr)?;
-        let alias = self.table.at(symbol.addr).find(|alias| Some(alias.source_name()) == function);
-        Some(text::label(&alias.unwrap_or(symbol).name, addr - symbol.addr))
-    }
-}

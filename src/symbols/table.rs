@@ -12,15 +12,16 @@ const CLONE_MARKS: [&str; 7] = ["isra", "constprop", "part", "clone", "argprom",
 const RENAMING_MARKS: [&str; 4] = ["lto_priv", "llvm", "__uniq", "localalias"];
 
 /// What a symbol stands for.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum SymbolKind {
     Function,
     /// An untyped place in code.
     Label,
+    #[default]
     Data,
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 pub(crate) struct Symbol {
     /// Demangled: C++ without parameters, Rust without the hash.
     pub name: String,
@@ -51,19 +52,7 @@ impl Symbol {
             None => (raw, None),
         };
         let (is_sized, size) = (size != 0, if size == 0 { room } else { size }.min(u64::MAX - addr.0));
-        Self {
-            name,
-            addr,
-            size,
-            kind,
-            mangled,
-            is_sized,
-            is_global: false,
-            is_from_symbol_file: false,
-            object: 0,
-            file: None,
-            is_ifunc: false,
-        }
+        Self { name, addr, size, kind, mangled, is_sized, ..Self::default() }
     }
 
     pub fn range(&self) -> Range<VirtAddr> {

@@ -1,14 +1,14 @@
 //! A program's types, from DWARF or from BTF.
 
 use super::Program;
-use super::dwarf::Passing;
+use super::dwarf::{self, Dwarf, Passing};
 use super::linux::Btf;
-use crate::expr::types::{self, Type, TypeId, Types};
+use crate::expr::types::{self, Shape, Type, TypeId, Types};
 
 impl Program {
     /// The guest's types, if it has DWARF or BTF.
     pub fn types(&self) -> Option<&dyn Types> {
-        (self.btf().is_some() || self.files.iter().any(|file| file.dwarf().is_some())).then_some(self)
+        (self.btf().is_some() || self.dwarfs().next().is_some()).then_some(self)
     }
 
     /// How many bytes into `structure` the member lies that `path` names, such as `comm` or `se.vruntime`.
@@ -30,7 +30,8 @@ impl Program {
     /// The answer for the structs and unions called `name`, unless they disagree.
     fn about_record(&self, name: &str, ask: impl Fn(TypeId) -> Option<u64>) -> Option<u64> {
         // Indexing a kernel's DWARF takes long, and would give the same.
-        let records = self.btf().map_or_else(|| self.dwarf_record(name).into_iter().collect(), |btf| btf.records(name));
+        let in_dwarf = || self.dwarfs().find_map(|(file, dwarf)| dwarf.type_named(name, file));
+        let records = self.btf().map_or_else(|| Vec::from_iter(in_dwarf()), |btf| btf.records(name));
         let mut answers = records.into_iter().filter_map(ask);
         answers.next().filter(|first| answers.all(|other| other == *first))
     }
@@ -39,18 +40,25 @@ impl Program {
         self.btf().filter(|_| Btf::owns(id))
     }
 
+    pub(super) fn dwarf_of(&self, id: TypeId) -> Option<&Dwarf> {
+        self.files.get(dwarf::file_of(id))?.dwarf()
+    }
+
     /// What the type itself says, apart from its members' types.
     pub(super) fn passing(&self, id: TypeId) -> Passing {
-        if Btf::owns(id) { Passing::Copied } else { self.dwarf_passing(id) }
+        let stated = self.dwarf_of(id).and_then(|dwarf| dwarf.passing(id));
+        stated.unwrap_or(if Btf::owns(id) { Passing::Copied } else { Passing::Unknown })
     }
 }
 
 impl Types for Program {
     fn describe(&self, id: TypeId) -> Type {
-        self.btf_of(id).map_or_else(|| self.dwarf_type(id), |btf| btf.describe(id))
+        let described = self.btf_of(id).map(|btf| btf.describe(id)).or_else(|| self.dwarf_of(id)?.describe(id));
+        described.unwrap_or(Type { size: 0, shape: Shape::Opaque })
     }
 
     fn name(&self, id: TypeId) -> String {
-        self.btf_of(id).map_or_else(|| self.dwarf_name(id), |btf| btf.name(id))
+        let name = self.btf_of(id).map(|btf| btf.name(id)).or_else(|| self.dwarf_of(id)?.type_name(id));
+        name.unwrap_or_else(|| "?".into())
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::activation::{Activation, Described};
+use super::activation::{Activation, DwarfFunction};
 use super::dwarf::{Location, Offset, Point, Variable};
 use super::signature::Parameter;
 use super::sites::{Meaning, Scope, Site};
@@ -22,7 +22,7 @@ pub(crate) enum Local {
 /// Each with whether it is in scope.
 type Variables = Vec<(Variable, bool)>;
 
-impl Described<'_> {
+impl DwarfFunction<'_> {
     fn storage(&self, variable: &Variable, point: Point) -> Storage<Operand> {
         let (size, activation) = (self.program.describe(variable.ty).size, Activation::new(self, point));
         match variable.die.map_or(Location::Nowhere, |die| self.dwarf.location(die)) {
@@ -40,7 +40,7 @@ impl Described<'_> {
 
 impl Program {
     /// The function that `site` is in, the instance that it is of, and the point whose locations hold there.
-    fn viewpoint(&self, site: &Site) -> Option<(Described<'_>, Offset, Option<Point>)> {
+    fn viewpoint(&self, site: &Site) -> Option<(DwarfFunction<'_>, Offset, Option<Point>)> {
         let function = self.described(site.addr)?;
         let addr = function.unshifted(site.addr);
         let (instance, view) = match site.meaning {
@@ -58,10 +58,10 @@ impl Program {
             let is_entry = !is_later && self.containing(site.addr).is_some_and(|symbol| symbol.addr == site.addr);
             return self.signature_as(Some(site.addr).filter(|_| is_entry)?, site.name.as_deref());
         };
-        let (host, instance, point) = self.viewpoint(site)?;
-        let function = host.dwarf.function(instance, host.file)?;
+        let (container, instance, point) = self.viewpoint(site)?;
+        let function = container.dwarf.function(instance, container.file)?;
         // An optimiser may move the store that fills a parameter's slot past the start of the copy.
-        let is_optimised = host.is_optimised();
+        let is_optimised = container.is_optimised();
         let is_filled = |storage: &Storage<Operand>, ty| {
             !is_optimised || !self.is_written_soon(storage, self.describe(ty).size, site.addr)
         };
@@ -69,7 +69,7 @@ impl Program {
             name: it.name.clone(),
             ty: it.ty,
             storage: point
-                .map(|point| host.storage(it, point))
+                .map(|point| container.storage(it, point))
                 .filter(|storage| is_filled(storage, it.ty))
                 .unwrap_or(Storage::UNAVAILABLE),
         });
@@ -81,7 +81,7 @@ impl Program {
     }
 
     fn is_past_entry(&self, site: &Site, scope: Scope) -> bool {
-        let is_changed = |function: &Described, parameter: &Variable| {
+        let is_changed = |function: &DwarfFunction, parameter: &Variable| {
             let location = parameter.die.map_or(Location::Nowhere, |die| function.dwarf.location(die));
             let [first, there] = [Some(0), scope.view]
                 .map(|view| location.listed_at(Point { addr: function.unshifted(site.addr), view: view? }));
@@ -95,7 +95,7 @@ impl Program {
     }
 
     /// The variables of the function that `site` is in, the innermost first.
-    fn variables(&self, site: &Site) -> Option<(Described<'_>, Variables, Option<Point>)> {
+    fn variables(&self, site: &Site) -> Option<(DwarfFunction<'_>, Variables, Option<Point>)> {
         let (function, instance, point) = self.viewpoint(site)?;
         let variables = function.dwarf.variables(instance, function.unshifted(site.addr), function.file);
         Some((function, variables, point))
@@ -112,8 +112,10 @@ impl Program {
     pub fn local(&self, site: &Site, name: &str) -> Option<Local> {
         let (function, instance, _) = self.viewpoint(site)?;
         // Most names are of symbols, and a function may have a site at each instruction.
-        let has_name =
-            self.local_names.get((function.file, instance), || Arc::new(self.local_names(site).into_iter().collect()));
+        let has_name = self
+            .cache
+            .local_names
+            .get((function.file, instance), || Arc::new(self.local_names(site).into_iter().collect()));
         let (function, variables, point) = has_name.contains(name).then(|| self.variables(site))??;
         let named = variables.into_iter().filter(|(variable, _)| variable.name == name);
         let (variable, is_in_scope) = named.min_by_key(|(_, is_in_scope)| !is_in_scope)?;
@@ -193,8 +195,10 @@ impl Program {
     fn unit_name(&self, symbol: &Symbol) -> Option<String> {
         self.files.iter().find_map(|file| {
             let dwarf = file.dwarf()?;
-            let found =
-                dwarf.statics(symbol.source_name()).iter().find(|it| VirtAddr(it.addr) + file.shift == symbol.addr)?;
+            let found = dwarf
+                .statics(symbol.source_name())
+                .iter()
+                .find(|it| VirtAddr(it.addr) + file.elf.shift == symbol.addr)?;
             dwarf.unit_name(found.unit)
         })
     }

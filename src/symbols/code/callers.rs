@@ -8,9 +8,6 @@ use crate::symbols::Program;
 use crate::x86::graph::Departure;
 use crate::x86::{self, Register};
 
-/// The direct calls and jumps from one symbol to another, by their targets.
-pub(in crate::symbols) type Callers = FxHashMap<VirtAddr, Vec<VirtAddr>>;
-
 /// What becomes of a register's value, on the path that makes the most of it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(in crate::symbols) enum Use {
@@ -29,8 +26,8 @@ impl Program {
 
     /// The direct calls of `function`, and the jumps to it from other symbols.
     pub(in crate::symbols) fn callers(&self, function: VirtAddr) -> impl Iterator<Item = Instruction> {
-        let callers = self.callers.get_or_init(|| {
-            let mut callers = Callers::default();
+        let callers = self.cache.callers.get_or_init(|| {
+            let mut callers = FxHashMap::<_, Vec<_>>::default();
             for stretch in self.stretches() {
                 for instruction in self.listing(&stretch, self.bitness) {
                     let target = VirtAddr(instruction.near_branch_target());
@@ -45,7 +42,7 @@ impl Program {
     }
 
     /// All code, cut where an instruction is known to start.
-    fn stretches(&self) -> impl Iterator<Item = std::ops::Range<VirtAddr>> {
+    pub(super) fn stretches(&self) -> impl Iterator<Item = std::ops::Range<VirtAddr>> {
         self.text.iter().flat_map(|text| {
             let from =
                 |start: VirtAddr| self.stretch(start).filter(|it| start < text.end.min(it.end)).map(|it| start..it.end);
@@ -56,7 +53,7 @@ impl Program {
     /// Whether jumps alone may lead from `function` back to its entry, so that one return address serves several calls.
     pub(in crate::symbols) fn may_tail_call_itself(&self, function: VirtAddr) -> bool {
         const MAX_FUNCTIONS: usize = 32;
-        self.tail_recursion.get(function, || {
+        self.cache.tail_recursion.get(function, || {
             let (mut pending, mut seen) = (vec![function], FxHashSet::default());
             while let Some(graph) = pending.pop().map(|entry| self.graph(entry, &Default::default())) {
                 for departure in

@@ -91,9 +91,9 @@ impl Code for Callees<'_> {
         } else if self.program.thunk(function).is_some() {
             return true;
         } else if self.open.borrow().len() > MAX_DEPTH || self.open.borrow().contains(&function) {
-            return self.program.returns.known(&function).unwrap_or(true);
+            return self.program.cache.returns.known(&function).unwrap_or(true);
         }
-        self.program.returns.get(function, || {
+        self.program.cache.returns.get(function, || {
             self.open.borrow_mut().push(function);
             let returns = self.has_way_out(function);
             self.open.borrow_mut().pop();

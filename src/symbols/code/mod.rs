@@ -2,8 +2,8 @@
 
 pub(super) mod callers;
 mod graphs;
+mod kernel;
 mod overlaps;
-pub(super) mod ranges;
 pub(super) mod survey;
 mod tables;
 
@@ -12,29 +12,11 @@ use std::sync::Arc;
 
 use iced_x86::Instruction;
 
+use super::cache::Boundaries;
 use super::{Program, Symbol, SymbolKind};
 use crate::addr::{PhysAddr, VirtAddr};
 use crate::image::Protocol;
 use crate::x86::{self, Bitness};
-
-/// Which bytes of a stretch of code start an instruction.
-pub(super) struct Boundaries {
-    start: VirtAddr,
-    is_start: Vec<bool>,
-}
-
-impl Boundaries {
-    pub fn contains(&self, addr: VirtAddr) -> bool {
-        self.is_start.get((addr - self.start) as usize) == Some(&true)
-    }
-
-    /// The nearest boundaries below and above `addr`.
-    pub fn around(&self, addr: VirtAddr) -> [VirtAddr; 2] {
-        let (below, above) = self.is_start.split_at(self.is_start.len().min((addr - self.start) as usize));
-        let next = above.iter().position(|is_start| *is_start).unwrap_or(above.len());
-        [below.iter().rposition(|is_start| *is_start).unwrap_or(0), below.len() + next].map(|at| self.start + at as u64)
-    }
-}
 
 /// Extends `kept` over `next`, which starts no lower, if the two overlap.
 pub(super) fn absorb(kept: &mut Range<VirtAddr>, next: &Range<VirtAddr>) -> bool {
@@ -111,7 +93,7 @@ impl Program {
     /// The instruction boundaries around `addr`, if its code is known.
     pub(super) fn boundaries(&self, addr: VirtAddr) -> Option<Arc<Boundaries>> {
         let range = self.stretch(addr).filter(|range| (addr - range.start) < self.bytes_in(range).len() as u64)?;
-        Some(self.boundaries.get(range.start, || {
+        Some(self.cache.boundaries.get(range.start, || {
             let mut is_start = vec![false; self.bytes_in(&range).len()];
             if self.sized_function(addr).is_some() {
                 self.mark(&range, self.bitness_of(&range), &mut is_start);

@@ -5,17 +5,9 @@ use rustc_hash::FxHashSet;
 
 use crate::addr::VirtAddr;
 use crate::symbols::Program;
+use crate::symbols::cache::Survey;
 use crate::x86::flags;
 use crate::x86::graph::{Departure, Graph};
-
-/// What one pass over the whole program finds.
-#[derive(Default)]
-pub(in crate::symbols) struct Survey {
-    /// Every address in code that an instruction or an aligned word of data mentions.
-    mentioned: FxHashSet<VirtAddr>,
-    switches_stacks: bool,
-    steps_itself: bool,
-}
 
 /// Whether `instruction` may put rsp on another stack, or on none.
 pub(crate) fn switches_stack(instruction: &Instruction) -> bool {
@@ -56,24 +48,19 @@ fn mentions(instruction: &Instruction) -> impl Iterator<Item = VirtAddr> {
 
 impl Program {
     fn survey(&self) -> &Survey {
-        self.survey.get_or_init(|| {
+        self.cache.survey.get_or_init(|| {
             let mut survey = Survey::default();
             let mut mention = |addr| survey.mentioned.extend(self.is_text(addr).then_some(addr));
             let (mut switches_stacks, mut steps_itself) = (false, false);
-            for text in &self.text {
-                let mut next = text.start;
-                while let Some(stretch) = self.stretch(next).filter(|stretch| next < text.end && stretch.end > next) {
-                    let (mut loads_flags, mut has_trap_flag) = (false, false);
-                    for instruction in self.listing(&(next..stretch.end), self.bitness) {
-                        mentions(&instruction).for_each(&mut mention);
-                        switches_stacks |= switches_stack(&instruction);
-                        loads_flags |=
-                            matches!(instruction.mnemonic(), Mnemonic::Popf | Mnemonic::Popfq | Mnemonic::Iretq);
-                        has_trap_flag |= sets_bit_8(&instruction);
-                    }
-                    steps_itself |= loads_flags && has_trap_flag;
-                    next = stretch.end;
+            for stretch in self.stretches() {
+                let (mut loads_flags, mut has_trap_flag) = (false, false);
+                for instruction in self.listing(&stretch, self.bitness) {
+                    mentions(&instruction).for_each(&mut mention);
+                    switches_stacks |= switches_stack(&instruction);
+                    loads_flags |= matches!(instruction.mnemonic(), Mnemonic::Popf | Mnemonic::Popfq | Mnemonic::Iretq);
+                    has_trap_flag |= sets_bit_8(&instruction);
                 }
+                steps_itself |= loads_flags && has_trap_flag;
             }
             for segment in &self.image.segments {
                 let aligned = segment.bytes.get((segment.virt.0.wrapping_neg() % 8) as usize..).unwrap_or_default();

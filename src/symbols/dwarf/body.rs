@@ -1,43 +1,10 @@
 //! What lies within one function's code: inlined copies of others, and calls.
 
-use std::ops::Range;
 use std::sync::Arc;
 
 use gimli::{Operation, constants as dw};
-use rustc_hash::FxHashMap;
 
-use super::{Computation, Coordinates, Die, Dwarf, Offset, Point};
-
-#[derive(Default)]
-pub(in crate::symbols) struct Body {
-    /// The function itself, then the copies within it, each after the one that holds it.
-    pub instances: Vec<Instance>,
-    /// Calls by their return addresses.
-    calls: FxHashMap<u64, Offset>,
-}
-
-/// The code of a function, on its own or inlined.
-pub(in crate::symbols) struct Instance {
-    pub die: Offset,
-    /// The function as the source defines it, which all of its instances share.
-    pub original: Offset,
-    /// The instance that it is inlined into.
-    pub parent: Option<usize>,
-    pub ranges: Vec<Range<u64>>,
-    /// Where it starts, if the compiler says. GCC does, but only for one copy of code that it has duplicated.
-    pub entry: Option<Point>,
-    pub declared_at: Option<Coordinates>,
-    pub called_at: Option<Coordinates>,
-}
-
-/// What a caller passes.
-#[derive(Clone, Copy, PartialEq)]
-pub(in crate::symbols) enum Passed {
-    /// In the register that DWARF gives this number.
-    Register(u16),
-    /// For a parameter that the callee no longer takes.
-    Parameter(Offset),
-}
+use super::{Body, Computation, Die, Dwarf, Instance, Offset, Passed, Point};
 
 impl Instance {
     fn new(die: &Die, parent: Option<usize>) -> Self {

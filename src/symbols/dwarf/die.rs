@@ -4,11 +4,10 @@ use std::ops::Range;
 
 use gimli::{AttributeValue, DwAt, DwLang, DwTag, Reader as _, constants as dw};
 
-use super::{Dwarf, MAX_CHAIN, Reader, Unit};
+use super::{Dwarf, Offset, Reader, Unit};
 
-/// Names an entry.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct Offset(pub(super) usize);
+/// How many references to follow in a row: they may form a cycle.
+pub(super) const MAX_CHAIN: usize = 32;
 
 #[derive(Clone)]
 pub(super) struct Die<'d> {
@@ -119,6 +118,11 @@ impl<'d> Die<'d> {
 }
 
 impl Dwarf {
+    pub(super) fn die(&self, Offset(offset): Offset) -> Option<Die<'_>> {
+        let unit = &self.units[self.units.partition_point(|unit| unit.start() <= offset).checked_sub(1)?];
+        Some(Die { dwarf: self, unit, entry: unit.parsed.entry(gimli::UnitOffset(offset - unit.start())).ok()? })
+    }
+
     pub(super) fn root<'d>(&'d self, unit: &'d Unit) -> Option<Die<'d>> {
         Some(Die { dwarf: self, unit, entry: unit.parsed.entry(unit.parsed.header.root_offset()).ok()? })
     }

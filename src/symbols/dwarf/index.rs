@@ -1,52 +1,14 @@
 //! What one pass over all entries finds: functions by address, and inlined functions, statics and types by name.
 
-use std::ops::{Range, RangeInclusive};
-use std::sync::{Arc, OnceLock};
+use std::ops::RangeInclusive;
+use std::sync::Arc;
 
 use gimli::constants as dw;
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
+use super::model::{Index, Inlined, Static};
 use super::{Die, Dwarf, Offset, types};
 use crate::symbols::demangle;
-
-#[derive(Default)]
-pub(super) struct Index {
-    /// Each part of each function, by address.
-    parts: Vec<(Range<u64>, Offset)>,
-    /// The functions that hold inlined copies, by what the copies refer to.
-    hosts: FxHashMap<Offset, Vec<Offset>>,
-    /// The namespaces and classes around the functions that have no mangled name, as `a::b::`.
-    qualifiers: FxHashMap<Offset, Arc<str>>,
-    /// Functions that have a definition but no code of their own, as when they are folded into another.
-    codeless: Vec<Offset>,
-    /// The variables that have a fixed address.
-    statics: Vec<(Offset, u64)>,
-    /// The starts of the units in which something has a type.
-    typed_units: FxHashSet<usize>,
-    /// Complete structs, classes, unions and enums, by name; `None` if several of different sizes share it.
-    pub definitions: FxHashMap<String, Option<(Offset, Option<u64>)>>,
-    /// By their names without generic arguments.
-    inlined: OnceLock<FxHashMap<String, Vec<Inlined>>>,
-    statics_by_name: OnceLock<FxHashMap<String, Vec<Static>>>,
-}
-
-/// A function that has been inlined somewhere.
-pub(in crate::symbols) struct Inlined {
-    /// As a symbol of it would be called.
-    pub name: String,
-    pub mangled: Option<String>,
-    pub original: Offset,
-    /// The functions that hold its copies.
-    pub hosts: Vec<Offset>,
-}
-
-/// A variable that has a fixed address.
-pub(in crate::symbols) struct Static {
-    pub addr: u64,
-    /// The unit that defines it.
-    pub unit: Offset,
-    pub is_external: bool,
-}
 
 impl Index {
     fn add_unit(&mut self, root: &Die) {
@@ -88,10 +50,10 @@ impl Index {
         offset
     }
 
-    fn add_copy(&mut self, die: &Die, host: Option<Offset>) {
-        if let Some((origin, host)) = die.reference(dw::DW_AT_abstract_origin).zip(host) {
-            let hosts = self.hosts.entry(origin).or_default();
-            hosts.extend((hosts.last() != Some(&host)).then_some(host));
+    fn add_copy(&mut self, die: &Die, container: Option<Offset>) {
+        if let Some((origin, container)) = die.reference(dw::DW_AT_abstract_origin).zip(container) {
+            let containers = self.containers.entry(origin).or_default();
+            containers.extend((containers.last() != Some(&container)).then_some(container));
         }
     }
 
@@ -159,12 +121,17 @@ impl Dwarf {
 
     fn inlined(&self) -> &FxHashMap<String, Vec<Inlined>> {
         self.index().inlined.get_or_init(|| {
-            let describe = |(origin, hosts): (&Offset, &Vec<Offset>)| {
+            let describe = |(origin, containers): (&Offset, &Vec<Offset>)| {
                 let (name, mangled) = self.function_name(*origin)?;
-                Some(Inlined { name, mangled, original: self.die(*origin)?.original().offset(), hosts: hosts.clone() })
+                Some(Inlined {
+                    name,
+                    mangled,
+                    original: self.die(*origin)?.original().offset(),
+                    containers: containers.clone(),
+                })
             };
             let mut inlined = FxHashMap::<_, Vec<_>>::default();
-            for function in self.index().hosts.iter().filter_map(describe) {
+            for function in self.index().containers.iter().filter_map(describe) {
                 inlined.entry(demangle::bare(&function.name).into_owned()).or_default().push(function);
             }
             inlined

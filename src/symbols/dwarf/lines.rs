@@ -8,32 +8,8 @@ use std::sync::Arc;
 use gimli::{DwAt, constants as dw};
 
 use super::die::string;
-use super::{Die, Dwarf, Offset, Point, Unit};
-
-/// A place in the source code. Line 0 is for code that comes from none, and column 0 for an unknown one.
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub(in crate::symbols) struct Coordinates {
-    pub file: Arc<Path>,
-    pub line: u32,
-    pub column: u32,
-}
-
-/// Several rows may share an address. The last is that of the instruction; the others are of statements that left none.
-#[derive(Debug, Clone)]
-pub(in crate::symbols) struct Row {
-    pub point: Point,
-    pub at: Coordinates,
-    pub is_statement: bool,
-    pub ends_prologue: bool,
-}
-
-#[derive(Default)]
-pub(super) struct LineTable {
-    /// By their numbers.
-    files: Vec<Option<Arc<Path>>>,
-    /// Runs of rows whose addresses do not fall, by their first address.
-    sequences: Vec<Vec<Row>>,
-}
+use super::model::LineTable;
+use super::{Coordinates, Die, Dwarf, Offset, Point, Row, Unit};
 
 impl LineTable {
     fn parse(unit: &Unit) -> Self {

@@ -4,22 +4,8 @@ use std::ops::Range;
 
 use gimli::{AttributeValue, DwAt, Operation, RawLocListEntry as Raw, Reader as _, constants as dw};
 
-use super::{Computation, Die, Dwarf, Offset, Operand, Reader};
+use super::{Computation, Die, Dwarf, Offset, Operand, Point, Reader};
 use crate::expr::Storage;
-
-/// A point in the code. Statements that left no instruction share an address, and GCC numbers these views of it.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Point {
-    pub addr: u64,
-    pub view: u32,
-}
-
-impl Point {
-    /// After all statements at `addr`: what its instruction sees.
-    pub fn instruction(addr: u64) -> Self {
-        Self { addr, view: u32::MAX }
-    }
-}
 
 pub(in crate::symbols) enum Location<'d> {
     Nowhere,

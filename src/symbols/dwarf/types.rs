@@ -2,10 +2,9 @@
 
 use gimli::{DwTag, Operation, constants as dw};
 
-use super::{Die, MAX_CHAIN, Offset};
+use super::{Die, Dwarf, MAX_CHAIN, Offset};
 use crate::expr::Int;
-use crate::expr::types::{Member, Shape, Type, TypeId, Variant, Variants, Wide};
-use crate::symbols::Program;
+use crate::expr::types::{Member, Shape, Type, TypeId, Variant, Variants, Wide, declarator};
 
 const FILE_SHIFT: u32 = 56;
 const DIMENSION_SHIFT: u32 = 40;
@@ -40,41 +39,46 @@ fn qualifier(tag: DwTag) -> Option<&'static str> {
     }
 }
 
-impl Program {
-    pub(in crate::symbols) fn dwarf_record(&self, name: &str) -> Option<TypeId> {
-        self.files.iter().enumerate().find_map(|(index, file)| {
-            let dwarf = file.dwarf()?;
-            Some(dwarf.die(dwarf.index().definitions.get(name)?.as_ref()?.0)?.type_id(index))
-        })
+/// The number of the file that describes a type.
+pub(in crate::symbols) fn file_of(id: TypeId) -> usize {
+    id.0 >> FILE_SHIFT
+}
+
+impl Dwarf {
+    /// The struct, class, union or enum called `name`. `file` is the number that goes into its id.
+    pub fn type_named(&self, name: &str, file: usize) -> Option<TypeId> {
+        Some(self.definition(name)?.type_id(file))
     }
 
+    fn definition(&self, name: &str) -> Option<Die<'_>> {
+        self.die(self.index().definitions.get(name)?.as_ref()?.0)
+    }
+
+    /// With the number of dimensions that are already indexed.
     fn type_entry(&self, id: TypeId) -> Option<(Die<'_>, usize)> {
-        let die = self.files.get(id.0 >> FILE_SHIFT)?.dwarf()?.die(Offset(id.0 % (1 << DIMENSION_SHIFT)))?;
-        Some((die, (id.0 % (1 << FILE_SHIFT)) >> DIMENSION_SHIFT))
+        Some((self.die(Offset(id.0 % (1 << DIMENSION_SHIFT)))?, (id.0 % (1 << FILE_SHIFT)) >> DIMENSION_SHIFT))
     }
 
-    pub(in crate::symbols) fn dwarf_passing(&self, id: TypeId) -> Passing {
-        self.type_entry(id).and_then(|(die, _)| die.resolved()).map_or(Passing::Unknown, |die| die.passing())
+    pub fn passing(&self, id: TypeId) -> Option<Passing> {
+        Some(self.type_entry(id)?.0.resolved()?.passing())
     }
 
     /// The greatest alignment that the type, or a member of it, asks for.
-    pub(in crate::symbols) fn stated_alignment(&self, id: TypeId) -> Option<u64> {
+    pub fn stated_alignment(&self, id: TypeId) -> Option<u64> {
         let with_members =
             |die: Die<'_>| die.children().iter().chain([&die]).filter_map(|it| it.number(dw::DW_AT_alignment)).max();
         self.type_entry(id)?.0.aliases().filter_map(with_members).max()
     }
 
-    pub(in crate::symbols) fn dwarf_type(&self, id: TypeId) -> Type {
-        let described = self.type_entry(id).and_then(|(die, indexed)| {
-            let die = die.resolved()?;
-            let size = die.size(indexed, MAX_CHAIN).unwrap_or(0);
-            Some(Type { size, shape: die.shape(id.0 >> FILE_SHIFT, indexed, size).unwrap_or(Shape::Opaque) })
-        });
-        described.unwrap_or(Type { size: 0, shape: Shape::Opaque })
+    pub fn describe(&self, id: TypeId) -> Option<Type> {
+        let (die, indexed) = self.type_entry(id)?;
+        let die = die.resolved()?;
+        let size = die.size(indexed, MAX_CHAIN).unwrap_or(0);
+        Some(Type { size, shape: die.shape(file_of(id), indexed, size).unwrap_or(Shape::Opaque) })
     }
 
-    pub(in crate::symbols) fn dwarf_name(&self, id: TypeId) -> String {
-        self.type_entry(id).map_or_else(|| "?".into(), |(die, indexed)| die.spelling(indexed, MAX_CHAIN))
+    pub fn type_name(&self, id: TypeId) -> Option<String> {
+        self.type_entry(id).map(|(die, indexed)| die.spelling(indexed, MAX_CHAIN))
     }
 }
 
@@ -98,7 +102,7 @@ impl<'d> Die<'d> {
     /// The type behind typedefs, qualifiers and declarations; `None` for void.
     pub(super) fn resolved(self) -> Option<Self> {
         let die = self.aliases().find(|die| !die.is_alias())?;
-        let definition = || die.dwarf.die(die.dwarf.index().definitions.get(&die.name()?)?.as_ref()?.0);
+        let definition = || die.dwarf.definition(&die.name()?);
         die.flag(dw::DW_AT_declaration).then(definition).flatten().or(Some(die))
     }
 
@@ -254,10 +258,7 @@ impl<'d> Die<'d> {
             (Some(_), 0) => "?".into(),
             (Some(target), _) => target.spelling(0, depth - 1),
         };
-        let after = |mark: &str| {
-            let target = target();
-            format!("{target}{}{mark}", if target.ends_with('*') { "" } else { " " })
-        };
+        let after = |mark| declarator(&target(), mark);
         let keyword = match self.tag() {
             dw::DW_TAG_structure_type => Some("struct"),
             dw::DW_TAG_class_type => Some("class"),

@@ -1,13 +1,11 @@
 //! The ways through Linux's code that its instructions do not show, since it patches them or handles their faults.
 
-use iced_x86::{FlowControl, Instruction, Mnemonic, Register};
+use iced_x86::{Instruction, Register};
 use rustc_hash::FxHashMap;
 
 use super::layouts::{Layouts, Table};
 use super::{Section, array, int, relative};
 use crate::addr::VirtAddr;
-use crate::symbols::{Program, SymbolKind};
-use crate::x86::graph::{Departure, Flow};
 use crate::x86::{self, Bitness};
 
 const BUG_IS_WARNING: u64 = 1;
@@ -17,24 +15,19 @@ const FEATURE_TEST: usize = 3;
 
 /// Further successors, by the address of an instruction.
 #[derive(Default)]
-pub(super) struct Edges {
-    extra: FxHashMap<VirtAddr, Vec<VirtAddr>>,
+pub(in crate::symbols) struct Edges {
+    pub extra: FxHashMap<VirtAddr, Vec<VirtAddr>>,
     /// Jumps that give way to their `extra` successors altogether.
-    replaced: FxHashMap<VirtAddr, VirtAddr>,
+    pub replaced: FxHashMap<VirtAddr, VirtAddr>,
 }
 
 fn bytes_at((start, bytes): Section<'_>, addr: VirtAddr) -> &[u8] {
     bytes.get((addr - start) as usize..).unwrap_or_default()
 }
 
-fn jump_target(instruction: &Instruction) -> Option<VirtAddr> {
+pub(in crate::symbols) fn jump_target(instruction: &Instruction) -> Option<VirtAddr> {
     let is_jump = instruction.is_jmp_short_or_near() || instruction.is_jcc_short_or_near();
     is_jump.then(|| VirtAddr(instruction.near_branch_target()))
-}
-
-fn never_runs_on(instruction: &Instruction) -> bool {
-    use FlowControl::{Exception, IndirectBranch, Return, UnconditionalBranch};
-    matches!(instruction.flow_control(), UnconditionalBranch | IndirectBranch | Return | Exception)
 }
 
 impl Edges {
@@ -75,7 +68,7 @@ impl Edges {
             let in_place =
                 |to: VirtAddr| if to - other == u64::from(other_length) { site + site_length.into() } else { to };
             edges.add(site, replacement.iter().filter_map(jump_target).filter(leaves).map(in_place));
-            if original.iter().any(never_runs_on) && !replacement.iter().any(never_runs_on) {
+            if original.iter().any(x86::never_falls_through) && !replacement.iter().any(x86::never_falls_through) {
                 edges.add(site, [site + site_length.into()]);
             }
             if let Some(test) = original.first().and_then(jump_target).filter(|to| !bytes_at(tests, *to).is_empty()) {
@@ -105,7 +98,7 @@ pub(crate) enum Thunk {
 }
 
 impl Thunk {
-    pub(super) fn named(name: &str) -> Option<Self> {
+    pub(in crate::symbols) fn named(name: &str) -> Option<Self> {
         const REGISTERS: [&str; 16] = [
             "rax", "rcx", "rdx", "rbx", "rsp", "rbp", "rsi", "rdi", "r8", "r9", "r10", "r11", "r12", "r13", "r14",
             "r15",
@@ -117,51 +110,5 @@ impl Thunk {
         }
         let (_, register) = name.strip_prefix("__x86_indirect_")?.rsplit_once("thunk_")?;
         Some(Self::Through(Register::RAX + REGISTERS.iter().position(|known| *known == register)? as u32))
-    }
-}
-
-impl Program {
-    /// The thunk of Linux's that starts at `addr`.
-    pub fn thunk(&self, addr: VirtAddr) -> Option<Thunk> {
-        self.linux.as_ref()?;
-        let symbols = self.owner(addr).table.at(addr);
-        symbols.filter(|symbol| symbol.kind != SymbolKind::Data).find_map(|symbol| Thunk::named(&symbol.name))
-    }
-
-    /// Corrects what `instruction` seems to do.
-    pub(in crate::symbols) fn revise(&self, instruction: &Instruction, flow: &mut Flow) {
-        let Some(linux) = &self.linux else { return };
-        let (addr, next) = (VirtAddr(instruction.ip()), VirtAddr(instruction.next_ip()));
-        flow.targets.retain(|target| linux.edges.replaced.get(&addr) != Some(target));
-        let is_call = instruction.is_call_near() || instruction.is_call_near_indirect();
-        if is_call && self.is_padding(next) {
-            flow.targets.clear();
-        }
-        // In C, `iretq` only serialises the CPU, and leads to the next instruction.
-        let is_in_c = || self.containing(addr).is_some_and(|symbol| symbol.kind == SymbolKind::Function);
-        if instruction.mnemonic() == Mnemonic::Iretq && is_in_c() {
-            *flow = Flow { targets: vec![next], departure: None };
-        }
-        flow.targets.extend(linux.edges.extra.get(&addr).into_iter().flatten());
-        let is_trampoline = jump_target(instruction).is_some() && self.thunk(addr) == Some(Thunk::Static);
-        flow.targets.retain(|target| {
-            let departure = match (*target != next).then(|| self.thunk(*target)).flatten() {
-                _ if is_trampoline => Departure::Unknown,
-                Some(Thunk::Return) => Departure::Return,
-                Some(_) => Departure::Unknown,
-                None if self.owner(*target).is_text(*target) => return true,
-                // It is in another module.
-                None => Departure::Unknown,
-            };
-            flow.departure = Some(departure);
-            false
-        });
-    }
-
-    /// Whether nothing but padding lies between `addr` and the end of its function.
-    fn is_padding(&self, addr: VirtAddr) -> bool {
-        let is_filler = |found: Instruction| matches!(found.mnemonic(), Mnemonic::Nop | Mnemonic::Int3);
-        let end = self.sized_function(addr.back(1)).map(|function| function.range().end);
-        end.is_some_and(|end| self.listing(&(addr..end), Bitness::Bits64).all(is_filler))
     }
 }

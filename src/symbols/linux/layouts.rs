@@ -16,7 +16,7 @@ pub(crate) struct Layout {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Table {
+pub(in crate::symbols) enum Table {
     /// Static keys: `target` is where the nop may come to jump.
     Jumps,
     /// `fixup` is where a fault leads.
@@ -69,7 +69,7 @@ fn entries((start, bytes): Section<'_>, layout: Layout) -> impl Iterator<Item = 
 
 /// The tables that a kernel has, each with its layout if that is known.
 #[derive(Clone, Default)]
-pub(super) struct Layouts(Vec<(Table, Option<Layout>)>);
+pub(in crate::symbols) struct Layouts(Vec<(Table, Option<Layout>)>);
 
 impl Layouts {
     pub fn recognise<'s>(

@@ -5,8 +5,7 @@ use iced_x86::Register;
 use super::{Section, relative};
 use crate::addr::VirtAddr;
 use crate::image::KERNEL_MAP;
-use crate::symbols::Program;
-use crate::symbols::unwind::{End, Stack, StackFrame};
+use crate::symbols::stack::{End, Stack, StackFrame};
 use crate::x86::{Cpu, Memory, paging};
 
 /// What a row's addresses count from.
@@ -113,14 +112,14 @@ struct Row {
 }
 
 #[derive(Default)]
-pub(super) struct Orc {
+pub(in crate::symbols) struct Orc {
     /// Without one there are no rows.
-    pub format: Option<Format>,
+    pub(super) format: Option<Format>,
     rows: Vec<Row>,
 }
 
 impl Orc {
-    pub fn parse<'s>(format: Option<Format>, section: impl Fn(&str) -> Section<'s>) -> Self {
+    pub(super) fn parse<'s>(format: Option<Format>, section: impl Fn(&str) -> Section<'s>) -> Self {
         let (places, rows) = (section(".orc_unwind_ip"), section(".orc_unwind").1);
         let row = |(index, &[sp_low, sp_high, bp_low, bp_high, bases, flags]): (usize, &[u8; ROW])| {
             let (format, addr) = format.zip(relative(places, index * 4))?;
@@ -140,6 +139,36 @@ impl Orc {
 
     fn row(&self, addr: VirtAddr) -> Option<Row> {
         self.rows[..self.rows.partition_point(|row| row.addr <= addr)].last().copied()
+    }
+
+    /// Up to `frames` addresses, through interrupts and down to user mode. `table` gives the table that covers an
+    /// address; the first address that has none is the last.
+    pub fn unwind<'t>(
+        table: impl Fn(VirtAddr) -> Option<&'t Self>,
+        cpu: &Cpu,
+        memory: &impl Memory,
+        frames: usize,
+    ) -> Stack {
+        let innermost = Frame {
+            pc: cpu.pc(),
+            sp: cpu.get(Register::RSP),
+            bp: cpu.get(Register::RBP),
+            is_interrupted: true,
+            scratch: SCRATCH.map(|(register, _)| Some(cpu.get(register))),
+        };
+        let caller = |frame: &Frame| {
+            let inside = if frame.is_interrupted { frame.pc } else { frame.pc.back(1) };
+            let row = table(inside).and_then(|table| table.row(inside)).ok_or(End::Cut)?;
+            match frame.caller(row, |addr| paging::read_int(cpu, memory, VirtAddr(addr), 8)) {
+                Some(caller) if caller.pc >= KERNEL_MAP => Ok(caller),
+                // User mode, or the empty registers that a kernel thread starts with.
+                Some(caller) if caller.is_interrupted && caller.pc.0.leading_zeros() > 0 => Err(End::Outermost),
+                None if row.link == Link::End => Err(End::Outermost),
+                _ => Err(End::Cut),
+            }
+        };
+        let shown = |frame: &Frame| StackFrame { addr: frame.pc, is_return_address: !frame.is_interrupted };
+        Stack::walk(innermost, shown, caller, frames)
     }
 
     /// Whether the stack at `addr` is known to be other than a call leaves it.
@@ -194,42 +223,5 @@ impl Frame {
             _ => {}
         }
         Some(caller).filter(|caller| (caller.pc, caller.sp) != (self.pc, self.sp))
-    }
-}
-
-impl Program {
-    /// Up to `frames` addresses, through interrupts and down to user mode, if there is ORC. `modules` are those
-    /// that the stack may pass through besides this program; the first address in any other is the last.
-    pub(in crate::symbols) fn unwind_by_orc(
-        &self,
-        modules: &[&Self],
-        cpu: &Cpu,
-        memory: &impl Memory,
-        frames: usize,
-    ) -> Option<Stack> {
-        self.linux.as_ref().filter(|linux| !linux.orc.is_empty())?;
-        let innermost = Frame {
-            pc: cpu.pc(),
-            sp: cpu.get(Register::RSP),
-            bp: cpu.get(Register::RBP),
-            is_interrupted: true,
-            scratch: SCRATCH.map(|(register, _)| Some(cpu.get(register))),
-        };
-        let caller = |frame: &Frame| {
-            let inside = if frame.is_interrupted { frame.pc } else { frame.pc.back(1) };
-            let mut programs = [self, self.kernel()].into_iter().chain(modules.iter().copied());
-            let row =
-                programs.find(|program| program.is_text(inside)).and_then(|it| it.linux.as_ref()?.orc.row(inside));
-            let row = row.ok_or(End::Cut)?;
-            match frame.caller(row, |addr| paging::read_int(cpu, memory, VirtAddr(addr), 8)) {
-                Some(caller) if caller.pc >= KERNEL_MAP => Ok(caller),
-                // User mode, or the empty registers that a kernel thread starts with.
-                Some(caller) if caller.is_interrupted && caller.pc.0.leading_zeros() > 0 => Err(End::Outermost),
-                None if row.link == Link::End => Err(End::Outermost),
-                _ => Err(End::Cut),
-            }
-        };
-        let shown = |frame: &Frame| StackFrame { addr: frame.pc, is_return_address: !frame.is_interrupted };
-        Some(Stack::walk(innermost, shown, caller, frames))
     }
 }

@@ -2,7 +2,7 @@
 
 use super::btf::{Btf, Entry, Kind};
 use crate::expr::Int;
-use crate::expr::types::{Member, Shape, Type, TypeId, Types, Wide};
+use crate::expr::types::{Member, Shape, Type, TypeId, Types, Wide, declarator};
 use crate::symbols::dwarf::{Compiler, Convention, Function, Variable};
 
 /// Tells these types' ids from DWARF's.
@@ -125,10 +125,7 @@ impl Btf {
         };
         let name = Some(self.string(entry.name)).filter(|name| !name.is_empty()).unwrap_or_else(|| "{...}".into());
         let target = || self.spelling(entry.operand, depth - 1);
-        let after = |mark: &str| {
-            let target = target();
-            format!("{target}{}{mark}", if target.ends_with('*') { "" } else { " " })
-        };
+        let after = |mark| declarator(&target(), mark);
         match entry.kind {
             Kind::Union => format!("union {name}"),
             Kind::Forward if entry.flag => format!("union {name}"),

@@ -52,30 +52,30 @@ pub(super) struct Layout {
 
 /// Which kind of register eight bytes of a value need. Where both meet, the greater wins.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Bank {
+pub(super) enum RegisterClass {
     Vector,
     General,
 }
 
 /// The registers that are still free.
-pub(super) struct Free {
+pub(super) struct FreeRegisters {
     pub general: &'static [Iced],
     pub vectors: std::ops::Range<usize>,
 }
 
-impl Free {
+impl FreeRegisters {
     /// A register for each of `parts`, if there are enough for all.
-    pub fn take(&mut self, parts: &[(Bank, std::ops::Range<u64>)]) -> Option<Storage<Operand>> {
+    pub fn take(&mut self, parts: &[(RegisterClass, std::ops::Range<u64>)]) -> Option<Storage<Operand>> {
         let (mut general, mut vectors) = (self.general.iter(), self.vectors.clone());
-        let mut next = |bank| {
-            if bank == Bank::General {
+        let mut next = |class| {
+            if class == RegisterClass::General {
                 general.next().copied().map(Register::General)
             } else {
                 vectors.next().map(Register::Xmm)
             }
         };
         let pieces =
-            parts.iter().map(|(bank, bytes)| Some(Piece { bytes: bytes.clone(), storage: register(next(*bank)?) }));
+            parts.iter().map(|(class, bytes)| Some(Piece { bytes: bytes.clone(), storage: register(next(*class)?) }));
         let mut pieces = pieces.collect::<Option<Vec<_>>>()?;
         (self.general, self.vectors) = (general.as_slice(), vectors);
         Some(if matches!(&pieces[..], [only] if only.bytes.start == 0) {
@@ -87,8 +87,8 @@ impl Free {
 }
 
 /// `size` bytes in general registers of `word` bytes each.
-pub(super) fn words(size: u64, word: u64) -> Vec<(Bank, std::ops::Range<u64>)> {
-    (0..size).step_by(word as usize).map(|start| (Bank::General, start..size.min(start + word))).collect()
+pub(super) fn words(size: u64, word: u64) -> Vec<(RegisterClass, std::ops::Range<u64>)> {
+    (0..size).step_by(word as usize).map(|start| (RegisterClass::General, start..size.min(start + word))).collect()
 }
 
 impl Abi {
@@ -140,7 +140,8 @@ impl Abi {
 
     fn i386(self, parameters: impl Iterator<Item = Layout>, result: Option<Layout>) -> Option<Placement> {
         let general = self.registers();
-        let (mut free, mut stack, mut placement) = (Free { general, vectors: 0..0 }, 4u64, Placement::default());
+        let (mut free, mut stack, mut placement) =
+            (FreeRegisters { general, vectors: 0..0 }, 4u64, Placement::default());
         let mut place = |size: u64, is_float: bool, is_scalar: bool| {
             let fits = !is_float && size <= 12 && (matches!(self, Self::Regparm(_)) || is_scalar && size <= 4);
             fits.then(|| free.take(&words(size, 4))).flatten().or_else(|| {
@@ -162,7 +163,9 @@ impl Abi {
             }
             Some(Layout { shape: Shape::Float, size, .. }) => placement.result = Some(register(Register::X87(size))),
             Some(it) if it.is_float() => placement.result = Some(Storage::UNAVAILABLE),
-            Some(it) => placement.result = Free { general: &RESULTS, vectors: 0..0 }.take(&words(it.size.min(16), 4)),
+            Some(it) => {
+                placement.result = FreeRegisters { general: &RESULTS, vectors: 0..0 }.take(&words(it.size.min(16), 4))
+            }
             None => {}
         }
         let homes = parameters.map_while(|it| match it.passing {
@@ -175,13 +178,15 @@ impl Abi {
 }
 
 fn system_v(parameters: impl Iterator<Item = Layout>, result: Option<Layout>, compiler: Compiler) -> Option<Placement> {
-    let (mut free, mut stack) = (Free { general: &SYSTEM_V_ARGUMENTS, vectors: 0..FLOAT_ARGUMENTS }, 0u64);
+    let (mut free, mut stack) = (FreeRegisters { general: &SYSTEM_V_ARGUMENTS, vectors: 0..FLOAT_ARGUMENTS }, 0u64);
     let mut placement = Placement::default();
     match result.map(|result| result.class()) {
         None => {}
         Some(Class::Unknown) => return None,
         Some(Class::X87) => placement.result = Some(Storage::UNAVAILABLE),
-        Some(Class::Registers(parts)) => placement.result = Free { general: &RESULTS, vectors: 0..2 }.take(&parts),
+        Some(Class::Registers(parts)) => {
+            placement.result = FreeRegisters { general: &RESULTS, vectors: 0..2 }.take(&parts)
+        }
         Some(Class::Memory | Class::Reference) => {
             free.general = &free.general[1..];
             placement.result_pointer = Some(Register::General(Iced::RDI));
@@ -245,7 +250,7 @@ fn microsoft(
 /// How System V passes a type.
 enum Class {
     /// A register for each part, if so many are free.
-    Registers(Vec<(Bank, std::ops::Range<u64>)>),
+    Registers(Vec<(RegisterClass, std::ops::Range<u64>)>),
     Memory,
     /// In memory as an argument, and on the x87 stack as a result.
     X87,
@@ -273,7 +278,7 @@ impl Layout {
         match only.map(|ty| (&ty.shape, ty.size)) {
             _ if self.passing == Passing::ByReference => return Class::Reference,
             Some((Shape::Wide(Wide::Vector), 16)) if self.size == 16 => {
-                return Class::Registers(vec![(Bank::Vector, 0..16)]);
+                return Class::Registers(vec![(RegisterClass::Vector, 0..16)]);
             }
             // Whether it fills a ymm or zmm register depends on the compiler's options.
             Some((Shape::Wide(Wide::Vector), ..8 | 17..)) => return Class::Unknown,
@@ -287,16 +292,16 @@ impl Layout {
             }
             _ => {}
         }
-        let classify = |(_, bytes): (Bank, std::ops::Range<u64>)| {
+        let classify = |(_, bytes): (RegisterClass, std::ops::Range<u64>)| {
             let within =
                 self.scalars.iter().filter(|scalar| scalar.bytes.start < bytes.end && bytes.start < scalar.bytes.end);
-            Some((within.map(|scalar| Bank::of(&scalar.ty.shape)).max()?, bytes))
+            Some((within.map(|scalar| RegisterClass::of(&scalar.ty.shape)).max()?, bytes))
         };
         Class::Registers(words(self.size, 8).into_iter().filter_map(classify).collect())
     }
 }
 
-impl Bank {
+impl RegisterClass {
     pub fn of(scalar: &Shape) -> Self {
         if matches!(scalar, Shape::Float | Shape::Wide(Wide::Vector | Wide::Complex)) {
             Self::Vector
@@ -313,7 +318,8 @@ impl Program {
         const LOOKED_AT: u64 = 64;
         let (mut passing, mut stated_alignment, mut has_array) = (Passing::Copied, 1, false);
         let scalars = types::scalars(self, id, LOOKED_AT, |id, ty| {
-            stated_alignment = self.stated_alignment(id).unwrap_or(1).max(stated_alignment);
+            let stated = self.dwarf_of(id).and_then(|dwarf| dwarf.stated_alignment(id));
+            stated_alignment = stated.unwrap_or(1).max(stated_alignment);
             has_array |= matches!(ty.shape, Shape::Array(_));
             if matches!(ty.shape, Shape::Record(_)) {
                 passing = passing.max(self.passing(id));

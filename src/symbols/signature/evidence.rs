@@ -5,12 +5,13 @@ use std::cell::OnceCell;
 use iced_x86::{Mnemonic, Register as Iced};
 
 use super::home::{Home, STACK};
-use super::prologue::{MAX_COPY, State, carries_arguments};
+use super::origin::carries_arguments;
+use super::prologue::{MAX_COPY, State};
 use crate::addr::VirtAddr;
 use crate::expr::types::{self, Types};
 use crate::expr::{Expr, Storage};
 use crate::symbols::Operand;
-use crate::symbols::activation::{Activation, Described, numbered};
+use crate::symbols::activation::{Activation, DwarfFunction, numbered};
 use crate::symbols::code::callers::Use;
 use crate::symbols::dwarf::{Compiler, Computation, Function, Location, Machine, Point, Variable};
 use crate::x86::{Bitness, Register};
@@ -31,17 +32,17 @@ impl Evidence {
         Self { storage: Storage::UNAVAILABLE, is_traced: false, is_located: false, is_spilled: false };
 }
 
-struct Witness<'a> {
-    function: &'a Described<'a>,
+struct Analysis<'a> {
+    function: &'a DwarfFunction<'a>,
     compiler: Compiler,
     /// As far as the first instructions can be followed.
     end: OnceCell<State>,
 }
 
 /// The evidence for each parameter of `declared`.
-pub(super) fn gather(function: &Described<'_>, declared: &Function) -> Vec<Evidence> {
-    let witness = Witness { function, compiler: declared.compiler, end: OnceCell::new() };
-    let mut all = Vec::from_iter(declared.parameters.iter().map(|parameter| witness.examine(parameter)));
+pub(super) fn gather(function: &DwarfFunction<'_>, declared: &Function) -> Vec<Evidence> {
+    let analysis = Analysis { function, compiler: declared.compiler, end: OnceCell::new() };
+    let mut all = Vec::from_iter(declared.parameters.iter().map(|parameter| analysis.examine(parameter)));
     // Two arguments never share a register or a slot. One of them has been assigned from the other.
     let carriers = Vec::from_iter(
         all.iter().map(|it| Vec::from_iter(Home::all(&it.storage).into_iter().map(|(_, home)| home.carrier()))),
@@ -56,7 +57,7 @@ pub(super) fn gather(function: &Described<'_>, declared: &Function) -> Vec<Evide
     all
 }
 
-impl Witness<'_> {
+impl Analysis<'_> {
     fn end(&self) -> &State {
         self.end.get_or_init(|| State::run(self.function.program, self.function.entry(), None))
     }
@@ -161,7 +162,7 @@ impl Witness<'_> {
 }
 
 /// Leaves each register as it is named, for a [`State`] to fill in.
-struct Symbolic<'a>(&'a Described<'a>, Point);
+struct Symbolic<'a>(&'a DwarfFunction<'a>, Point);
 
 impl Machine for Symbolic<'_> {
     fn register(&self, number: u16) -> Option<Expr<Operand>> {

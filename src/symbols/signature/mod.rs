@@ -6,6 +6,7 @@
 mod abi;
 mod evidence;
 mod home;
+mod origin;
 mod prologue;
 mod result;
 
@@ -13,7 +14,7 @@ pub(crate) use self::abi::SYSTEM_V_ARGUMENTS;
 use self::abi::{Abi, Placement};
 use self::evidence::Evidence;
 use self::home::{Home, STACK};
-use super::activation::Described;
+use super::activation::DwarfFunction;
 use super::code::callers::Use;
 use super::dwarf::{Compiler, Convention, Function};
 use super::{Operand, Program, Symbol, SymbolKind};
@@ -101,9 +102,13 @@ impl Program {
     }
 
     /// The declaration of the function at `entry`, and its description if that is DWARF's.
-    pub(super) fn declared(&self, entry: VirtAddr, name: Option<&str>) -> Option<(Function, Option<Described<'_>>)> {
+    pub(super) fn declared(
+        &self,
+        entry: VirtAddr,
+        name: Option<&str>,
+    ) -> Option<(Function, Option<DwarfFunction<'_>>)> {
         let is_asked_for =
-            |it: &Described| it.dwarf.function_name(it.die()).is_some_and(|(own, _)| Some(&*own) == name);
+            |it: &DwarfFunction| it.dwarf.function_name(it.die()).is_some_and(|(own, _)| Some(&*own) == name);
         let all = self.all_described(entry).filter(|function| function.entry() == entry);
         let described = all.min_by_key(|function| !is_asked_for(function));
         let Some((mut function, described)) =

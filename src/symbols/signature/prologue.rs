@@ -1,4 +1,4 @@
-//! Following arguments through a function's first instructions.
+//! Symbolic execution of the moves in a function's first instructions.
 //!
 //! DWARF often names the place that an argument is moved to, not the one in which it arrives. Running the moves on
 //! symbolic bytes leads back from the one to the other, whatever the calling convention.
@@ -6,11 +6,9 @@
 use iced_x86::{FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register as Iced};
 use rustc_hash::FxHashMap;
 
-use super::home::{Home, Pointer, STACK, register};
+use super::home::{Pointer, STACK};
 use crate::addr::VirtAddr;
-use crate::expr::{Expr, Piece, Storage};
-use crate::symbols::{Operand, Program};
-use crate::x86::Register;
+use crate::symbols::Program;
 
 const MAX_INSTRUCTIONS: usize = 512;
 /// The longest copy that is followed, in bytes.
@@ -18,17 +16,17 @@ pub(super) const MAX_COPY: u64 = 1024;
 
 /// What an address counts from.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-enum Base {
+pub(super) enum Base {
     Given(Pointer),
     /// The stack pointer, once it has been rounded down.
     Aligned,
 }
 
-type Address = (Base, i64);
+pub(super) type Address = (Base, i64);
 
 /// Where a byte has come from.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Byte {
+pub(super) enum Byte {
     Unknown,
     Constant(u8),
     /// This byte of an address. With a register for its base and no offset, that is of the register at the entry.
@@ -40,20 +38,20 @@ enum Byte {
 
 /// Registers and memory after some of a function's first instructions.
 pub(super) struct State {
-    word: usize,
+    pub word: usize,
     general: [Vec<Byte>; 16],
     vectors: [Vec<Byte>; 16],
     /// The first that was written to each byte, and the last. A push only makes room, and is no first write.
-    memory: FxHashMap<Address, (Option<Byte>, Byte)>,
+    pub memory: FxHashMap<Address, (Option<Byte>, Byte)>,
     /// The first that was written to each register.
-    first_writes: FxHashMap<Iced, Vec<Byte>>,
+    pub first_writes: FxHashMap<Iced, Vec<Byte>>,
     /// Just past the instruction that has made room for the frame.
     pub frame_ready_at: Option<VirtAddr>,
     /// Of the next instruction.
     pub addr: VirtAddr,
 }
 
-fn spelt(address: Address) -> Vec<Byte> {
+fn address_bytes(address: Address) -> Vec<Byte> {
     (0..8).map(|index| Byte::OfAddress(address, index)).collect()
 }
 
@@ -67,7 +65,7 @@ impl State {
         let mut state = Self {
             word: program.bitness.word(),
             general: std::array::from_fn(|number| {
-                spelt((Base::Given(Pointer::Register(Iced::RAX + number as u32)), 0))
+                address_bytes((Base::Given(Pointer::Register(Iced::RAX + number as u32)), 0))
             }),
             vectors: std::array::from_fn(|number| (0..16).map(|index| Byte::OfVector(number, index)).collect()),
             memory: FxHashMap::default(),
@@ -92,7 +90,7 @@ impl State {
         state
     }
 
-    fn get(&self, register: Iced) -> Option<Vec<Byte>> {
+    pub fn get(&self, register: Iced) -> Option<Vec<Byte>> {
         let is_high = (Iced::AH..=Iced::BH).contains(&register);
         match register {
             _ if register.is_gpr() => {
@@ -120,10 +118,10 @@ impl State {
         Some(())
     }
 
-    fn as_address(&self, bytes: &[Byte]) -> Option<Address> {
+    pub fn as_address(&self, bytes: &[Byte]) -> Option<Address> {
         let bytes = bytes.get(..self.word)?;
         let (address, expected) = match bytes[0] {
-            Byte::OfAddress(address, _) => (address, spelt(address)),
+            Byte::OfAddress(address, _) => (address, address_bytes(address)),
             Byte::Loaded(STACK, slot) => (
                 (Base::Given(Pointer::Stack(slot)), 0),
                 (0..8).map(|index| Byte::Loaded(STACK, slot.wrapping_add(index))).collect(),
@@ -139,7 +137,7 @@ impl State {
         })
     }
 
-    fn pointer_in(&self, register: Iced) -> Option<Address> {
+    pub fn pointer_in(&self, register: Iced) -> Option<Address> {
         self.as_address(&self.get(register.full_register())?)
     }
 
@@ -151,7 +149,7 @@ impl State {
     }
 
     /// What is there now, or else what was written there `first`.
-    fn load(&self, (base, start): Address, size: u64, first: bool) -> Vec<Byte> {
+    pub fn load(&self, (base, start): Address, size: u64, first: bool) -> Vec<Byte> {
         let byte = |offset: i64| match (self.memory.get(&(base, offset)), base) {
             (Some((earliest, _)), _) if first => earliest.unwrap_or(Byte::Unknown),
             (Some((_, latest)), _) => *latest,
@@ -215,7 +213,7 @@ impl State {
                 return [Iced::RDI, Iced::RSI]
                     .into_iter()
                     .zip(ends)
-                    .try_for_each(|(register, end)| self.set(register, &spelt(end), false));
+                    .try_for_each(|(register, end)| self.set(register, &address_bytes(end), false));
             }
             (Push, _) => {
                 let (bytes, (base, top)) =
@@ -225,20 +223,20 @@ impl State {
                 self.memory.extend(
                     (0..size).map(|index| ((base, top.wrapping_add(index.into())), (None, bytes[index as usize]))),
                 );
-                return self.set(Iced::RSP, &spelt((base, top)), false);
+                return self.set(Iced::RSP, &address_bytes((base, top)), false);
             }
             (And, Some(..=-1)) if is_stack && self.pointer_in(Iced::RSP)?.0 != Base::Aligned => {
                 self.frame_ready_at = None;
-                spelt((Base::Aligned, 0))
+                address_bytes((Base::Aligned, 0))
             }
             (Sub, Some(amount)) if is_stack => {
                 self.frame_ready_at.get_or_insert(VirtAddr(instruction.next_ip()));
-                spelt(self.pointer_in(Iced::RSP).map(|(base, top)| (base, top.wrapping_sub(amount)))?)
+                address_bytes(self.pointer_in(Iced::RSP).map(|(base, top)| (base, top.wrapping_sub(amount)))?)
             }
             (Add, Some(amount)) => {
-                spelt(self.as_address(&target?).map(|(base, offset)| (base, offset.wrapping_add(amount)))?)
+                address_bytes(self.as_address(&target?).map(|(base, offset)| (base, offset.wrapping_add(amount)))?)
             }
-            (Lea, _) => spelt(self.operand_address(instruction)?),
+            (Lea, _) => address_bytes(self.operand_address(instruction)?),
             (
                 Mov | Movaps | Movups | Movapd | Movupd | Movdqa | Movdqu | Vmovaps | Vmovups | Vmovapd | Vmovupd
                 | Vmovdqa | Vmovdqu,
@@ -305,129 +303,5 @@ impl State {
             _ => return None,
         };
         changed.iter().try_for_each(|register| self.set(register.full_register(), &[], false))
-    }
-
-    /// The address that `addr` comes to with these registers, and the memory of `end`.
-    fn evaluate(&self, addr: &Expr<Operand>, end: &Self) -> Option<Address> {
-        let (base, offset) = addr.base_and_offset();
-        let (base, more) = match base {
-            Expr::Input(Operand::Register(Register::General(register))) => self.pointer_in(*register)?,
-            Expr::Input(Operand::AtEntry(Register::General(register))) => {
-                (Base::Given(Pointer::Register(*register)), 0)
-            }
-            Expr::Load(_, slot) => self.as_address(&end.load(self.evaluate(slot, end)?, 8, true))?,
-            _ => return None,
-        };
-        Some((base, more.wrapping_add(offset)))
-    }
-
-    /// Where the first `size` bytes of `storage` have come from.
-    fn bytes(&self, storage: &Storage<Operand>, size: u64, end: &Self, is_fixed: bool) -> Vec<Byte> {
-        let mut bytes = match storage {
-            Storage::Bits(Expr::Input(Operand::Register(held))) => {
-                let (name, full) = match *held {
-                    Register::General(register) => (register, register),
-                    Register::Xmm(number) => (Iced::XMM0 + number as u32, Iced::ZMM0 + number as u32),
-                    _ => (Iced::None, Iced::None),
-                };
-                end.first_writes
-                    .get(&full)
-                    .filter(|_| is_fixed)
-                    .cloned()
-                    .or_else(|| self.get(name).filter(|_| !is_fixed))
-            }
-            Storage::Bits(_) => None,
-            Storage::Memory(addr) => self.evaluate(addr, end).map(|address| end.load(address, size, true)),
-            Storage::Pieces(pieces) => {
-                let mut bytes = Vec::new();
-                for piece in pieces.iter().filter(|piece| piece.bytes.start < size) {
-                    bytes.resize(piece.bytes.start as usize, Byte::Unknown);
-                    bytes.extend(self.bytes(
-                        &piece.storage,
-                        piece.bytes.end.min(size) - piece.bytes.start,
-                        end,
-                        is_fixed,
-                    ));
-                }
-                Some(bytes)
-            }
-        }
-        .unwrap_or_default();
-        bytes.resize(size as usize, Byte::Unknown);
-        bytes
-    }
-
-    /// Where a variable was at the entry, given its `storage` now and which of its bytes are `used`.
-    ///
-    /// `end` is the last state that could be followed, since the variable may be written only later. One that
-    /// `is_fixed` in a register has what was first written there.
-    pub fn origin(&self, storage: &Storage<Operand>, used: &[bool], end: &Self, is_fixed: bool) -> Storage<Operand> {
-        let bytes = self.bytes(storage, used.len() as u64, end, is_fixed);
-        // Each byte's home, and where in that the variable would start.
-        let homes = bytes.iter().zip(0..).filter(|(_, at)| used[*at as usize]).map(|(byte, at): (_, i64)| {
-            let found = match *byte {
-                Byte::OfAddress((Base::Given(Pointer::Register(general)), 0), index)
-                    if carries_arguments(general, self.word) =>
-                {
-                    Some((Home::Register(Register::General(general)), i64::from(index) - at))
-                }
-                Byte::OfVector(number @ ..8, index) => {
-                    Some((Home::Register(Register::Xmm(number)), i64::from(index) - at))
-                }
-                Byte::Loaded(Pointer::Register(general), _)
-                    if general != Iced::RSP && !carries_arguments(general, self.word) =>
-                {
-                    None
-                }
-                Byte::Loaded(pointer, offset) => Some((Home::Memory(pointer, 0), offset.wrapping_sub(at))),
-                _ => None,
-            };
-            (at as u64, found)
-        });
-        let homes = Vec::from_iter(homes);
-        let runs = Vec::from_iter(homes.chunk_by(|a, b| a.1 == b.1));
-        let piece = |run: &&[(u64, Option<(Home, i64)>)]| {
-            let (start, (home, shift)) = (run[0].0, run[0].1?);
-            let whole = match home {
-                Home::Register(held) => register(held),
-                Home::Memory(pointer, _) => pointer.target(self.word as u64),
-            };
-            Some(Piece { bytes: start..run[run.len() - 1].0 + 1, storage: whole.at(start.wrapping_add_signed(shift)) })
-        };
-        let mut pieces = Vec::from_iter(runs.iter().filter_map(piece));
-        if runs.len() == 1 && pieces.first().is_some_and(|only| only.bytes.start == 0) {
-            pieces.remove(0).storage
-        } else {
-            Storage::Pieces(pieces)
-        }
-    }
-}
-
-impl Program {
-    /// Whether the instructions from `addr` to the next branch or call write to the `size` bytes in `storage`.
-    pub(in crate::symbols) fn is_written_soon(&self, storage: &Storage<Operand>, size: u64, addr: VirtAddr) -> bool {
-        match storage {
-            Storage::Bits(_) => false,
-            Storage::Pieces(pieces) => {
-                pieces.iter().any(|it| self.is_written_soon(&it.storage, it.bytes.end - it.bytes.start, addr))
-            }
-            Storage::Memory(start) => {
-                let [now, end] = [Some(addr), None].map(|end| State::run(self, addr, end));
-                let is_written = |(base, start): Address| {
-                    (0..size.min(MAX_COPY))
-                        .any(|index| end.memory.contains_key(&(base, start.wrapping_add(index as i64))))
-                };
-                now.evaluate(start, &now).is_some_and(is_written)
-            }
-        }
-    }
-}
-
-/// Whether some convention passes an argument in `register`.
-pub(super) fn carries_arguments(register: Iced, word: usize) -> bool {
-    if word == 8 {
-        super::abi::SYSTEM_V_ARGUMENTS.contains(&register)
-    } else {
-        matches!(register, Iced::RAX | Iced::RCX | Iced::RDX)
     }
 }

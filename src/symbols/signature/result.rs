@@ -4,7 +4,7 @@
 
 use iced_x86::Register as Iced;
 
-use super::abi::{Abi, Bank, Free, Layout, Placement, RESULTS, words};
+use super::abi::{Abi, FreeRegisters, Layout, Placement, RESULTS, RegisterClass, words};
 use super::home::Home;
 use crate::addr::VirtAddr;
 use crate::expr::types::{Scalar, Shape, Wide};
@@ -45,7 +45,9 @@ impl Program {
         // Every convention returns these alike.
         let is_plain = match &layout.shape {
             Shape::Record(_) | Shape::Variants(_) => {
-                let is_word = |scalar: &Scalar| scalar.ty.size == 8 && Bank::of(&scalar.ty.shape) == Bank::General;
+                let is_word = |scalar: &Scalar| {
+                    scalar.ty.size == 8 && RegisterClass::of(&scalar.ty.shape) == RegisterClass::General
+                };
                 function.compiler == Compiler::Rustc
                     && layout.size == 16
                     && !layout.has_array
@@ -82,8 +84,8 @@ fn if_returned(pointer: Register, bitness: Bitness) -> Storage<Operand> {
 fn rust_result(layout: &Layout, bitness: Bitness) -> Option<Storage<Operand>> {
     let word = bitness.word() as u64;
     let scalars = layout.scalars.iter().filter(|scalar| !scalar.bytes.is_empty());
-    let mut parts = Vec::from_iter(scalars.map(|scalar| (Bank::of(&scalar.ty.shape), scalar.bytes.clone())));
-    parts.sort_by_key(|(bank, bytes)| (bytes.start, bytes.end, *bank));
+    let mut parts = Vec::from_iter(scalars.map(|scalar| (RegisterClass::of(&scalar.ty.shape), scalar.bytes.clone())));
+    parts.sort_by_key(|(class, bytes)| (bytes.start, bytes.end, *class));
     parts.dedup();
     let are_apart = parts.windows(2).all(|pair| pair[0].1.end <= pair[1].1.start);
     let fit = parts.iter().all(|(_, bytes)| bytes.end - bytes.start <= word);
@@ -92,7 +94,11 @@ fn rust_result(layout: &Layout, bitness: Bitness) -> Option<Storage<Operand>> {
         _ => {
             let are_scalars = parts.len() <= 2 && are_apart && fit && !layout.has_array;
             let vectors = 0..if bitness == Bitness::Bits64 { 2 } else { 0 };
-            Free { general: &RESULTS, vectors }.take(&if are_scalars { parts } else { words(layout.size, word) })
+            FreeRegisters { general: &RESULTS, vectors }.take(&if are_scalars {
+                parts
+            } else {
+                words(layout.size, word)
+            })
         }
     }
 }

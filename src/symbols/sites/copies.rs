@@ -2,10 +2,10 @@
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::host::Host;
+use super::finder::SiteFinder;
 use super::paths::{Index, Passed};
 use super::{Meaning, Scope, Site};
-use crate::symbols::activation::Described;
+use crate::symbols::activation::DwarfFunction;
 use crate::symbols::dwarf::{Coordinates, Instance, Offset, Row};
 
 /// The row by which GCC marks the start of a copy. It is of the function's name, and is duplicated with the code.
@@ -17,14 +17,14 @@ struct Marker<'p> {
     next: Option<&'p Coordinates>,
 }
 
-impl Described<'_> {
+impl DwarfFunction<'_> {
     /// The sites of this function's copies of those in `wanted`, and whether their hits may differ from the calls.
     pub(super) fn copies(&self, wanted: &FxHashMap<Offset, &str>) -> (Vec<Site>, bool) {
-        let Some(mut host) = Host::new(self.program, self.entry(), self.rows(), self.elf().shift) else {
+        let Some(mut finder) = SiteFinder::new(self.program, self.entry(), self.rows(), self.elf().shift) else {
             return (Vec::new(), true);
         };
         let is_marked = self.marks_statements();
-        let markers = if is_marked { self.markers(&host) } else { FxHashMap::default() };
+        let markers = if is_marked { self.markers(&finder) } else { FxHashMap::default() };
         let instances = &self.body.instances;
         // A part that GCC has split off and inlined again goes on with the call that its function began.
         let goes_on = |copy: &Instance| {
@@ -32,41 +32,41 @@ impl Described<'_> {
         };
         for (number, copy) in instances.iter().enumerate().skip(1).filter(|(_, copy)| !goes_on(copy)) {
             let Some(name) = wanted.get(&copy.original) else { continue };
-            let (known, region) = (host.sites.len(), self.region(&host, copy));
-            let stated = copy.entry.and_then(|entry| Some((host.paths.index(self.shifted(entry.addr))?, entry.view)));
+            let (known, region) = (finder.sites.len(), self.region(&finder, copy));
+            let stated = copy.entry.and_then(|entry| Some((finder.paths.index(self.shifted(entry.addr))?, entry.view)));
             let found = markers.get(&number).into_iter().flatten().map(|marker| (marker.index, marker.row.point.view));
             let mut starts = Vec::from_iter(found);
             starts.extend(stated.filter(|_| starts.is_empty()));
             if !starts.is_empty() {
-                add_marked(&mut host, copy.die, &region, &starts);
+                add_marked(&mut finder, copy.die, &region, &starts);
             } else if is_marked {
                 // With no statement of its own, it is a stray instruction from a copy that starts elsewhere.
                 let is_own = |row: &Row| self.written_in(&row.at) == copy.declared_at.as_ref();
                 let statements =
-                    Vec::from_iter(region.iter().copied().filter(|index| host.statements_at(*index).any(is_own)));
+                    Vec::from_iter(region.iter().copied().filter(|index| finder.statements_at(*index).any(is_own)));
                 let rest = Vec::from_iter(
                     region.iter().copied().filter(|index| statements.first().is_some_and(|first| index >= first)),
                 );
-                host.add_region(&rest, Some(copy.die), Meaning::Copy, true);
+                finder.add_region(&rest, Some(copy.die), Meaning::Copy, true);
             } else {
-                host.add_region(&region, Some(copy.die), Meaning::Copy, self.is_optimised());
+                finder.add_region(&region, Some(copy.die), Meaning::Copy, self.is_optimised());
             }
-            host.sites[known..].iter_mut().for_each(|site| site.name = Some((*name).into()));
+            finder.sites[known..].iter_mut().for_each(|site| site.name = Some((*name).into()));
         }
-        (host.sites, host.is_in_doubt)
+        (finder.sites, finder.is_in_doubt)
     }
 
-    pub(super) fn region(&self, host: &Host, instance: &Instance) -> Vec<Index> {
+    pub(super) fn region(&self, finder: &SiteFinder, instance: &Instance) -> Vec<Index> {
         instance
             .ranges
             .iter()
-            .flat_map(|range| host.paths.within(self.shifted(range.start)..self.shifted(range.end)))
+            .flat_map(|range| finder.paths.within(self.shifted(range.start)..self.shifted(range.end)))
             .collect()
     }
 
     /// The markers of each copy, by its number. DWARF names one; the others are found by their likeness to it.
-    fn markers<'p>(&self, host: &Host<'p>) -> FxHashMap<usize, Vec<Marker<'p>>> {
-        let (statements, instances) = (Vec::from_iter(host.statements()), &self.body.instances);
+    fn markers<'p>(&self, finder: &SiteFinder<'p>) -> FxHashMap<usize, Vec<Marker<'p>>> {
+        let (statements, instances) = (Vec::from_iter(finder.statements()), &self.body.instances);
         let mut namesakes = FxHashMap::<_, Vec<_>>::default();
         for (number, copy) in instances.iter().enumerate().skip(1) {
             copy.declared_at
@@ -81,7 +81,7 @@ impl Described<'_> {
             let [previous, next] =
                 [place.wrapping_sub(1), place + 1].map(|place| statements.get(place).map(|(_, row)| &row.at));
             // The function's own first row is no marker.
-            if place > 0 || index != host.paths.entry {
+            if place > 0 || index != finder.paths.entry {
                 unclaimed.entry(&row.at).or_default().push(Marker { index, row, previous, next });
             }
         }
@@ -120,15 +120,15 @@ impl Described<'_> {
 
 /// Adds a site at each of a copy's `markers`, which are an instruction and a view. A marker may stand just before a
 /// label, and is then not on every way to its instruction.
-fn add_marked(host: &mut Host, instance: Offset, region: &[Index], markers: &[(Index, u32)]) {
+fn add_marked(finder: &mut SiteFinder, instance: Offset, region: &[Index], markers: &[(Index, u32)]) {
     let inside = FxHashSet::from_iter(region.iter().copied());
-    let passed = host.paths.passed(&markers.iter().map(|(index, _)| *index).collect());
+    let passed = finder.paths.passed(&markers.iter().map(|(index, _)| *index).collect());
     for &(index, view) in markers {
-        let has_fresh_way = host.paths.before(index, &passed) != Passed::Always;
-        let is_new = |host: &Host, from: Index| match host.paths.closes_loop(from, index) {
-            true => !host.is_inner_loop(index, from, |index| inside.contains(&index)),
+        let has_fresh_way = finder.paths.before(index, &passed) != Passed::Always;
+        let is_new = |finder: &SiteFinder, from: Index| match finder.paths.closes_loop(from, index) {
+            true => !finder.is_inner_loop(index, from, |index| inside.contains(&index)),
             false => !(has_fresh_way && passed(from) == Passed::Always),
         };
-        host.add(index, is_new, Meaning::Copy(Some(Scope { instance, view: Some(view) })));
+        finder.add(index, is_new, Meaning::Copy(Some(Scope { instance, view: Some(view) })));
     }
 }

@@ -10,7 +10,7 @@ use wildmatch::WildMatch;
 use super::{Meaning, OPTIMISED, Resolved, Site, Want};
 use crate::addr::VirtAddr;
 use crate::error::{Result, bail};
-use crate::symbols::dwarf::Inlined;
+use crate::symbols::dwarf::{Dwarf, Inlined};
 use crate::symbols::{Program, Symbol, SymbolKind, demangle};
 use crate::text::{self, printable};
 
@@ -62,17 +62,10 @@ impl Program {
     }
 
     /// The inlined functions that `ask` finds in each file, with that file's number.
-    fn inlined<'p>(
-        &'p self,
-        ask: impl Fn(&'p crate::symbols::dwarf::Dwarf) -> Vec<&'p Inlined>,
-    ) -> Vec<(usize, &'p Inlined)> {
-        let described = self.files.iter().enumerate().filter_map(|(number, file)| Some((number, ask(file.dwarf()?))));
+    fn inlined<'p>(&'p self, ask: impl Fn(&'p Dwarf) -> Vec<&'p Inlined>) -> Vec<(usize, &'p Inlined)> {
+        let mut found = self.dwarfs().map(|(file, dwarf)| Vec::from_iter(ask(dwarf).into_iter().map(|it| (file, it))));
         // A symbol file and the image may both describe the same code.
-        let first = described.into_iter().find(|(_, found)| !found.is_empty());
-        first
-            .into_iter()
-            .flat_map(|(number, found)| found.into_iter().map(move |function| (number, function)))
-            .collect()
+        found.find(|functions| !functions.is_empty()).unwrap_or_default()
     }
 
     /// The symbols of this name, else those that match it as a glob.
@@ -89,7 +82,7 @@ impl Program {
         }
         let code = self.symbols().iter().filter(|symbol| symbol.kind != SymbolKind::Data);
         let hint = |wrong| text::suggestion(wrong, code.clone().map(|symbol| printable(symbol.source_name())));
-        if self.files.iter().filter_map(|file| file.dwarf()).any(|dwarf| dwarf.codeless_function(name).is_some()) {
+        if self.dwarfs().any(|(_, dwarf)| dwarf.codeless_function(name).is_some()) {
             bail!("`{name}` has no code: the compiler has removed it, or folded it into another function");
         } else if !name.contains(['*', '?']) {
             bail!("unknown symbol `{name}`{}", hint(name));
@@ -156,21 +149,23 @@ impl Program {
     }
 
     fn add_copies(&self, name: &str, copied: &[(usize, &Inlined)], want: Want, resolved: &mut Resolved) {
-        let mut hosts = BTreeMap::<_, FxHashMap<_, _>>::new();
+        let mut containers = BTreeMap::<_, FxHashMap<_, _>>::new();
         for (file, function) in copied {
-            function.hosts.iter().for_each(|host| {
-                _ = hosts.entry((*file, *host)).or_default().insert(function.original, function.name.as_str())
+            function.containers.iter().for_each(|container| {
+                _ = containers.entry((*file, *container)).or_default().insert(function.original, function.name.as_str())
             });
         }
         let (known, mut doubts, mut seen) = (resolved.sites.len(), Vec::new(), FxHashSet::default());
-        for ((file, host), wanted) in hosts {
-            // The linker may have folded several hosts into one.
-            let Some(host) = self.describe_function(file, host).filter(|host| seen.insert(host.entry())) else {
+        for ((file, container), wanted) in containers {
+            // The linker may have folded several such functions into one.
+            let Some(container) =
+                self.describe_function(file, container).filter(|container| seen.insert(container.entry()))
+            else {
                 continue;
             };
-            let (sites, is_in_doubt) = host.copies(&wanted);
+            let (sites, is_in_doubt) = container.copies(&wanted);
             resolved.sites.extend(sites);
-            doubts.extend(is_in_doubt.then(|| host.entry()));
+            doubts.extend(is_in_doubt.then(|| container.entry()));
         }
         let (name, places) = (printable(name), text::count((resolved.sites.len() - known) as u64, "place"));
         if resolved.sites.len() > known && want.functions {
@@ -179,8 +174,8 @@ impl Program {
                 .push(format!("`{name}` is inlined at {places}, where a call has an `enter` but no `return`"));
         }
         resolved.notes.extend((!copied.is_empty()).then(|| OPTIMISED.into()));
-        resolved.notes.extend(self.listed(&doubts).map(|hosts| {
-            format!("in {hosts}, the compiler has unrolled a loop or moved inlined code, so the count of `{name}` may not be the source's")
+        resolved.notes.extend(self.listed(&doubts).map(|containers| {
+            format!("in {containers}, the compiler has unrolled a loop or moved inlined code, so the count of `{name}` may not be the source's")
         }));
     }
 
@@ -255,7 +250,8 @@ impl Program {
                 ifunc.addr
             );
         };
-        let chosen_in = self.files.iter().find_map(|file| file.ifunc_slot(ifunc.addr)).filter(|_| choices.len() > 1);
+        let chosen_in =
+            self.files.iter().find_map(|file| file.elf.ifunc_slot(ifunc.addr)).filter(|_| choices.len() > 1);
         resolved.sites.extend(choices.keys().map(|addr| Site {
             name: Some(name.clone()),
             chosen_in,

@@ -3,13 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use super::host::Host;
+use super::finder::SiteFinder;
 use super::paths::Index;
 use super::{Meaning, OPTIMISED, Resolved, Scope};
 use crate::addr::VirtAddr;
 use crate::error::{Error, Result, bail};
 use crate::symbols::Program;
-use crate::symbols::activation::Described;
+use crate::symbols::activation::DwarfFunction;
 use crate::symbols::dwarf::{Coordinates, Instance, Row, tidy};
 use crate::text;
 
@@ -28,33 +28,34 @@ impl Line<'_> {
 impl Program {
     pub(super) fn line_sites(&self, path: &str, number: u64) -> Result<Resolved> {
         let line = Line { file: &tidy(Path::new(path)), number };
-        let mut hosts = BTreeMap::new();
+        let mut containers = BTreeMap::new();
         self.for_each_statement(line.file, |at, addr, rows, shift| {
             if line.has(at) {
                 let entry = self.described(addr).map(|function| function.entry());
-                hosts.insert(entry.or(self.containing(addr).map(|symbol| symbol.addr)).unwrap_or(addr), (rows, shift));
+                containers
+                    .insert(entry.or(self.containing(addr).map(|symbol| symbol.addr)).unwrap_or(addr), (rows, shift));
             }
         });
-        if hosts.is_empty() {
+        if containers.is_empty() {
             return Err(self.explain_absence(path, &line));
         }
         let (mut resolved, mut doubts, mut is_optimised) = (Resolved::default(), Vec::new(), false);
-        for (entry, (rows, shift)) in hosts {
+        for (entry, (rows, shift)) in containers {
             let described = self.described(entry);
-            let host = match &described {
+            let finder = match &described {
                 Some(function) => {
-                    Host::new(self, entry, function.rows(), shift).map(|host| function.add_line(host, &line))
+                    SiteFinder::new(self, entry, function.rows(), shift).map(|finder| function.add_line(finder, &line))
                 }
-                None => Host::new(self, entry, rows.iter(), shift).map(|mut host| {
-                    host.add_region(&instructions_of(&host, &line), None, Meaning::Line, false);
-                    host
+                None => SiteFinder::new(self, entry, rows.iter(), shift).map(|mut finder| {
+                    finder.add_region(&instructions_of(&finder, &line), None, Meaning::Line, false);
+                    finder
                 }),
             };
-            match host {
-                Some(host) => {
+            match finder {
+                Some(finder) => {
                     is_optimised |= described.is_some_and(|function| function.is_optimised());
-                    doubts.extend(host.is_in_doubt.then_some(entry));
-                    resolved.sites.extend(host.sites);
+                    doubts.extend(finder.is_in_doubt.then_some(entry));
+                    resolved.sites.extend(finder.sites);
                 }
                 // Its code is not known.
                 None => resolved.sites.extend(
@@ -68,8 +69,8 @@ impl Program {
             bail!("the code of line {number} of {path} can never run; choose another line");
         }
         resolved.notes.extend(is_optimised.then(|| OPTIMISED.into()));
-        resolved.notes.extend(self.listed(&doubts).map(|hosts| {
-            format!("in {hosts}, the compiler has unrolled a loop or moved code, so the count of `{path}:{number}` may not be the source's")
+        resolved.notes.extend(self.listed(&doubts).map(|containers| {
+            format!("in {containers}, the compiler has unrolled a loop or moved code, so the count of `{path}:{number}` may not be the source's")
         }));
         Ok(resolved)
     }
@@ -77,7 +78,7 @@ impl Program {
     /// Visits the statements and inlined calls of the units that have code from `file`, each with its address, the rows
     /// around it, and how far those lie below the code.
     fn for_each_statement<'p>(&'p self, file: &Path, mut visit: impl FnMut(&Coordinates, VirtAddr, &'p [Row], u64)) {
-        for (elf, dwarf) in self.files.iter().filter_map(|elf| Some((elf, elf.dwarf()?))) {
+        for (elf, dwarf) in self.files.iter().filter_map(|file| Some((&file.elf, file.dwarf()?))) {
             let shifted = |addr| VirtAddr(addr) + elf.shift;
             // The rows of a function that the linker dropped remain.
             for rows in dwarf.sequences_from(file).filter(|rows| elf.unshifted(shifted(rows[0].point.addr)).is_some()) {
@@ -107,7 +108,7 @@ impl Program {
                 "line {number} of {path} has no code; the nearest that has some is `{path}:{nearest}`"
             ));
         }
-        let paths = Vec::from_iter(self.files.iter().filter_map(|file| file.dwarf()).flat_map(|dwarf| dwarf.paths()));
+        let paths = Vec::from_iter(self.dwarfs().flat_map(|(_, dwarf)| dwarf.paths()));
         let names =
             paths.iter().filter_map(|path| Some(text::printable(&path.file_name()?.to_string_lossy()).into_owned()));
         Error::new(match self.missing_debug_info() {
@@ -118,33 +119,33 @@ impl Program {
     }
 }
 
-fn instructions_of(host: &Host, line: &Line) -> Vec<Index> {
-    (0..host.paths.instructions.len()).filter(|index| host.source(*index).is_some_and(|at| line.has(at))).collect()
+fn instructions_of(finder: &SiteFinder, line: &Line) -> Vec<Index> {
+    (0..finder.paths.instructions.len()).filter(|index| finder.source(*index).is_some_and(|at| line.has(at))).collect()
 }
 
-impl Described<'_> {
-    fn add_line<'p>(&self, mut host: Host<'p>, line: &Line) -> Host<'p> {
-        if self.marks_statements() && host.statements().any(|(_, row)| line.has(&row.at)) {
-            self.add_statements(&mut host, line);
-            return host;
+impl DwarfFunction<'_> {
+    fn add_line<'p>(&self, mut finder: SiteFinder<'p>, line: &Line) -> SiteFinder<'p> {
+        if self.marks_statements() && finder.statements().any(|(_, row)| line.has(&row.at)) {
+            self.add_statements(&mut finder, line);
+            return finder;
         }
         let (instances, is_optimised) = (&self.body.instances, self.is_optimised());
         let mut regions = BTreeMap::<usize, Vec<Index>>::new();
-        for index in instructions_of(&host, line) {
+        for index in instructions_of(&finder, line) {
             regions
-                .entry(self.body.innermost(self.unshifted(host.paths.addr(index))).unwrap_or(0))
+                .entry(self.body.innermost(self.unshifted(finder.paths.addr(index))).unwrap_or(0))
                 .or_default()
                 .push(index);
         }
         for copy in instances.iter().filter(|copy| copy.called_at.as_ref().is_some_and(|at| line.has(at))) {
-            regions.entry(copy.parent.unwrap_or(0)).or_default().extend(self.region(&host, copy));
+            regions.entry(copy.parent.unwrap_or(0)).or_default().extend(self.region(&finder, copy));
         }
         for (instance, mut region) in regions {
             region.sort_unstable();
             region.dedup();
-            host.add_region(&region, Some(instances[instance].die), Meaning::Line, is_optimised);
+            finder.add_region(&region, Some(instances[instance].die), Meaning::Line, is_optimised);
         }
-        host
+        finder
     }
 
     /// Of this function and those inlined into it, where the one is declared whose source has `at`.
@@ -154,9 +155,9 @@ impl Described<'_> {
     }
 
     /// Adds a site wherever the line's first statement is reached from another.
-    fn add_statements(&self, host: &mut Host, line: &Line) {
+    fn add_statements(&self, finder: &mut SiteFinder, line: &Line) {
         let Some(first) =
-            host.statements().map(|(_, row)| &row.at).filter(|at| line.has(at)).min_by_key(|at| at.column)
+            finder.statements().map(|(_, row)| &row.at).filter(|at| line.has(at)).min_by_key(|at| at.column)
         else {
             return;
         };
@@ -164,7 +165,7 @@ impl Described<'_> {
         let is_own = |row: &Row| row.at.file == first.file && self.written_in(&row.at) == function;
         let copies =
             Vec::from_iter(self.body.instances.iter().filter(|instance| instance.declared_at.as_ref() == function));
-        for (index, row) in Vec::from_iter(host.statements().filter(|(_, row)| row.at == *first)) {
+        for (index, row) in Vec::from_iter(finder.statements().filter(|(_, row)| row.at == *first)) {
             let holds = |copy: &&&Instance| copy.contains(row.point.addr);
             let copy = copies.iter().rfind(holds).or(copies.first().filter(|_| copies.len() == 1));
             let scope = Scope {
@@ -172,13 +173,13 @@ impl Described<'_> {
                 view: copy.map(|_| row.point.view),
             };
             // The statements of a macro are all where it is used.
-            let previous = host.statements_at(index).rfind(|other| other.point < row.point && is_own(other));
-            let is_new = |host: &Host, from| {
+            let previous = finder.statements_at(index).rfind(|other| other.point < row.point && is_own(other));
+            let is_new = |finder: &SiteFinder, from| {
                 previous.is_some()
-                    || host.last_statements(from, is_own).iter().any(|last| last.is_none_or(|last| last.at != *first))
+                    || finder.last_statements(from, is_own).iter().any(|last| last.is_none_or(|last| last.at != *first))
             };
             if previous.is_none_or(|previous| previous.at != *first) {
-                host.add(index, is_new, Meaning::Line(Some(scope)));
+                finder.add(index, is_new, Meaning::Line(Some(scope)));
             }
         }
     }

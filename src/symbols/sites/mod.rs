@@ -1,8 +1,8 @@
 //! From the text of `at` to addresses.
 
 mod copies;
+mod finder;
 mod functions;
-mod host;
 mod lines;
 mod paths;
 

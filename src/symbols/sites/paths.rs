@@ -5,6 +5,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::addr::VirtAddr;
 use crate::symbols::Program;
+use crate::x86;
 
 /// Names an instruction by its place in the order of addresses.
 pub(super) type Index = usize;
@@ -44,13 +45,7 @@ impl Paths {
         // Landing pads and the targets of a computed `goto` are on no known path.
         let mut is_led_to = false;
         for found in program.instructions(entry)?.take_while(|found| !found.is_invalid()) {
-            let runs_on = !matches!(
-                found.flow_control(),
-                FlowControl::Return
-                    | FlowControl::UnconditionalBranch
-                    | FlowControl::IndirectBranch
-                    | FlowControl::Exception
-            );
+            let runs_on = !x86::never_falls_through(&found);
             let is_new = !successors.contains_key(&found.ip())
                 && (is_led_to || !matches!(found.mnemonic(), Mnemonic::Nop | Mnemonic::Int3));
             if is_new && program.sized_function(entry).is_some() {
@@ -132,7 +127,7 @@ impl Paths {
         loops.filter(|(.., body)| instructions.iter().any(|index| body.contains(index))).collect()
     }
 
-    /// For each instruction, whether one of `marks` has run by the time that it has. It looks as far as `last`.
+    /// For each instruction, whether one of `marks` has run by the time that it has.
     pub fn passed(&self, marks: &FxHashSet<Index>) -> impl Fn(Index) -> Passed + use<> {
         let ranks = || marks.iter().map(|mark| self.rank[*mark]);
         let mut passed = FxHashMap::default();

@@ -5,9 +5,9 @@ use iced_x86::{FlowControl, Instruction, Mnemonic, OpKind, Register};
 use rustc_hash::FxHashSet;
 
 use super::prologue::{growth, is_on};
-use super::{Base, Offsets};
 use crate::addr::VirtAddr;
 use crate::symbols::Program;
+use crate::symbols::stack::{Base, Offsets};
 use crate::x86::{self, Bitness};
 
 const MAX_INSTRUCTIONS: usize = 256;

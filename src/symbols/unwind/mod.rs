@@ -8,48 +8,10 @@ use iced_x86::Register;
 use super::Program;
 use super::activation::numbered;
 use super::dwarf::{Cfa, FrameRules, Saved};
+use super::linux::Orc;
+use super::stack::{Base, End, Offsets, Rule, Stack, StackFrame};
 use crate::addr::VirtAddr;
 use crate::x86::{self, Bitness, Cpu, Memory, paging};
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Base {
-    Stack,
-    Frame,
-}
-
-/// How to get from a function's registers to its caller's.
-#[derive(Debug, Clone, Copy)]
-pub(super) enum Rule {
-    Call(Offsets),
-    /// It returns by `iret`. In place of a return address it has the frame that the CPU pushed.
-    Interrupt(Offsets),
-    /// It has no caller.
-    Outermost,
-}
-
-#[derive(Debug, Clone, Copy)]
-pub(super) struct Offsets {
-    pub base: Base,
-    /// From the base register to the caller's stack pointer, from which the other offsets count.
-    pub frame: i64,
-    pub return_address: i64,
-    /// `None` if the frame pointer still is the caller's.
-    pub saved_bp: Option<i64>,
-}
-
-pub(crate) struct Stack {
-    /// The innermost first.
-    pub frames: Vec<StackFrame>,
-    /// It has more frames, which could not be found.
-    pub is_cut: bool,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) struct StackFrame {
-    pub addr: VirtAddr,
-    /// Otherwise the function stands at `addr` itself: it is the innermost, or was interrupted there.
-    pub is_return_address: bool,
-}
 
 /// A function's place on the stack.
 #[derive(Clone, Copy)]
@@ -57,12 +19,6 @@ struct Level {
     frame: StackFrame,
     sp: u64,
     bp: u64,
-}
-
-/// Why a walk has ended.
-pub(super) enum End {
-    Outermost,
-    Cut,
 }
 
 struct Walker<'a, M> {
@@ -81,7 +37,12 @@ impl Program {
 
     /// The same for a stack that may pass through a kernel's `modules`.
     pub fn unwind_through(&self, modules: &[&Self], cpu: &Cpu, memory: &impl Memory, frames: usize) -> Stack {
-        self.unwind_by_orc(modules, cpu, memory, frames).unwrap_or_else(|| self.unwind_moved(0, cpu, memory, frames))
+        if self.linux.as_ref().is_none_or(|linux| linux.orc.is_empty()) {
+            return self.unwind_moved(0, cpu, memory, frames);
+        }
+        let programs = || [self, self.kernel()].into_iter().chain(modules.iter().copied());
+        let table = |addr| Some(&programs().find(|program| program.is_text(addr))?.linux.as_ref()?.orc);
+        Orc::unwind(table, cpu, memory, frames)
     }
 
     /// The same by call-frame rules, for code that runs `slide` bytes from where it was linked.
@@ -93,12 +54,12 @@ impl Program {
     }
 
     fn rule(&self, frame: StackFrame, bitness: Bitness) -> Rule {
-        self.rules.get((frame.addr, frame.is_return_address, bitness as u8), || {
+        self.cache.rules.get((frame, bitness), || {
             // A call may be the last instruction of its function.
             let (pc, inside) = (self.linked(frame.addr), self.linked(frame.addr.back(frame.is_return_address.into())));
             let mut files = self.files.iter().filter(|_| bitness == self.bitness);
-            let stated = files
-                .find_map(|file| Rule::stated(&file.call_frames(bitness).rules(file.unshifted(inside)?)?, bitness));
+            let stated =
+                files.find_map(|file| Rule::stated(&file.frame_rules(file.elf.unshifted(inside)?, bitness)?, bitness));
             let goes_on = self.sized_function(inside).is_none_or(|function| function.range().contains(&pc));
             let is_handler = || self.interrupt_return(pc, bitness).filter(|_| goes_on).map(Rule::Interrupt);
             match stated {
@@ -107,28 +68,6 @@ impl Program {
                 None => is_handler().unwrap_or_else(|| Rule::Call(self.offsets_from_code(pc, inside, bitness))),
             }
         })
-    }
-}
-
-impl Stack {
-    /// Follows `caller` from the `innermost` level, for at most so many `frames`.
-    pub(super) fn walk<L>(
-        innermost: L,
-        frame: impl Fn(&L) -> StackFrame,
-        caller: impl Fn(&L) -> Result<L, End>,
-        frames: usize,
-    ) -> Self {
-        let (mut stack, mut level) = (Self { frames: Vec::new(), is_cut: false }, Ok(innermost));
-        while stack.frames.len() < frames {
-            match level {
-                Ok(found) => {
-                    stack.frames.push(frame(&found));
-                    level = if stack.frames.len() < frames { caller(&found) } else { Err(End::Outermost) };
-                }
-                Err(end) => return Self { is_cut: matches!(end, End::Cut), ..stack },
-            }
-        }
-        stack
     }
 }
 

@@ -2,8 +2,8 @@
 
 use iced_x86::{FlowControl, Instruction, Mnemonic, OpKind, Register};
 
-use super::{Base, Offsets};
 use crate::addr::VirtAddr;
+use crate::symbols::stack::{Base, Offsets};
 use crate::symbols::{Program, Symbol, SymbolKind};
 use crate::x86::{self, Bitness};
 

@@ -59,7 +59,7 @@ fn compare(program: &Program, entries: &[Value], base: &[Value]) -> (usize, usiz
 fn types_agree_with_bpftool() {
     for kernel in kernels() {
         let shop = Workshop::new();
-        shop.write("kernel.btf", kernel.files[0].plain_section(".BTF").1);
+        shop.write("kernel.btf", kernel.files[0].elf.plain_section(".BTF").1);
         let list =
             |command| serde_json::from_str::<HashMap<String, Vec<Value>>>(&shop.run(command)).unwrap().remove("types");
         let base = list("bpftool -j btf dump file kernel.btf").unwrap();
@@ -85,7 +85,7 @@ fn graphs_find_the_listed_returns() {
             let returns = graph.blocks.values().filter(|block| block.departure == Some(Departure::Return));
             found.extend(returns.map(|block| VirtAddr(block.last().ip())));
         }
-        let table = kernel.files[0].plain_section(".return_sites");
+        let table = kernel.files[0].elf.plain_section(".return_sites");
         let listed: Vec<_> = (0..).map_while(|index| relative(table, index * 4)).collect();
         let is_in_function =
             |site: &&VirtAddr| kernel.containing(**site).is_some_and(|it| it.kind == SymbolKind::Function);

@@ -1,19 +1,20 @@
-//! Debug information in other files: split DWARF's `.dwo` and `.dwp`, and the supplement that `dwz` makes.
+//! Finding the units: in the main file, in split DWARF's `.dwo` and `.dwp`, and in the supplement that `dwz` makes.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use gimli::{DwarfPackage, DwoId, Section as _};
+use gimli::{DwarfPackage, DwoId, Reader as _, Section as _, UnitType};
 use rustc_hash::FxHashSet;
 
 use super::die::string;
-use super::{Dwarf, Reader, Sections, sections};
+use super::units::Sections;
+use super::{Dwarf, Offset, Reader, Unit};
 use crate::symbols::elf::ElfFile;
 
 /// The sections of the file that `.gnu_debugaltlink` names.
-pub(super) fn supplement(file: &ElfFile, missing: &mut Vec<String>) -> Option<Arc<Sections>> {
+fn supplement(file: &ElfFile, missing: &mut Vec<String>) -> Option<Arc<Sections>> {
     let link = file.plain_section(".gnu_debugaltlink").1;
     let (name, build_id) = link.split_at(link.iter().position(|byte| *byte == 0)?);
     let path = file.path.with_file_name("").join(OsStr::from_bytes(name));
@@ -40,8 +41,57 @@ fn holding(id: DwoId, load: impl Fn() -> Option<Sections>) -> Option<[Sections; 
 }
 
 impl Dwarf {
+    pub fn parse(file: &ElfFile) -> Option<Self> {
+        let (mut main, mut missing) = (sections(file, |id| Some(id.name())), Vec::new());
+        main.sup = supplement(file, &mut missing);
+        let (units, end, supplement, split, type_units, inlining, index, bodies) = Default::default();
+        let mut dwarf =
+            Self { main: main.into(), units, end, supplement, split, type_units, missing, inlining, index, bodies };
+        dwarf.add_units(dwarf.main.clone(), None);
+        if dwarf.units.is_empty() {
+            return None;
+        }
+        dwarf.add_split_units(&file.path);
+        if let Some(supplement) = dwarf.main.sup.clone() {
+            dwarf.supplement = Some(dwarf.end);
+            dwarf.add_units(supplement, None);
+        }
+        Some(dwarf)
+    }
+
+    fn add_units(&mut self, sections: Arc<Sections>, skeleton: Option<usize>) {
+        let (mut units, mut type_units) = (sections.units(), sections.type_units());
+        let groups = [
+            (Vec::from_iter(std::iter::from_fn(|| units.next().ok()?)), sections.debug_info.reader().len()),
+            (Vec::from_iter(std::iter::from_fn(|| type_units.next().ok()?)), sections.debug_types.reader().len()),
+        ];
+        let mut lists = Vec::new();
+        sections.locations.borrow(|section| lists.push(section.clone()));
+        let Ok(location_lists) = <[_; 2]>::try_from(lists) else { return };
+        for (headers, size) in groups {
+            for mut parsed in headers.into_iter().filter_map(|header| sections.unit(header).ok()) {
+                skeleton.inspect(|skeleton| parsed.copy_relocated_attributes(&self.units[*skeleton].parsed));
+                let unit = Unit {
+                    sections: sections.clone(),
+                    parsed,
+                    base: self.end,
+                    skeleton,
+                    location_lists: location_lists.clone(),
+                    lines: OnceLock::new(),
+                };
+                if let UnitType::Type { type_signature, type_offset }
+                | UnitType::SplitType { type_signature, type_offset } = unit.parsed.header.type_()
+                {
+                    self.type_units.entry(type_signature).or_insert(Offset(unit.start().saturating_add(type_offset.0)));
+                }
+                self.units.push(unit);
+            }
+            self.end += size;
+        }
+    }
+
     /// Adds the units that the skeletons in the main file, at `image`, stand for.
-    pub(super) fn add_split_units(&mut self, image: &Path) {
+    fn add_split_units(&mut self, image: &Path) {
         let ids = Vec::from_iter(
             self.units.iter().enumerate().filter_map(|(index, unit)| Some((index, unit.parsed.dwo_id?))),
         );
@@ -86,4 +136,10 @@ impl Dwarf {
         let folder = image.with_file_name("");
         vec![built_in.unwrap_or_default().join(&name), folder.join(&name), folder.join(crate::text::file_name(&name))]
     }
+}
+
+/// The debug sections of `file`, each under its `name`.
+fn sections(file: &ElfFile, name: impl Fn(gimli::SectionId) -> Option<&'static str>) -> Sections {
+    let Ok(sections) = Sections::load(|id| Ok::<_, std::convert::Infallible>(file.section(name(id).unwrap_or("-")).1));
+    sections
 }

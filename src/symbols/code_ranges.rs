@@ -2,11 +2,11 @@
 
 use std::ops::Range;
 
-use super::absorb;
+use super::code::absorb;
+use super::{Program, Want};
 use crate::addr::VirtAddr;
 use crate::config::Text;
 use crate::error::{Result, bail};
-use crate::symbols::{Program, Want};
 use crate::units;
 use crate::x86::Bitness;
 

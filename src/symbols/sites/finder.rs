@@ -11,8 +11,8 @@ use crate::addr::VirtAddr;
 use crate::symbols::Program;
 use crate::symbols::dwarf::{Coordinates, Offset, Row};
 
-/// A function whose code is searched.
-pub(super) struct Host<'p> {
+/// Searches one function's code for sites.
+pub(super) struct SiteFinder<'p> {
     pub paths: Paths,
     /// The rows of the line table, by the instruction that they precede.
     rows: BTreeMap<Index, Vec<&'p Row>>,
@@ -22,17 +22,18 @@ pub(super) struct Host<'p> {
     pub is_in_doubt: bool,
 }
 
-impl<'p> Host<'p> {
+impl<'p> SiteFinder<'p> {
     /// `rows` lie `shift` bytes below the code.
     pub fn new(program: &Program, entry: VirtAddr, rows: impl Iterator<Item = &'p Row>, shift: u64) -> Option<Self> {
-        let mut host =
+        let mut finder =
             Self { paths: Paths::new(program, entry)?, rows: BTreeMap::new(), sites: Vec::new(), is_in_doubt: false };
         for row in rows {
-            host.paths
+            finder
+                .paths
                 .index(VirtAddr(row.point.addr) + shift)
-                .inspect(|index| host.rows.entry(*index).or_default().push(row));
+                .inspect(|index| finder.rows.entry(*index).or_default().push(row));
         }
-        Some(host)
+        Some(finder)
     }
 
     pub fn statements(&self) -> impl Iterator<Item = (Index, &'p Row)> {
@@ -113,8 +114,8 @@ impl<'p> Host<'p> {
         );
         for &first in &firsts {
             let start = self.paths.start_of_run(first);
-            let is_new = |host: &Self, from: Index| match host.paths.closes_loop(from, start) {
-                true => !host.is_inner_loop(start, from, |index| inside.contains(&index)),
+            let is_new = |finder: &Self, from: Index| match finder.paths.closes_loop(from, start) {
+                true => !finder.is_inner_loop(start, from, |index| inside.contains(&index)),
                 false => passed(from) == Passed::Never,
             };
             let ways = self.paths.predecessors(start);

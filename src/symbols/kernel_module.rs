@@ -9,23 +9,20 @@ use object::{
 };
 use rustc_hash::FxHashMap;
 
-use super::btf::Btf;
-use super::edges::Edges;
-use super::orc::Orc;
-use super::{Linux, NO_TYPES, names};
+use super::elf::{ElfFile, has_flag, symbols, unpacked};
+use super::linux::Linux;
+use super::{Program, Symbol, SymbolKind};
 use crate::addr::{PhysAddr, VirtAddr};
 use crate::error::{Context, Error, Result, bail};
 use crate::image::{self, Elf, Image, KERNEL_MAP, Protocol, Segment};
-use crate::symbols::elf::{ElfFile, has_flag, symbols, unpacked};
-use crate::symbols::{Program, Symbol, SymbolKind};
 use crate::{files, text};
 
 /// The largest module, unpacked, and the most memory that its sections may take.
 const MAX_MODULE: u64 = 1 << 30;
-/// Where a module is imagined until the kernel has placed it.
-const IMAGINED: VirtAddr = VirtAddr(0xffff_ffff_a000_0000);
+/// Where a module is taken to be until the kernel has placed it.
+const PLACEHOLDER_BASE: VirtAddr = VirtAddr(0xffff_ffff_a000_0000);
 /// Stands for any symbol whose address is not known. No code is there, and 32 bits reach it.
-const NOWHERE: VirtAddr = VirtAddr(0xffff_ffff_ffff_0000);
+const UNRESOLVED: VirtAddr = VirtAddr(0xffff_ffff_ffff_0000);
 /// The end of the room for sections whose address is not known.
 const SPARE_END: VirtAddr = VirtAddr(0xffff_ffff_ff00_0000);
 const SECTION_ALIGNMENT: u64 = 64;
@@ -83,7 +80,7 @@ impl KernelModule {
 
     /// The module at made-up addresses, to check probes against before it is loaded.
     pub fn imagine(&self, kernel: &Arc<Program>) -> Result<Program> {
-        self.link(kernel, |_, offset| Some(IMAGINED + offset)).context(self.path.display())
+        self.link(kernel, |_, offset| Some(PLACEHOLDER_BASE + offset)).context(self.path.display())
     }
 
     /// The same without its kernel: what it imports gets made-up addresses too.
@@ -129,20 +126,8 @@ impl KernelModule {
             let mut segments = sections.values().map(|loaded| &loaded.segment).filter(|segment| segment.executable);
             segments.find_map(|segment| image::bytes_at(std::slice::from_ref(segment), addr)).unwrap_or_default()
         };
-        let unloaded = |name| file.section_by_name(name).and_then(|section| section.data().ok());
-        let (types, core) = (unloaded(".BTF"), kernel.linux.as_ref());
-        let kernel_types = core.and_then(|linux| linux.btf.clone());
-        let btf = types.and_then(|types| Btf::of_module(types, unloaded(".BTF.base"), kernel_types)).map(Arc::new);
-        let layouts = core.map(|linux| linux.layouts.clone()).unwrap_or_default();
-        let linux = Linux {
-            unused: Vec::from_iter((types.is_some() && btf.is_none()).then_some(NO_TYPES)),
-            btf,
-            orc: Orc::parse(core.and_then(|linux| linux.orc.format), section),
-            edges: Edges::parse(&layouts, section, code),
-            layouts,
-            kernel: Some(kernel.clone()),
-        };
-        symbols.iter_mut().for_each(|symbol| names::refine(symbol, &linux.orc));
+        let unloaded = |name: &str| file.section_by_name(name).and_then(|section| section.data().ok());
+        let linux = Linux::of_module(kernel.linux.as_ref(), section, code, unloaded, &mut symbols);
         let mut segments: Vec<_> =
             sections.into_values().filter(|loaded| loaded.is_placed).map(|loaded| loaded.segment).collect();
         segments.sort_by_key(|segment| segment.virt);
@@ -150,7 +135,8 @@ impl KernelModule {
         let text = text.map(|segment| segment.virt..segment.virt + segment.bytes.len() as u64).collect();
         let debug_file = ElfFile::relocated(text, debug_sections(&file, &addresses)?);
         let image = Image { path: self.path.clone(), ..Image::new(Protocol::Linux, 0, segments) };
-        Ok(Program::assemble(image, symbols, Vec::new(), vec![debug_file], Some(linux)))
+        let module = Program::assemble(image, symbols, Vec::new(), vec![debug_file], Some(linux));
+        Ok(Program { kernel: Some(kernel.clone()), ..module })
     }
 }
 
@@ -199,7 +185,7 @@ fn addresses(file: &object::File, sections: &HashMap<SectionIndex, Loaded>, kern
 fn relocate(section: &object::Section, start: VirtAddr, bytes: &mut [u8], addresses: &Addresses) {
     for (offset, relocation) in section.relocations() {
         let RelocationTarget::Symbol(symbol) = relocation.target() else { continue };
-        let target = addresses.get(&symbol).copied().unwrap_or(NOWHERE) + relocation.addend() as u64;
+        let target = addresses.get(&symbol).copied().unwrap_or(UNRESOLVED) + relocation.addend() as u64;
         let value = match relocation.kind() {
             RelocationKind::Absolute => target.0,
             RelocationKind::Relative | RelocationKind::PltRelative => target - (start + offset),
