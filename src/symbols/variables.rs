@@ -25,7 +25,7 @@ type Variables = Vec<(Variable, bool)>;
 impl DwarfFunction<'_> {
     fn storage(&self, variable: &Variable, point: Point) -> Storage<Operand> {
         let (size, activation) = (self.program.describe(variable.ty).size, Activation::new(self, point));
-        match variable.die.map_or(Location::Nowhere, |die| self.dwarf.location(die)) {
+        match self.dwarf.location(variable.die) {
             Location::Constant(storage) => storage,
             Location::Fixed(computation) => match computation.storage(&activation, size) {
                 Storage::Memory(_) if (self.entry()..self.prologue_end()).contains(&self.shifted(point.addr)) => {
@@ -82,7 +82,7 @@ impl Program {
 
     fn is_past_entry(&self, site: &Site, scope: Scope) -> bool {
         let is_changed = |function: &DwarfFunction, parameter: &Variable| {
-            let location = parameter.die.map_or(Location::Nowhere, |die| function.dwarf.location(die));
+            let location = function.dwarf.location(parameter.die);
             let [first, there] = [Some(0), scope.view]
                 .map(|view| location.listed_at(Point { addr: function.unshifted(site.addr), view: view? }));
             first.map(std::ptr::from_ref) != there.map(std::ptr::from_ref)
@@ -123,7 +123,7 @@ impl Program {
             return Some(Local::Static(function.shifted(addr)));
         }
         // A statement may lie just outside the instructions of its block, and a list says where it holds.
-        let is_listed = || variable.die.is_some_and(|die| matches!(function.dwarf.location(die), Location::Listed(_)));
+        let is_listed = || matches!(function.dwarf.location(variable.die), Location::Listed(_));
         let point = point.filter(|_| is_in_scope || is_listed());
         let storage = point.map_or(Storage::UNAVAILABLE, |point| function.storage(&variable, point));
         Some(Local::Automatic { ty: variable.ty, storage, is_in_scope })

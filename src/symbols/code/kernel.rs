@@ -56,7 +56,7 @@ impl Program {
         })
     }
 
-    /// Where to stop on the way to `addr`: past the prologue, if `addr` starts a function and no branch leads there.
+    /// Where to stop on the way to `addr`: past the prologue, if `addr` starts a function and no loop leads back there.
     pub fn stop_for(&self, addr: VirtAddr) -> VirtAddr {
         let (function, end) = (self.containing(addr), self.past_prologue(addr));
         if end == addr || !function.is_some_and(|symbol| symbol.addr == addr && end - addr < symbol.size) {

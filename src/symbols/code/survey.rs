@@ -37,7 +37,8 @@ fn sets_bit_8(instruction: &Instruction) -> bool {
     }
 }
 
-fn mentions(instruction: &Instruction) -> impl Iterator<Item = VirtAddr> {
+/// The numbers in the operands of `instruction` that may be addresses.
+pub(in crate::symbols) fn mentions(instruction: Instruction) -> impl Iterator<Item = VirtAddr> {
     let operand = move |index| match instruction.op_kind(index) {
         OpKind::Memory => Some(instruction.memory_displacement64()),
         OpKind::NearBranch64 => Some(instruction.near_branch_target()),
@@ -55,7 +56,7 @@ impl Program {
             for stretch in self.stretches() {
                 let (mut loads_flags, mut has_trap_flag) = (false, false);
                 for instruction in self.listing(&stretch, self.bitness) {
-                    mentions(&instruction).for_each(&mut mention);
+                    mentions(instruction).for_each(&mut mention);
                     switches_stacks |= switches_stack(&instruction);
                     loads_flags |= matches!(instruction.mnemonic(), Mnemonic::Popf | Mnemonic::Popfq | Mnemonic::Iretq);
                     has_trap_flag |= sets_bit_8(&instruction);

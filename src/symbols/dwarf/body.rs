@@ -24,11 +24,6 @@ impl Instance {
     pub fn contains(&self, addr: u64) -> bool {
         self.ranges.iter().any(|range| range.contains(&addr))
     }
-
-    /// GCC may split a function's tail off and inline it again. It then seems to be called where it is declared.
-    pub fn is_split_part(&self) -> bool {
-        self.called_at.is_some() && self.called_at == self.declared_at
-    }
 }
 
 impl Body {
@@ -60,6 +55,14 @@ impl Body {
     /// The innermost instance that has `addr`.
     pub fn innermost(&self, addr: u64) -> Option<usize> {
         self.instances.iter().rposition(|instance| instance.contains(addr))
+    }
+
+    /// Whether `copy` is a function's tail that GCC has split off and inlined again, and so goes on with the call that
+    /// the function began. Such a copy seems to be called where it is declared.
+    pub fn is_split_part(&self, copy: &Instance) -> bool {
+        copy.called_at.is_some()
+            && copy.called_at == copy.declared_at
+            && copy.parent.is_some_and(|parent| self.instances[parent].original == copy.original)
     }
 
     /// An instance, and those that it is inlined into.

@@ -25,9 +25,9 @@ impl<'d> Location<'d> {
 }
 
 impl Dwarf {
-    pub fn location(&self, variable: Offset) -> Location<'_> {
-        let stated = |die: Die<'_>| die.entry.has_attr(dw::DW_AT_location) || die.entry.has_attr(dw::DW_AT_const_value);
-        let Some(die) = self.die(variable).and_then(|die| die.origins().find(|die| stated(die.clone()))) else {
+    pub fn location(&self, variable: Option<Offset>) -> Location<'_> {
+        let stated = |die: &Die| die.entry.has_attr(dw::DW_AT_location) || die.entry.has_attr(dw::DW_AT_const_value);
+        let Some(die) = variable.and_then(|die| self.die(die)?.origins().find(stated)) else {
             return Location::Nowhere;
         };
         match (die.entry.attr_value(dw::DW_AT_const_value), die.number(dw::DW_AT_const_value)) {

@@ -67,7 +67,7 @@ impl Analysis<'_> {
         let (size, entry) =
             (program.describe(parameter.ty).size, Point { addr: function.unshifted(function.entry()), view: 0 });
         let stated = |storage| Evidence { storage, is_located: true, ..Evidence::NONE };
-        let location = parameter.die.map_or(Location::Nowhere, |die| function.dwarf.location(die));
+        let location = function.dwarf.location(parameter.die);
         let (computation, from) = match &location {
             Location::Nowhere => return Evidence::NONE,
             Location::Constant(storage) => return stated(storage.clone()),

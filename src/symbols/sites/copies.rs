@@ -25,12 +25,9 @@ impl DwarfFunction<'_> {
         };
         let is_marked = self.marks_statements();
         let markers = if is_marked { self.markers(&finder) } else { FxHashMap::default() };
-        let instances = &self.body.instances;
-        // A part that GCC has split off and inlined again goes on with the call that its function began.
-        let goes_on = |copy: &Instance| {
-            copy.is_split_part() && copy.parent.is_some_and(|parent| instances[parent].original == copy.original)
-        };
-        for (number, copy) in instances.iter().enumerate().skip(1).filter(|(_, copy)| !goes_on(copy)) {
+        for (number, copy) in
+            self.body.instances.iter().enumerate().skip(1).filter(|(_, copy)| !self.body.is_split_part(copy))
+        {
             let Some(name) = wanted.get(&copy.original) else { continue };
             let (known, region) = (finder.sites.len(), self.region(&finder, copy));
             let stated = copy.entry.and_then(|entry| Some((finder.paths.index(self.shifted(entry.addr))?, entry.view)));

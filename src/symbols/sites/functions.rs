@@ -10,6 +10,7 @@ use wildmatch::WildMatch;
 use super::{Meaning, OPTIMISED, Resolved, Site, Want};
 use crate::addr::VirtAddr;
 use crate::error::{Result, bail};
+use crate::symbols::code::survey::mentions;
 use crate::symbols::dwarf::{Dwarf, Inlined};
 use crate::symbols::{Program, Symbol, SymbolKind, demangle};
 use crate::text::{self, printable};
@@ -187,11 +188,7 @@ impl Program {
             Some(caller) => {
                 caller.body.outwards(caller.body.innermost(caller.unshifted(addr))).next().is_some_and(|instance| {
                     let is_counted = match instance.parent {
-                        Some(parent) => {
-                            counts_copies
-                                && !(instance.is_split_part()
-                                    && caller.body.instances[parent].original == instance.original)
-                        }
+                        Some(_) => counts_copies && !caller.body.is_split_part(instance),
                         None => !self.table.at(caller.entry()).any(Symbol::is_split_part),
                     };
                     is_counted && caller.dwarf.function_name(instance.die).is_some_and(|(own, _)| own == name)
@@ -232,15 +229,9 @@ impl Program {
                 table.into_iter().flat_map(|table| self.bytes_in(&table.range()).chunks_exact(self.bitness.word()));
             words.map(crate::bytes::little_endian)
         };
-        let mentioned = self.instructions(ifunc.addr).into_iter().flatten().flat_map(|it| {
-            (0..it.op_count()).filter_map(move |index| {
-                if it.op_kind(index) == OpKind::Memory {
-                    Some(it.memory_displacement64())
-                } else {
-                    it.try_immediate(index).ok()
-                }
-            })
-        });
+        let instructions = self.instructions(ifunc.addr).into_iter().flatten();
+        let constants = instructions.filter(|it| it.op0_kind() != OpKind::NearBranch64);
+        let mentioned = constants.flat_map(mentions).map(|addr| addr.0);
         let choices = mentioned.flat_map(|addr| std::iter::once(addr).chain(in_table(addr))).filter_map(function_at);
         let choices = BTreeMap::from_iter(choices.map(|choice| (choice.addr, choice.name.clone())));
         let (name, shown) = (Arc::<str>::from(ifunc.source_name()), printable(ifunc.source_name()));
