@@ -1,43 +1,10 @@
 //! What lies within one function's code: inlined copies of others, and calls.
 
-use std::ops::Range;
 use std::sync::Arc;
 
 use gimli::{Operation, constants as dw};
-use rustc_hash::FxHashMap;
 
-use super::{Computation, Coordinates, Die, Dwarf, Offset, Point};
-
-#[derive(Default)]
-pub(in crate::symbols) struct Body {
-    /// The function itself, then the copies within it, each after the one that holds it.
-    pub instances: Vec<Instance>,
-    /// Calls by their return addresses.
-    calls: FxHashMap<u64, Offset>,
-}
-
-/// The code of a function, on its own or inlined.
-pub(in crate::symbols) struct Instance {
-    pub die: Offset,
-    /// The function as the source defines it, which all of its instances share.
-    pub original: Offset,
-    /// The instance that it is inlined into.
-    pub parent: Option<usize>,
-    pub ranges: Vec<Range<u64>>,
-    /// Where it starts, if the compiler says. GCC does, but only for one copy of code that it has duplicated.
-    pub entry: Option<Point>,
-    pub declared_at: Option<Coordinates>,
-    pub called_at: Option<Coordinates>,
-}
-
-/// What a caller passes.
-#[derive(Clone, Copy, PartialEq)]
-pub(in crate::symbols) enum Passed {
-    /// In the register that DWARF gives this number.
-    Register(u16),
-    /// For a parameter that the callee no longer takes.
-    Parameter(Offset),
-}
+use super::{Body, Computation, Die, Dwarf, Instance, Offset, Passed, Point};
 
 impl Instance {
     fn new(die: &Die, parent: Option<usize>) -> Self {
@@ -56,11 +23,6 @@ impl Instance {
 
     pub fn contains(&self, addr: u64) -> bool {
         self.ranges.iter().any(|range| range.contains(&addr))
-    }
-
-    /// GCC may split a function's tail off and inline it again. It then seems to be called where it is declared.
-    pub fn is_split_part(&self) -> bool {
-        self.called_at.is_some() && self.called_at == self.declared_at
     }
 }
 
@@ -93,6 +55,14 @@ impl Body {
     /// The innermost instance that has `addr`.
     pub fn innermost(&self, addr: u64) -> Option<usize> {
         self.instances.iter().rposition(|instance| instance.contains(addr))
+    }
+
+    /// Whether `copy` is a function's tail that GCC has split off and inlined again, and so goes on with the call that
+    /// the function began. Such a copy seems to be called where it is declared.
+    pub fn is_split_part(&self, copy: &Instance) -> bool {
+        copy.called_at.is_some()
+            && copy.called_at == copy.declared_at
+            && copy.parent.is_some_and(|parent| self.instances[parent].original == copy.original)
     }
 
     /// An instance, and those that it is inlined into.

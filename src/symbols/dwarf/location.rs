@@ -4,22 +4,8 @@ use std::ops::Range;
 
 use gimli::{AttributeValue, DwAt, Operation, RawLocListEntry as Raw, Reader as _, constants as dw};
 
-use super::{Computation, Die, Dwarf, Offset, Operand, Reader};
+use super::{Computation, Die, Dwarf, Offset, Operand, Point, Reader};
 use crate::expr::Storage;
-
-/// A point in the code. Statements that left no instruction share an address, and GCC numbers these views of it.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Point {
-    pub addr: u64,
-    pub view: u32,
-}
-
-impl Point {
-    /// After all statements at `addr`: what its instruction sees.
-    pub fn instruction(addr: u64) -> Self {
-        Self { addr, view: u32::MAX }
-    }
-}
 
 pub(in crate::symbols) enum Location<'d> {
     Nowhere,
@@ -39,9 +25,9 @@ impl<'d> Location<'d> {
 }
 
 impl Dwarf {
-    pub fn location(&self, variable: Offset) -> Location<'_> {
-        let stated = |die: Die<'_>| die.entry.has_attr(dw::DW_AT_location) || die.entry.has_attr(dw::DW_AT_const_value);
-        let Some(die) = self.die(variable).and_then(|die| die.origins().find(|die| stated(die.clone()))) else {
+    pub fn location(&self, variable: Option<Offset>) -> Location<'_> {
+        let stated = |die: &Die| die.entry.has_attr(dw::DW_AT_location) || die.entry.has_attr(dw::DW_AT_const_value);
+        let Some(die) = variable.and_then(|die| self.die(die)?.origins().find(stated)) else {
             return Location::Nowhere;
         };
         match (die.entry.attr_value(dw::DW_AT_const_value), die.number(dw::DW_AT_const_value)) {
