@@ -8,6 +8,7 @@ use tempfile::NamedTempFile;
 
 use super::Disk;
 use crate::addr::{PAGE_SIZE, PhysAddr};
+use crate::error::Context;
 use crate::symbols::tests::assert_refused;
 use crate::vm::bus::{Device, Dma, Irq, Response};
 use crate::x86::Memory;
@@ -58,7 +59,7 @@ impl Driver {
         let file = NamedTempFile::new().unwrap();
         std::fs::write(&file, contents()).unwrap();
         let (line, interrupts) = channel();
-        let irq = Irq(Box::new(move || line.send(()).map_err(crate::Error::new)));
+        let irq = Irq(Box::new(move || line.send(()).context("the test has ended")));
         let disk = Disk::open(file.path(), is_writable, irq).unwrap();
         let mut driver = Self { disk, file, ram: Ram(RefCell::new(vec![0; RAM])), sent: 0, interrupts };
         driver.start();
