@@ -4,7 +4,7 @@ use std::io::Write;
 
 use serde_json::json;
 
-use super::{FAILURE, print};
+use super::print::{self, FAILURE};
 use crate::config::Ring;
 use crate::error::Result;
 use crate::probe::flow::{self, Source};

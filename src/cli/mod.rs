@@ -2,7 +2,7 @@
 
 use std::process::ExitCode;
 
-use clap::{ArgAction, Parser, Subcommand};
+use clap::{ArgAction, CommandFactory, Parser, Subcommand};
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::EnvFilter;
 
@@ -43,9 +43,6 @@ mod symbols;
 mod terminal;
 #[cfg(all(test, feature = "kvm"))]
 mod tests;
-
-/// The exit status when guestflow itself fails.
-const FAILURE: u8 = 125;
 
 const EXAMPLES: &str = "Examples:
   guestflow demo
@@ -141,8 +138,8 @@ impl Command {
             Self::Flow(args) => args.run(),
             Self::Import(args) => args.run(),
             Self::Schema => reference::schema(),
-            Self::Completions { shell } => reference::completions(shell),
-            Self::Man => reference::man(),
+            Self::Completions { shell } => reference::completions(Cli::command(), shell),
+            Self::Man => reference::man(Cli::command()),
         }
     }
 }
@@ -157,7 +154,7 @@ pub fn main() -> ExitCode {
                 Some(mistake) => print::say(mistake.trim_end()),
                 None => _ = usage.print(),
             }
-            return FAILURE.into();
+            return print::FAILURE.into();
         }
         Err(help) => {
             let printed = help.print().map_err(|cause| files::failed_write(files::STDOUT, &cause));
@@ -178,7 +175,7 @@ fn exit_code(outcome: Result<u8>) -> ExitCode {
         Err(error) if error.is_broken_pipe() => ExitCode::SUCCESS,
         Err(error) => {
             print::say(&error.to_string());
-            FAILURE.into()
+            print::FAILURE.into()
         }
     }
 }

@@ -11,6 +11,8 @@ use crate::report::render::table;
 use crate::report::{Filter, info};
 use crate::text;
 
+/// The exit status when guestflow itself fails.
+pub(super) const FAILURE: u8 = 125;
 /// How many probes the summary of a run lists.
 const SUMMARY_PROBES: usize = 30;
 

@@ -2,11 +2,10 @@
 
 use std::io::Write;
 
-use clap::CommandFactory;
 use clap_complete::{Generator, Shell};
 use clap_mangen::Man;
 
-use super::{Cli, print};
+use super::print;
 use crate::error::Result;
 
 const SCHEMA: &str = include_str!("../../docs/probes.schema.json");
@@ -26,16 +25,16 @@ Leaves colours out of the help, and out of what the guest prints to a terminal.
 The width of tables, where output does not go to a terminal.
 ";
 
-fn command() -> clap::Command {
-    let mut command = Cli::command().bin_name("guestflow").disable_help_subcommand(true);
+fn built(root: clap::Command) -> clap::Command {
+    let mut command = root.bin_name("guestflow").disable_help_subcommand(true);
     command.build();
     command
 }
 
-pub(super) fn completions(shell: Shell) -> Result<u8> {
+pub(super) fn completions(root: clap::Command, shell: Shell) -> Result<u8> {
     // Some generators panic if a write fails.
     let mut script = Vec::new();
-    shell.try_generate(&command(), &mut script)?;
+    shell.try_generate(&built(root), &mut script)?;
     print::to_stdout(|out| Ok(out.write_all(&script)?))
 }
 
@@ -44,9 +43,10 @@ pub(super) fn schema() -> Result<u8> {
 }
 
 /// One page, with a section for each command.
-pub(super) fn man() -> Result<u8> {
+pub(super) fn man(root: clap::Command) -> Result<u8> {
     print::to_stdout(|out| {
-        let (command, page) = (command(), Man::new(command()).manual("User Commands"));
+        let command = built(root);
+        let page = Man::new(command.clone()).manual("User Commands");
         page.render_title(out)?;
         page.render_name_section(out)?;
         page.render_synopsis_section(out)?;

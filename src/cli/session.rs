@@ -9,7 +9,7 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
 use signal_hook::iterator::Signals;
 
 use super::terminal::{self, GuestOutput, RawInput};
-use super::{FAILURE, print, stderr};
+use super::{print, stderr};
 use crate::config::Config;
 use crate::control::{Server, Socket};
 use crate::error::{Context, Result};
@@ -72,7 +72,7 @@ impl Session<'_> {
         stderr.finish().or_else(|error| if self.live { Err(error) } else { Ok(0) })?;
         self.epilogue.map_or(Ok(()), |epilogue| epilogue(&recording, &mut stdout))?;
         stdout.finish()?;
-        Ok(recording.end().map_or(FAILURE, |end| end.code))
+        Ok(recording.end().map_or(print::FAILURE, |end| end.code))
     }
 }
 

@@ -1,5 +1,6 @@
-//! The keys of the probe file.
+//! Reading a probe file into a [`Config`].
 
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -36,7 +37,19 @@ pub(super) const PROBE_KEYS: &[&str] = &[
     "count_only", "once", "inlined", "module", "flow",
 ];
 
-pub(super) fn parse(source: Arc<ProbeFile>) -> Result<Config> {
+impl Config {
+    /// Reads a probe file.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+        parse(ProbeFile::read(path.as_ref())?)
+    }
+
+    /// Parses the text of a probe file. Messages name `path`, and paths in the text are relative to it.
+    pub fn parse(text: &str, path: impl AsRef<Path>) -> Result<Self> {
+        parse(ProbeFile::new(path.as_ref(), text))
+    }
+}
+
+fn parse(source: Arc<ProbeFile>) -> Result<Config> {
     let root = DeTable::parse(&source.text).map_err(|error| syntax_error(&source, &error))?;
     let mut config =
         Config { source: Some(source.clone()), modules: vec![Module::new(DEFAULT_MODULE)], ..Config::default() };

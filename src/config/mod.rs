@@ -10,7 +10,7 @@ mod table;
 #[cfg(test)]
 mod tests;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 pub(crate) use callback::Inspect;
@@ -20,8 +20,6 @@ pub use guest::{CpuMode, Guest, Ring};
 pub use probe::{Mechanism, Module, Probe, When};
 pub(crate) use source::{ProbeFile, Text};
 pub(crate) use table::choose;
-
-use crate::error::Result;
 
 /// The name of the module that `[trace]` describes, and that probes join unless they name another.
 pub(crate) const DEFAULT_MODULE: &str = "trace";
@@ -48,16 +46,6 @@ impl Config {
     /// `guest`, with no probes yet.
     pub fn new(guest: Guest) -> Self {
         Self { guest, ..Self::default() }
-    }
-
-    /// Reads a probe file.
-    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
-        file::parse(ProbeFile::read(path.as_ref())?)
-    }
-
-    /// Parses the text of a probe file. Messages name `path`, and paths in the text are relative to it.
-    pub fn parse(text: &str, path: impl AsRef<Path>) -> Result<Self> {
-        file::parse(ProbeFile::new(path.as_ref(), text))
     }
 
     /// The files that a run reads, and so must not overwrite.

@@ -1,8 +1,10 @@
+use std::path::Path;
 use std::time::Duration;
 
 use fastrand::Rng;
 
 use super::*;
+use crate::error::Result;
 
 const FILE: &str = r#"[guest]
 image = "kernel.elf"

@@ -10,22 +10,26 @@ fn escape(text: &str) -> String {
     text.replace('\\', "\\\\").replace('"', "\\\"").replace('&', "&amp;")
 }
 
-pub(super) fn write(graph: &FlowGraph, out: &mut dyn Write) -> Result<()> {
-    writeln!(out, "digraph \"{}\" {{", escape(&graph.name))?;
-    writeln!(out, "  node [shape=box, style=filled, fontname=monospace, fontsize=10];")?;
-    for block in &graph.blocks {
-        let heading = format!("{}  {}", block.title, block.tally());
-        let lines = block
-            .lines
-            .iter()
-            .map(|line| format!("{}{}", if line.kind == LineKind::Code { "" } else { "; " }, line.text));
-        let label: String = [heading].into_iter().chain(lines).map(|line| escape(line.trim_end()) + "\\l").collect();
-        let border = if block.exits { ", peripheries=2" } else { "" };
-        writeln!(out, "  \"{}\" [label=\"{label}\", fillcolor=\"{}\"{border}];", block.start, graph.fill(block))?;
-        for successor in &block.successors {
-            let style = if block.falls_to == Some(*successor) { " [style=dashed]" } else { "" };
-            writeln!(out, "  \"{}\" -> \"{}\"{style};", block.start, graph.blocks[*successor].start)?;
+impl FlowGraph {
+    /// Writes the graph for Graphviz.
+    pub fn write_dot(&self, out: &mut dyn Write) -> Result<()> {
+        writeln!(out, "digraph \"{}\" {{", escape(&self.name))?;
+        writeln!(out, "  node [shape=box, style=filled, fontname=monospace, fontsize=10];")?;
+        for block in &self.blocks {
+            let heading = format!("{}  {}", block.title, block.tally());
+            let lines = block
+                .lines
+                .iter()
+                .map(|line| format!("{}{}", if line.kind == LineKind::Code { "" } else { "; " }, line.text));
+            let label: String =
+                [heading].into_iter().chain(lines).map(|line| escape(line.trim_end()) + "\\l").collect();
+            let border = if block.exits { ", peripheries=2" } else { "" };
+            writeln!(out, "  \"{}\" [label=\"{label}\", fillcolor=\"{}\"{border}];", block.start, self.fill(block))?;
+            for successor in &block.successors {
+                let style = if block.falls_to == Some(*successor) { " [style=dashed]" } else { "" };
+                writeln!(out, "  \"{}\" -> \"{}\"{style};", block.start, self.blocks[*successor].start)?;
+            }
         }
+        Ok(writeln!(out, "}}")?)
     }
-    Ok(writeln!(out, "}}")?)
 }

@@ -6,8 +6,6 @@ mod layout;
 mod rank;
 mod svg;
 
-use std::io::Write;
-
 use rustc_hash::FxHashMap;
 
 use super::Filter;
@@ -134,16 +132,6 @@ impl FlowGraph {
     /// Each block's address, and how often it ran if a probe watched it.
     pub fn counts(&self) -> impl Iterator<Item = (VirtAddr, Option<u64>)> {
         self.blocks.iter().map(|block| (block.start, block.count))
-    }
-
-    /// Writes the graph for Graphviz.
-    pub fn write_dot(&self, out: &mut dyn Write) -> Result<()> {
-        dot::write(self, out)
-    }
-
-    /// Lays the graph out and writes it as SVG. A very large one is refused.
-    pub fn write_svg(&self, out: &mut dyn Write) -> Result<()> {
-        svg::write(self, out)
     }
 
     /// From pale yellow to red by the logarithm of the count; white for a block that never ran.

@@ -49,16 +49,23 @@ struct Picture<'a> {
     ports: Vec<[f64; 2]>,
 }
 
-pub(super) fn write(graph: &FlowGraph, out: &mut dyn Write) -> Result<()> {
-    let widths: Vec<_> = graph.blocks.iter().map(width).collect();
-    let successors: Vec<_> = graph.blocks.iter().map(|block| &block.successors[..]).collect();
-    let Some(layout) = (widths.len() <= MAX_BLOCKS).then(|| layout::arrange(&widths, &successors)).flatten() else {
-        bail!("the {} blocks of `{}` are too many or too tangled to draw; use --format dot", widths.len(), graph.name);
-    };
-    let mut picture = Picture { graph, layout, bands: Vec::new(), ports: Vec::new() };
-    picture.spread_ports();
-    picture.stack_rows();
-    picture.write(out)
+impl FlowGraph {
+    /// Lays the graph out and writes it as SVG. A very large one is refused.
+    pub fn write_svg(&self, out: &mut dyn Write) -> Result<()> {
+        let widths: Vec<_> = self.blocks.iter().map(width).collect();
+        let successors: Vec<_> = self.blocks.iter().map(|block| &block.successors[..]).collect();
+        let Some(layout) = (widths.len() <= MAX_BLOCKS).then(|| layout::arrange(&widths, &successors)).flatten() else {
+            bail!(
+                "the {} blocks of `{}` are too many or too tangled to draw; use --format dot",
+                widths.len(),
+                self.name
+            );
+        };
+        let mut picture = Picture { graph: self, layout, bands: Vec::new(), ports: Vec::new() };
+        picture.spread_ports();
+        picture.stack_rows();
+        picture.write(out)
+    }
 }
 
 impl Picture<'_> {

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use super::Findings;
+use super::findings::Findings;
 use super::perf_records::{Attr, Events, Record, Stamp};
 use super::perf_sideband::PerfSideband;
 use crate::addr::VirtAddr;

@@ -1,6 +1,7 @@
 //! Making a recording of a trace that something else captured.
 
 mod binary;
+mod findings;
 mod lldb;
 mod perf_file;
 mod perf_records;
@@ -8,17 +9,15 @@ mod perf_sideband;
 
 use std::fs::File;
 use std::io::{self, BufReader, Read};
-use std::ops::Range;
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
-use self::binary::Binaries;
+use self::findings::{Findings, FoundStream};
 use super::perf_format;
 use super::scratch::Scratch;
 use crate::addr::VirtAddr;
 use crate::error::{Context, Result, bail};
 use crate::files;
-use crate::pt::SidebandLog;
 use crate::pt::packet::{Packet, Parser, find_psb};
 use crate::recording::branches::{Fact, Processor, StreamInfo};
 use crate::recording::{Chunker, Composer, Header, Recording};
@@ -35,29 +34,6 @@ pub struct Import {
     load_address: Option<VirtAddr>,
     sysroot: PathBuf,
     processor: Option<Processor>,
-}
-
-/// What has been read so far.
-struct Findings {
-    streams: Vec<FoundStream>,
-    scratch: Scratch,
-    log: SidebandLog,
-    binaries: Binaries,
-}
-
-struct FoundStream {
-    info: StreamInfo,
-    /// Where the scratch file has its bytes. `None` is a gap.
-    pieces: Vec<Option<Range<u64>>>,
-}
-
-impl Findings {
-    /// Adds a stream with no gaps.
-    fn add_stream(&mut self, info: StreamInfo, bytes: impl Read) -> Result<()> {
-        let pieces = vec![Some(self.scratch.add(bytes)?)];
-        self.streams.push(FoundStream { info, pieces });
-        Ok(())
-    }
 }
 
 impl Import {

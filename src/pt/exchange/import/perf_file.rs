@@ -7,9 +7,9 @@ use std::path::Path;
 
 use rustc_hash::FxHashMap;
 
+use super::findings::{Findings, FoundStream};
 use super::perf_records::{Events, Fields, Record, Stamp};
 use super::perf_sideband::PerfSideband;
-use super::{Findings, FoundStream};
 use crate::addr::VirtAddr;
 use crate::error::{Result, bail};
 use crate::pt::Sideband;
