@@ -1,8 +1,6 @@
 //! `guestflow calls`.
 
-use std::path::PathBuf;
-
-use super::filters::Filters;
+use super::filters::Input;
 use super::{open, print};
 use crate::error::Result;
 use crate::report::CallTree;
@@ -14,9 +12,6 @@ const EXAMPLES: &str = "Examples:
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(super) struct Args {
-    /// The recording
-    #[arg(value_name = "REC")]
-    recording: PathBuf,
     /// Show only this many levels
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     depth: Option<u32>,
@@ -24,13 +19,13 @@ pub(super) struct Args {
     #[arg(long, value_name = "GLOB")]
     function: Option<String>,
     #[command(flatten)]
-    filters: Filters,
+    input: Input,
 }
 
 impl Args {
     pub fn run(self) -> Result<u8> {
-        let recording = open::for_calls(&self.recording)?;
-        let tree = self.depth.into_iter().fold(CallTree::new(self.filters.into()), CallTree::depth);
+        let recording = open::for_calls(&self.input.recording)?;
+        let tree = self.depth.into_iter().fold(CallTree::new(self.input.filters.into()), CallTree::depth);
         let tree = self.function.into_iter().fold(tree, CallTree::function).within(print::width());
         print::to_stdout(|out| {
             if tree.write(&recording, out)? == 0 {

@@ -11,32 +11,28 @@ use crate::error::{Context, Result};
 use crate::files;
 use crate::recording::Recording;
 use crate::report::Filter;
+use crate::report::render::table;
 
 const GUEST: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/demo.elf"));
 const PROBES: &str = include_str!("../../images/demo/probes.toml");
 const OUTPUT: &str = "demo.gflow";
 const CONDITION: &str = "size >= 1024";
 
-#[derive(clap::Args)]
-pub(super) struct Args {}
-
-impl Args {
-    pub fn run(self) -> Result<u8> {
-        let attempt = format!("cannot make {}", files::temporary_name());
-        let folder = tempfile::tempdir().context(&attempt)?;
-        let _cleaner = Cleaner::new(folder.path());
-        let config = Config::parse(PROBES, folder.path().join("probes.toml"))?;
-        std::fs::write(&config.guest.image, GUEST).context(&attempt)?;
-        print::say("tracing a small allocator on 2 vCPUs, with this probe file:");
-        let indented = PROBES.lines().map(|line| format!("    {line}").trim_end().to_owned() + "\n");
-        let _ = writeln!(std::io::stderr(), "\n{}", String::from_iter(indented));
-        Session { epilogue: Some(show_report), ..Session::default() }.run(&config, Path::new(OUTPUT))
-    }
+pub(super) fn run() -> Result<u8> {
+    let attempt = format!("cannot make {}", files::temporary_name());
+    let folder = tempfile::tempdir().context(&attempt)?;
+    let _cleaner = Cleaner::new(folder.path());
+    let config = Config::parse(PROBES, folder.path().join("probes.toml"))?;
+    std::fs::write(&config.guest.image, GUEST).context(&attempt)?;
+    print::say("tracing a small allocator on 2 vCPUs, with this probe file:");
+    let indented = PROBES.lines().map(|line| format!("    {line}").trim_end().to_owned() + "\n");
+    let _ = writeln!(std::io::stderr(), "\n{}", String::from_iter(indented));
+    Session { epilogue: Some(show_report), ..Session::default() }.run(&config, Path::new(OUTPUT))
 }
 
 fn show_report(recording: &Recording, out: &mut dyn Write) -> Result<()> {
     writeln!(out, "\n$ guestflow report {OUTPUT} --where '{CONDITION}' --limit 6")?;
-    print::table(recording, &Filter::new().condition(CONDITION), 6, out)?;
+    table::write(recording.records(&Filter::new().condition(CONDITION))?.take(6), print::width(), out)?;
     Ok(writeln!(
         out,
         "\nThe recording is in {OUTPUT}. Try next:\n  \

@@ -4,7 +4,7 @@ use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 
 use super::choice::one_of;
-use super::filters::Filters;
+use super::filters::Input;
 use super::{open, print};
 use crate::error::{Result, bail};
 use crate::report::{Format, Weight};
@@ -24,9 +24,6 @@ const EXAMPLES: &str = "Examples:
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(super) struct Args {
-    /// The recording
-    #[arg(value_name = "REC")]
-    recording: PathBuf,
     #[arg(long, help = format!("{} [default: by the extension of OUT]", Format::choices()))]
     format: Option<Format>,
     /// The file to write, or - for standard output
@@ -39,7 +36,7 @@ pub(super) struct Args {
     #[arg(long)]
     compact: bool,
     #[command(flatten)]
-    filters: Filters,
+    input: Input,
 }
 
 impl Args {
@@ -58,13 +55,13 @@ impl Args {
             bail!("--weight is for the formats folded and flamegraph");
         }
         // What stands in for the recording is a temporary file, which cannot protect this one.
-        files::keep_input(&self.recording, &self.output)?;
+        files::keep_input(&self.input.recording, &self.output)?;
         let open = match format {
             Format::Lcov => open::for_calls,
             Format::Html | Format::Perfetto | Format::Folded | Format::Flamegraph => open::for_records,
             _ => open::whole,
         };
-        let (recording, filter) = (open(&self.recording)?, self.filters.into());
+        let (recording, filter) = (open(&self.input.recording)?, self.input.filters.into());
         let what = if is_profile {
             let profile = recording.profile(&filter, self.weight)?;
             files::write_whole(&self.output, |out| profile.write(format, out))?;

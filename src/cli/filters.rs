@@ -1,12 +1,22 @@
-//! The filter options of every command that reads records.
+//! The arguments of every command that reads records.
 
 use std::ops::RangeInclusive;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use crate::error::{Error, Result, bail};
 use crate::recording::Phase;
 use crate::report::Filter;
 use crate::units;
+
+#[derive(clap::Args)]
+pub(super) struct Input {
+    /// The recording
+    #[arg(value_name = "REC")]
+    pub recording: PathBuf,
+    #[command(flatten)]
+    pub filters: Filters,
+}
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Filters")]

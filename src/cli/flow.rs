@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use super::choice::one_of;
-use super::filters::Filters;
+use super::filters::Input;
 use super::{open, print};
 use crate::error::Result;
 use crate::report::flow::{Listing, Style};
@@ -23,9 +23,6 @@ const EXAMPLES: &str = "Examples:
 #[command(after_help = EXAMPLES)]
 #[command(group = clap::ArgGroup::new("what").args(["around", "packets", "sideband", "records"]))]
 pub(super) struct Args {
-    /// The recording
-    #[arg(value_name = "REC")]
-    recording: PathBuf,
     /// Show the path that led to this record
     #[arg(long, value_name = "SEQ")]
     around: Option<u64>,
@@ -48,12 +45,12 @@ pub(super) struct Args {
     #[arg(long, value_name = "OUT")]
     records: Option<PathBuf>,
     #[command(flatten)]
-    filters: Filters,
+    input: Input,
 }
 
 impl Args {
     pub fn run(self) -> Result<u8> {
-        let (recording, filter) = (open::whole(&self.recording)?, Filter::from(self.filters));
+        let (recording, filter) = (open::whole(&self.input.recording)?, Filter::from(self.input.filters));
         if let Some(output) = &self.records {
             recording.protect(output)?;
             let records = recording.branch_trace()?.to_records()?.export(&filter, Format::Gflow, output)?;

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::ValueEnum;
 
-use super::filters::Filters;
+use super::filters::Input;
 use super::open;
 use crate::error::{Error, Result};
 use crate::files;
@@ -16,9 +16,6 @@ const EXAMPLES: &str = "Examples:
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(super) struct Args {
-    /// The recording
-    #[arg(value_name = "REC")]
-    recording: PathBuf,
     /// The function: a name, mangled or not, a C++ signature, an address or a file:line
     #[arg(long, value_name = "F")]
     function: String,
@@ -32,7 +29,7 @@ pub(super) struct Args {
     #[arg(long)]
     all_blocks: bool,
     #[command(flatten)]
-    filters: Filters,
+    input: Input,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -50,8 +47,8 @@ impl Args {
             (None, Some(extension)) => Format::from_str(&extension, true)
                 .map_err(|_| Error::new(format!("a graph cannot be `{extension}`; give --format dot or svg")))?,
         };
-        files::keep_input(&self.recording, &self.output)?;
-        let graph = open::for_calls(&self.recording)?.flow_graph(&self.function, &self.filters.into())?;
+        files::keep_input(&self.input.recording, &self.output)?;
+        let graph = open::for_calls(&self.input.recording)?.flow_graph(&self.function, &self.input.filters.into())?;
         files::write_whole(&self.output, |out| match format {
             Format::Dot => graph.write_dot(out),
             Format::Svg if self.all_blocks => graph.write_svg(out),

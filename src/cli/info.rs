@@ -34,7 +34,7 @@ impl Args {
                 return info::json::write(&recording, out);
             }
             info::write_facts(&recording, out)?;
-            print::crash_report(&recording, out)?;
+            info::crash::write(&recording, print::width(), out)?;
             info::summary::write(&recording, usize::MAX, print::width(), out)
         })
     }

@@ -65,7 +65,7 @@ struct Cli {
 enum Command {
     /// Trace a built-in guest and show a short report
     #[cfg(feature = "kvm")]
-    Demo(demo::Args),
+    Demo,
     /// Test what this host's KVM can do
     #[cfg(feature = "kvm")]
     Doctor(doctor::Args),
@@ -118,7 +118,7 @@ impl Command {
     fn run(self) -> Result<u8> {
         match self {
             #[cfg(feature = "kvm")]
-            Self::Demo(args) => args.run(),
+            Self::Demo => demo::run(),
             #[cfg(feature = "kvm")]
             Self::Doctor(args) => args.run(),
             #[cfg(feature = "kvm")]

@@ -7,14 +7,10 @@ use super::{progress, stderr};
 use crate::error::Result;
 use crate::files::{self, Named};
 use crate::recording::Recording;
-use crate::report::render::table;
-use crate::report::{Filter, info};
 use crate::text;
 
 /// The exit status when guestflow itself fails.
 pub(super) const FAILURE: u8 = 125;
-/// How many probes the summary of a run lists.
-const SUMMARY_PROBES: usize = 30;
 
 /// Writes guestflow's own words to standard error, which may be closed.
 pub(super) fn say(message: &str) {
@@ -26,17 +22,13 @@ pub(super) fn to_stdout<T>(write: impl FnOnce(&mut dyn Write) -> Result<T>) -> R
     files::write_buffered(Named::new(progress::Stdout(io::stdout().lock()), files::STDOUT), write).map(|_| 0)
 }
 
-/// The columns of the terminal, else COLUMNS. Output that goes elsewhere is not cut to a width.
+/// The width of standard output.
 pub(super) fn width() -> Option<usize> {
     width_of(io::stdout())
 }
 
-/// The same for standard error.
-pub(super) fn error_width() -> Option<usize> {
-    width_of(io::stderr())
-}
-
-fn width_of(stream: impl AsFd) -> Option<usize> {
+/// The columns of the terminal, else COLUMNS. Output that goes elsewhere is not cut to a width.
+pub(super) fn width_of(stream: impl AsFd) -> Option<usize> {
     let terminal = terminal_size::terminal_size_of(stream).map(|(width, _)| width.0.into());
     terminal.or_else(|| std::env::var("COLUMNS").ok()?.parse().ok()).filter(|columns| *columns > 0)
 }
@@ -46,19 +38,4 @@ pub(super) fn warnings(recording: &Recording) {
     for warning in recording.warnings() {
         say(&format!("warning: {}: {warning}", recording.name));
     }
-}
-
-/// How the guest ended, the notes, and each probe's account.
-pub(super) fn summary(recording: &Recording, out: &mut dyn Write) -> Result<()> {
-    info::summary::write(recording, SUMMARY_PROBES, width(), out)
-}
-
-/// The state of a crashed guest and its last records. Nothing for a guest that did not crash.
-pub(super) fn crash_report(recording: &Recording, out: &mut dyn Write) -> Result<()> {
-    info::crash::write(recording, width(), out)
-}
-
-/// The first `limit` matching records.
-pub(super) fn table(recording: &Recording, filter: &Filter, limit: usize, out: &mut dyn Write) -> Result<()> {
-    table::write(recording.records(filter)?.take(limit), width(), out)
 }

@@ -1,9 +1,8 @@
 //! `guestflow report`.
 
 use std::io::Write;
-use std::path::PathBuf;
 
-use super::filters::Filters;
+use super::filters::Input;
 use super::{open, print};
 use crate::error::{Error, Result, bail};
 use crate::recording::{self, Recording};
@@ -22,9 +21,6 @@ const EXAMPLES: &str = "Examples:
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(super) struct Args {
-    /// The recording
-    #[arg(value_name = "REC")]
-    recording: PathBuf,
     /// How to show the records
     #[arg(long, default_value = "table", ignore_case = true)]
     format: Format,
@@ -44,7 +40,7 @@ pub(super) struct Args {
     #[arg(long)]
     fail_if_none: bool,
     #[command(flatten)]
-    filters: Filters,
+    input: Input,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -72,11 +68,11 @@ impl Args {
         if self.follow && format == Some(Format::Csv) {
             bail!("CSV cannot gain the columns of later probes; follow with --format jsonl");
         }
-        let (filter, table) = (self.filters.into(), Table::new(print::width()));
+        let (filter, table) = (self.input.filters.into(), Table::new(print::width()));
         let (mut output, mut is_whole) = (Output { filter, format, table, room, listed: 0, has_match: false }, true);
         let outcome = print::to_stdout(|out| {
             if self.follow {
-                let recording = recording::follow(&self.recording, |batch, is_last| {
+                let recording = recording::follow(&self.input.recording, |batch, is_last| {
                     // Until there are records, the probes that a filter names may be yet to come.
                     if is_last || batch.record_count() > 0 {
                         output.write(batch, out)?;
@@ -87,7 +83,7 @@ impl Args {
                 print::warnings(&recording);
                 is_whole = recording.is_complete();
             } else {
-                let recording = open::for_filter(&self.recording, &output.filter)?;
+                let recording = open::for_filter(&self.input.recording, &output.filter)?;
                 is_whole = recording.is_complete();
                 output.write(&recording, out)?;
             }

@@ -33,13 +33,8 @@ pub(super) struct Args {
 
 impl Args {
     pub fn run(self) -> Result<u8> {
-        let session = Session {
-            interactive: true,
-            live: self.live,
-            control: self.control.as_deref(),
-            paused: self.paused,
-            epilogue: None,
-        };
-        session.run(&self.setup.into_config()?, &self.output)
+        let Self { output, live, control, paused, setup } = self;
+        let session = Session { interactive: true, live, control: control.as_deref(), paused, epilogue: None };
+        session.run(&setup.into_config()?, &output)
     }
 }

@@ -15,9 +15,12 @@ use crate::control::{Server, Socket};
 use crate::error::{Context, Result};
 use crate::files;
 use crate::recording::Recording;
+use crate::report::info;
 use crate::report::render::table::Table;
 use crate::tracer::{Relay, Tracer};
 
+/// How many probes the summary of a run lists.
+const SUMMARY_PROBES: usize = 30;
 const NO_SIGNALS: &str = "cannot handle signals";
 
 type Epilogue = fn(&Recording, &mut dyn Write) -> Result<()>;
@@ -45,7 +48,7 @@ impl Session<'_> {
 
         let mut tracer = builder.serial(GuestOutput::new(stdout.clone())).build()?;
         if self.live {
-            let (mut table, mut out) = (Table::new(print::error_width()), BufWriter::new(stderr.clone()));
+            let (mut table, mut out) = (Table::new(print::width_of(io::stderr())), BufWriter::new(stderr.clone()));
             tracer.subscribe_buffered(move |records| {
                 let _ = (table.write(records.iter().cloned().map(Ok), &mut out), out.flush());
             });
@@ -67,7 +70,8 @@ impl Session<'_> {
             print::say(&format!("the last {unread} bytes of the guest's output were not read in time"));
         }
         let (recording, mut out) = (recording?, BufWriter::new(stderr.clone()));
-        let _ = (print::crash_report(&recording, &mut out), print::summary(&recording, &mut out), out.flush());
+        let _ = info::crash::write(&recording, print::width(), &mut out);
+        let _ = (info::summary::write(&recording, SUMMARY_PROBES, print::width(), &mut out), out.flush());
         // Only with --live does standard error carry results.
         stderr.finish().or_else(|error| if self.live { Err(error) } else { Ok(0) })?;
         self.epilogue.map_or(Ok(()), |epilogue| epilogue(&recording, &mut stdout))?;

@@ -1,8 +1,6 @@
 //! `guestflow stats`.
 
-use std::path::PathBuf;
-
-use super::filters::Filters;
+use super::filters::Input;
 use super::{open, print};
 use crate::error::Result;
 
@@ -15,9 +13,6 @@ const EXAMPLES: &str = "Examples:
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(super) struct Args {
-    /// The recording
-    #[arg(value_name = "REC")]
-    recording: PathBuf,
     /// Show a histogram of this expression, written as for --where
     #[arg(long, value_name = "EXPR", allow_hyphen_values = true)]
     by: Option<String>,
@@ -28,12 +23,12 @@ pub(super) struct Args {
     #[arg(long, value_name = "N")]
     limit: Option<usize>,
     #[command(flatten)]
-    filters: Filters,
+    input: Input,
 }
 
 impl Args {
     pub fn run(self) -> Result<u8> {
-        let (recording, filter) = (open::for_records(&self.recording)?, self.filters.into());
+        let (recording, filter) = (open::for_records(&self.input.recording)?, self.input.filters.into());
         let histogram = self.by.as_ref().map(|by| recording.histogram(&filter, by)).transpose()?.unwrap_or_default();
         let limit = self.limit.unwrap_or(if self.json { usize::MAX } else { TABLE_ROWS });
         print::to_stdout(|out| match &self.by {
