@@ -4,7 +4,8 @@ use std::process::ExitCode;
 
 use clap::{ArgAction, CommandFactory, Parser, Subcommand};
 use tracing::level_filters::LevelFilter;
-use tracing_subscriber::EnvFilter;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
 
 use crate::error::{Error, Result};
 use crate::files;
@@ -161,7 +162,9 @@ pub fn main() -> ExitCode {
             return exit_code(printed.map(|()| 0).map_err(Error::from));
         }
     };
-    start_logging(cli.verbose);
+    let log = tracing_subscriber::fmt::layer().with_writer(stderr::open).log_internal_errors(false);
+    let filter = log_filter(&std::env::var("RUST_LOG").unwrap_or_default(), cli.verbose);
+    tracing_subscriber::registry().with(log).with(filter).init();
     let outcome = cli.command.run();
     progress::clear();
     let code = exit_code(outcome);
@@ -180,10 +183,14 @@ fn exit_code(outcome: Result<u8>) -> ExitCode {
     }
 }
 
-fn start_logging(verbosity: u8) {
+/// `rust_log` is a list of `level` and `target=level`. `-v` replaces its bare level, and leaves its targets alone.
+fn log_filter(rust_log: &str, verbosity: u8) -> Targets {
     let levels = [LevelFilter::WARN, LevelFilter::INFO, LevelFilter::DEBUG, LevelFilter::TRACE];
     let level = levels[usize::from(verbosity).min(levels.len() - 1)];
-    let filter = EnvFilter::builder().with_default_directive(level.into()).from_env_lossy();
-    let filter = if verbosity > 0 { filter.add_directive(level.into()) } else { filter };
-    tracing_subscriber::fmt().with_env_filter(filter).with_writer(stderr::open).log_internal_errors(false).init();
+    let is_valid = |item: &&str| {
+        item.parse::<Targets>().map_err(|error| print::say(&format!("ignoring `{item}` in RUST_LOG: {error}"))).is_ok()
+    };
+    let items = Vec::from_iter(rust_log.split(',').map(str::trim).filter(|item| !item.is_empty()).filter(is_valid));
+    let filter: Targets = items.join(",").parse().unwrap_or_default();
+    if verbosity > 0 || items.is_empty() { filter.with_default(level) } else { filter }
 }

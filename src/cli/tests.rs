@@ -2,8 +2,9 @@ use std::fs;
 use std::path::Path;
 
 use clap::{CommandFactory, Parser};
+use tracing::Level;
 
-use super::Cli;
+use super::{Cli, log_filter};
 
 /// Parses each use of guestflow in `text`, which is lines of shell, and returns how many there are.
 fn parse_commands(text: &str, origin: &str) -> usize {
@@ -46,4 +47,23 @@ fn the_commands_in_the_manual_parse() {
         }
     }
     assert!(count > 30, "{count}");
+}
+
+#[test]
+fn rust_log_combines_with_verbose() {
+    let [warn, info, debug] = [Level::WARN, Level::INFO, Level::DEBUG].map(Some);
+    for (rust_log, verbosity, expected) in [
+        ("", 0, [warn, warn]),
+        ("debug", 0, [debug, debug]),
+        ("debug", 1, [info, info]),
+        ("guestflow::vm=info", 0, [info, None]),
+        ("guestflow::vm=warn", 2, [warn, debug]),
+        ("a=loud,guestflow::vm=debug,,info", 0, [debug, info]),
+        ("a=loud", 0, [warn, warn]),
+    ] {
+        let (filter, levels) =
+            (log_filter(rust_log, verbosity), [Level::TRACE, Level::DEBUG, Level::INFO, Level::WARN]);
+        let finest = |target| levels.into_iter().find(|level| filter.would_enable(target, level));
+        assert_eq!(["guestflow::vm::host", "guestflow::probe"].map(finest), expected, "{rust_log} {verbosity}");
+    }
 }
