@@ -79,6 +79,33 @@ fn symbols_and_disasm_agree_with_objdump() {
 }
 
 #[test]
+fn compressed_debug_sections_are_read_unless_they_misstate_their_size() {
+    use object::{Object, ObjectSection};
+
+    let folder = tempfile::tempdir().unwrap();
+    let (folder, plain) = (folder.path(), printed(&["symbols", GUEST]));
+    for format in ["zlib-gnu", "zlib-gabi", "zstd"] {
+        let flag = format!("--compress-debug-sections={format}");
+        assert_eq!(run("objcopy", folder, &[&flag, GUEST, "packed"]), (0, String::new()));
+        assert_eq!(guestflow(folder, &["symbols", "packed"]), (0, plain.clone()), "{format}");
+
+        let bytes = fs::read(folder.join("packed")).unwrap();
+        let file = object::File::parse(&*bytes).unwrap();
+        let section = file.section_by_name(".debug_info").or(file.section_by_name(".zdebug_info")).unwrap();
+        assert_ne!(section.compressed_data().unwrap().format, object::CompressionFormat::None);
+        // The lowest byte of the size, which GNU's header stores big-endian.
+        let size_at = section.file_range().unwrap().0 as usize + if format == "zlib-gnu" { 11 } else { 8 };
+        for change in [1, -1] {
+            let mut damaged = bytes.clone();
+            damaged[size_at] = damaged[size_at].wrapping_add_signed(change);
+            fs::write(folder.join("damaged"), damaged).unwrap();
+            let (status, listing) = guestflow(folder, &["symbols", "damaged"]);
+            assert!(status == 0 && listing.contains("serve") && !listing.contains("*request"), "{format}: {listing}");
+        }
+    }
+}
+
+#[test]
 fn bash_completes_commands_and_flags() {
     let script = printed(&["completions", "bash"]);
     for (words, expected) in [("guestflow exp", "export"), ("guestflow report --fail-if-n", "--fail-if-none")] {

@@ -12,7 +12,7 @@ use std::path::PathBuf;
 
 pub(crate) use elf::Elf;
 pub(crate) use linux::{KERNEL_MAP, SETUP_HEADER};
-pub(crate) use unpack::unpack;
+pub(crate) use unpack::{unpack, unpack_section};
 
 use crate::addr::{PhysAddr, VirtAddr};
 use crate::config::{CpuMode, Guest};

@@ -1,6 +1,9 @@
-//! The compression formats that Linux kernels and their modules come in.
+//! The compression formats of Linux kernels, their modules, and ELF sections.
 
+use std::borrow::Cow;
 use std::io::{self, Read};
+
+use object::{CompressedData, CompressionFormat};
 
 use crate::error::{Context, Result, bail};
 use crate::units;
@@ -16,16 +19,12 @@ const MAX_XZ_MEMORY_KIB: u32 = 256 << 10;
 
 /// The contents of the stream that `packed` starts with, unless they are longer than `limit`.
 pub(crate) fn unpack(packed: &[u8], limit: u64) -> Result<Vec<u8>> {
-    let read = |stream: &mut dyn Read| {
-        let mut bytes = Vec::new();
-        stream.take(limit + 1).read_to_end(&mut bytes).map(|_| bytes)
-    };
     let unpacked = if packed.starts_with(GZIP) {
-        read(&mut flate2::bufread::GzDecoder::new(packed))
+        read_limited(flate2::bufread::GzDecoder::new(packed), limit)
     } else if packed.starts_with(XZ) {
-        read(&mut lzma_rust2::XzReader::new_mem_limit(packed, false, MAX_XZ_MEMORY_KIB))
+        read_limited(lzma_rust2::XzReader::new_mem_limit(packed, false, MAX_XZ_MEMORY_KIB), limit)
     } else if packed.starts_with(ZSTD) {
-        zstd::Decoder::with_buffer(packed).and_then(|stream| read(&mut stream.single_frame()))
+        zstd::Decoder::with_buffer(packed).and_then(|stream| read_limited(stream.single_frame(), limit))
     } else if let Some(blocks) = packed.strip_prefix(LZ4_LEGACY) {
         lz4_legacy(blocks, limit)
     } else {
@@ -36,6 +35,24 @@ pub(crate) fn unpack(packed: &[u8], limit: u64) -> Result<Vec<u8>> {
         bail!("it unpacks to more than the limit of {}", units::size(limit));
     }
     Ok(bytes)
+}
+
+/// The contents of an ELF section, if they have the size that it states. The caller limits that size.
+pub(crate) fn unpack_section(section: CompressedData<'_>) -> Option<Cow<'_, [u8]>> {
+    let size = section.uncompressed_size;
+    let bytes = match section.format {
+        CompressionFormat::None => return Some(section.data.into()),
+        CompressionFormat::Zlib => read_limited(flate2::bufread::ZlibDecoder::new(section.data), size),
+        CompressionFormat::Zstandard => read_limited(zstd::Decoder::with_buffer(section.data).ok()?, size),
+        _ => return None,
+    };
+    bytes.ok().filter(|bytes| bytes.len() as u64 == size).map(Cow::Owned)
+}
+
+/// Stops one byte past `limit`, so that the caller can tell a stream that is too long.
+fn read_limited(stream: impl Read, limit: u64) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    stream.take(limit + 1).read_to_end(&mut bytes).map(|_| bytes)
 }
 
 /// The format has no end mark, and the kernel's build appends the unpacked size.

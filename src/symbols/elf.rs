@@ -16,7 +16,7 @@ use super::dwarf::{CallFrames, Dwarf, Reader};
 use super::table::{Symbol, SymbolKind};
 use crate::addr::VirtAddr;
 use crate::files;
-use crate::image::MAX_FILE;
+use crate::image::{MAX_FILE, unpack_section};
 use crate::x86::Bitness;
 
 /// How many times its size a section may grow when unpacked, or a file when its names are copied out.
@@ -90,7 +90,7 @@ impl ElfFile {
     }
 
     pub fn has_debug_info(&self) -> bool {
-        object::File::parse(&*self.bytes).is_ok_and(|file| file.has_debug_symbols())
+        object::File::parse(&*self.bytes).is_ok_and(|file| find_section(&file, ".debug_info").is_some())
     }
 
     /// The word in which the guest keeps what the ifunc resolver at `resolver` has chosen.
@@ -110,7 +110,7 @@ impl ElfFile {
     pub fn section(&self, name: &str) -> (u64, Reader) {
         let read = || {
             let file = object::File::parse(&*self.bytes).ok()?;
-            let first = file.section_by_name(name)?;
+            let first = find_section(&file, name)?;
             let mut bytes = unpacked(&first)?;
             // In a `.dwo`, each type unit has a section of its own.
             let is_namesake = |other: &object::Section| other.name() == Ok(name) && other.index() != first.index();
@@ -144,11 +144,16 @@ impl ElfFile {
     }
 }
 
+/// The section called `name`. GNU's older form of compression renames `.debug_x` to `.zdebug_x`.
+fn find_section<'d, 'f>(file: &'f object::File<'d>, name: &str) -> Option<object::Section<'d, 'f>> {
+    file.section_by_name(name).or_else(|| file.section_by_name(&format!(".zdebug_{}", name.strip_prefix(".debug_")?)))
+}
+
 /// The contents of a section that may be compressed.
 pub(super) fn unpacked<'f>(section: &object::Section<'f, '_>) -> Option<Cow<'f, [u8]>> {
     let packed = section.compressed_data().ok()?;
     let is_plausible = packed.uncompressed_size <= MAX_FILE.min(packed.data.len() as u64 * MAX_GROWTH);
-    is_plausible.then(|| packed.decompress().ok())?
+    is_plausible.then(|| unpack_section(packed))?
 }
 
 pub(super) fn has_flag(section: &object::Section, flag: u32) -> bool {
