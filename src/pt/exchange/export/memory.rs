@@ -82,11 +82,11 @@ impl Memory {
         segments
     }
 
-    /// The name and size of each function whose first byte it has.
+    /// The name and size of each function whose first byte it has. As in ELF, a name ends at any NUL.
     pub fn functions<'s>(&self, spaces: &'s Spaces) -> BTreeMap<VirtAddr, (&'s str, u64)> {
         let all = self.mappings.iter().filter_map(|id| spaces.mapping(*id)).flat_map(|mapping| mapping.functions());
         all.filter(|(addr, _)| self.byte(*addr).is_some())
-            .map(|(addr, it)| (addr, (it.name.as_str(), it.size)))
+            .map(|(addr, it)| (addr, (it.name.split('\0').next().unwrap_or_default(), it.size)))
             .collect()
     }
 }
