@@ -13,7 +13,7 @@ use crate::text::{self, printable};
 use crate::x86;
 use crate::x86::graph::Departure;
 
-/// Of what does not fit on its line.
+/// Of continuation lines.
 const INDENT: usize = 6;
 
 const EXAMPLES: &str = "Examples:

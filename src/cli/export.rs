@@ -54,7 +54,7 @@ impl Args {
         } else if self.weight.is_some() && !is_profile {
             bail!("--weight is for the formats folded and flamegraph");
         }
-        // What stands in for the recording is a temporary file, which cannot protect this one.
+        // Records made from a branch trace are in a temporary file, so the export's own check would miss this input.
         files::keep_input(&self.input.recording, &self.output)?;
         let open = match format {
             Format::Lcov => open::for_calls,

@@ -11,7 +11,7 @@ use crate::report::{Filter, Format};
 use crate::text;
 
 /// How many items `--around` shows before its record.
-const LEAD_UP: usize = 32;
+const ITEMS_BEFORE: usize = 32;
 const STYLES: &[(&str, Style)] = &[("table", Style::Table), ("jsonl", Style::Jsonl)];
 
 const EXAMPLES: &str = "Examples:
@@ -60,7 +60,7 @@ impl Args {
         let listing = Listing { recording: &recording, filter, is_backwards: self.backwards, style: self.format };
         let limit = self.limit.unwrap_or(usize::MAX);
         print::to_stdout(|out| match self.around {
-            Some(seq) => listing.write_around(seq, self.limit.unwrap_or(LEAD_UP), out),
+            Some(seq) => listing.write_around(seq, self.limit.unwrap_or(ITEMS_BEFORE), out),
             None if self.packets => listing.write_packets(limit, out),
             None if self.sideband => listing.write_sideband(limit, out),
             None => listing.write(limit, out),

@@ -21,13 +21,13 @@ pub(super) fn for_filter(path: &Path, filter: &Filter) -> Result<Recording> {
     Ok(recording)
 }
 
-/// For a command that sums up records. In a run without probes, those of the branch trace stand in.
+/// For a command that sums up records. In a run without probes, they are made from the branch trace.
 pub(super) fn for_records(path: &Path) -> Result<Recording> {
     let recording = whole(path)?;
     if recording.has_branch_trace() && recording.accounts().is_empty() { replayed(recording) } else { Ok(recording) }
 }
 
-/// For a command about calls or blocks. Where no probe records any, those of the branch trace stand in.
+/// For a command about calls or blocks. Where no probe records any, they are made from the branch trace.
 pub(super) fn for_calls(path: &Path) -> Result<Recording> {
     let recording = whole(path)?;
     if !recording.has_branch_trace() || recording.catalog.sites.values().any(|site| site.phase == Phase::Enter) {

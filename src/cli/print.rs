@@ -14,7 +14,7 @@ pub(super) const FAILURE: u8 = 125;
 
 /// Writes guestflow's own words to standard error, which may be closed.
 pub(super) fn say(message: &str) {
-    let _ = progress::around(|| writeln!(stderr::open(), "guestflow: {}", text::printable_lines(message)));
+    let _ = progress::suspend(|| writeln!(stderr::open(), "guestflow: {}", text::printable_lines(message)));
 }
 
 /// Runs `write` on buffered standard output, and gives the exit status of success.

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
 
-/// A quicker read shows none.
-const PATIENCE: Duration = Duration::from_millis(500);
+/// A read that ends sooner shows no bar.
+const DELAY: Duration = Duration::from_millis(500);
 
 /// It draws on standard error, and only if that is a terminal.
 static BAR: LazyLock<ProgressBar> = LazyLock::new(|| {
@@ -16,7 +16,7 @@ static BAR: LazyLock<ProgressBar> = LazyLock::new(|| {
 });
 
 pub(super) fn show(done: u64, total: u64) {
-    if !BAR.is_finished() && BAR.elapsed() > PATIENCE {
+    if !BAR.is_finished() && BAR.elapsed() > DELAY {
         BAR.set_length(total);
         BAR.set_position(done);
     }
@@ -28,7 +28,7 @@ pub(super) fn clear() {
 }
 
 /// Keeps the bar out of the way of what `print` writes.
-pub(super) fn around<T>(print: impl FnOnce() -> T) -> T {
+pub(super) fn suspend<T>(print: impl FnOnce() -> T) -> T {
     if BAR.length().is_some() { BAR.suspend(print) } else { print() }
 }
 

@@ -50,13 +50,13 @@ enum Format {
     Csv,
 }
 
-/// Records on their way out, in one batch or in many.
+/// The state of a listing, which `--follow` writes in many batches.
 struct Output {
     filter: Filter,
     /// `None` only counts.
     format: Option<Format>,
     table: Table,
-    room: u64,
+    remaining: u64,
     listed: u64,
     /// Whether a record has matched, even one that is not listed.
     has_match: bool,
@@ -64,12 +64,13 @@ struct Output {
 
 impl Args {
     pub fn run(self) -> Result<u8> {
-        let (format, room) = (Some(self.format).filter(|_| !self.count), self.limit.unwrap_or(u64::MAX));
+        let (format, remaining) = (Some(self.format).filter(|_| !self.count), self.limit.unwrap_or(u64::MAX));
         if self.follow && format == Some(Format::Csv) {
             bail!("CSV cannot gain the columns of later probes; follow with --format jsonl");
         }
         let (filter, table) = (self.input.filters.into(), Table::new(print::width()));
-        let (mut output, mut is_whole) = (Output { filter, format, table, room, listed: 0, has_match: false }, true);
+        let (mut output, mut is_whole) =
+            (Output { filter, format, table, remaining, listed: 0, has_match: false }, true);
         let outcome = print::to_stdout(|out| {
             if self.follow {
                 let recording = recording::follow(&self.input.recording, |batch, is_last| {
@@ -78,7 +79,7 @@ impl Args {
                         output.write(batch, out)?;
                     }
                     out.flush()?;
-                    Ok(output.room > 0 || !output.has_match)
+                    Ok(output.remaining > 0 || !output.has_match)
                 })?;
                 print::warnings(&recording);
                 is_whole = recording.is_complete();
@@ -114,7 +115,7 @@ impl Output {
         if let Some(format) = self.format {
             let mut records = recording.records(&self.filter)?.peekable();
             self.has_match |= records.peek().is_some();
-            let records = records.take(self.room as usize).inspect(|_| count += 1);
+            let records = records.take(self.remaining as usize).inspect(|_| count += 1);
             match format {
                 Format::Table => self.table.write(records, out)?,
                 Format::Jsonl => _ = jsonl::write(records, out)?,
@@ -122,9 +123,9 @@ impl Output {
             }
         } else {
             let matches = recording.count(&self.filter)?;
-            (self.has_match, count) = (self.has_match || matches > 0, matches.min(self.room));
+            (self.has_match, count) = (self.has_match || matches > 0, matches.min(self.remaining));
         }
-        (self.room, self.listed) = (self.room - count, self.listed + count);
+        (self.remaining, self.listed) = (self.remaining - count, self.listed + count);
         Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! A run as the command line holds it: with the terminal, signals and a control socket.
+//! Running a guest with the terminal as its console, signal handlers and a control socket.
 
 use std::io::{self, BufWriter, Read, Write};
 use std::path::Path;

@@ -103,7 +103,7 @@ impl Layout {
     }
 }
 
-/// A guest that is only to be looked at.
+/// A guest that is inspected and not booted.
 #[derive(clap::Args)]
 pub(super) struct Image {
     /// The guest's image
@@ -120,7 +120,7 @@ impl Image {
     }
 }
 
-/// A guest or a kernel module that is only to be looked at.
+/// A guest or a kernel module that is inspected and not booted.
 #[derive(clap::Args)]
 pub(super) struct Code {
     #[command(flatten)]

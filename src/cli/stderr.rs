@@ -1,4 +1,4 @@
-//! Standard error. Once a run has taken over Ctrl-C, no message may wait for its reader without end.
+//! Standard error. Once a run handles SIGINT, a write that blocks on a full pipe would make Ctrl-C useless.
 
 use std::io::{self, Write};
 

@@ -50,7 +50,7 @@ impl<W> GuestOutput<W> {
     }
 
     /// Appends to `shown` what a terminal may see, now that `byte` has come.
-    fn screen(&mut self, byte: u8, shown: &mut Vec<u8>) {
+    fn filter(&mut self, byte: u8, shown: &mut Vec<u8>) {
         const LONGEST: usize = 32;
         self.unfinished.push(byte);
         let is_parameters =
@@ -73,7 +73,7 @@ impl<W: Write> Write for GuestOutput<W> {
             return self.out.write(bytes);
         }
         let mut shown = Vec::new();
-        bytes.iter().for_each(|byte| self.screen(*byte, &mut shown));
+        bytes.iter().for_each(|byte| self.filter(*byte, &mut shown));
         self.out.write_all(&shown).map(|()| bytes.len())
     }
 
@@ -93,7 +93,7 @@ pub(super) fn reset_colours(out: &mut dyn Write) {
 mod tests {
     use super::*;
 
-    fn screened(bytes: impl Iterator<Item = u8>, has_colours: bool) -> String {
+    fn filtered(bytes: impl Iterator<Item = u8>, has_colours: bool) -> String {
         let mut output = GuestOutput { is_terminal: true, has_colours, ..GuestOutput::new(Vec::new()) };
         bytes.for_each(|byte| output.write_all(&[byte]).unwrap());
         String::from_utf8(output.out).unwrap()
@@ -101,8 +101,8 @@ mod tests {
 
     #[test]
     fn a_terminal_gets_colours_but_no_other_control() {
-        let shown = screened("\x1b[1;31mé\r\n\x1b]0;title\x07\x1b[?1049h\u{9b}".bytes().chain([0xff]), true);
+        let shown = filtered("\x1b[1;31mé\r\n\x1b]0;title\x07\x1b[?1049h\u{9b}".bytes().chain([0xff]), true);
         assert_eq!(shown, "\x1b[1;31mé\r\n\\u{1b}]0;title\\u{7}\\u{1b}[?1049h\\u{9b}\\xff");
-        assert_eq!(screened("\x1b[1;31mred\x1b[m\x1b[K".bytes(), false), "red\x1b[K");
+        assert_eq!(filtered("\x1b[1;31mred\x1b[m\x1b[K".bytes(), false), "red\x1b[K");
     }
 }

@@ -76,7 +76,7 @@ fn parse(source: Arc<ProbeFile>) -> Result<Config> {
     Ok(config)
 }
 
-/// TOML's own complaint, unless it is about a number that is fine everywhere else.
+/// The parser's own error, unless it is about a number such as `0X1F`, which flags accept and TOML does not.
 fn syntax_error(source: &ProbeFile, error: &toml::de::Error) -> Error {
     let span = error.span().unwrap_or(0..0);
     let (before, after) = source.text.split_at_checked(span.start).unwrap_or_default();
@@ -106,7 +106,7 @@ fn assign(probes: Vec<(Probe, Option<Text>)>, modules: &mut Vec<Module>) -> Resu
         });
         modules[index].probes.push(probe);
     }
-    // A module needs no table. But a name without a table beside a table without probes is a slip.
+    // A module needs no table. But a name without a table beside a table without probes is a typo.
     let unused = Vec::from_iter(
         modules[1..declared].iter().filter(|module| module.probes.is_empty()).map(|module| &module.name),
     );
@@ -158,9 +158,7 @@ fn module(table: &Entry<'_>, module: &mut Module) -> Result<()> {
             "max_hits" => module.max_hits = limit()?,
             "max_records" => module.max_records = limit()?,
             "enabled" => module.enabled = entry.flag()?,
-            _ => {
-                return Err(entry.unknown_key("in a module", MODULE_KEYS));
-            }
+            _ => return Err(entry.unknown_key("in a module", MODULE_KEYS)),
         }
     }
     Ok(())

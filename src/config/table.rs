@@ -1,4 +1,4 @@
-//! Typed access to TOML, where every complaint points at its place in the file.
+//! Typed access to TOML, where every error points at its place in the file.
 
 use std::ops::Range;
 use std::path::{Path, PathBuf};

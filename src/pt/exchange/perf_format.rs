@@ -3,6 +3,8 @@
 pub(super) const MAGIC: &[u8; 8] = b"PERFILE2";
 pub(super) const FILE_HEADER_SIZE: u64 = 104;
 pub(super) const PIPE_HEADER_SIZE: u64 = 16;
+/// -1 in place of a CPU or a process.
+pub(super) const ANY: u32 = u32::MAX;
 
 /// Types of record.
 pub(super) mod record {
@@ -30,7 +32,7 @@ pub(super) mod misc {
     pub const MODE_MASK: u16 = 7;
     pub const KERNEL: u16 = 1;
     pub const USER: u16 = 2;
-    /// Of a mapping, that it holds data; of a name, that an exec gave it; of a switch, that the thread leaves.
+    /// One bit that means MMAP_DATA, COMM_EXEC or SWITCH_OUT, by the type of the record.
     pub const VARIANT: u16 = 1 << 13;
     pub const HAS_BUILD_ID: u16 = 1 << 14;
 }
@@ -46,7 +48,7 @@ pub(super) mod sample {
     pub const IDENTIFIER: u64 = 1 << 16;
 }
 
-/// Among the flags of an event: its records have those words.
+/// The flag of `perf_event_attr` without which records lack those words.
 pub(super) const SAMPLE_ID_ALL: u64 = 1 << 18;
 
 /// The words of an AUXTRACE_INFO record, after its type.

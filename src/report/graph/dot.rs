@@ -16,7 +16,7 @@ impl FlowGraph {
         writeln!(out, "digraph \"{}\" {{", escape(&self.name))?;
         writeln!(out, "  node [shape=box, style=filled, fontname=monospace, fontsize=10];")?;
         for block in &self.blocks {
-            let heading = format!("{}  {}", block.title, block.tally());
+            let heading = format!("{}  {}", block.title, block.hits_label());
             let lines = block
                 .lines
                 .iter()

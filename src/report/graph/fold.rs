@@ -27,16 +27,16 @@ impl FlowGraph {
             block.successors.retain(|next| stays[index] && stays[*next]);
             block.successors.iter().for_each(|next| predecessors[*next] += 1);
         }
-        let sequel = |(index, block): (usize, &Block)| match block.successors[..] {
+        let merged_successor = |(index, block): (usize, &Block)| match block.successors[..] {
             [next @ (1..)] if next != index && !block.exits && predecessors[next] == 1 => {
                 Some(next).filter(|next| self.blocks[*next].count == block.count)
             }
             _ => None,
         };
-        let sequels = Vec::from_iter(self.blocks.iter().enumerate().map(sequel));
-        let is_sequel = FxHashSet::from_iter(sequels.iter().flatten());
-        for index in (0..stays.len()).filter(|index| !is_sequel.contains(index)) {
-            for next in std::iter::successors(sequels[index], |next| sequels[*next]) {
+        let merges = Vec::from_iter(self.blocks.iter().enumerate().map(merged_successor));
+        let is_merged = FxHashSet::from_iter(merges.iter().flatten());
+        for index in (0..stays.len()).filter(|index| !is_merged.contains(index)) {
+            for next in std::iter::successors(merges[index], |next| merges[*next]) {
                 let Block { lines, successors, falls_to, exits, .. } = std::mem::take(&mut self.blocks[next]);
                 let block = &mut self.blocks[index];
                 block.lines.extend(lines);

@@ -1,13 +1,13 @@
-//! Layered layout: boxes go into rows so that edges point down, and each row is ordered and spaced to keep them short.
+//! Sugiyama layout: boxes go into rows so that edges point down, and each row is ordered and spaced to keep them short.
 //!
-//! An edge that crosses rows has a thin node in each. Edges to one target share those, which keeps the many jumps to a
+//! An edge that crosses rows has a dummy node in each. Edges to one target share those, which keeps the many jumps to a
 //! loop's head or a function's exit to one line.
 
 use rustc_hash::FxHashMap;
 
 use super::rank::{Ranking, rank};
 
-/// Boxes and thin nodes together.
+/// Boxes and dummy nodes together.
 const MAX_NODES: usize = 100_000;
 const ORDERING_SWEEPS: usize = 24;
 const SPACING_SWEEPS: usize = 60;
@@ -19,7 +19,7 @@ pub(super) struct Node {
     pub row: usize,
     /// Of the centre.
     pub x: f64,
-    /// Zero for a thin node.
+    /// Zero for a dummy node.
     pub width: f64,
     above: Vec<usize>,
     below: Vec<usize>,
@@ -35,7 +35,7 @@ pub(super) struct Link {
 }
 
 pub(super) struct Layout {
-    /// The boxes under their given indices, then the thin nodes.
+    /// The boxes under their given indices, then the dummy nodes.
     pub nodes: Vec<Node>,
     pub links: Vec<Link>,
     pub rows: Vec<Vec<usize>>,
@@ -47,11 +47,11 @@ pub(super) fn arrange(widths: &[f64], successors: &[&[usize]]) -> Option<Layout>
     let nodes = widths.iter().zip(&rows).map(|(&width, &row)| Node { row, width, ..Node::default() }).collect();
     let mut layout =
         Layout { nodes, links: Vec::new(), rows: vec![Vec::new(); rows.iter().max().map_or(0, |last| last + 1)] };
-    let mut thin = FxHashMap::default();
+    let mut dummies = FxHashMap::default();
     for &source in &order {
         layout.rows[rows[source]].push(source);
         for &target in successors[source].iter().filter(|target| **target != source) {
-            layout.route((source, target), &mut thin);
+            layout.route((source, target), &mut dummies);
             if layout.nodes.len().max(layout.links.len() / 2) > MAX_NODES {
                 return None;
             }
@@ -63,17 +63,17 @@ pub(super) fn arrange(widths: &[f64], successors: &[&[usize]]) -> Option<Layout>
 }
 
 impl Layout {
-    /// Links the source to the target, or to the first thin node that already leads there.
-    fn route(&mut self, edge @ (mut from, target): (usize, usize), thin: &mut FxHashMap<(usize, usize), usize>) {
+    /// Links the source to the target, or to the first dummy node that already leads there.
+    fn route(&mut self, edge @ (mut from, target): (usize, usize), dummies: &mut FxHashMap<(usize, usize), usize>) {
         let (goal, downward) = (self.nodes[target].row, self.nodes[from].row < self.nodes[target].row);
         loop {
             let row = if downward { self.nodes[from].row + 1 } else { self.nodes[from].row - 1 };
-            let known = if row == goal { Some(target) } else { thin.get(&(target, row)).copied() };
+            let known = if row == goal { Some(target) } else { dummies.get(&(target, row)).copied() };
             let to = known.unwrap_or(self.nodes.len());
             if known.is_none() {
                 self.nodes.push(Node { row, ..Node::default() });
                 self.rows[row].push(to);
-                thin.insert((target, row), to);
+                dummies.insert((target, row), to);
             }
             let (upper, lower) = if downward { (from, to) } else { (to, from) };
             self.nodes[upper].below.push(lower);

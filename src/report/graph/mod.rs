@@ -144,7 +144,7 @@ impl FlowGraph {
 }
 
 impl Block {
-    fn tally(&self) -> String {
+    fn hits_label(&self) -> String {
         self.count.map(|count| text::count(count, "hit")).unwrap_or_default()
     }
 }

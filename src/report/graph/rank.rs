@@ -1,7 +1,7 @@
 //! Which row each block goes in.
 //!
-//! A block lies below those that lead to it, but for loops and for the cases of a jump table. Cases stay side by side
-//! under their table even where one runs into the next, or a state machine would be one very tall column.
+//! A block lies below its predecessors, except in loops and among the cases of a jump table. Cases stay side by side
+//! under their table even where one falls into the next, or a state machine would be one very tall column.
 
 use std::mem;
 

@@ -32,7 +32,7 @@ fn width(block: &Block) -> f64 {
         .lines
         .iter()
         .map(|line| line.text.width())
-        .fold(block.title.width() + 2 + block.tally().len(), usize::max);
+        .fold(block.title.width() + 2 + block.hits_label().len(), usize::max);
     columns as f64 * GLYPH_WIDTH + 2.0 * PADDING
 }
 
@@ -161,7 +161,7 @@ impl Picture<'_> {
     fn write_link(&self, link: &Link, [x1, x2]: [f64; 2], is_used: bool, out: &mut dyn Write) -> Result<()> {
         let ([upper, lower], blocks) = (self.ends(link), &self.graph.blocks);
         let ((top, y1), (y2, _)) = (self.bands[self.layout.nodes[upper].row], self.bands[self.layout.nodes[lower].row]);
-        // A link starts at the bottom of a box, or runs through the row of a thin node, and bends only between rows.
+        // A link starts at the bottom of a box, or runs through the row of a dummy node, and bends only between rows.
         let (start, middle) = (top + blocks.get(upper).map_or(0.0, height), (y1 + y2) / 2.0);
         let is_back = link.from == lower;
         let path = if is_back {
@@ -199,7 +199,7 @@ impl Picture<'_> {
         writeln!(
             out,
             r#"<text class="title" x="{right:.0}" y="{baseline}" text-anchor="end">{}</text>"#,
-            block.tally()
+            block.hits_label()
         )?;
         for (number, line) in block.lines.iter().enumerate() {
             let y = baseline + (number + 1) as f64 * LINE_HEIGHT;

@@ -32,7 +32,7 @@ pub(super) enum Kind {
 
 /// The types of a kernel, or those that a module adds.
 pub(in crate::symbols) struct Btf {
-    /// Its ids and string offsets come before these.
+    /// For split BTF, the kernel's, whose type ids and string offsets come first.
     base: Option<Arc<Btf>>,
     words: Vec<u32>,
     strings: Vec<u8>,
@@ -42,11 +42,12 @@ pub(in crate::symbols) struct Btf {
     by_name: OnceLock<FxHashMap<Box<[u8]>, Vec<u32>>>,
 }
 
+/// A `struct btf_type`, and the words that follow it.
 #[derive(Clone, Copy)]
 pub(super) struct Entry<'b> {
     pub kind: Kind,
     pub name: u32,
-    /// Means that a record has bit fields, an enum is signed, or a forward declaration is of a union.
+    /// `kind_flag`: a struct has bit fields, an enum is signed, or a forward declaration is of a union.
     pub flag: bool,
     /// A size or the id of another entry, by kind.
     pub operand: u32,
@@ -98,36 +99,37 @@ impl Btf {
         Some(Self { base: None, words, strings: part(16)?.into(), starts, by_name: OnceLock::new() })
     }
 
-    /// A module's types, which continue those of its `kernel`, or an `outline` of these, or stand alone.
-    pub(super) fn of_module(section: &[u8], outline: Option<&[u8]>, kernel: Option<Arc<Self>>) -> Option<Self> {
+    /// A module's types: split BTF on top of its `kernel`'s or of a `distilled` base (`.BTF.base`), or complete BTF.
+    pub(super) fn of_module(section: &[u8], distilled: Option<&[u8]>, kernel: Option<Arc<Self>>) -> Option<Self> {
         let own = Self::parse(section)?;
-        let (mut whole, outlined) = match outline {
-            Some(outline) => {
-                let mut whole = Self::parse(outline)?;
-                let outlined = whole.starts.len();
+        let (mut whole, base_count) = match distilled {
+            Some(distilled) => {
+                let mut whole = Self::parse(distilled)?;
+                let base_count = whole.starts.len();
                 whole.starts.extend(own.starts.iter().map(|start| start + whole.words.len() as u32));
                 whole.words.extend(own.words);
                 whole.strings.extend(own.strings);
-                (whole, outlined)
+                (whole, base_count)
             }
-            // Only types that continue no others have the empty string.
+            // Split BTF leaves the empty string to its base.
             None if own.strings.first() == Some(&0) => (own, 0),
             None => return Some(Self { base: Some(kernel?), ..own }),
         };
         if let Some(kernel) = kernel {
-            whole.append_to(kernel, outlined);
+            whole.append_to(kernel, base_count);
         }
         Some(whole)
     }
 
-    /// Renumbers types that stand alone to continue those of `kernel`, which has the members of the first `outlined`.
-    fn append_to(&mut self, kernel: Arc<Self>, outlined: usize) {
+    /// Turns complete BTF into split BTF on top of `kernel`. The first `base_count` types are a distilled base, whose
+    /// structs have no members: each becomes a forward declaration of the kernel's.
+    fn append_to(&mut self, kernel: Arc<Self>, base_count: usize) {
         let (ids, strings) = (kernel.starts.len() as u32, kernel.strings.len() as u32);
         let add = |word: &mut u32, shift: u32| *word = if *word == 0 { 0 } else { word.wrapping_add(shift) };
         for (index, start) in self.starts.iter().map(|start| *start as usize).enumerate() {
             let Some(Entry { kind, name, rest, .. }) = Entry::parse(&self.words[start..]) else { continue };
-            let is_outline = index < outlined && rest.is_empty() && matches!(kind, Kind::Struct | Kind::Union);
-            let is_kernels = is_outline && kernel.named(&self.string(name), &[Kind::Struct, Kind::Union]).len() == 1;
+            let is_distilled = index < base_count && rest.is_empty() && matches!(kind, Kind::Struct | Kind::Union);
+            let is_kernels = is_distilled && kernel.named(&self.string(name), &[Kind::Struct, Kind::Union]).len() == 1;
             let (operand, item): (u32, &[u32]) = match kind {
                 Kind::Pointer | Kind::Typedef | Kind::Qualifier(_) | Kind::Tag | Kind::Function => (ids, &[]),
                 Kind::Prototype => (ids, &[strings, ids]),

@@ -30,7 +30,7 @@ impl Memory {
         page[addr.page_offset() as usize].get_or_insert(byte);
     }
 
-    /// Takes in the code of `run`, unless it has other code there.
+    /// Adds the code of `run`. Returns false, and adds none, if different code is already at its addresses.
     pub fn add(&mut self, spaces: &Spaces, view: &View, run: &Run) -> bool {
         let addrs = (0..run.branch.end.wrapping_sub(run.start)).map(|offset| VirtAddr(run.start) + offset);
         let code = Vec::from_iter(addrs.filter_map(|addr| {
@@ -58,7 +58,7 @@ impl Memory {
             .extend(self.mappings.extract_if(.., |id| spaces.mapping(*id).is_some_and(|it| it.start >= MIDDLE)));
     }
 
-    /// With the rest of each mapping, which did not run.
+    /// A copy that also has the code of each mapping that did not run.
     pub fn completed(&self, spaces: &Spaces) -> Self {
         let mut whole = self.clone();
         for mapping in self.mappings.iter().rev().filter_map(|id| spaces.mapping(*id)) {

@@ -30,7 +30,7 @@ const BUFFER: usize = 64 << 10;
 /// Whether to export code at this address, which this vCPU ran at this time.
 pub(crate) type Wanted<'a> = &'a dyn Fn(u32, u64, VirtAddr) -> bool;
 
-/// Whom an export is for.
+/// The program that will read the export.
 #[derive(Clone, Copy)]
 pub(crate) enum Reader {
     Perf,
@@ -81,7 +81,7 @@ impl<'t> Export<'t> {
         Ok(export)
     }
 
-    /// `processes` has the newest process that stands for each of the trace's own, in each bitness.
+    /// `processes` maps a traced pid and a bitness to the newest exported process for them.
     fn add_stream(
         &mut self,
         stream: Stream<'_>,
@@ -124,13 +124,13 @@ impl<'t> Export<'t> {
                     }
                     _ => false,
                 };
-                let sequel = match follows {
-                    Some((_, at, ..)) => Sequel::Follows(at, since_ns),
-                    None if has_left => Sequel::Leaves,
-                    None => Sequel::IsSuspended,
+                let continuation = match follows {
+                    Some((_, at, ..)) => Continuation::Follows(at, since_ns),
+                    None if has_left => Continuation::Leaves,
+                    None => Continuation::IsSuspended,
                 };
                 let encoder = self.threads[thread].encoder.at(ended_ns);
-                close(encoder, &run, to, sequel);
+                encode_end(encoder, &run, to, continuation);
                 if matches!(step, Some(Step::Error(..))) {
                     encoder.overflow();
                 }
@@ -152,15 +152,15 @@ impl<'t> Export<'t> {
         }
     }
 
-    /// The process `newest`, unless other code has run at the addresses of `run` there.
+    /// The process `newest`, or a new one if that has different code at the addresses of `run`.
     fn process_for(&mut self, run: &Run, view: View, newest: &mut usize) -> usize {
         let (spaces, key) = (&self.trace.spaces, (view, run.start, run.last));
-        let takes = |process: &mut Process| {
+        let accepts = |process: &mut Process| {
             process.known.contains(&key) || process.memory.add(spaces, &view, run) && process.known.insert(key)
         };
-        if !self.processes.get_mut(*newest).is_some_and(takes) {
+        if !self.processes.get_mut(*newest).is_some_and(accepts) {
             let mut process = Process::default();
-            takes(&mut process);
+            accepts(&mut process);
             *newest = self.processes.len();
             self.processes.push(process);
         }
@@ -203,8 +203,8 @@ impl<'t> Export<'t> {
 
 /// What a thread does after a run.
 #[derive(Clone, Copy)]
-enum Sequel {
-    /// It goes on from this time: where the run led, or in a handler.
+enum Continuation {
+    /// It goes on at this time, at the branch's target or in an interrupt handler.
     Follows(Position, u64),
     /// The run has led out of the traced code.
     Leaves,
@@ -212,17 +212,17 @@ enum Sequel {
 }
 
 /// Writes how `run` ended, at `to`.
-fn close(encoder: &mut Encoder, run: &Run, to: Option<u64>, sequel: Sequel) {
+fn encode_end(encoder: &mut Encoder, run: &Run, to: Option<u64>, continuation: Continuation) {
     let Some(here) = encoder.position() else { return };
     let Some(ip) = to else { return encoder.leave(&run.branch, None) };
-    // Without the address filters, perf takes only a TIP.PGD that a FUP or an indirect branch leads to.
-    match sequel {
-        Sequel::Follows(next, _) if next.ip == ip => return encoder.branch(&run.branch, next),
+    // Without the address filters, perf accepts only a TIP.PGD that a FUP or an indirect branch leads to.
+    match continuation {
+        Continuation::Follows(next, _) if next.ip == ip => return encoder.branch(&run.branch, next),
         _ => encoder.branch(&run.branch, Position { ip, ..here }),
     }
-    match sequel {
-        Sequel::Follows(handler, time_ns) => encoder.at(time_ns).interrupt(handler),
-        Sequel::Leaves => encoder.disable(Some(ip)),
-        Sequel::IsSuspended => encoder.disable(None),
+    match continuation {
+        Continuation::Follows(handler, time_ns) => encoder.at(time_ns).interrupt(handler),
+        Continuation::Leaves => encoder.disable(Some(ip)),
+        Continuation::IsSuspended => encoder.disable(None),
     }
 }

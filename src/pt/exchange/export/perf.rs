@@ -10,7 +10,7 @@ use super::{Export, Thread};
 use crate::addr::VirtAddr;
 use crate::error::{Context, Result};
 use crate::pt::encoder::Encoder;
-use crate::pt::exchange::perf_format::{FILE_HEADER_SIZE, MAGIC, SAMPLE_ID_ALL, info, misc, record, sample};
+use crate::pt::exchange::perf_format::{ANY, FILE_HEADER_SIZE, MAGIC, SAMPLE_ID_ALL, info, misc, record, sample};
 
 const PMU_TYPE: u64 = 8;
 const EVENT_ID: u64 = 1;
@@ -23,7 +23,6 @@ const NORETCOMP: u64 = 1 << 11;
 const MTC_FREQ: u64 = 0xf << 14;
 /// perf takes the top byte of the TSC from this, and with 0 keeps no time at all.
 const REFERENCE_TSC: u64 = 1;
-const ANY: u32 = u32::MAX;
 
 fn words(words: &[u64]) -> Vec<u8> {
     words.iter().flat_map(|word| word.to_le_bytes()).collect()
@@ -38,7 +37,7 @@ fn record(kind: u32, misc: u16, body: &[u8]) -> Vec<u8> {
 }
 
 /// One of the kernel's records, which end with their thread, the time 0 and their event.
-fn stamped(kind: u32, misc: u16, fields: &[u64], text: Option<&[u8]>, thread: u64) -> Vec<u8> {
+fn kernel_record(kind: u32, misc: u16, fields: &[u64], text: Option<&[u8]>, thread: u64) -> Vec<u8> {
     let mut body = words(fields);
     if let Some(text) = text {
         body.extend(text);
@@ -55,11 +54,11 @@ impl Export<'_> {
         let mut records = trace_info();
         for (index, thread) in self.threads.iter().enumerate() {
             let id = pair(Self::pid(thread.process), Self::tid(index));
-            records.extend(stamped(record::COMM, 0, &[id], Some(thread.name.as_bytes()), id));
+            records.extend(kernel_record(record::COMM, 0, &[id], Some(thread.name.as_bytes()), id));
         }
         let mut map = |mode, owner, file: &Path, (addr, size, offset): (VirtAddr, u64, u64)| {
             let name = Some(file.as_os_str().as_bytes());
-            records.extend(stamped(record::MMAP, mode, &[owner, addr.0, size, offset], name, owner));
+            records.extend(kernel_record(record::MMAP, mode, &[owner, addr.0, size, offset], name, owner));
         };
         // To perf the upper half of memory is the kernel's, which all processes share and which maps files whole.
         let (spaces, mut kernel) = (&self.trace.spaces, Memory::default());
@@ -79,19 +78,19 @@ impl Export<'_> {
         }
 
         let size = |thread: &Thread| thread.pieces.iter().map(|place| place.end - place.start).sum::<u64>();
-        let announce = |index: usize, size: u64| {
+        let auxtrace = |index: usize, size: u64| {
             record(
                 record::AUXTRACE,
                 0,
                 &words(&[size.next_multiple_of(8), 0, REFERENCE_TSC, pair(index as u32, Self::tid(index)), ANY.into()]),
             )
         };
-        let traces = self.threads.iter().map(|thread| announce(0, 0).len() as u64 + size(thread).next_multiple_of(8));
+        let traces = self.threads.iter().map(|thread| auxtrace(0, 0).len() as u64 + size(thread).next_multiple_of(8));
         let data_size = records.len() as u64 + traces.sum::<u64>();
         self.write_file(path, |out| {
             out.write_all(&[head(data_size), records].concat())?;
             for (index, thread) in self.threads.iter().enumerate() {
-                out.write_all(&announce(index, size(thread)))?;
+                out.write_all(&auxtrace(index, size(thread)))?;
                 self.write_packets(thread, out)?;
                 out.write_all(&[0; 8][..(size(thread).next_multiple_of(8) - size(thread)) as usize])?;
             }

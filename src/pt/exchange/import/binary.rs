@@ -101,7 +101,8 @@ impl Binaries {
         Ok(binary)
     }
 
-    /// Maps a guest, a program or a flat binary for every process. A kernel moves so that it has the symbol `anchor`.
+    /// Maps a guest, a program or a flat binary for every process.
+    /// `anchor` is a symbol and the address that it had in the trace, which gives the offset of KASLR.
     pub fn load_image(
         &mut self,
         path: &Path,

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 
 use super::findings::Findings;
-use super::perf_records::{Attr, Events, Record, Stamp};
+use super::perf_records::{Attr, Events, Record, SampleId};
 use super::perf_sideband::PerfSideband;
 use crate::addr::VirtAddr;
 use crate::error::{Context, Error, Result};
@@ -20,7 +20,7 @@ use crate::{files, units};
 const MAX_DESCRIPTION: u64 = 64 << 20;
 const KERNEL_ADDRESS: u64 = 0xffff_ffff_8100_0000;
 
-/// A value in the description, and the way to it.
+/// A value in the description, and its path there for messages, such as `cpus[0].id`.
 struct Field<'a> {
     value: &'a Value,
     path: String,
@@ -145,7 +145,7 @@ fn read_process(process: &Field<'_>, has_cpus: bool, info: &StreamInfo, found: &
         let name = system_path.text()?;
         match module.optional("file")? {
             Some(file) => map(&file, Space::Process(pid), start, found)?,
-            // The machine that ran it may be another.
+            // The trace may come from another machine.
             None if system_path.file().is_err() => found.binaries.notes.push(format!("there is no code for {name}")),
             None => map(&system_path, Space::Process(pid), start, found)?,
         }
@@ -160,10 +160,10 @@ fn map(file: &Field<'_>, space: Space, start: u64, found: &mut Findings) -> Resu
 }
 
 fn read_switches(file: &Field<'_>, cpu: u32, found: &mut Findings) -> Result<()> {
-    let events = Events::with(Attr { stamped: sample::TID | sample::TIME, ..Attr::default() });
+    let events = Events::with(Attr { sample_type: sample::TID | sample::TIME, ..Attr::default() });
     let (mut input, mut records) = (file.open(found)?, Vec::new());
     while let Some(record) = Record::read(&mut input).map_err(|error| file.error(error))? {
-        records.push((Stamp { cpu: Some(cpu), ..events.stamp(&record) }, record));
+        records.push((SampleId { cpu: Some(cpu), ..events.sample_id(&record) }, record));
     }
     let (sysroot, binaries) = (file.folder, &mut found.binaries);
     PerfSideband { records, sysroot, build_ids: Default::default(), binaries, kernel: None }.read(&mut found.log)

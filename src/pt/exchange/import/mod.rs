@@ -79,7 +79,7 @@ impl Import {
         let (log, binaries) = Default::default();
         let mut found = Findings { streams: Vec::new(), scratch: Scratch::new()?, log, binaries };
         found.binaries.inputs.push(self.source.clone());
-        let kernel = self.gather(&mut found).context(format_args!("cannot import {}", self.source.display()))?;
+        let kernel = self.read_source(&mut found).context(format_args!("cannot import {}", self.source.display()))?;
         if let Some(image) = &self.image {
             found.binaries.load_image(image, self.load_address, kernel, &mut found.log)?;
         }
@@ -88,7 +88,7 @@ impl Import {
     }
 
     /// Gives the name and address of a symbol of the traced kernel, if the source has one.
-    fn gather(&self, found: &mut Findings) -> Result<Option<(String, VirtAddr)>> {
+    fn read_source(&self, found: &mut Findings) -> Result<Option<(String, VirtAddr)>> {
         if !self.sysroot.is_dir() {
             bail!("the sysroot {} is not a folder", self.sysroot.display());
         } else if self.source.metadata().is_ok_and(|source| source.file_type().is_char_device()) {
@@ -108,7 +108,7 @@ impl Import {
             return lldb::read(&self.source, found).map(|()| None);
         }
         found.add_stream(StreamInfo { source: "raw".into(), ..StreamInfo::default() }, start.chain(file))?;
-        if !survey(&found.streams[0], &found.scratch)?.has_psb {
+        if !scan(&found.streams[0], &found.scratch)?.has_psb {
             bail!(
                 "it is no LLDB bundle or perf.data file, and has no PSB packet, at which a raw stream could be decoded"
             );
@@ -131,7 +131,7 @@ impl Import {
         found.binaries.notes.into_iter().for_each(|note| composer.note(note));
         found.log.facts().try_for_each(|fact| composer.fact(fact))?;
         for (id, stream) in (0..).zip(found.streams) {
-            let has_host = self.image.is_some() && survey(&stream, &found.scratch)?.enters_guest();
+            let has_host = self.image.is_some() && scan(&stream, &found.scratch)?.enters_guest();
             let processor = self.processor.unwrap_or(stream.info.processor);
             composer.fact(Fact::Stream(id, StreamInfo { has_host, processor, ..stream.info }))?;
             let mut chunker = Chunker::new(id);
@@ -148,18 +148,19 @@ impl Import {
     }
 }
 
+/// Whether a stream can be decoded at all, and whether it enters a guest.
 #[derive(Default)]
-struct Survey {
+struct PacketScan {
     has_psb: bool,
-    /// A PIP says that a guest runs. One damaged bit can say so too, and would make all the rest the host's.
+    /// A PIP says that a guest runs. One damaged bit can say so too, and all other code would then count as the host's.
     seems_in_guest: bool,
-    /// A VM exit or a PSB has borne that out.
+    /// A VM exit or a PSB has confirmed it.
     has_guest: bool,
     is_in_psb: bool,
     follows_fup: bool,
 }
 
-impl Survey {
+impl PacketScan {
     fn take(&mut self, packet: Packet) {
         match packet {
             Packet::Psb | Packet::PsbEnd => self.is_in_psb = packet == Packet::Psb,
@@ -180,20 +181,20 @@ impl Survey {
     }
 }
 
-fn survey(stream: &FoundStream, scratch: &Scratch) -> Result<Survey> {
-    let mut survey = Survey::default();
+fn scan(stream: &FoundStream, scratch: &Scratch) -> Result<PacketScan> {
+    let mut scan = PacketScan::default();
     for place in stream.pieces.iter().flatten() {
         scratch.read(place.clone(), |mut bytes| {
-            while let Some(start) = find_psb(bytes).filter(|_| !survey.has_guest) {
+            while let Some(start) = find_psb(bytes).filter(|_| !scan.has_guest) {
                 let mut parser = Parser::default();
-                (survey.has_psb, bytes) = (true, &bytes[start..]);
+                (scan.has_psb, bytes) = (true, &bytes[start..]);
                 while let Ok((packet, size)) = parser.parse(bytes) {
-                    survey.take(packet);
+                    scan.take(packet);
                     bytes = &bytes[size..];
                 }
             }
             Ok(())
         })?;
     }
-    Ok(survey)
+    Ok(scan)
 }

@@ -8,12 +8,12 @@ use std::path::Path;
 use rustc_hash::FxHashMap;
 
 use super::findings::{Findings, FoundStream};
-use super::perf_records::{Events, Fields, Record, Stamp};
+use super::perf_records::{Events, Fields, Record, SampleId};
 use super::perf_sideband::PerfSideband;
 use crate::addr::VirtAddr;
 use crate::error::{Result, bail};
 use crate::pt::Sideband;
-use crate::pt::exchange::perf_format::{FILE_HEADER_SIZE, PIPE_HEADER_SIZE, info, record};
+use crate::pt::exchange::perf_format::{ANY, FILE_HEADER_SIZE, PIPE_HEADER_SIZE, info, record};
 use crate::recording::branches::{Processor, StreamInfo, Timing};
 use crate::text;
 
@@ -22,7 +22,6 @@ const MAX_METADATA: u64 = 256 << 20;
 const FEATURE_BUILD_ID: u64 = 2;
 const FEATURE_CPUID: u64 = 9;
 const AUX_TRUNCATED: u64 = 1;
-const ANY: u32 = u32::MAX;
 
 #[derive(Default)]
 struct PerfFile {
@@ -30,7 +29,7 @@ struct PerfFile {
     info: Option<Fields>,
     processor: Processor,
     build_ids: FxHashMap<String, String>,
-    sideband: Vec<(Stamp, Record)>,
+    sideband: Vec<(SampleId, Record)>,
     /// By the index of their ring.
     queues: BTreeMap<u32, Queue>,
     /// The offsets at which a ring was full.
@@ -38,13 +37,14 @@ struct PerfFile {
     pids: FxHashMap<u32, u32>,
 }
 
-/// Whose ring it is.
+/// The owner of an AUX ring buffer.
 #[derive(PartialEq, Eq, Hash)]
 enum Ring {
     Cpu(u32),
     Thread(u32),
 }
 
+/// What perf copied out of one AUX ring buffer.
 struct Queue {
     cpu: u32,
     tid: u32,
@@ -130,7 +130,7 @@ impl PerfFile {
                     return Ok(());
                 }
             };
-            let (body, stamp) = (&record.body, self.events.stamp(&record));
+            let (body, sample_id) = (&record.body, self.events.sample_id(&record));
             match record.kind {
                 record::HEADER_ATTR => self.events.add(body, body.from(body.u32(4) as usize)),
                 record::FEATURE => self.read_feature(body.u64(0), body.from(8)),
@@ -145,13 +145,13 @@ impl PerfFile {
                     queue.buffers.push((body.u64(8), found.scratch.add(input.take(body.u64(0)))?));
                 }
                 record::AUX if body.u64(16) & AUX_TRUNCATED != 0 => {
-                    for ring in stamp.cpu.map(Ring::Cpu).into_iter().chain([Ring::Thread(stamp.tid)]) {
+                    for ring in sample_id.cpu.map(Ring::Cpu).into_iter().chain([Ring::Thread(sample_id.tid)]) {
                         self.truncations.entry(ring).or_default().push(body.u64(0).saturating_add(body.u64(8)));
                     }
                 }
                 record::COMM | record::ITRACE_START => {
                     self.pids.insert(body.u32(4), body.u32(0));
-                    self.sideband.push((stamp, record));
+                    self.sideband.push((sample_id, record));
                 }
                 record::MMAP
                 | record::MMAP2
@@ -159,7 +159,7 @@ impl PerfFile {
                 | record::LOST
                 | record::SWITCH
                 | record::SWITCH_CPU_WIDE => {
-                    self.sideband.push((stamp, record));
+                    self.sideband.push((sample_id, record));
                 }
                 _ => {}
             }
@@ -182,7 +182,7 @@ impl PerfFile {
             ..Timing::TICKS
         };
         if word(info::HAS_TIME_ZERO) == 0 {
-            self.sideband.iter_mut().for_each(|(stamp, _)| stamp.time_ns = 0);
+            self.sideband.iter_mut().for_each(|(sample_id, _)| sample_id.time_ns = 0);
         } else {
             (timing.mult, timing.shift, timing.zero) =
                 (word(info::TIME_MULT) as u32, word(info::TIME_SHIFT) as u16, word(info::TIME_ZERO));
@@ -209,7 +209,7 @@ impl PerfFile {
     }
 }
 
-/// One ring's buffers as a stream. Where one reaches into the next, as its padding or a snapshot does, the next counts.
+/// One ring's buffers as a stream, with `None` for each gap. Where padding or snapshots overlap, the later buffer wins.
 fn join(buffers: &[(u64, Range<u64>)], mut truncations: Vec<u64>) -> Vec<Option<Range<u64>>> {
     truncations.sort_unstable();
     let (mut pieces, mut truncations) = (Vec::new(), truncations.into_iter().peekable());

@@ -1,4 +1,4 @@
-//! The records of perf and of the kernel, and the stamp at the end of each.
+//! The records of perf and of the kernel, and the `sample_id` fields at the end of each.
 
 use std::io::Read;
 
@@ -67,13 +67,13 @@ impl Record {
 pub(super) struct Attr {
     pub kind: u32,
     pub config: u64,
-    /// The fields that end each of its records.
-    pub stamped: u64,
+    /// Which fields end each of its records. It is zero without `sample_id_all`.
+    pub sample_type: u64,
 }
 
-/// Who made a record, where and when.
+/// The thread, time and CPU of a record.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Stamp {
+pub(super) struct SampleId {
     pub pid: u32,
     pub tid: u32,
     pub time_ns: u64,
@@ -93,26 +93,26 @@ impl Events {
 
     pub fn add(&mut self, attr: &Fields, ids: &[u8]) {
         self.by_id.extend(ids.as_chunks().0.iter().map(|id| (u64::from_le_bytes(*id), self.attrs.len())));
-        let stamped = if attr.u64(40) & SAMPLE_ID_ALL == 0 { 0 } else { attr.u64(24) };
-        self.attrs.push(Attr { kind: attr.u32(0), config: attr.u64(8), stamped });
+        let sample_type = if attr.u64(40) & SAMPLE_ID_ALL == 0 { 0 } else { attr.u64(24) };
+        self.attrs.push(Attr { kind: attr.u32(0), config: attr.u64(8), sample_type });
     }
 
-    pub fn stamp(&self, record: &Record) -> Stamp {
-        let (body, mut stamp) = (&record.body, Stamp::default());
+    pub fn sample_id(&self, record: &Record) -> SampleId {
+        let (body, mut sample_id) = (&record.body, SampleId::default());
         let mut end = body.0.len();
-        let is_identified = self.attrs.first().is_some_and(|attr| attr.stamped & sample::IDENTIFIER != 0);
+        let is_identified = self.attrs.first().is_some_and(|attr| attr.sample_type & sample::IDENTIFIER != 0);
         let index = self.by_id.get(&body.u64(end.saturating_sub(8))).filter(|_| is_identified);
-        let stamped = self.attrs.get(index.map_or(0, |index| *index)).map_or(0, |attr| attr.stamped);
+        let sample_type = self.attrs.get(index.map_or(0, |index| *index)).map_or(0, |attr| attr.sample_type);
         let last_first = [sample::IDENTIFIER, sample::CPU, sample::STREAM_ID, sample::ID, sample::TIME, sample::TID];
-        for field in last_first.into_iter().filter(|field| stamped & field != 0) {
+        for field in last_first.into_iter().filter(|field| sample_type & field != 0) {
             end = end.saturating_sub(8);
             match field {
-                sample::CPU => stamp.cpu = Some(body.u32(end)),
-                sample::TIME => stamp.time_ns = body.u64(end),
-                sample::TID => (stamp.pid, stamp.tid) = (body.u32(end), body.u32(end + 4)),
+                sample::CPU => sample_id.cpu = Some(body.u32(end)),
+                sample::TIME => sample_id.time_ns = body.u64(end),
+                sample::TID => (sample_id.pid, sample_id.tid) = (body.u32(end), body.u32(end + 4)),
                 _ => {}
             }
         }
-        stamp
+        sample_id
     }
 }

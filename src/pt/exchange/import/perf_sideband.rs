@@ -5,7 +5,7 @@ use std::path::{Component, Path};
 use rustc_hash::FxHashMap;
 
 use super::binary::{Binaries, Binary};
-use super::perf_records::{Record, Stamp};
+use super::perf_records::{Record, SampleId};
 use crate::addr::VirtAddr;
 use crate::error::{Result, bail};
 use crate::pt::exchange::perf_format::{misc, record};
@@ -15,7 +15,7 @@ use crate::text;
 const KERNEL_NAME: &str = "[kernel.kallsyms]";
 
 pub(super) struct PerfSideband<'a> {
-    pub records: Vec<(Stamp, Record)>,
+    pub records: Vec<(SampleId, Record)>,
     pub sysroot: &'a Path,
     /// In hex, by the file's name.
     pub build_ids: FxHashMap<String, String>,
@@ -27,23 +27,23 @@ pub(super) struct PerfSideband<'a> {
 impl Sideband for PerfSideband<'_> {
     fn read(&mut self, log: &mut SidebandLog) -> Result<()> {
         let mut missing = Vec::new();
-        for (stamp, record) in std::mem::take(&mut self.records) {
+        for (sample_id, record) in std::mem::take(&mut self.records) {
             let (body, is_variant) = (&record.body, record.misc & misc::VARIANT != 0);
             let (pid, second) = (body.u32(0), body.u32(4));
-            let switch = |pid, tid| stamp.cpu.map(|vcpu| SidebandEvent::Switch { vcpu, pid, tid });
+            let switch = |pid, tid| sample_id.cpu.map(|vcpu| SidebandEvent::Switch { vcpu, pid, tid });
             let event = match record.kind {
                 record::MMAP | record::MMAP2 if !is_variant => {
-                    missing.extend(self.map(stamp, &record, log).err().map(|error| error.to_string()));
+                    missing.extend(self.map(sample_id, &record, log).err().map(|error| error.to_string()));
                     None
                 }
                 record::FORK if pid != second => Some(SidebandEvent::Fork { pid, parent: second }),
                 record::COMM if is_variant => Some(SidebandEvent::Exec { pid, name: body.text(8) }),
-                record::SWITCH | record::SWITCH_CPU_WIDE if !is_variant => switch(stamp.pid, stamp.tid),
+                record::SWITCH | record::SWITCH_CPU_WIDE if !is_variant => switch(sample_id.pid, sample_id.tid),
                 record::SWITCH_CPU_WIDE | record::ITRACE_START => switch(pid, second),
                 record::LOST => Some(SidebandEvent::Lost),
                 _ => None,
             };
-            event.into_iter().for_each(|event| log.push(stamp.time_ns, event));
+            event.into_iter().for_each(|event| log.push(sample_id.time_ns, event));
         }
         missing.sort();
         missing.dedup();
@@ -56,7 +56,7 @@ impl Sideband for PerfSideband<'_> {
 }
 
 impl PerfSideband<'_> {
-    fn map(&mut self, stamp: Stamp, record: &Record, log: &mut SidebandLog) -> Result<()> {
+    fn map(&mut self, sample_id: SampleId, record: &Record, log: &mut SidebandLog) -> Result<()> {
         let body = &record.body;
         let (start, size, file_offset) = (VirtAddr(body.u64(8)), body.u64(16), body.u64(24));
         let name = body.text(if record.kind == record::MMAP { 32 } else { 64 });
@@ -79,10 +79,10 @@ impl PerfSideband<'_> {
                 .then(|| (start + (first - file_offset), end - first, segment.code, first - segment.file_offset))
         });
         let segments = Vec::from_iter(segments);
-        // Whatever was there before is gone, even if nothing is known of what has come.
+        // A mapping whose code is unknown must still replace the code that was mapped there before.
         let blank = segments.is_empty().then(|| (start, size, log.add_code(name, Vec::new()), 0));
         for (start, size, code, offset) in segments.into_iter().chain(blank) {
-            log.push(stamp.time_ns, SidebandEvent::Map { space, start, size, code, offset });
+            log.push(sample_id.time_ns, SidebandEvent::Map { space, start, size, code, offset });
         }
         binary.map(drop)
     }
