@@ -6,9 +6,9 @@ use clap_complete::{Generator, Shell};
 use clap_mangen::Man;
 
 use super::print;
+use crate::config::SCHEMA;
 use crate::error::Result;
 
-const SCHEMA: &str = include_str!("../../docs/probes.schema.json");
 const EXIT_STATUS: &str = ".SH EXIT STATUS
 .B run
 exits with the byte that the guest wrote to port 0xf4, 0 after a power-off or when every vCPU has halted,

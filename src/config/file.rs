@@ -12,31 +12,6 @@ use crate::addr::PhysAddr;
 use crate::error::{Error, Result};
 use crate::{text, units};
 
-// docs/probes.schema.json describes the same keys.
-pub(super) const GUEST_KEYS: &[&str] = &[
-    "image",
-    "cpus",
-    "memory",
-    "ring",
-    "cmdline",
-    "initrd",
-    "kernel_modules",
-    "programs",
-    "disk",
-    "disk_writable",
-    "symbols",
-    "symbols_offset",
-    "flat",
-    "load_address",
-    "timeout",
-];
-pub(super) const MODULE_KEYS: &[&str] = &["common", "vcpus", "max_hits", "max_records", "enabled"];
-#[rustfmt::skip]
-pub(super) const PROBE_KEYS: &[&str] = &[
-    "name", "at", "when", "if", "capture", "capture_entry", "capture_return", "stack", "mechanism", "arm_at",
-    "count_only", "once", "inlined", "module", "flow",
-];
-
 impl Config {
     /// Reads a probe file.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
@@ -67,9 +42,7 @@ fn parse(source: Arc<ProbeFile>) -> Result<Config> {
                 }
             }
             "probe" => probes = entry.items().iter().map(probe).collect::<Result<_>>()?,
-            _ => {
-                return Err(entry.unknown_key("at the top of the file", &["guest", "trace", "module", "probe", "flow"]));
-            }
+            _ => return Err(entry.unknown_key("at the top of the file", "")),
         }
     }
     assign(probes, &mut config.modules)?;
@@ -139,7 +112,7 @@ fn guest(table: &Entry<'_>) -> Result<Guest> {
             "timeout" => {
                 guest.timeout = Some(entry.parsed(|text| units::parse_duration(text, Duration::from_secs(1)))?)
             }
-            _ => return Err(entry.unknown_key("in [guest]", GUEST_KEYS)),
+            _ => return Err(entry.unknown_key("in [guest]", "/definitions/guest")),
         }
         guest.check_limits().map_err(|error| entry.error(error))?;
     }
@@ -158,7 +131,7 @@ fn module(table: &Entry<'_>, module: &mut Module) -> Result<()> {
             "max_hits" => module.max_hits = limit()?,
             "max_records" => module.max_records = limit()?,
             "enabled" => module.enabled = entry.flag()?,
-            _ => return Err(entry.unknown_key("in a module", MODULE_KEYS)),
+            _ => return Err(entry.unknown_key("in a module", "/definitions/module")),
         }
     }
     Ok(())
@@ -187,7 +160,7 @@ fn probe(table: &Entry<'_>) -> Result<(Probe, Option<Text>)> {
             "once" => probe.once = entry.flag()?,
             "flow" => probe.flow = Some(entry.choice(&[("start", true), ("stop", false)])?),
             "module" => module = Some(entry.text()?),
-            _ => return Err(entry.unknown_key("in a probe", PROBE_KEYS)),
+            _ => return Err(entry.unknown_key("in a probe", "/definitions/probe")),
         }
     }
     if probe.at.is_empty() {

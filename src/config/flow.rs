@@ -5,8 +5,6 @@ use super::table::Entry;
 use crate::error::Result;
 use crate::units;
 
-pub(super) const KEYS: &[&str] = &["ranges", "vcpus", "source", "keep", "enabled", "buffer", "sync_every", "cycles"];
-
 /// Which code to follow instruction by instruction. Each method matches the key of the same name in `[flow]`.
 #[derive(Debug, Clone)]
 #[must_use]
@@ -65,7 +63,7 @@ impl Flow {
                 "enabled" => flow.enabled = entry.flag()?,
                 "buffer" | "sync_every" => flow.settings.push((entry.key.into(), entry.text()?)),
                 "cycles" => flow = flow.setting(entry.key, entry.flag()?.into()),
-                _ => return Err(entry.unknown_key("in [flow]", KEYS)),
+                _ => return Err(entry.unknown_key("in [flow]", "/definitions/flow")),
             }
         }
         Ok(flow)

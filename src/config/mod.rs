@@ -19,7 +19,7 @@ pub use flow::Flow;
 pub use guest::{CpuMode, Guest, Ring};
 pub use probe::{Mechanism, Module, Probe, When};
 pub(crate) use source::{ProbeFile, Text};
-pub(crate) use table::choose;
+pub(crate) use table::{SCHEMA, choose};
 
 /// The name of the module that `[trace]` describes, and that probes join unless they name another.
 pub(crate) const DEFAULT_MODULE: &str = "trace";

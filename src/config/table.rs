@@ -11,6 +11,9 @@ use super::{ProbeFile, Text};
 use crate::error::{Error, Result, bail};
 use crate::{text, units};
 
+/// The JSON Schema of the probe file.
+pub(crate) const SCHEMA: &str = include_str!("../../docs/probes.schema.json");
+
 /// The choice called `name`, in any case.
 pub(crate) fn choose<T: Copy>(what: &str, name: &str, choices: &[(&str, T)]) -> Result<T> {
     let names = Vec::from_iter(choices.iter().map(|(name, _)| *name));
@@ -50,7 +53,11 @@ impl<'a> Entry<'a> {
         self.error(format_args!("`{}` takes {expected}, not this {}", self.key, self.value.get_ref().type_str()))
     }
 
-    pub fn unknown_key(&self, place: &str, known: &[&str]) -> Error {
+    /// Suggests the nearest key of the table at `pointer` in [`SCHEMA`].
+    pub fn unknown_key(&self, place: &str, pointer: &str) -> Error {
+        let schema: serde_json::Value = serde_json::from_str(SCHEMA).unwrap_or_default();
+        let table = schema.pointer(pointer).and_then(|table| table["properties"].as_object());
+        let known = table.into_iter().flat_map(|table| table.keys());
         let message = format!("unknown key `{}` {place}{}", self.key, text::suggestion(self.key, known));
         self.source.error(self.key_span.clone(), &message)
     }

@@ -145,12 +145,14 @@ fn mutated_files_are_read_or_refused_with_a_line() {
 
 #[test]
 fn the_schema_has_the_keys_and_choices_that_the_parser_has() {
-    let schema: serde_json::Value = serde_json::from_str(include_str!("../../docs/probes.schema.json")).unwrap();
+    let schema: serde_json::Value = serde_json::from_str(SCHEMA).unwrap();
     let properties = |table: &str| schema["definitions"][table]["properties"].as_object().unwrap();
-    for (table, keys) in
-        [("guest", file::GUEST_KEYS), ("module", file::MODULE_KEYS), ("probe", file::PROBE_KEYS), ("flow", flow::KEYS)]
-    {
-        assert_eq!(Vec::from_iter(properties(table).keys()), keys, "{table}");
+    for (table, header) in [("guest", "[guest]"), ("module", "[trace]"), ("probe", "[[probe]]"), ("flow", "[flow]")] {
+        let error = |key: &str| parse(&format!("{header}\n{key} = {{}}")).unwrap_err().to_string();
+        for key in properties(table).keys() {
+            assert!(error(key).contains(&format!("`{key}` takes")), "{}", error(key));
+            assert!(error(&format!("{key}x")).contains(&format!("did you mean `{key}`")), "{key}");
+        }
     }
     fn names<T>(choices: &[(&str, T)]) -> serde_json::Value {
         choices.iter().map(|(name, _)| *name).collect()
