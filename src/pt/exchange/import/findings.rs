@@ -4,6 +4,7 @@ use std::io::Read;
 use std::ops::Range;
 
 use super::binary::Binaries;
+use crate::addr::VirtAddr;
 use crate::error::Result;
 use crate::pt::SidebandLog;
 use crate::pt::exchange::scratch::Scratch;
@@ -14,6 +15,8 @@ pub(super) struct Findings {
     pub scratch: Scratch,
     pub log: SidebandLog,
     pub binaries: Binaries,
+    /// The name and address of a symbol of the traced kernel, if the source has one.
+    pub kernel: Option<(String, VirtAddr)>,
 }
 
 pub(super) struct FoundStream {

@@ -12,8 +12,8 @@ use super::perf_records::{Attr, Events, Record, SampleId};
 use super::perf_sideband::PerfSideband;
 use crate::addr::VirtAddr;
 use crate::error::{Context, Error, Result};
+use crate::pt::Space;
 use crate::pt::exchange::perf_format::sample;
-use crate::pt::{Sideband, Space};
 use crate::recording::branches::{Processor, StreamInfo, Timing};
 use crate::{files, units};
 
@@ -165,6 +165,6 @@ fn read_switches(file: &Field<'_>, cpu: u32, found: &mut Findings) -> Result<()>
     while let Some(record) = Record::read(&mut input).map_err(|error| file.error(error))? {
         records.push((SampleId { cpu: Some(cpu), ..events.sample_id(&record) }, record));
     }
-    let (sysroot, binaries) = (file.folder, &mut found.binaries);
-    PerfSideband { records, sysroot, build_ids: Default::default(), binaries, kernel: None }.read(&mut found.log)
+    PerfSideband { sysroot: file.folder, build_ids: Default::default(), found }.add(records);
+    Ok(())
 }

@@ -77,24 +77,23 @@ impl Import {
 
     fn read_with_inputs(&self) -> Result<(Recording, Vec<PathBuf>)> {
         let (log, binaries) = Default::default();
-        let mut found = Findings { streams: Vec::new(), scratch: Scratch::new()?, log, binaries };
+        let mut found = Findings { streams: Vec::new(), scratch: Scratch::new()?, log, binaries, kernel: None };
         found.binaries.inputs.push(self.source.clone());
-        let kernel = self.read_source(&mut found).context(format_args!("cannot import {}", self.source.display()))?;
+        self.read_source(&mut found).context(format_args!("cannot import {}", self.source.display()))?;
         if let Some(image) = &self.image {
-            found.binaries.load_image(image, self.load_address, kernel, &mut found.log)?;
+            found.binaries.load_image(image, self.load_address, found.kernel.take(), &mut found.log)?;
         }
         let inputs = std::mem::take(&mut found.binaries.inputs);
         Ok((self.compose(found)?, inputs))
     }
 
-    /// Gives the name and address of a symbol of the traced kernel, if the source has one.
-    fn read_source(&self, found: &mut Findings) -> Result<Option<(String, VirtAddr)>> {
+    fn read_source(&self, found: &mut Findings) -> Result<()> {
         if !self.sysroot.is_dir() {
             bail!("the sysroot {} is not a folder", self.sysroot.display());
         } else if self.source.metadata().is_ok_and(|source| source.file_type().is_char_device()) {
             bail!("it is a device; name a file");
         } else if self.source.is_dir() {
-            return lldb::read(&self.source.join("trace.json"), found).map(|()| None);
+            return lldb::read(&self.source.join("trace.json"), found);
         }
         let file: Box<dyn Read> =
             if self.source == Path::new("-") { Box::new(io::stdin()) } else { Box::new(File::open(&self.source)?) };
@@ -105,7 +104,7 @@ impl Import {
         if start.starts_with(perf_format::MAGIC) {
             return perf_file::read(start.chain(file), &self.sysroot, found);
         } else if is_json || self.source.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json")) {
-            return lldb::read(&self.source, found).map(|()| None);
+            return lldb::read(&self.source, found);
         }
         found.add_stream(StreamInfo { source: "raw".into(), ..StreamInfo::default() }, start.chain(file))?;
         if !scan(&found.streams[0], &found.scratch)?.has_psb {
@@ -115,7 +114,7 @@ impl Import {
         } else if self.image.is_none() {
             bail!("a raw stream needs the code that ran; name it with --image");
         }
-        Ok(None)
+        Ok(())
     }
 
     fn compose(&self, found: Findings) -> Result<Recording> {

@@ -10,9 +10,7 @@ use rustc_hash::FxHashMap;
 use super::findings::{Findings, FoundStream};
 use super::perf_records::{Events, Fields, Record, SampleId};
 use super::perf_sideband::PerfSideband;
-use crate::addr::VirtAddr;
 use crate::error::{Result, bail};
-use crate::pt::Sideband;
 use crate::pt::exchange::perf_format::{ANY, FILE_HEADER_SIZE, PIPE_HEADER_SIZE, info, record};
 use crate::recording::branches::{Processor, StreamInfo, Timing};
 use crate::text;
@@ -54,7 +52,7 @@ struct Queue {
     buffers: Vec<(u64, Range<u64>)>,
 }
 
-pub(super) fn read(mut input: impl Read, sysroot: &Path, found: &mut Findings) -> Result<Option<(String, VirtAddr)>> {
+pub(super) fn read(mut input: impl Read, sysroot: &Path, found: &mut Findings) -> Result<()> {
     let (mut file, mut head) = (PerfFile::default(), Fields::read(&mut input, PIPE_HEADER_SIZE)?);
     if head.u64(8) == PIPE_HEADER_SIZE {
         file.read_records(&mut input.take(u64::MAX), found)?;
@@ -166,7 +164,7 @@ impl PerfFile {
         }
     }
 
-    fn finish(mut self, sysroot: &Path, found: &mut Findings) -> Result<Option<(String, VirtAddr)>> {
+    fn finish(mut self, sysroot: &Path, found: &mut Findings) -> Result<()> {
         let Some(words) = self.info.take().filter(|_| !self.queues.is_empty()) else {
             bail!("it holds no Intel PT data; record some with `perf record -e intel_pt//`");
         };
@@ -202,10 +200,8 @@ impl PerfFile {
                 self.truncations.remove(&thread.map_or(Ring::Cpu(queue.cpu), |(_, tid)| Ring::Thread(tid)));
             found.streams.push(FoundStream { info, pieces: join(&queue.buffers, truncations.unwrap_or_default()) });
         }
-        let (records, build_ids) = (self.sideband, self.build_ids);
-        let mut sideband = PerfSideband { records, sysroot, build_ids, binaries: &mut found.binaries, kernel: None };
-        sideband.read(&mut found.log)?;
-        Ok(sideband.kernel)
+        PerfSideband { sysroot, build_ids: self.build_ids, found }.add(self.sideband);
+        Ok(())
     }
 }
 
