@@ -16,7 +16,7 @@ kvm_is_usable() {
 
 require_cargo() {
   [[ $(uname -sm) == "Linux x86_64" ]] || die "guests run on x86-64 Linux only, and this is $(uname -sm)"
-  command -v cargo >/dev/null || die "cargo is missing; install Rust 1.88 or later, for example with rustup"
+  command -v cargo >/dev/null || die "cargo is missing; install Rust 1.95 or later, for example with rustup"
 }
 
 # Installs those of the given Debian or Ubuntu packages that are missing.

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use super::choice::one_of;
-use super::filters::Filters;
+use super::filters::Input;
 use super::{open, print};
 use crate::error::Result;
 use crate::report::flow::{Listing, Style};
@@ -11,7 +11,7 @@ use crate::report::{Filter, Format};
 use crate::text;
 
 /// How many items `--around` shows before its record.
-const LEAD_UP: usize = 32;
+const ITEMS_BEFORE: usize = 32;
 const STYLES: &[(&str, Style)] = &[("table", Style::Table), ("jsonl", Style::Jsonl)];
 
 const EXAMPLES: &str = "Examples:
@@ -23,9 +23,6 @@ const EXAMPLES: &str = "Examples:
 #[command(after_help = EXAMPLES)]
 #[command(group = clap::ArgGroup::new("what").args(["around", "packets", "sideband", "records"]))]
 pub(super) struct Args {
-    /// The recording
-    #[arg(value_name = "REC")]
-    recording: PathBuf,
     /// Show the path that led to this record
     #[arg(long, value_name = "SEQ")]
     around: Option<u64>,
@@ -48,12 +45,12 @@ pub(super) struct Args {
     #[arg(long, value_name = "OUT")]
     records: Option<PathBuf>,
     #[command(flatten)]
-    filters: Filters,
+    input: Input,
 }
 
 impl Args {
     pub fn run(self) -> Result<u8> {
-        let (recording, filter) = (open::whole(&self.recording)?, Filter::from(self.filters));
+        let (recording, filter) = (open::whole(&self.input.recording)?, Filter::from(self.input.filters));
         if let Some(output) = &self.records {
             recording.protect(output)?;
             let records = recording.branch_trace()?.to_records()?.export(&filter, Format::Gflow, output)?;
@@ -63,7 +60,7 @@ impl Args {
         let listing = Listing { recording: &recording, filter, is_backwards: self.backwards, style: self.format };
         let limit = self.limit.unwrap_or(usize::MAX);
         print::to_stdout(|out| match self.around {
-            Some(seq) => listing.write_around(seq, self.limit.unwrap_or(LEAD_UP), out),
+            Some(seq) => listing.write_around(seq, self.limit.unwrap_or(ITEMS_BEFORE), out),
             None if self.packets => listing.write_packets(limit, out),
             None if self.sideband => listing.write_sideband(limit, out),
             None => listing.write(limit, out),

@@ -2,9 +2,10 @@
 
 use std::process::ExitCode;
 
-use clap::{ArgAction, Parser, Subcommand};
+use clap::{ArgAction, CommandFactory, Parser, Subcommand};
 use tracing::level_filters::LevelFilter;
-use tracing_subscriber::EnvFilter;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
 
 use crate::error::{Error, Result};
 use crate::files;
@@ -44,9 +45,6 @@ mod terminal;
 #[cfg(all(test, feature = "kvm"))]
 mod tests;
 
-/// The exit status when guestflow itself fails.
-const FAILURE: u8 = 125;
-
 const EXAMPLES: &str = "Examples:
   guestflow demo
   guestflow init kernel.elf && guestflow run -c probes.toml
@@ -68,7 +66,7 @@ struct Cli {
 enum Command {
     /// Trace a built-in guest and show a short report
     #[cfg(feature = "kvm")]
-    Demo(demo::Args),
+    Demo,
     /// Test what this host's KVM can do
     #[cfg(feature = "kvm")]
     Doctor(doctor::Args),
@@ -121,7 +119,7 @@ impl Command {
     fn run(self) -> Result<u8> {
         match self {
             #[cfg(feature = "kvm")]
-            Self::Demo(args) => args.run(),
+            Self::Demo => demo::run(),
             #[cfg(feature = "kvm")]
             Self::Doctor(args) => args.run(),
             #[cfg(feature = "kvm")]
@@ -141,8 +139,8 @@ impl Command {
             Self::Flow(args) => args.run(),
             Self::Import(args) => args.run(),
             Self::Schema => reference::schema(),
-            Self::Completions { shell } => reference::completions(shell),
-            Self::Man => reference::man(),
+            Self::Completions { shell } => reference::completions(Cli::command(), shell),
+            Self::Man => reference::man(Cli::command()),
         }
     }
 }
@@ -157,14 +155,16 @@ pub fn main() -> ExitCode {
                 Some(mistake) => print::say(mistake.trim_end()),
                 None => _ = usage.print(),
             }
-            return FAILURE.into();
+            return print::FAILURE.into();
         }
         Err(help) => {
             let printed = help.print().map_err(|cause| files::failed_write(files::STDOUT, &cause));
             return exit_code(printed.map(|()| 0).map_err(Error::from));
         }
     };
-    start_logging(cli.verbose);
+    let log = tracing_subscriber::fmt::layer().with_writer(stderr::open).log_internal_errors(false);
+    let filter = log_filter(&std::env::var("RUST_LOG").unwrap_or_default(), cli.verbose);
+    tracing_subscriber::registry().with(log).with(filter).init();
     let outcome = cli.command.run();
     progress::clear();
     let code = exit_code(outcome);
@@ -178,15 +178,19 @@ fn exit_code(outcome: Result<u8>) -> ExitCode {
         Err(error) if error.is_broken_pipe() => ExitCode::SUCCESS,
         Err(error) => {
             print::say(&error.to_string());
-            FAILURE.into()
+            print::FAILURE.into()
         }
     }
 }
 
-fn start_logging(verbosity: u8) {
+/// `rust_log` is a list of `level` and `target=level`. `-v` replaces its bare level, and leaves its targets alone.
+fn log_filter(rust_log: &str, verbosity: u8) -> Targets {
     let levels = [LevelFilter::WARN, LevelFilter::INFO, LevelFilter::DEBUG, LevelFilter::TRACE];
     let level = levels[usize::from(verbosity).min(levels.len() - 1)];
-    let filter = EnvFilter::builder().with_default_directive(level.into()).from_env_lossy();
-    let filter = if verbosity > 0 { filter.add_directive(level.into()) } else { filter };
-    tracing_subscriber::fmt().with_env_filter(filter).with_writer(stderr::open).log_internal_errors(false).init();
+    let is_valid = |item: &&str| {
+        item.parse::<Targets>().map_err(|error| print::say(&format!("ignoring `{item}` in RUST_LOG: {error}"))).is_ok()
+    };
+    let items = Vec::from_iter(rust_log.split(',').map(str::trim).filter(|item| !item.is_empty()).filter(is_valid));
+    let filter: Targets = items.join(",").parse().unwrap_or_default();
+    if verbosity > 0 || items.is_empty() { filter.with_default(level) } else { filter }
 }

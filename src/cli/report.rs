@@ -1,9 +1,8 @@
 //! `guestflow report`.
 
 use std::io::Write;
-use std::path::PathBuf;
 
-use super::filters::Filters;
+use super::filters::Input;
 use super::{open, print};
 use crate::error::{Error, Result, bail};
 use crate::recording::{self, Recording};
@@ -22,9 +21,6 @@ const EXAMPLES: &str = "Examples:
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(super) struct Args {
-    /// The recording
-    #[arg(value_name = "REC")]
-    recording: PathBuf,
     /// How to show the records
     #[arg(long, default_value = "table", ignore_case = true)]
     format: Format,
@@ -44,7 +40,7 @@ pub(super) struct Args {
     #[arg(long)]
     fail_if_none: bool,
     #[command(flatten)]
-    filters: Filters,
+    input: Input,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -54,13 +50,13 @@ enum Format {
     Csv,
 }
 
-/// Records on their way out, in one batch or in many.
+/// The state of a listing, which `--follow` writes in many batches.
 struct Output {
     filter: Filter,
     /// `None` only counts.
     format: Option<Format>,
     table: Table,
-    room: u64,
+    remaining: u64,
     listed: u64,
     /// Whether a record has matched, even one that is not listed.
     has_match: bool,
@@ -68,26 +64,27 @@ struct Output {
 
 impl Args {
     pub fn run(self) -> Result<u8> {
-        let (format, room) = (Some(self.format).filter(|_| !self.count), self.limit.unwrap_or(u64::MAX));
+        let (format, remaining) = (Some(self.format).filter(|_| !self.count), self.limit.unwrap_or(u64::MAX));
         if self.follow && format == Some(Format::Csv) {
             bail!("CSV cannot gain the columns of later probes; follow with --format jsonl");
         }
-        let (filter, table) = (self.filters.into(), Table::new(print::width()));
-        let (mut output, mut is_whole) = (Output { filter, format, table, room, listed: 0, has_match: false }, true);
+        let (filter, table) = (self.input.filters.into(), Table::new(print::width()));
+        let (mut output, mut is_whole) =
+            (Output { filter, format, table, remaining, listed: 0, has_match: false }, true);
         let outcome = print::to_stdout(|out| {
             if self.follow {
-                let recording = recording::follow(&self.recording, |batch, is_last| {
+                let recording = recording::follow(&self.input.recording, |batch, is_last| {
                     // Until there are records, the probes that a filter names may be yet to come.
                     if is_last || batch.record_count() > 0 {
                         output.write(batch, out)?;
                     }
                     out.flush()?;
-                    Ok(output.room > 0 || !output.has_match)
+                    Ok(output.remaining > 0 || !output.has_match)
                 })?;
                 print::warnings(&recording);
                 is_whole = recording.is_complete();
             } else {
-                let recording = open::for_filter(&self.recording, &output.filter)?;
+                let recording = open::for_filter(&self.input.recording, &output.filter)?;
                 is_whole = recording.is_complete();
                 output.write(&recording, out)?;
             }
@@ -118,7 +115,7 @@ impl Output {
         if let Some(format) = self.format {
             let mut records = recording.records(&self.filter)?.peekable();
             self.has_match |= records.peek().is_some();
-            let records = records.take(self.room as usize).inspect(|_| count += 1);
+            let records = records.take(self.remaining as usize).inspect(|_| count += 1);
             match format {
                 Format::Table => self.table.write(records, out)?,
                 Format::Jsonl => _ = jsonl::write(records, out)?,
@@ -126,9 +123,9 @@ impl Output {
             }
         } else {
             let matches = recording.count(&self.filter)?;
-            (self.has_match, count) = (self.has_match || matches > 0, matches.min(self.room));
+            (self.has_match, count) = (self.has_match || matches > 0, matches.min(self.remaining));
         }
-        (self.room, self.listed) = (self.room - count, self.listed + count);
+        (self.remaining, self.listed) = (self.remaining - count, self.listed + count);
         Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! A run as the command line holds it: with the terminal, signals and a control socket.
+//! Running a guest with the terminal as its console, signal handlers and a control socket.
 
 use std::io::{self, BufWriter, Read, Write};
 use std::path::Path;
@@ -9,15 +9,18 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
 use signal_hook::iterator::Signals;
 
 use super::terminal::{self, GuestOutput, RawInput};
-use super::{FAILURE, print, stderr};
+use super::{print, stderr};
 use crate::config::Config;
 use crate::control::{Server, Socket};
 use crate::error::{Context, Result};
 use crate::files;
 use crate::recording::Recording;
+use crate::report::info;
 use crate::report::render::table::Table;
 use crate::tracer::{Relay, Tracer};
 
+/// How many probes the summary of a run lists.
+const SUMMARY_PROBES: usize = 30;
 const NO_SIGNALS: &str = "cannot handle signals";
 
 type Epilogue = fn(&Recording, &mut dyn Write) -> Result<()>;
@@ -45,7 +48,7 @@ impl Session<'_> {
 
         let mut tracer = builder.serial(GuestOutput::new(stdout.clone())).build()?;
         if self.live {
-            let (mut table, mut out) = (Table::new(print::error_width()), BufWriter::new(stderr.clone()));
+            let (mut table, mut out) = (Table::new(print::width_of(io::stderr())), BufWriter::new(stderr.clone()));
             tracer.subscribe_buffered(move |records| {
                 let _ = (table.write(records.iter().cloned().map(Ok), &mut out), out.flush());
             });
@@ -67,12 +70,13 @@ impl Session<'_> {
             print::say(&format!("the last {unread} bytes of the guest's output were not read in time"));
         }
         let (recording, mut out) = (recording?, BufWriter::new(stderr.clone()));
-        let _ = (print::crash_report(&recording, &mut out), print::summary(&recording, &mut out), out.flush());
+        let _ = info::crash::write(&recording, print::width(), &mut out);
+        let _ = (info::summary::write(&recording, SUMMARY_PROBES, print::width(), &mut out), out.flush());
         // Only with --live does standard error carry results.
         stderr.finish().or_else(|error| if self.live { Err(error) } else { Ok(0) })?;
         self.epilogue.map_or(Ok(()), |epilogue| epilogue(&recording, &mut stdout))?;
         stdout.finish()?;
-        Ok(recording.end().map_or(FAILURE, |end| end.code))
+        Ok(recording.end().map_or(print::FAILURE, |end| end.code))
     }
 }
 

@@ -1,5 +1,6 @@
-//! The keys of the probe file.
+//! Reading a probe file into a [`Config`].
 
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,32 +12,19 @@ use crate::addr::PhysAddr;
 use crate::error::{Error, Result};
 use crate::{text, units};
 
-// docs/probes.schema.json describes the same keys.
-pub(super) const GUEST_KEYS: &[&str] = &[
-    "image",
-    "cpus",
-    "memory",
-    "ring",
-    "cmdline",
-    "initrd",
-    "kernel_modules",
-    "programs",
-    "disk",
-    "disk_writable",
-    "symbols",
-    "symbols_offset",
-    "flat",
-    "load_address",
-    "timeout",
-];
-pub(super) const MODULE_KEYS: &[&str] = &["common", "vcpus", "max_hits", "max_records", "enabled"];
-#[rustfmt::skip]
-pub(super) const PROBE_KEYS: &[&str] = &[
-    "name", "at", "when", "if", "capture", "capture_entry", "capture_return", "stack", "mechanism", "arm_at",
-    "count_only", "inlined", "once", "module", "flow",
-];
+impl Config {
+    /// Reads a probe file.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+        parse(ProbeFile::read(path.as_ref())?)
+    }
 
-pub(super) fn parse(source: Arc<ProbeFile>) -> Result<Config> {
+    /// Parses the text of a probe file. Messages name `path`, and paths in the text are relative to it.
+    pub fn parse(text: &str, path: impl AsRef<Path>) -> Result<Self> {
+        parse(ProbeFile::new(path.as_ref(), text))
+    }
+}
+
+fn parse(source: Arc<ProbeFile>) -> Result<Config> {
     let root = DeTable::parse(&source.text).map_err(|error| syntax_error(&source, &error))?;
     let mut config =
         Config { source: Some(source.clone()), modules: vec![Module::new(DEFAULT_MODULE)], ..Config::default() };
@@ -54,16 +42,14 @@ pub(super) fn parse(source: Arc<ProbeFile>) -> Result<Config> {
                 }
             }
             "probe" => probes = entry.items().iter().map(probe).collect::<Result<_>>()?,
-            _ => {
-                return Err(entry.unknown_key("at the top of the file", &["guest", "trace", "module", "probe", "flow"]));
-            }
+            _ => return Err(entry.unknown_key("at the top of the file", "")),
         }
     }
     assign(probes, &mut config.modules)?;
     Ok(config)
 }
 
-/// TOML's own complaint, unless it is about a number that is fine everywhere else.
+/// The parser's own error, unless it is about a number such as `0X1F`, which flags accept and TOML does not.
 fn syntax_error(source: &ProbeFile, error: &toml::de::Error) -> Error {
     let span = error.span().unwrap_or(0..0);
     let (before, after) = source.text.split_at_checked(span.start).unwrap_or_default();
@@ -93,7 +79,7 @@ fn assign(probes: Vec<(Probe, Option<Text>)>, modules: &mut Vec<Module>) -> Resu
         });
         modules[index].probes.push(probe);
     }
-    // A module needs no table. But a name without a table beside a table without probes is a slip.
+    // A module needs no table. But a name without a table beside a table without probes is a typo.
     let unused = Vec::from_iter(
         modules[1..declared].iter().filter(|module| module.probes.is_empty()).map(|module| &module.name),
     );
@@ -126,7 +112,7 @@ fn guest(table: &Entry<'_>) -> Result<Guest> {
             "timeout" => {
                 guest.timeout = Some(entry.parsed(|text| units::parse_duration(text, Duration::from_secs(1)))?)
             }
-            _ => return Err(entry.unknown_key("in [guest]", GUEST_KEYS)),
+            _ => return Err(entry.unknown_key("in [guest]", "/definitions/guest")),
         }
         guest.check_limits().map_err(|error| entry.error(error))?;
     }
@@ -145,9 +131,7 @@ fn module(table: &Entry<'_>, module: &mut Module) -> Result<()> {
             "max_hits" => module.max_hits = limit()?,
             "max_records" => module.max_records = limit()?,
             "enabled" => module.enabled = entry.flag()?,
-            _ => {
-                return Err(entry.unknown_key("in a module", MODULE_KEYS));
-            }
+            _ => return Err(entry.unknown_key("in a module", "/definitions/module")),
         }
     }
     Ok(())
@@ -176,7 +160,7 @@ fn probe(table: &Entry<'_>) -> Result<(Probe, Option<Text>)> {
             "once" => probe.once = entry.flag()?,
             "flow" => probe.flow = Some(entry.choice(&[("start", true), ("stop", false)])?),
             "module" => module = Some(entry.text()?),
-            _ => return Err(entry.unknown_key("in a probe", PROBE_KEYS)),
+            _ => return Err(entry.unknown_key("in a probe", "/definitions/probe")),
         }
     }
     if probe.at.is_empty() {

@@ -12,7 +12,7 @@ mod unpack;
 pub(crate) use elf::Elf;
 pub(crate) use linux::{KERNEL_MAP, SETUP_HEADER};
 pub(crate) use model::{Image, Protocol, Segment, bytes_at};
-pub(crate) use unpack::unpack;
+pub(crate) use unpack::{unpack, unpack_section};
 
 use crate::addr::PhysAddr;
 use crate::config::{CpuMode, Guest};

@@ -6,8 +6,6 @@ mod layout;
 mod rank;
 mod svg;
 
-use std::io::Write;
-
 use rustc_hash::FxHashMap;
 
 use super::Filter;
@@ -136,16 +134,6 @@ impl FlowGraph {
         self.blocks.iter().map(|block| (block.start, block.count))
     }
 
-    /// Writes the graph for Graphviz.
-    pub fn write_dot(&self, out: &mut dyn Write) -> Result<()> {
-        dot::write(self, out)
-    }
-
-    /// Lays the graph out and writes it as SVG. A very large one is refused.
-    pub fn write_svg(&self, out: &mut dyn Write) -> Result<()> {
-        svg::write(self, out)
-    }
-
     /// From pale yellow to red by the logarithm of the count; white for a block that never ran.
     fn fill(&self, block: &Block) -> String {
         let Some(count @ 1..) = block.count else { return "#ffffff".into() };
@@ -156,7 +144,7 @@ impl FlowGraph {
 }
 
 impl Block {
-    fn tally(&self) -> String {
+    fn hits_label(&self) -> String {
         self.count.map(|count| text::count(count, "hit")).unwrap_or_default()
     }
 }

@@ -1,6 +1,7 @@
 //! Making a recording of a trace that something else captured.
 
 mod binary;
+mod findings;
 mod lldb;
 mod perf_file;
 mod perf_records;
@@ -8,17 +9,15 @@ mod perf_sideband;
 
 use std::fs::File;
 use std::io::{self, BufReader, Read};
-use std::ops::Range;
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
-use self::binary::Binaries;
+use self::findings::{Findings, FoundStream};
 use super::perf_format;
 use super::scratch::Scratch;
 use crate::addr::VirtAddr;
 use crate::error::{Context, Result, bail};
 use crate::files;
-use crate::pt::SidebandLog;
 use crate::pt::packet::{Packet, Parser, find_psb};
 use crate::recording::branches::{Fact, Processor, StreamInfo};
 use crate::recording::{Chunker, Composer, Header, Recording};
@@ -35,29 +34,6 @@ pub struct Import {
     load_address: Option<VirtAddr>,
     sysroot: PathBuf,
     processor: Option<Processor>,
-}
-
-/// What has been read so far.
-struct Findings {
-    streams: Vec<FoundStream>,
-    scratch: Scratch,
-    log: SidebandLog,
-    binaries: Binaries,
-}
-
-struct FoundStream {
-    info: StreamInfo,
-    /// Where the scratch file has its bytes. `None` is a gap.
-    pieces: Vec<Option<Range<u64>>>,
-}
-
-impl Findings {
-    /// Adds a stream with no gaps.
-    fn add_stream(&mut self, info: StreamInfo, bytes: impl Read) -> Result<()> {
-        let pieces = vec![Some(self.scratch.add(bytes)?)];
-        self.streams.push(FoundStream { info, pieces });
-        Ok(())
-    }
 }
 
 impl Import {
@@ -101,24 +77,23 @@ impl Import {
 
     fn read_with_inputs(&self) -> Result<(Recording, Vec<PathBuf>)> {
         let (log, binaries) = Default::default();
-        let mut found = Findings { streams: Vec::new(), scratch: Scratch::new()?, log, binaries };
+        let mut found = Findings { streams: Vec::new(), scratch: Scratch::new()?, log, binaries, kernel: None };
         found.binaries.inputs.push(self.source.clone());
-        let kernel = self.gather(&mut found).context(format_args!("cannot import {}", self.source.display()))?;
+        self.read_source(&mut found).context(format_args!("cannot import {}", self.source.display()))?;
         if let Some(image) = &self.image {
-            found.binaries.load_image(image, self.load_address, kernel, &mut found.log)?;
+            found.binaries.load_image(image, self.load_address, found.kernel.take(), &mut found.log)?;
         }
         let inputs = std::mem::take(&mut found.binaries.inputs);
         Ok((self.compose(found)?, inputs))
     }
 
-    /// Gives the name and address of a symbol of the traced kernel, if the source has one.
-    fn gather(&self, found: &mut Findings) -> Result<Option<(String, VirtAddr)>> {
+    fn read_source(&self, found: &mut Findings) -> Result<()> {
         if !self.sysroot.is_dir() {
             bail!("the sysroot {} is not a folder", self.sysroot.display());
         } else if self.source.metadata().is_ok_and(|source| source.file_type().is_char_device()) {
             bail!("it is a device; name a file");
         } else if self.source.is_dir() {
-            return lldb::read(&self.source.join("trace.json"), found).map(|()| None);
+            return lldb::read(&self.source.join("trace.json"), found);
         }
         let file: Box<dyn Read> =
             if self.source == Path::new("-") { Box::new(io::stdin()) } else { Box::new(File::open(&self.source)?) };
@@ -129,17 +104,17 @@ impl Import {
         if start.starts_with(perf_format::MAGIC) {
             return perf_file::read(start.chain(file), &self.sysroot, found);
         } else if is_json || self.source.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json")) {
-            return lldb::read(&self.source, found).map(|()| None);
+            return lldb::read(&self.source, found);
         }
         found.add_stream(StreamInfo { source: "raw".into(), ..StreamInfo::default() }, start.chain(file))?;
-        if !survey(&found.streams[0], &found.scratch)?.has_psb {
+        if !scan(&found.streams[0], &found.scratch)?.has_psb {
             bail!(
                 "it is no LLDB bundle or perf.data file, and has no PSB packet, at which a raw stream could be decoded"
             );
         } else if self.image.is_none() {
             bail!("a raw stream needs the code that ran; name it with --image");
         }
-        Ok(None)
+        Ok(())
     }
 
     fn compose(&self, found: Findings) -> Result<Recording> {
@@ -155,7 +130,7 @@ impl Import {
         found.binaries.notes.into_iter().for_each(|note| composer.note(note));
         found.log.facts().try_for_each(|fact| composer.fact(fact))?;
         for (id, stream) in (0..).zip(found.streams) {
-            let has_host = self.image.is_some() && survey(&stream, &found.scratch)?.enters_guest();
+            let has_host = self.image.is_some() && scan(&stream, &found.scratch)?.enters_guest();
             let processor = self.processor.unwrap_or(stream.info.processor);
             composer.fact(Fact::Stream(id, StreamInfo { has_host, processor, ..stream.info }))?;
             let mut chunker = Chunker::new(id, |head, bytes| composer.chunk(head, bytes));
@@ -170,18 +145,19 @@ impl Import {
     }
 }
 
+/// Whether a stream can be decoded at all, and whether it enters a guest.
 #[derive(Default)]
-struct Survey {
+struct PacketScan {
     has_psb: bool,
-    /// A PIP says that a guest runs. One damaged bit can say so too, and would make all the rest the host's.
+    /// A PIP says that a guest runs. One damaged bit can say so too, and all other code would then count as the host's.
     seems_in_guest: bool,
-    /// A VM exit or a PSB has borne that out.
+    /// A VM exit or a PSB has confirmed it.
     has_guest: bool,
     is_in_psb: bool,
     follows_fup: bool,
 }
 
-impl Survey {
+impl PacketScan {
     fn take(&mut self, packet: Packet) {
         match packet {
             Packet::Psb | Packet::PsbEnd => self.is_in_psb = packet == Packet::Psb,
@@ -202,20 +178,20 @@ impl Survey {
     }
 }
 
-fn survey(stream: &FoundStream, scratch: &Scratch) -> Result<Survey> {
-    let mut survey = Survey::default();
+fn scan(stream: &FoundStream, scratch: &Scratch) -> Result<PacketScan> {
+    let mut scan = PacketScan::default();
     for place in stream.pieces.iter().flatten() {
         scratch.read(place.clone(), |mut bytes| {
-            while let Some(start) = find_psb(bytes).filter(|_| !survey.has_guest) {
+            while let Some(start) = find_psb(bytes).filter(|_| !scan.has_guest) {
                 let mut parser = Parser::default();
-                (survey.has_psb, bytes) = (true, &bytes[start..]);
+                (scan.has_psb, bytes) = (true, &bytes[start..]);
                 while let Ok((packet, size)) = parser.parse(bytes) {
-                    survey.take(packet);
+                    scan.take(packet);
                     bytes = &bytes[size..];
                 }
             }
             Ok(())
         })?;
     }
-    Ok(survey)
+    Ok(scan)
 }
