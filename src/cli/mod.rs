@@ -162,7 +162,7 @@ pub fn main() -> ExitCode {
             return exit_code(printed.map(|()| 0).map_err(Error::from));
         }
     };
-    let log = tracing_subscriber::fmt::layer().with_writer(stderr::open).log_internal_errors(false);
+    let log = tracing_subscriber::fmt::layer().with_ansi(false).with_writer(stderr::open).log_internal_errors(false);
     let filter = log_filter(&std::env::var("RUST_LOG").unwrap_or_default(), cli.verbose);
     tracing_subscriber::registry().with(log).with(filter).init();
     let outcome = cli.command.run();

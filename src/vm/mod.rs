@@ -25,6 +25,8 @@ mod threads;
 mod trap;
 mod vcpu;
 
+#[cfg(test)]
+pub(crate) use self::boot::load;
 pub(crate) use self::clock::{Clock, Reading};
 pub(crate) use self::ending::{Crash, Ending};
 pub(crate) use self::event::{Blocked, Event};

@@ -120,3 +120,65 @@ impl TrapDecoder {
         patches.generation().is_some_and(|now| std::mem::replace(&mut self.retried_generation, now) != now)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::TrapInstruction::{Int3, Out};
+    use super::*;
+    use crate::config::{Guest, Ring};
+    use crate::image::{Image, Protocol};
+    use crate::vm::{Blocked, GuestTraits, Layout, Ram, boot};
+
+    const SITE: u64 = 0x1000;
+
+    /// A patch at [`SITE`], unless it has just been removed.
+    struct OnePatch<'a>(&'a Ram, bool);
+
+    impl PatchSet for OnePatch<'_> {
+        fn memory(&self) -> impl Memory {
+            crate::vm::bus::Dma { memory: self.0, store: &|_, _| false }
+        }
+
+        fn is_patched(&mut self, _: &Cpu, ip: u64) -> bool {
+            self.1 && ip == SITE
+        }
+
+        fn generation(&self) -> Option<u64> {
+            Some(1)
+        }
+    }
+
+    #[test]
+    fn the_exit_of_each_host_leads_back_to_the_patch() {
+        let exception = |vector| Event::Exception { vector, error_code: None };
+        let port = |port| Event::PortWrite { port, size: 4, value: 0 };
+        let cannot_emulate = Event::Blocked(Blocked { is_emulation_failure: true, ..Blocked::default() });
+        // The first byte at the site, the exit, how far rip has got, and whether the first and a second try are traps.
+        let table = [
+            (Int3, Ring::Kernel, 0xcc, Event::Breakpoint, 0, [true; 2]),
+            (Int3, Ring::Kernel, 0xcc, cannot_emulate, 0, [true; 2]),
+            (Int3, Ring::Kernel, 0xcc, Event::Blocked(Blocked::default()), 0, [false; 2]),
+            (Int3, Ring::User, 0xcc, exception(3), 1, [true; 2]),
+            (Int3, Ring::User, 0x90, exception(3), 1, [true, false]),
+            (Int3, Ring::User, 0xcc, exception(3), 3, [false; 2]),
+            (Out, Ring::Kernel, 0xe7, port(0xcc), 2, [true; 2]),
+            (Out, Ring::Kernel, 0xe7, port(0x80), 2, [false; 2]),
+            (Out, Ring::User, 0xe7, exception(13), 0, [true; 2]),
+            (Out, Ring::Kernel, 0xe7, exception(13), 0, [false; 2]),
+        ];
+        for (row, (instruction, ring, byte, event, past, expected)) in table.into_iter().enumerate() {
+            let (guest, image) = (Guest { ring, ..Guest::default() }, Image::new(Protocol::Elf64, SITE + past, vec![]));
+            let layout = Layout::new(&guest, &image, GuestTraits::default());
+            let ram = Ram::new(&layout.regions(), Vec::new()).unwrap();
+            let start = boot::load(&guest, &image, &layout, &ram, false).unwrap().remove(0);
+            ram.write(PhysAddr(SITE), &[byte, 0xcc, 0xcc]);
+            let (mut decoder, mut patches) =
+                (TrapDecoder::new(instruction), OnePatch(&ram, byte == instruction.opcode()));
+            for is_trap in expected {
+                let mut cpu = start.clone();
+                let found = (decoder.rewind(&event, &mut cpu, &ram, &mut patches), cpu.rip);
+                assert_eq!(found, (is_trap, if is_trap { SITE } else { start.rip }), "row {row}");
+            }
+        }
+    }
+}

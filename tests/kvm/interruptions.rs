@@ -44,10 +44,11 @@ fn kill(guest: Guest, delay: Duration) -> Run {
     run
 }
 
-/// The steps that were recorded, after asserting that they count up from 1 without a gap.
+/// The steps that were recorded, after asserting that there are some and that they count up from 1 without a gap.
 #[track_caller]
 fn gapless_steps(run: &Run) -> u64 {
     let steps = run.ints("bump", "rsi");
+    assert!(!steps.is_empty(), "the recording is empty");
     assert!(steps.iter().copied().eq(1..=steps.len() as u64), "the records have a gap");
     steps.len() as u64
 }
@@ -67,7 +68,16 @@ fn a_kill_keeps_the_newest_under_max_records() {
 fn a_kill_at_any_moment_leaves_a_gapless_recording() {
     let mut random = fastrand::Rng::with_seed(1);
     for _ in 0..1 + scaled(8) {
-        gapless_steps(&kill(counter().input("g"), Duration::from_millis(random.u64(..700))));
+        let (mut process, folder) = counter().start();
+        process.wait_for("waiting");
+        let written =
+            || guestflow::Recording::open(folder.path().join("trace.gflow")).map_or(0, |it| it.record_count());
+        wait_until("the first records are in the file", || written() == 100);
+        process.send(b"g");
+        std::thread::sleep(Duration::from_millis(random.u64(..700)));
+        let at_least = written();
+        process.signal(libc::SIGKILL);
+        assert!(gapless_steps(&Run::finish(process, folder)) >= at_least.max(100));
     }
 }
 
@@ -136,7 +146,7 @@ fn a_full_disk_stops_the_run() {
     assert_eq!(run.code, 125, "{}", *run);
     assert_contains(&run.stderr, &["trace.gflow", "too large"]);
     assert_eq!(run.info["complete"], false);
-    assert!(gapless_steps(&run) > 0, "what fitted is still there");
+    gapless_steps(&run);
 }
 
 fn a_runs_output_is_refused_to_others() {

@@ -23,6 +23,8 @@ pub fn tests() -> Vec<Trial> {
         a_callback_adds_values_and_its_error_is_noted,
         a_callback_can_disable_its_module,
         subscribers_get_pairs_with_their_own_data_and_batches,
+        a_subscriber_takes_jumps_only_from_the_calls_that_it_hears_of,
+        a_pause_within_a_trap_loses_no_count_of_a_jump,
         a_failure_on_the_only_vcpu_is_no_halt,
         markers_and_images_are_events,
         a_module_covers_a_flow_graph,
@@ -296,6 +298,43 @@ fn a_module_covers_a_flow_graph() {
     };
     let values = Vec::from_iter(records(&passes(&tracer), Filter::new()).iter().map(shown));
     assert_eq!(values, ["start=0x5", "left=0x4", "left=0x3", "left=0x2", "left=0x1", "left=0x0", "rax=0x7"]);
+}
+
+fn a_subscriber_takes_jumps_only_from_the_calls_that_it_hears_of() {
+    let probes = ["bump", "juggle"].map(|function| Probe::at(function).when(When::Call));
+    let (mut tracer, console) = tracer("spin", Ring3, 1, [probes.into_iter().fold(Module::new("m"), Module::probe)]);
+    let heard = Arc::new(AtomicU64::new(0));
+    let counter = heard.clone();
+    tracer.subscribe(Subscription::to(&[Kind::Call]).operation("ju*"), move |_, (): &mut ()| {
+        _ = counter.fetch_add(1, SeqCst)
+    });
+    let recording = while_spinning(&tracer, &console, || {});
+    assert_eq!(["bump", "juggle"].map(|name| &*recording.account(name).unwrap().mechanism), ["jump", "trap"]);
+    assert_eq!(heard.load(SeqCst), 2 * console.total());
+}
+
+/// The guest calls the two functions in turn, and the trap's callback keeps it there until the pause has been asked for.
+fn a_pause_within_a_trap_loses_no_count_of_a_jump() {
+    let (shared, traps) = (Arc::new(OnceLock::<std::sync::Weak<Tracer>>::new()), Arc::new(AtomicU64::new(0)));
+    let (own, counter) = (shared.clone(), traps.clone());
+    let trap = Probe::at("juggle").callback(move |_| {
+        if counter.fetch_add(1, SeqCst) + 1 == 10 {
+            wait_until("the pause", || own.get().and_then(|it| it.upgrade()).is_some_and(|it| it.is_paused()));
+        }
+        Ok(())
+    });
+    let (tracer, console) =
+        tracer("spin", Ring3, 1, [Module::new("m").probe(Probe::at("bump").count_only()).probe(trap)]);
+    let tracer = Arc::new(tracer);
+    shared.set(Arc::downgrade(&tracer)).unwrap();
+    let mut at_pause = None;
+    while_spinning(&tracer, &console, || {
+        wait_until("the tenth trap", || traps.load(SeqCst) == 10);
+        tracer.pause();
+        at_pause = tracer.snapshot().unwrap().account("bump").map(|it| (it.mechanism.clone(), it.hits));
+        tracer.resume();
+    });
+    assert_eq!(at_pause, Some(("jump".into(), 10)));
 }
 
 fn a_failure_on_the_only_vcpu_is_no_halt() {

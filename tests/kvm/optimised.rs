@@ -28,7 +28,7 @@ fn a_name_and_a_line_count_every_inlined_call(guest: &str) {
     let entries = run.report(&["--phase", "enter"]);
     assert_eq!([entries.len() as u64, run.of("line").len() as u64], [run.said("calls"); 2]);
     assert_eq!(entries.iter().map(|record| record.int("step")).sum::<u64>(), run.said("total"));
-    assert_eq!(run.report(&["--phase", "enter", "--function", "tally"]), entries);
+    assert_eq!(run.ask(&["calls", "trace.gflow", "--function", "tally"]).matches("tally(").count(), entries.len());
     assert!(run.json(&["--phase", "enter"]).iter().all(|record| record["never_returned"] != true));
 }
 

@@ -231,6 +231,9 @@ impl Build {
             let mut complain = |what: String| {
                 writeln!(mistakes, "{} ({}): f{index}: {what}", self.compiler, self.folder.display()).unwrap()
             };
+            let read = self.program.functions[index].parameters.iter().flat_map(|value| value.read_paths(""));
+            let read = Vec::from_iter(read.map(|(_, leaf)| leaf.id));
+            let is_read = |leaf: &Leaf| read.contains(&leaf.id);
             for (phase, leaves) in ["enter", "return"].into_iter().zip(self.leaves(index)) {
                 let records = [&ours, &gdb].map(|all| {
                     Vec::from_iter(all.iter().filter(|it| it.probe == format!("f{index}") && it.phase == phase))
@@ -245,7 +248,9 @@ impl Build {
                     for (score, shown) in scores.iter_mut().zip(&shown).filter(|(_, shown)| shown.is_some()) {
                         *if *shown == expected { &mut score.right } else { &mut score.wrong } += 1;
                     }
-                    if shown[0].is_some() && shown[0] != expected && !are_alike(&shown) {
+                    // A caller may leave garbage where the debug information has an argument that is never read.
+                    let is_garbage = phase == "enter" && !is_read(leaf) && shown[1].is_some() && shown[1] != expected;
+                    if shown[0].is_some() && shown[0] != expected && !are_alike(&shown) && !is_garbage {
                         complain(format!("{path} is {expected:?} in call {call}; guestflow and GDB show {shown:?}"));
                     } else if shown[0] != expected && env::var_os("GUESTFLOW_VERBOSE").is_some() {
                         println!(

@@ -1,6 +1,7 @@
 //! Reading a vCPU's log back, on that vCPU's thread and between two runs, and handling each entry as a trap's hit.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use iced_x86::{FlowControl, Register};
 
@@ -126,6 +127,7 @@ impl<'a> LogReader<'a> {
             }
             let (entries, probe) =
                 (words[run.words.clone()].chunks_exact(kind.size() as usize / 8), &kind.hooks[0].probe);
+            self.stubs.runs.fetch_add(entries.len() as u64, Relaxed);
             if let Some(direct) =
                 kind.direct.as_ref().filter(|_| hits.rows.stamp.is_empty() && probe.module.is_enabled())
             {

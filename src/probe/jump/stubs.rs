@@ -1,5 +1,6 @@
 //! The stubs of a run, and the hits that they only count.
 
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Instant;
 
@@ -29,6 +30,8 @@ pub(crate) struct Stubs {
     pub(super) layout: Arc<Layout>,
     pub(super) recorder: Arc<Recorder>,
     pub(super) hits: Arc<HitCounts>,
+    /// How often a stub has logged or counted something. Nothing else is ordered by it.
+    pub runs: AtomicU64,
     options: Options,
     /// Set under a hold, before the first jump is in place.
     pub(super) region: OnceLock<StubRegion>,
@@ -55,7 +58,17 @@ impl Stubs {
         hits: Arc<HitCounts>,
     ) -> Self {
         let logs = (0..layout.vcpus).map(|_| (Instant::now(), 0).into()).collect();
-        Self { ram, layout, recorder, hits, options, region: OnceLock::new(), built: Mutex::default(), logs }
+        Self {
+            ram,
+            layout,
+            recorder,
+            hits,
+            runs: 0.into(),
+            options,
+            region: OnceLock::new(),
+            built: Mutex::default(),
+            logs,
+        }
     }
 
     pub fn are_in_use(&self) -> bool {
@@ -115,6 +128,7 @@ impl Stubs {
         {
             if u128::from(count) <= most {
                 self.hits.add(probe, count);
+                self.runs.fetch_add(count, Relaxed);
                 self.recorder.tally_many(vcpu, site, why, count);
             } else {
                 damaged += 1;

@@ -146,7 +146,7 @@ impl Session {
     /// Logs how many hits the vCPUs have counted for each probe of `recording`, apart from its own accounts.
     pub fn log_hits(&self, recording: &Recording) {
         let hits = || Vec::from_iter(recording.accounts().iter().map(|account| self.hits.of(account.probe)));
-        tracing::debug!(target: "guestflow::hits", "hits of each probe: {:?}", hits());
+        tracing::debug!(target: "guestflow::hits", "hits of each probe: {:?}; runs of stubs: {:?}", hits(), self.stubs.runs);
     }
 
     /// Guest memory as it would be without probes.

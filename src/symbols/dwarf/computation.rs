@@ -295,6 +295,10 @@ impl Entry {
             Op::Ge => (Binary::GreaterOrEqual, true),
             _ => return None,
         };
+        // DWARF forbids it. LLVM writes it where it has lost track of a width, or of an assignment.
+        if (self.kind == Kind::Generic) != (right.kind == Kind::Generic) {
+            return None;
+        }
         // A shift is logical or arithmetic whatever its operand's type.
         let is_typed_shift = operator == Binary::ShiftRight && matches!(self.kind, Kind::Int { .. });
         let left = Self { kind: if is_typed_shift { Kind::Int { signed } } else { self.kind }, ..self.clone() };

@@ -18,7 +18,7 @@ use crate::units;
 use crate::x86::Cpu;
 
 /// Loads everything, and returns the registers of the vCPUs that start at once; the rest wait for INIT and SIPI.
-pub(super) fn load(guest: &Guest, image: &Image, layout: &Layout, ram: &Ram, has_xsave: bool) -> Result<Vec<Cpu>> {
+pub(crate) fn load(guest: &Guest, image: &Image, layout: &Layout, ram: &Ram, has_xsave: bool) -> Result<Vec<Cpu>> {
     let name = image.path.display();
     let is_long_mode = matches!(image.protocol, Protocol::Elf64 | Protocol::Flat(CpuMode::Long));
     let takes_handover = matches!(image.protocol, Protocol::Multiboot | Protocol::Pvh | Protocol::Linux);

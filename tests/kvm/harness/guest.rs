@@ -95,7 +95,12 @@ impl Guest {
             let program = std::mem::replace(&mut command, Command::new(rig));
             command.args(["sh", "-c", "exec \"$@\" <input", "sh"]).arg(program.get_program());
         }
-        command.current_dir(&folder).arg("run").arg(&self.image).args(&self.args);
+        command
+            .env("RUST_LOG", "warn,guestflow::hits=debug")
+            .current_dir(&folder)
+            .arg("run")
+            .arg(&self.image)
+            .args(&self.args);
         if let Some(mechanism) = MECHANISM.get().filter(|_| !self.probes.iter().any(|keys| keys.contains("mechanism")))
         {
             command.args(["--mechanism", mechanism]);

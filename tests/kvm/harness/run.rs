@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::{Output, Process, guestflow};
+use super::{MECHANISM, Output, Process, guestflow};
 
 /// A JSON number, or a string of hex digits after `0x`.
 #[track_caller]
@@ -47,12 +47,22 @@ impl Record {
     }
 }
 
+/// Takes the line with each probe's hits, and the runs of stubs, out of a run's log.
+fn take_counts(stderr: &mut String) -> Option<(Vec<u64>, u64)> {
+    let line = stderr.split_inclusive('\n').find(|line| line.contains("hits of each probe: "))?.to_owned();
+    *stderr = stderr.replace(&line, "");
+    let (hits, runs) = line.split_once("hits of each probe: ")?.1.split_once("; runs of stubs: ")?;
+    Some((serde_json::from_str(hits).unwrap(), runs.trim().parse().unwrap()))
+}
+
 pub struct Run {
     output: Output,
     /// Holds `trace.gflow`.
     pub folder: TempDir,
     /// What `info --json` says.
     pub info: Value,
+    /// How often a jump's stub logged or counted a hit, unless the run could not say.
+    stub_runs: Option<u64>,
     records: OnceCell<Vec<Record>>,
     whole_records: OnceCell<Vec<Value>>,
 }
@@ -66,22 +76,38 @@ impl Deref for Run {
 }
 
 impl Run {
-    /// Waits for the end, and asserts that the recording opens and accounts for every hit.
+    /// Waits for the end, and asserts that the recording opens and accounts for every hit that the vCPUs counted.
     #[track_caller]
     pub fn finish(process: Process, folder: TempDir) -> Self {
-        let mut run = Self {
-            output: process.finish(),
-            folder,
-            info: Value::Null,
-            records: OnceCell::new(),
-            whole_records: OnceCell::new(),
-        };
+        let mut output = process.finish();
+        let counted = take_counts(&mut output.stderr);
+        let (stub_runs, records, whole_records) = (counted.as_ref().map(|it| it.1), OnceCell::new(), OnceCell::new());
+        let mut run = Self { output, folder, info: Value::Null, stub_runs, records, whole_records };
         run.info = serde_json::from_str(&run.ask(&["info", "trace.gflow", "--json"])).unwrap();
-        for probe in run.probes() {
-            let fates = ["recorded", "filtered", "evicted", "dropped"].map(|fate| number(&probe[fate]));
-            assert_eq!(number(&probe["hits"]), fates.iter().sum::<u64>(), "hits are unaccounted for in {probe}");
+        let fates = |probe: &Value| ["recorded", "filtered", "evicted"].map(|fate| number(&probe[fate])).iter().sum();
+        match counted {
+            Some((hits, _)) => {
+                assert_eq!(Vec::<u64>::from_iter(run.probes().iter().map(fates)), hits, "{}", run.output)
+            }
+            // It was killed or could not write, or the test has taken its standard error.
+            None => assert!(run.info["complete"] == false || run.stderr.is_empty(), "no counts: {}", run.output),
+        }
+        if std::env::var_os("SHOW_JUMPS").is_some() && run.stub_runs > Some(0) {
+            eprintln!("JUMPS {}", std::panic::Location::caller());
         }
         run
+    }
+
+    /// Asserts that jumps ran if this is a `by_auto` test, and that none did if it is `by_trap`.
+    #[track_caller]
+    pub fn by_its_mechanism(self) -> Self {
+        assert_eq!(
+            self.stub_runs.map(|runs| runs > 0),
+            MECHANISM.get().map(|it| it == "auto"),
+            "{}",
+            self.info["probes"]
+        );
+        self
     }
 
     /// The output of another guestflow command in the run's folder, which must succeed.
