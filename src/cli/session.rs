@@ -17,7 +17,7 @@ use crate::files;
 use crate::recording::Recording;
 use crate::report::info;
 use crate::report::render::table::Table;
-use crate::tracer::{Relay, Tracer};
+use crate::tracer::{BackgroundWriter, Tracer};
 
 /// How many probes the summary of a run lists.
 const SUMMARY_PROBES: usize = 30;
@@ -43,8 +43,8 @@ impl Session<'_> {
         signal_hook::flag::register(SIGXFSZ, Arc::default()).context(NO_SIGNALS)?;
         let socket = self.control.map(Socket::bind).transpose()?;
         let builder = Tracer::builder(config).output(output);
-        let mut stdout = Relay::new(io::stdout(), files::STDOUT, builder.hurry.clone())?;
-        let stderr = Relay::new(io::stderr(), "standard error", builder.hurry.clone())?;
+        let mut stdout = BackgroundWriter::new(io::stdout(), files::STDOUT, builder.shutdown.clone())?;
+        let stderr = BackgroundWriter::new(io::stderr(), "standard error", builder.shutdown.clone())?;
 
         let mut tracer = builder.serial(GuestOutput::new(stdout.clone())).build()?;
         if self.live {

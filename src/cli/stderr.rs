@@ -3,21 +3,21 @@
 use std::io::{self, Write};
 
 #[cfg(feature = "kvm")]
-use crate::tracer::Relay;
+use crate::tracer::BackgroundWriter;
 
 #[cfg(feature = "kvm")]
-static RELAY: std::sync::OnceLock<Relay> = std::sync::OnceLock::new();
+static RELAY: std::sync::OnceLock<BackgroundWriter> = std::sync::OnceLock::new();
 
-/// Sends all later messages through `relay`.
+/// Sends all later messages through `background_writer`.
 #[cfg(feature = "kvm")]
-pub(super) fn divert(relay: Relay) {
-    let _ = RELAY.set(relay);
+pub(super) fn divert(background_writer: BackgroundWriter) {
+    let _ = RELAY.set(background_writer);
 }
 
 pub(super) fn open() -> Box<dyn Write> {
     #[cfg(feature = "kvm")]
-    if let Some(relay) = RELAY.get() {
-        return Box::new(relay.clone());
+    if let Some(background_writer) = RELAY.get() {
+        return Box::new(background_writer.clone());
     }
     Box::new(io::stderr())
 }
@@ -25,5 +25,5 @@ pub(super) fn open() -> Box<dyn Write> {
 /// Waits for the messages that are on their way.
 pub(super) fn finish() {
     #[cfg(feature = "kvm")]
-    RELAY.get().map(Relay::finish);
+    RELAY.get().map(BackgroundWriter::finish);
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use super::{Hurry, Relay, Tracer};
+use super::{Shutdown, BackgroundWriter, Tracer};
 use crate::config::{Config, Ring};
 use crate::error::{Result, bail};
 use crate::files;
@@ -23,7 +23,7 @@ pub struct TracerBuilder<'a> {
     output: Option<PathBuf>,
     /// `None` is standard output.
     serial: Option<Box<dyn Write + Send>>,
-    pub(crate) hurry: Arc<Hurry>,
+    pub(crate) shutdown: Arc<Shutdown>,
 }
 
 impl Tracer {
@@ -34,7 +34,7 @@ impl Tracer {
 
     /// As [`new`](Self::new), with a choice of where the output goes.
     pub fn builder(config: &Config) -> TracerBuilder<'_> {
-        TracerBuilder { config, output: None, serial: None, hurry: Arc::default() }
+        TracerBuilder { config, output: None, serial: None, shutdown: Arc::default() }
     }
 }
 
@@ -71,7 +71,7 @@ impl TracerBuilder<'_> {
         let (serial, stdout): (Box<dyn Write + Send>, _) = match self.serial {
             Some(serial) => (serial, None),
             None => {
-                let stdout = Relay::new(std::io::stdout(), files::STDOUT, self.hurry.clone())?;
+                let stdout = BackgroundWriter::new(std::io::stdout(), files::STDOUT, self.shutdown.clone())?;
                 (Box::new(stdout.clone()), Some(stdout))
             }
         };
@@ -79,10 +79,10 @@ impl TracerBuilder<'_> {
         let (vm, booted) = Vm::new(guest, &program.image, traits, options, serial)?;
         let (vm, images) = (Arc::new(vm), vec![program.image.describe()]);
 
-        let (stopped, hurry) = (vm.clone(), self.hurry.clone());
+        let (stopped, shutdown) = (vm.clone(), self.shutdown.clone());
         let stop = Box::new(move || {
             stopped.control.end(Ending::Stopped);
-            hurry.start();
+            shutdown.start();
         });
         let recorder = Recorder::create(self.output.as_deref(), header(config, &strategy, images.clone()), stop)?;
         recorder.add_symbols(
@@ -100,7 +100,7 @@ impl TracerBuilder<'_> {
             images,
             tick,
             guest: guest.clone(),
-            hurry: self.hurry,
+            shutdown: self.shutdown,
             stdout,
         };
         for plan in plans {

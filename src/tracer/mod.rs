@@ -3,7 +3,7 @@
 mod builder;
 mod ending;
 mod module;
-mod relay;
+mod background_writer;
 mod steering;
 
 use std::sync::{Arc, Mutex};
@@ -11,7 +11,7 @@ use std::time::Duration;
 
 pub use self::builder::TracerBuilder;
 pub use self::module::ModuleHandle;
-pub(crate) use self::relay::{Hurry, Relay};
+pub(crate) use self::background_writer::{Shutdown, BackgroundWriter};
 use crate::config::Guest;
 use crate::error::{Error, Result};
 use crate::image::Protocol;
@@ -31,9 +31,9 @@ pub struct Tracer {
     images: Vec<ImageInfo>,
     tick: Duration,
     guest: Guest,
-    hurry: Arc<Hurry>,
+    shutdown: Arc<Shutdown>,
     /// The way to standard output, if the guest prints there.
-    stdout: Option<Relay>,
+    stdout: Option<BackgroundWriter>,
 }
 
 impl Tracer {
@@ -104,7 +104,7 @@ impl Tracer {
         self.images.iter().for_each(|image| session.images.loaded(0, image));
         session.recorder.start_clock();
         session.arming.start();
-        self.guest.timeout.inspect(|timeout| self.hurry.start_after(*timeout));
+        self.guest.timeout.inspect(|timeout| self.shutdown.start_after(*timeout));
         let ending = vm::run(&session.vm, booted, self.tick, self.guest.timeout, |vcpu| run_vcpu(session, vcpu));
         session.vm.serial.flush();
         session.finish();
@@ -117,7 +117,7 @@ impl Tracer {
                 .note(format!("the guest touched {}, where this machine has no device", unanswered.join(", ")));
         }
         let recording = session.recorder.finish(ending::describe(session, &ending)).inspect(|it| session.log_hits(it));
-        if let Some(Err(error)) = self.stdout.as_ref().map(Relay::finish) {
+        if let Some(Err(error)) = self.stdout.as_ref().map(BackgroundWriter::finish) {
             tracing::warn!("{error}");
         }
         if let (Ok(_), Ending::Failed(error)) = (&recording, ending) { Err(error) } else { recording }

@@ -22,13 +22,13 @@ impl Tracer {
     /// Makes [`run`](Self::run) return soon.
     pub fn stop(&self) {
         self.session.vm.control.end(Ending::Stopped);
-        self.hurry.start();
+        self.shutdown.start();
     }
 
     /// As [`stop`](Self::stop), on behalf of a signal.
     pub(crate) fn interrupt(&self, signal: u8) {
         self.session.vm.control.end(Ending::Signal(signal));
-        self.hurry.start();
+        self.shutdown.start();
     }
 
     pub(crate) fn has_ended(&self) -> bool {

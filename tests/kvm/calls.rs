@@ -70,7 +70,7 @@ fn awkward(choice: &str, ring: Ring, functions: &[&str]) -> Guest {
 fn every_function_gives_a_balanced_tree(guest: &str) {
     let probed =
         Guest::plain(guest, Ring3).probe("at = '*', when = 'call', capture = ['args'], capture_return = ['retval']");
-    let run = probed.passes_unchanged();
+    let run = probed.passes_unchanged().by_its_mechanism();
     let calls = calls(&run);
     assert!(calls.len() > 10);
     let mut open: Vec<&Call> = Vec::new();

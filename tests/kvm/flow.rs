@@ -58,7 +58,7 @@ fn blocks_count_as_every_instruction_does(guest: &str) {
 
 fn a_function_of_one_block_gets_entry_and_exit(ring: Ring) {
     let probe = "at = 'bump', when = 'blocks', capture_entry = ['rsi'], capture = ['rdx'], capture_return = ['rax']";
-    let run = Guest::plain("leaves_markers", ring).probe(probe).passes();
+    let run = Guest::plain("leaves_markers", ring).probe(probe).passes().by_its_mechanism();
     let records = run.of("bump");
     assert_eq!(run.phases("bump"), ["enter", "return"].repeat(5));
     assert_eq!([&records[2].values, &records[3].values], [&json!({"rsi": "0x2"}), &json!({"rax": "0x2"})]);

@@ -16,7 +16,7 @@ pub fn tests() -> Vec<Trial> {
 
 fn awkward_places_and_operands_give_the_same_results(ring: Ring) {
     let sites = ["one_byte_run+*", "across_pages", "second_crossing", "rip_relative+*", "branches+*"];
-    let run = Guest::plain("awkward_instructions", ring).around(&sites, &["rip"]).passes_unchanged();
+    let run = Guest::plain("awkward_instructions", ring).around(&sites, &["rip"]).passes_unchanged().by_its_mechanism();
     // Each function runs three times. `branches` has 11 instructions outside its loop, and 2 inside for 1 + 2 + 3 turns.
     assert_eq!(sites.map(|site| run.pairs(site).len()), [3 * 13, 3, 3, 3 * 11, 3 * 11 + 2 * 6]);
     for step in run.pairs("branches+*").windows(2).filter(|step| step[1].0.symbol.as_deref() != Some("branches")) {

@@ -39,7 +39,7 @@ fn unfinished(run: &Run) -> BTreeMap<u64, u64> {
 
 fn zlib_computes_the_same() {
     let cpus = scaled(2);
-    let run = saturate("zlib-short", Guest::plain("zlib-short", Ring3).cpus(cpus));
+    let run = saturate("zlib-short", Guest::plain("zlib-short", Ring3).cpus(cpus)).by_its_mechanism();
     for function in ["compress2", "uncompress", "deflateEnd", "inflateEnd"] {
         assert_eq!(site_hits(&run)[&symbol("zlib-short", function)], [cpus; 2], "at {function}");
     }

@@ -92,9 +92,6 @@ impl Run {
             // It was killed or could not write, or the test has taken its standard error.
             None => assert!(run.info["complete"] == false || run.stderr.is_empty(), "no counts: {}", run.output),
         }
-        if std::env::var_os("SHOW_JUMPS").is_some() && run.stub_runs > Some(0) {
-            eprintln!("JUMPS {}", std::panic::Location::caller());
-        }
         run
     }
 

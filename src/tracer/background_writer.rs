@@ -19,13 +19,13 @@ const LAST_CHANCE: Duration = Duration::from_secs(1);
 
 /// Whether the user has asked for the run to end, so that no reader of its output is worth waiting for.
 #[derive(Default)]
-pub(crate) struct Hurry {
+pub(crate) struct Shutdown {
     deadline: OnceLock<Instant>,
     /// A flag alone: nothing else is ordered by it.
     is_asked: AtomicBool,
 }
 
-impl Hurry {
+impl Shutdown {
     pub(super) fn start(&self) {
         self.is_asked.store(true, Relaxed);
     }
@@ -41,15 +41,15 @@ impl Hurry {
 
 /// Hands bytes to a thread that writes them. Nothing is lost, unless [`finish`](Self::finish) says so.
 #[derive(Clone)]
-pub(crate) struct Relay(Arc<Inlet>);
+pub(crate) struct BackgroundWriter(Arc<Sender>);
 
 /// The thread ends once this has gone.
-struct Inlet(Arc<Shared>);
+struct Sender(Arc<Shared>);
 
 struct Shared {
     state: Mutex<State>,
     changed: Condvar,
-    hurry: Arc<Hurry>,
+    shutdown: Arc<Shutdown>,
 }
 
 #[derive(Default)]
@@ -62,15 +62,15 @@ struct State {
     is_closed: bool,
 }
 
-impl Relay {
-    /// Writers stop waiting for the reader of `sink`, which messages call `name`, once `hurry` is on.
-    pub fn new(sink: impl Write + Send + 'static, name: &'static str, hurry: Arc<Hurry>) -> Result<Self> {
-        let shared = Arc::new(Shared { state: Mutex::default(), changed: Condvar::new(), hurry });
+impl BackgroundWriter {
+    /// Writers stop waiting for the reader of `sink`, which messages call `name`, once `shutdown` is on.
+    pub fn new(sink: impl Write + Send + 'static, name: &'static str, shutdown: Arc<Shutdown>) -> Result<Self> {
+        let shared = Arc::new(Shared { state: Mutex::default(), changed: Condvar::new(), shutdown });
         let (for_thread, thread) = (shared.clone(), std::thread::Builder::new().name("output".into()));
         thread
             .spawn(move || for_thread.pass_on(sink, name))
             .context(format_args!("cannot start a thread for {name}"))?;
-        Ok(Self(Inlet(shared).into()))
+        Ok(Self(Sender(shared).into()))
     }
 
     /// Waits for the reader to take everything, and returns how many bytes it gave up on, or the first failure to write.
@@ -86,7 +86,7 @@ impl Relay {
     }
 }
 
-impl Drop for Inlet {
+impl Drop for Sender {
     fn drop(&mut self) {
         lock(&self.0.state).is_closed = true;
         self.0.changed.notify_all();
@@ -100,7 +100,7 @@ impl Shared {
 
     fn wait_for_room(&self, most: usize) -> MutexGuard<'_, State> {
         let mut state = lock(&self.state);
-        while state.unwritten > most && !self.hurry.is_on() {
+        while state.unwritten > most && !self.shutdown.is_on() {
             state = self.wait_briefly(state);
         }
         state
@@ -128,7 +128,7 @@ impl Shared {
     }
 }
 
-impl Write for Relay {
+impl Write for BackgroundWriter {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let shared = &self.0.0;
         let mut state = shared.wait_for_room(CAPACITY);
@@ -154,7 +154,7 @@ mod tests {
     fn a_reader_gets_every_byte_and_a_stalled_one_is_left_behind() {
         let bytes = Vec::from_iter((0..1_000_000u32).map(|number| (number % 251) as u8));
         let (mut reader, writer) = io::pipe().unwrap();
-        let mut patient = Relay::new(writer, "a pipe", Arc::default()).unwrap();
+        let mut patient = BackgroundWriter::new(writer, "a pipe", Arc::default()).unwrap();
         let mut read = Vec::new();
         std::thread::scope(|scope| {
             scope.spawn(|| reader.read_to_end(&mut read).unwrap());
@@ -164,9 +164,9 @@ mod tests {
         });
         assert!(read == bytes);
 
-        let ((_stalled, writer), hurry) = (io::pipe().unwrap(), Arc::new(Hurry::default()));
-        let mut impatient = Relay::new(writer, "a pipe", hurry.clone()).unwrap();
-        hurry.start_after(Duration::from_millis(50));
+        let ((_stalled, writer), shutdown) = (io::pipe().unwrap(), Arc::new(Shutdown::default()));
+        let mut impatient = BackgroundWriter::new(writer, "a pipe", shutdown.clone()).unwrap();
+        shutdown.start_after(Duration::from_millis(50));
         bytes.chunks(999).for_each(|chunk| impatient.write_all(chunk).unwrap());
         assert!(impatient.finish().unwrap() > 0);
     }
@@ -174,9 +174,9 @@ mod tests {
     #[test]
     fn a_full_disk_is_a_failure_and_a_closed_pipe_is_none() {
         let finish = |sink: File| {
-            let mut relay = Relay::new(sink, "it", Arc::default()).unwrap();
-            relay.write_all(b"text").unwrap();
-            relay.finish().map_err(|error| error.to_string())
+            let mut background_writer = BackgroundWriter::new(sink, "it", Arc::default()).unwrap();
+            background_writer.write_all(b"text").unwrap();
+            background_writer.finish().map_err(|error| error.to_string())
         };
         assert!(finish(File::create("/dev/full").unwrap()).unwrap_err().starts_with("cannot write it: No space"));
         let closed = std::os::fd::OwnedFd::from(io::pipe().unwrap().1);
