@@ -63,7 +63,7 @@ impl Encoder {
     pub fn enable(&mut self, at: Position) {
         self.sync_if_due();
         self.returns.clear();
-        self.stamp();
+        self.timestamp();
         self.paging(at.cr3);
         self.mode(at.bitness);
         self.ip(TIP_PGE, Some(at.ip));
@@ -99,7 +99,7 @@ impl Encoder {
                 return self.transfer(to);
             }
             Exit::LoadCr3 => {
-                self.stamp();
+                self.timestamp();
                 self.pip(to.cr3);
                 branch.end
             }
@@ -112,7 +112,7 @@ impl Encoder {
     /// `branch` has led out of the traced code, to `to` if that is known.
     pub fn leave(&mut self, branch: &Branch, to: Option<u64>) {
         if branch.exit.needs_trace() || branch.exit.is_branch() && to == Some(branch.target) {
-            self.stamp();
+            self.timestamp();
             self.ip(TIP_PGD, to);
             self.position = None;
         } else {
@@ -124,7 +124,7 @@ impl Encoder {
     /// Before the present instruction, execution has been diverted to `to`, within the traced code.
     pub fn interrupt(&mut self, to: Position) {
         let Some(from) = self.position else { return };
-        self.stamp();
+        self.timestamp();
         self.ip(FUP, Some(from.ip));
         self.transfer(to);
     }
@@ -132,7 +132,7 @@ impl Encoder {
     /// The trace ends before the present instruction, and execution goes to `to` if that is known.
     pub fn disable(&mut self, to: Option<u64>) {
         let Some(from) = self.position.take() else { return };
-        self.stamp();
+        self.timestamp();
         self.ip(FUP, Some(from.ip));
         self.ip(TIP_PGD, to);
     }
@@ -141,7 +141,7 @@ impl Encoder {
     pub fn overflow(&mut self) {
         self.disable(None);
         self.sync_if_due();
-        self.stamp();
+        self.timestamp();
         self.put(&[0x02, 0xf3]);
         (self.last_ip, self.cr3) = (None, None);
     }
@@ -168,7 +168,7 @@ impl Encoder {
     }
 
     fn transfer(&mut self, to: Position) {
-        self.stamp();
+        self.timestamp();
         self.paging(to.cr3);
         if self.position.is_some_and(|from| from.bitness != to.bitness) {
             self.mode(to.bitness);
@@ -188,7 +188,7 @@ impl Encoder {
     }
 
     /// A CYC packet: five bits and then seven a byte, each byte with a flag that says whether another follows.
-    fn stamp(&mut self) {
+    fn timestamp(&mut self) {
         let cycles = self.now_ns - std::mem::replace(&mut self.stamped_ns, self.now_ns);
         if cycles > 0 && !self.has_cycles {
             return self.tsc();
@@ -204,7 +204,7 @@ impl Encoder {
     }
 
     fn tnt(&mut self, is_taken: bool) {
-        self.stamp();
+        self.timestamp();
         self.put(&[4 | u8::from(is_taken) << 1]);
     }
 

@@ -6,12 +6,13 @@ use crate::recording::{Chunk, Recording};
 /// How many bytes are always in view, unless a gap or the end comes first.
 const LOOKAHEAD: usize = 256;
 
-/// A place in a stream.
+/// A place in a stream, with the state in which reading goes on from there.
 #[derive(Debug, Clone, Copy, Default)]
 pub(super) struct Mark {
     /// A gap may be empty, so the offset alone does not say which side of it is meant.
     chunk: usize,
     offset: u64,
+    progress: Progress,
 }
 
 /// What comes next in a stream.
@@ -45,18 +46,11 @@ pub(crate) struct Input<'r> {
 impl<'r> Input<'r> {
     pub fn new(recording: &'r Recording, stream: u32) -> Self {
         let (start, chunks) = recording.chunks(stream);
-        let mut input = Self {
-            recording,
-            chunks,
-            buffer: Vec::new(),
-            base: 0,
-            position: 0,
-            next_chunk: 0,
-            progress: Progress::default(),
-        };
+        let progress = Progress::default();
+        let mut input = Self { recording, chunks, buffer: Vec::new(), base: 0, position: 0, next_chunk: 0, progress };
         // Bytes that `keep` has evicted are no loss.
         if start > 0 && chunks.first().is_some_and(|first| first.head.offset <= start) {
-            input.seek(Mark { chunk: 1, offset: start });
+            input.seek(Mark { chunk: 1, offset: start, progress });
         }
         input
     }
@@ -66,12 +60,12 @@ impl<'r> Input<'r> {
     }
 
     pub(super) fn mark(&self) -> Mark {
-        Mark { chunk: self.next_chunk, offset: self.offset() }
+        Mark { chunk: self.next_chunk, offset: self.offset(), progress: self.progress }
     }
 
     pub(super) fn seek(&mut self, mark: Mark) {
         self.buffer.clear();
-        (self.base, self.position, self.next_chunk) = (mark.offset, 0, mark.chunk);
+        (self.base, self.position, self.next_chunk, self.progress) = (mark.offset, 0, mark.chunk, mark.progress);
         let earlier = &self.chunks[..mark.chunk];
         for chunk in &earlier[earlier.partition_point(|chunk| chunk.end() <= mark.offset)..] {
             let bytes = self.read(chunk);

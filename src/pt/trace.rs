@@ -133,11 +133,8 @@ impl<'t> Stream<'t> {
         std::iter::from_fn(move || {
             loop {
                 if let Step::Ran(run, _) = decoder.next()? {
-                    return Some(Block {
-                        start: VirtAddr(run.start),
-                        last: VirtAddr(run.last),
-                        instructions: run.count,
-                    });
+                    let (start, last) = (VirtAddr(run.start), VirtAddr(run.last));
+                    return Some(Block { start, last, instructions: run.count });
                 }
             }
         })

@@ -106,9 +106,7 @@ impl PerfEvent {
         let (signature, clocks) = (__cpuid(1).eax, __cpuid(0x15));
         let part = |shift: u32, bits: u32| signature >> shift & ((1 << bits) - 1);
         let family = (part(8, 4) + part(20, 8)) as u16;
-        (
-            Processor { family, model: (part(16, 4) << 4 | part(4, 4)) as u8, stepping: part(0, 4) as u8 },
-            (clocks.ebx, clocks.eax),
-        )
+        let model = (part(16, 4) << 4 | part(4, 4)) as u8;
+        (Processor { family, model, stepping: part(0, 4) as u8 }, (clocks.ebx, clocks.eax))
     }
 }

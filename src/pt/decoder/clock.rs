@@ -10,7 +10,7 @@ pub(super) struct Clock {
     /// The TSC at the last TSC or MTC packet, plus the cycles before the last change of frequency.
     base: Option<u64>,
     cycles: u64,
-    core_ratio: u8,
+    pub core_ratio: u8,
     crystal: Option<Crystal>,
 }
 
@@ -29,10 +29,6 @@ impl Clock {
     pub fn tsc(&self, timing: &Timing) -> Option<u64> {
         let scaled = self.cycles.saturating_mul(timing.nominal_ratio.into()).checked_div(self.core_ratio.into());
         Some(self.base?.wrapping_add(scaled.unwrap_or(0)))
-    }
-
-    pub fn core_ratio(&self) -> u8 {
-        self.core_ratio
     }
 
     /// Takes in a timing packet, which the CPU made in the guest if `is_guest`.

@@ -17,7 +17,7 @@ use self::errata::Errata;
 pub(crate) use self::runs::Run;
 use self::runs::{Runs, UNKNOWN};
 use super::branch::{Exit, Returns};
-use super::input::{Input, Mark, Progress};
+use super::input::{Input, Mark};
 use super::item::{Event, Problem};
 use super::sideband::{Spaces, View};
 use crate::recording::Recording;
@@ -101,7 +101,7 @@ struct State {
     /// How many runs have passed without a packet, and an address among them that would prove a loop.
     idle_runs: u64,
     loop_mark: u64,
-    has_told_of_missing_code: bool,
+    has_reported_missing_code: bool,
     clock: Clock,
     time_ns: u64,
     /// How many sideband records have passed.
@@ -112,7 +112,7 @@ struct State {
 
 /// All that a decoder needs to go on from where it was.
 #[derive(Clone)]
-pub(crate) struct Checkpoint(State, Mark, Progress);
+pub(crate) struct Checkpoint(State, Mark);
 
 impl Checkpoint {
     pub fn time_ns(&self) -> u64 {
@@ -159,13 +159,12 @@ impl<'t> Decoder<'t> {
     }
 
     pub fn checkpoint(&self) -> Checkpoint {
-        Checkpoint(self.state.clone(), self.input.mark(), self.input.progress)
+        Checkpoint(self.state.clone(), self.input.mark())
     }
 
-    pub fn restore(&mut self, Checkpoint(state, mark, progress): &Checkpoint) {
+    pub fn restore(&mut self, Checkpoint(state, mark): &Checkpoint) {
         self.state.clone_from(state);
         self.input.seek(*mark);
-        self.input.progress = *progress;
         self.update_view();
     }
 

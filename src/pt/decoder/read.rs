@@ -13,7 +13,7 @@ impl Decoder<'_> {
             (offset, Token::Packet(Packet::Cyc(_))) if self.hides_overflow(offset) => Packet::Overflow,
             (_, Token::Packet(packet)) => packet,
             (offset, other) => {
-                self.interruption(offset, &other);
+                self.report_unreadable(offset, &other);
                 return Some(());
             }
         };
@@ -28,7 +28,7 @@ impl Decoder<'_> {
             Packet::Tip(Ip { addr: Some(addr), .. }) if is_following => {
                 (state.goal, state.next_fup) = (Some(Goal::Target(addr)), None);
             }
-            Packet::Tsc(_) | Packet::Mtc(_) | Packet::Cyc(_) => self.tick(packet, self.is_in_guest()),
+            Packet::Tsc(_) | Packet::Mtc(_) | Packet::Cyc(_) => self.advance_clock(packet, self.is_in_guest()),
             _ => {
                 self.run = UNKNOWN;
                 self.read_rare(packet);
@@ -37,7 +37,7 @@ impl Decoder<'_> {
         Some(())
     }
 
-    fn is_in_guest(&self) -> bool {
+    pub(super) fn is_in_guest(&self) -> bool {
         self.state.pending.paging.map_or(self.state.is_guest, |(_, is_guest)| is_guest)
     }
 
@@ -53,7 +53,7 @@ impl Decoder<'_> {
     }
 
     #[cold]
-    fn interruption(&mut self, offset: u64, token: &Token) {
+    fn report_unreadable(&mut self, offset: u64, token: &Token) {
         self.error(if matches!(token, Token::Gap) { Problem::LostTrace } else { Problem::BadPacket(offset) });
         self.lose_track(Status::Disabled);
     }
@@ -89,10 +89,10 @@ impl Decoder<'_> {
             }
             Packet::Tma { .. } => self.read_tma(packet, self.is_in_guest()),
             Packet::Cbr(ratio) => {
-                if state.clock.core_ratio() != ratio {
+                if state.clock.core_ratio != ratio {
                     self.event(Event::Status("CBR", ratio.into()));
                 }
-                self.tick(packet, false);
+                self.advance_clock(packet, false);
             }
             Packet::Ptw { payload, has_ip } => {
                 state.next_fup = has_ip.then_some(Arrival::Ignored);
@@ -161,7 +161,7 @@ impl Decoder<'_> {
     }
 
     fn read_tma(&mut self, packet: Packet, is_guest: bool) {
-        if self.errata.bad_tma_in_guest && is_guest { self.input.skip(1) } else { self.tick(packet, is_guest) }
+        if self.errata.bad_tma_in_guest && is_guest { self.input.skip(1) } else { self.advance_clock(packet, is_guest) }
     }
 
     fn is_about_to_enable(&self) -> bool {
@@ -177,7 +177,7 @@ impl Decoder<'_> {
         loop {
             let packet = match self.input.next() {
                 Some((_, Token::Packet(packet))) => packet,
-                Some((offset, other)) => return self.interruption(offset, &other),
+                Some((offset, other)) => return self.report_unreadable(offset, &other),
                 None => return,
             };
             match packet {
@@ -190,7 +190,7 @@ impl Decoder<'_> {
                 Packet::Overflow => return self.read_rare(packet),
                 Packet::Psb => addr = None,
                 Packet::Vmcs(_) => {}
-                _ if packet.is_filler() => self.tick(packet, is_guest),
+                _ if packet.is_filler() => self.advance_clock(packet, is_guest),
                 _ => return self.recover(self.mismatch()),
             }
         }

@@ -50,13 +50,11 @@ impl<'t> Runs<'t> {
         });
     }
 
-    /// Keeps memory bounded. If it returns true, every index from before is void.
-    pub fn make_room(&mut self) -> bool {
-        let is_full = self.all.len().max(self.views.len()) >= CAPACITY;
-        if is_full {
+    /// Keeps memory bounded. Afterwards, indices from before may be invalid.
+    pub fn make_room(&mut self) {
+        if self.all.len().max(self.views.len()) >= CAPACITY {
             *self = Self::new(self.spaces, self.views[self.current as usize]);
         }
-        is_full
     }
 
     /// The run at `ip`, or [`UNKNOWN`] if it has yet to be decoded.

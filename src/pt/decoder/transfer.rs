@@ -10,7 +10,7 @@ use crate::recording::branches::SidebandEvent;
 impl Decoder<'_> {
     /// Execution goes on at `addr`.
     #[inline]
-    pub(super) fn land(&mut self, addr: u64) {
+    pub(super) fn jump_to(&mut self, addr: u64) {
         let state = &mut self.state;
         state.idle_runs = 0;
         if state.status == Status::Following && state.pending == Pending::default() && state.ready.is_empty() {
@@ -21,7 +21,7 @@ impl Decoder<'_> {
         }
     }
 
-    /// As [`Self::land`], from any state.
+    /// As [`Self::jump_to`], from any state.
     pub(super) fn resume(&mut self, addr: u64, is_enabling: bool) {
         self.run = UNKNOWN;
         if self.is_bound_for_host() {
@@ -30,7 +30,7 @@ impl Decoder<'_> {
             return;
         }
         if let Some(left_at) = self.state.left_at.take().filter(|left_at| *left_at != addr) {
-            self.splice(left_at, addr);
+            self.add_emulated(left_at, addr);
         }
         (self.state.status, self.state.ip, self.state.idle_runs) = (Status::Following, addr, 0);
         if is_enabling {
@@ -40,11 +40,11 @@ impl Decoder<'_> {
     }
 
     fn is_bound_for_host(&self) -> bool {
-        self.info.has_host && !self.state.pending.paging.map_or(self.state.is_guest, |(_, is_guest)| is_guest)
+        self.info.has_host && !self.is_in_guest()
     }
 
     /// The guest was left at `from` and is back at `to`: the host may have carried out the instruction in between.
-    fn splice(&mut self, from: u64, to: u64) {
+    fn add_emulated(&mut self, from: u64, to: u64) {
         let Ok(run) = self.runs.decode(from, |_| true) else { return };
         let is_emulated = run.branch.end == to && matches!(run.branch.exit, Exit::Next | Exit::LoadCr3 | Exit::Far);
         if is_emulated || self.spaces.is_probed(VirtAddr(from)) {
@@ -116,7 +116,7 @@ impl Decoder<'_> {
     }
 
     /// Moves the clock on, and with it the sideband.
-    pub(super) fn tick(&mut self, packet: Packet, is_guest: bool) {
+    pub(super) fn advance_clock(&mut self, packet: Packet, is_guest: bool) {
         let (state, timing) = (&mut self.state, &self.info.timing);
         let (had_clock, moment) = (state.clock.tsc(timing).is_some(), state.moment);
         state.clock.update(packet, timing, is_guest);
@@ -129,8 +129,8 @@ impl Decoder<'_> {
             match record.event {
                 SidebandEvent::Switch { vcpu, pid, tid } if vcpu == self.info.vcpu && self.info.thread.is_none() => {
                     // Of the switches before the stream's start, only the last matters.
-                    let is_news = thread.replace((pid, tid)) != thread && had_clock;
-                    state.ready.extend(is_news.then_some(Step::Event(Event::Switch { pid, tid }, state.ip)));
+                    let is_change = thread.replace((pid, tid)) != thread && had_clock;
+                    state.ready.extend(is_change.then_some(Step::Event(Event::Switch { pid, tid }, state.ip)));
                 }
                 SidebandEvent::Lost => is_lost = true,
                 _ => {}

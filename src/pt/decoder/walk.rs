@@ -17,7 +17,7 @@ impl Decoder<'_> {
         if self.run == UNKNOWN {
             self.runs.make_room();
             self.run = self.runs.at(self.state.ip)?;
-            self.state.has_told_of_missing_code = false;
+            self.state.has_reported_missing_code = false;
         }
         let run = self.runs.all[self.run as usize];
         let leaves = matches!(self.state.goal, Some(Goal::Disable(to)) if self.leaves_directly(&run, to));
@@ -26,7 +26,7 @@ impl Decoder<'_> {
             (_, Some(Goal::Reach(addr, _))) if (run.start..=run.last).contains(&addr) => return self.stop_within(addr),
             (Exit::LoadCr3, Some(Goal::Paging)) | (Exit::PtWrite, Some(Goal::PtWrite(_))) => {
                 state.ip = branch.end;
-                self.settle();
+                self.meet_goal();
             }
             (Exit::LoadCr3, Some(Goal::Disable(None))) => return Ok(Some(self.leave(run, None))),
             (Exit::Jump | Exit::Call, _) if leaves => {
@@ -36,7 +36,7 @@ impl Decoder<'_> {
             // A far branch may load CR3 too.
             (_, Some(Goal::Paging)) => return Ok(state.goal.take().and(None)),
             (_, Some(Goal::PtWrite(_))) => {
-                self.settle();
+                self.meet_goal();
                 return Ok(None);
             }
             (Exit::Conditional | Exit::Return, _) if state.branches > 0 => self.take_bit(&run)?,
@@ -50,7 +50,7 @@ impl Decoder<'_> {
             (exit, Some(Goal::Target(addr))) if exit != Exit::Conditional => {
                 state.goal = None;
                 self.track_returns(&run);
-                self.land(addr);
+                self.jump_to(addr);
             }
             (_, Some(Goal::Disable(to))) if state.branches == 0 => return Ok(Some(self.leave(run, to))),
             _ => return Err(self.mismatch()),
@@ -123,7 +123,7 @@ impl Decoder<'_> {
     }
 
     /// Meets a goal that was waiting for an instruction.
-    fn settle(&mut self) {
+    fn meet_goal(&mut self) {
         self.state.idle_runs = 0;
         match self.state.goal.take() {
             Some(Goal::PtWrite(value)) => self.event(Event::PtWrite(value)),
@@ -163,14 +163,14 @@ impl Decoder<'_> {
     #[cold]
     pub(super) fn recover(&mut self, problem: Problem) {
         let is_repeated =
-            problem == Problem::MissingCode && std::mem::replace(&mut self.state.has_told_of_missing_code, true);
+            problem == Problem::MissingCode && std::mem::replace(&mut self.state.has_reported_missing_code, true);
         if !is_repeated {
             self.error(problem);
         }
         let goal = self.state.goal;
         self.lose_track(Status::Lost);
         match goal {
-            Some(Goal::Target(addr)) => self.land(addr),
+            Some(Goal::Target(addr)) => self.jump_to(addr),
             Some(Goal::Disable(_)) => self.disable(Event::Disabled),
             Some(Goal::Reach(addr, arrival)) => {
                 (self.state.status, self.state.ip) = (Status::Following, addr);

@@ -48,7 +48,7 @@ pub(super) struct Functions<'t> {
 
 impl<'t> Functions<'t> {
     /// Decodes the whole trace, to learn which code ran and where its indirect jumps led.
-    pub fn survey(trace: &'t BranchTrace<'_>, composer: &mut Composer, probe: ProbeId) -> Self {
+    pub fn collect(trace: &'t BranchTrace<'_>, composer: &mut Composer, probe: ProbeId) -> Self {
         let (mut parts, mut seen) = (BTreeMap::<Key, Part>::new(), SeenTargets::new());
         let mut known = FxHashSet::default();
         for stream in trace.streams() {
@@ -56,16 +56,15 @@ impl<'t> Functions<'t> {
             while let Some(step) = decoder.next() {
                 let Step::Ran(run, next) = step else { continue };
                 let (view, target) = (decoder.view(&run), next.filter(|_| run.branch.exit == Exit::IndirectJump));
-                if known.insert((view, run.start, target)) {
-                    target.map(|target| seen.entry(VirtAddr(run.last)).or_default().insert(VirtAddr(target)));
-                    for addr in [run.start, run.last].map(VirtAddr) {
-                        let Some(mapping) = trace.spaces.find(&view, addr) else { continue };
-                        let Some((start, function)) = mapping.function(addr) else { continue };
-                        parts.insert(
-                            (start, &function.name),
-                            Part { mapping, start, function, bitness: Some(view.bitness()) },
-                        );
-                    }
+                if !known.insert((view, run.start, target)) {
+                    continue;
+                }
+                target.map(|target| seen.entry(VirtAddr(run.last)).or_default().insert(VirtAddr(target)));
+                for addr in [run.start, run.last].map(VirtAddr) {
+                    let Some(mapping) = trace.spaces.find(&view, addr) else { continue };
+                    let Some((start, function)) = mapping.function(addr) else { continue };
+                    let part = Part { mapping, start, function, bitness: Some(view.bitness()) };
+                    parts.insert((start, &function.name), part);
                 }
             }
         }
@@ -77,21 +76,20 @@ impl<'t> Functions<'t> {
         });
         let all = Vec::from_iter(all.take(MAX_IDLE_FUNCTIONS + 1));
         if all.len() > MAX_IDLE_FUNCTIONS {
-            composer
-                .note("the trace's code has more than 20,000 functions, so those that never ran are left out".into());
-        }
-        for part in all.iter().filter(|_| all.len() <= MAX_IDLE_FUNCTIONS) {
-            parts.entry((part.start, &part.function.name)).or_insert(*part);
+            let note = "the trace's code has more than 20,000 functions, so those that never ran are left out";
+            composer.note(note.into());
+        } else {
+            for part in all {
+                parts.entry((part.start, &part.function.name)).or_insert(part);
+            }
         }
 
-        let mut functions = Self { sites: Vec::new(), by_part: FxHashMap::default() };
+        let (mut sites, mut by_part) = (Vec::new(), FxHashMap::default());
         for parts in group(parts.into_values()) {
-            functions
-                .by_part
-                .extend(parts.iter().map(|part| ((part.start, &*part.function.name), functions.sites.len())));
-            functions.sites.push(Body(parts).describe(bitness, &seen, composer, probe));
+            by_part.extend(parts.iter().map(|part| ((part.start, &*part.function.name), sites.len())));
+            sites.push(Body(parts).describe(bitness, &seen, composer, probe));
         }
-        functions
+        Self { sites, by_part }
     }
 
     /// The index of the function around `addr`, and the end of that part of it.
@@ -115,6 +113,7 @@ fn group<'t>(parts: impl Iterator<Item = Part<'t>>) -> Vec<Vec<Part<'t>>> {
     groups
 }
 
+/// The place `addr`, with the function and line of `inside`. For a return address, that is the call.
 pub(super) fn place(
     composer: &mut Composer,
     mapping: &Mapping<'_>,

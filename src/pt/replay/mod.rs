@@ -28,7 +28,7 @@ impl BranchTrace<'_> {
     pub fn to_records(&self) -> Result<Recording> {
         let mut composer = Composer::new(self.recording.header.clone())?;
         let probe = composer.probe("flow", "blocks", "branch trace");
-        let functions = Functions::survey(self, &mut composer, probe);
+        let functions = Functions::collect(self, &mut composer, probe);
         let out = Output::new(composer, Names::new(self));
         let mut replay = Replay { trace: self, functions, out, stacks: FxHashMap::default() };
 
@@ -68,7 +68,7 @@ impl Replay<'_> {
     /// Records the entries and blocks that `run` passes.
     fn begin(&mut self, run: &Run, decoder: &Decoder<'_>) -> Result<()> {
         let (view, mut addr, last) = (decoder.view(run), VirtAddr(run.start), VirtAddr(run.last));
-        let stack = self.stacks.entry(self.out.follow(decoder)).or_default();
+        let stack = self.stacks.entry(self.out.switch_thread(decoder)).or_default();
         // A run may go on from the end of one function into the next.
         while (run.start..=run.last).contains(&addr.0) {
             let found = self.trace.spaces.find(&view, addr).and_then(|mapping| self.functions.at(&mapping, addr));
@@ -91,7 +91,7 @@ impl Replay<'_> {
 
     /// Records the returns that `step` makes, and notes how it leads to what follows.
     fn end(&mut self, step: Step, decoder: &Decoder<'_>) -> Result<()> {
-        let stack = self.stacks.entry(self.out.follow(decoder)).or_default();
+        let stack = self.stacks.entry(self.out.switch_thread(decoder)).or_default();
         match step {
             Step::Ran(run, _) => {
                 stack.arrival = stack.function.map_or(Arrival::Unknown, Arrival::Jump);

@@ -37,7 +37,7 @@ impl<'t> Output<'t> {
     }
 
     /// Makes the thread of `decoder`'s last step the one that rows belong to.
-    pub fn follow(&mut self, decoder: &Decoder<'_>) -> Owner {
+    pub fn switch_thread(&mut self, decoder: &Decoder<'_>) -> Owner {
         self.thread = decoder.thread();
         Owner::new(self.vcpu, self.thread.map(|(_, tid)| tid))
     }

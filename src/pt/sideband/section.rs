@@ -33,15 +33,3 @@ pub(crate) fn describe(program: &Program, start: VirtAddr, bytes: Vec<u8>) -> Se
     }
     Section { name: program.image.path.display().to_string(), bytes, functions, lines }
 }
-
-impl Section {
-    pub fn function_at(&self, offset: u64) -> Option<&Function> {
-        let after = self.functions.partition_point(|function| function.offset as i64 <= offset as i64);
-        self.functions[..after].last().filter(|function| offset.wrapping_sub(function.offset) < function.size)
-    }
-
-    pub fn line_at(&self, offset: u64) -> Option<&Line> {
-        self.function_at(offset)?;
-        self.lines[..self.lines.partition_point(|line| line.offset <= offset)].last()
-    }
-}

@@ -70,7 +70,9 @@ impl<'a> Mapping<'a> {
 
     /// The function around `addr`, and where it starts.
     pub fn function(&self, addr: VirtAddr) -> Option<(VirtAddr, &'a Function)> {
-        self.section.function_at(addr - self.base).map(|function| (self.base + function.offset, function))
+        let (functions, offset) = (&self.section.functions, addr - self.base);
+        let function = functions[..functions.partition_point(|it| it.offset as i64 <= offset as i64)].last()?;
+        (offset.wrapping_sub(function.offset) < function.size).then_some((self.base + function.offset, function))
     }
 
     /// The functions that start in it.
@@ -80,7 +82,9 @@ impl<'a> Mapping<'a> {
     }
 
     pub fn line(&self, addr: VirtAddr) -> Option<&'a Line> {
-        self.section.line_at(addr - self.base)
+        self.function(addr)?;
+        let lines = &self.section.lines;
+        lines[..lines.partition_point(|line| line.offset <= addr - self.base)].last()
     }
 
     /// `f` or `f+0x12`.
@@ -130,10 +134,8 @@ impl Spaces {
     }
 
     fn image_of(&self, space: Space, moment: u32) -> Option<u32> {
-        let images_by_space = self.images_by_space.get(&space)?;
-        images_by_space[..images_by_space.partition_point(|image| self.images[*image as usize].created <= moment)]
-            .last()
-            .copied()
+        let images = self.images_by_space.get(&space)?;
+        images[..images.partition_point(|image| self.images[*image as usize].created <= moment)].last().copied()
     }
 
     /// What a CPU sees once `moment` records have passed.
