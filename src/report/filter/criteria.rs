@@ -43,14 +43,20 @@ fn inclusive<T: Copy + Into<u64>>(range: impl RangeBounds<T>) -> RangeInclusive<
     first..=last
 }
 
+/// Whether `range` holds all or none of the numbers from `least` to `greatest`. `None` if it holds some.
+pub(in crate::report) fn covers(range: &RangeInclusive<u64>, (least, greatest): (u64, u64)) -> Option<bool> {
+    if greatest < *range.start() || least > *range.end() {
+        return Some(false);
+    }
+    (range.contains(&least) && range.contains(&greatest)).then_some(true)
+}
+
 impl Filter {
     /// False only if a segment lies outside the filter's ranges of seq and time.
     pub(crate) fn may_reach(&self, summary: &Summary) -> bool {
-        let meets =
-            |range: &RangeInclusive<u64>, (least, greatest)| *range.start() <= greatest && least <= *range.end();
         let may_pass = |test: &Criterion| match test {
-            Criterion::Seq(range) => meets(range, summary.seq),
-            Criterion::Time(range) => meets(range, summary.time_ns),
+            Criterion::Seq(range) => covers(range, summary.seq) != Some(false),
+            Criterion::Time(range) => covers(range, summary.time_ns) != Some(false),
             _ => true,
         };
         self.any || self.invert || self.tests.iter().all(may_pass)

@@ -6,7 +6,7 @@ use rustc_hash::FxHashSet;
 use wildmatch::WildMatch;
 
 use super::Query;
-use super::criteria::{Criterion, Filter};
+use super::criteria::{Criterion, Filter, covers};
 use crate::addr::VirtAddr;
 use crate::error::{Result, bail};
 use crate::recording::{Catalog, Entry, Phase, PlaceId, ProbeId, Recording, Selection, Site, Summary};
@@ -105,25 +105,16 @@ fn unanimous(mut outcomes: impl Iterator<Item = bool>) -> Option<bool> {
     outcomes.all(|outcome| outcome == first).then_some(first)
 }
 
-/// Whether `range` holds all or none of the numbers from `least` to `greatest`.
-fn covers(range: &Bounds, (least, greatest): (u64, u64)) -> Option<bool> {
-    if greatest < *range.start() || least > *range.end() {
-        return Some(false);
-    }
-    (range.contains(&least) && range.contains(&greatest)).then_some(true)
-}
-
 impl Selection for Matcher<'_> {
     fn may_be_in(&self, summary: &Summary) -> bool {
         let bits = |mask: u64| (0..64u64).filter(move |bit| mask >> bit & 1 == 1);
         let verdict = self.decide(|test| match test {
             Test::Seq(range) => covers(range, summary.seq),
             Test::Time(range) => covers(range, summary.time_ns),
-            Test::Addr(ranges) => ranges
-                .iter()
-                .map(|range| covers(range, summary.addr))
-                .find(|it| *it != Some(false))
-                .unwrap_or(Some(false)),
+            Test::Addr(ranges) => {
+                let mut outcomes = ranges.iter().map(|range| covers(range, summary.addr));
+                outcomes.find(|outcome| *outcome != Some(false)).unwrap_or(Some(false))
+            }
             Test::Vcpu(_) if summary.vcpus >> 63 == 1 => None,
             Test::Vcpu(range) => unanimous(bits(summary.vcpus).map(|vcpu| range.contains(&vcpu))),
             Test::Probe(probes) => unanimous(summary.probes.iter().map(|(probe, _)| probes.contains(probe))),

@@ -5,6 +5,7 @@ mod matcher;
 mod query;
 
 pub use self::criteria::Filter;
+pub(super) use self::criteria::covers;
 pub(super) use self::matcher::Matcher;
 pub(super) use self::query::Query;
 use crate::error::Result;

@@ -16,11 +16,11 @@ pub(in crate::report) struct Query<'a> {
 
 type Getter = fn(&Subject) -> Option<Value>;
 
+/// What a name stands for: the first of `captured` that the record has, else the record's own `field`.
 #[derive(Clone)]
-enum Input {
-    Field(Getter),
-    /// The first of these that the record has, else the record's field of that name.
-    Captured(Vec<FieldId>, Option<Getter>),
+struct Input {
+    captured: Vec<FieldId>,
+    field: Option<Getter>,
 }
 
 /// The record that an expression looks at.
@@ -95,17 +95,11 @@ impl Env<Input> for Subject<'_> {
     const LENIENT: bool = true;
 
     fn input(&self, input: &Input) -> Result<Value, Fault> {
-        let value = match input {
-            Input::Field(get) => get(self),
-            Input::Captured(fields, otherwise) => {
-                match self.entry.row.values.iter().find(|(id, _)| fields.contains(id)) {
-                    Some((_, Value::Fault(fault))) => return Err(*fault),
-                    Some((_, value)) => return Ok(value.clone()),
-                    None => otherwise.and_then(|get| get(self)),
-                }
-            }
-        };
-        value.ok_or(FaultKind::Unavailable.into())
+        match self.entry.row.values.iter().find(|(id, _)| input.captured.contains(id)) {
+            Some((_, Value::Fault(fault))) => Err(*fault),
+            Some((_, value)) => Ok(value.clone()),
+            None => input.field.and_then(|get| get(self)).ok_or(FaultKind::Unavailable.into()),
+        }
     }
 
     fn read(&self, _: Space, _: u64, _: &mut [u8]) -> Result<(), Fault> {
@@ -145,15 +139,14 @@ impl Scope for Names<'_> {
     const HAS_MEMORY: bool = false;
 
     fn resolve(&self, text: &str) -> Option<Binding<Input>> {
-        let field = FIELDS.iter().position(|(name, _)| *name == text);
-        let getter = field.map(|index| FIELDS[index].1);
-        let captured = self.captured(text).filter(|_| field.is_none_or(|index| index >= CONSTANT_FIELDS));
-        let input = match captured.or_else(|| self.captured(text.strip_prefix(VALUES_PREFIX)?)) {
-            Some(fields) => Some(Input::Captured(fields, getter)),
-            None => getter.map(Input::Field),
-        };
-        let symbol = || self.catalog.symbols.iter().find(|(name, ..)| is_named(name, text));
-        Some(input.map(Expr::Input).or_else(|| Some(Expr::number(symbol()?.1.0)))?.into())
+        let index = FIELDS.iter().position(|(name, _)| *name == text);
+        let captured = self.captured(text).filter(|_| index.is_none_or(|index| index >= CONSTANT_FIELDS));
+        let captured = captured.or_else(|| self.captured(text.strip_prefix(VALUES_PREFIX)?)).unwrap_or_default();
+        if captured.is_empty() && index.is_none() {
+            let (_, addr, _) = self.catalog.symbols.iter().find(|(name, ..)| is_named(name, text))?;
+            return Some(Expr::number(addr.0).into());
+        }
+        Some(Expr::Input(Input { captured, field: index.map(|index| FIELDS[index].1) }).into())
     }
 
     fn unknown(&self, name: &str) -> String {
@@ -161,10 +154,8 @@ impl Scope for Names<'_> {
         captured.sort_unstable();
         let symbols = self.catalog.symbols.iter().map(|(name, ..)| name.as_str());
         let known = captured.into_iter().chain(FIELDS.iter().map(|(name, _)| *name)).chain(symbols);
-        format!(
-            "`{name}` is not a captured value, a field or a symbol of this recording{}",
-            text::suggestion(name, known)
-        )
+        let nearest = text::suggestion(name, known);
+        format!("`{name}` is not a captured value, a field or a symbol of this recording{nearest}")
     }
 
     fn types(&self) -> Option<&dyn Types> {

@@ -2,18 +2,16 @@
 
 use std::io::Write;
 
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 use super::{Listing, Style};
 use crate::error::Result;
 use crate::pt::input::Token;
 use crate::pt::{SidebandEvent, Space};
 use crate::report::filter::Matcher;
-use crate::report::render::json;
+use crate::report::render::json::{self, Shown};
 use crate::text::printable;
 use crate::units;
-
-type Fields = Vec<(&'static str, Value)>;
 
 fn hex(number: u64) -> Value {
     format!("{number:#x}").into()
@@ -45,26 +43,23 @@ impl Listing<'_> {
         let trace = self.recording.branch_trace()?;
         let log = &trace.spaces.log;
         for record in log.records.iter().take(limit) {
-            let (name, fields): (_, Fields) = match record.event {
+            let (name, fields) = match &record.event {
                 SidebandEvent::Map { space, start, size, code, offset } => {
                     let owner = match space {
-                        Space::Shared => None,
-                        Space::Paging(root) => Some(("cr3", hex(root.0))),
-                        Space::Process(pid) => Some(("pid", pid.into())),
+                        Space::Shared => json!({}),
+                        Space::Paging(root) => json!({"cr3": Shown(root)}),
+                        Space::Process(pid) => json!({"pid": pid}),
                     };
-                    let place = [("start", hex(start.0)), ("size", hex(size)), ("offset", hex(offset))];
-                    let file = ("file", log.sections.get(&code).map(|section| section.name.as_str()).into());
-                    ("map", owner.into_iter().chain(place).chain([file]).collect())
+                    let file = log.sections.get(code).map(|section| &section.name);
+                    let place =
+                        json!({"start": Shown(start), "size": hex(*size), "offset": hex(*offset), "file": file});
+                    ("map", json::joined(owner, place))
                 }
-                SidebandEvent::Fork { pid, parent } => ("fork", vec![("pid", pid.into()), ("parent", parent.into())]),
-                SidebandEvent::Exec { pid, ref name } => {
-                    ("exec", vec![("pid", pid.into()), ("name", name.as_str().into())])
-                }
-                SidebandEvent::Switch { vcpu, pid, tid } => {
-                    ("switch", vec![("vcpu", vcpu.into()), ("pid", pid.into()), ("tid", tid.into())])
-                }
-                SidebandEvent::Lost => ("lost", Vec::new()),
-                SidebandEvent::Probed(addr) => ("probed", vec![("addr", hex(addr.0))]),
+                SidebandEvent::Fork { pid, parent } => ("fork", json!({"pid": pid, "parent": parent})),
+                SidebandEvent::Exec { pid, name } => ("exec", json!({"pid": pid, "name": name})),
+                SidebandEvent::Switch { vcpu, pid, tid } => ("switch", json!({"vcpu": vcpu, "pid": pid, "tid": tid})),
+                SidebandEvent::Lost => ("lost", json!({})),
+                SidebandEvent::Probed(addr) => ("probed", json!({"addr": Shown(addr)})),
             };
             let head = json!({"time_ns": record.time_ns, "event": name});
             self.write_line(&format!("{:>11}  {name:<6}", units::seconds(record.time_ns, 9)), head, fields, out)?;
@@ -72,21 +67,15 @@ impl Listing<'_> {
         Ok(())
     }
 
-    fn write_line(&self, start: &str, head: Value, fields: Fields, out: &mut dyn Write) -> Result<()> {
+    /// Writes the object `fields` after the text `start`, or in JSON after the keys of `head`.
+    fn write_line(&self, start: &str, head: Value, fields: Value, out: &mut dyn Write) -> Result<()> {
         if self.style == Style::Jsonl {
-            let head = head.as_object().cloned().unwrap_or_default().into_iter();
-            return json::write_line(
-                out,
-                &Map::from_iter(head.chain(fields.into_iter().map(|(key, value)| (key.into(), value)))),
-            );
+            return json::write_line(out, &json::joined(head, fields));
         }
-        let field = |(key, value): &(_, Value)| {
-            format!(" {key}={}", value.as_str().map_or_else(|| value.to_string(), Into::into))
-        };
-        Ok(writeln!(
-            out,
-            "{}",
-            printable(&format!("{start} {}", String::from_iter(fields.iter().map(field)))).trim_end()
-        )?)
+        let mut line = format!("{start} ");
+        for (key, value) in fields.as_object().into_iter().flatten() {
+            line += &format!(" {key}={}", value.as_str().map_or_else(|| value.to_string(), Into::into));
+        }
+        Ok(writeln!(out, "{}", printable(&line).trim_end())?)
     }
 }

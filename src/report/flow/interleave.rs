@@ -4,7 +4,7 @@
 //! items that are no older than it, and among those to the instruction at its address.
 
 use std::collections::VecDeque;
-use std::iter::Peekable;
+use std::iter::{self, Peekable};
 
 use crate::error::Result;
 use crate::pt::{Cursor, Event, Item, Kind};
@@ -13,6 +13,7 @@ use crate::recording::{Phase, Record};
 /// Items of one time are taken together, but never across a multiple of this among their ids.
 const MAX_GROUP: u64 = 1 << 16;
 
+type Items<'a> = Box<dyn Iterator<Item = Item> + 'a>;
 pub(super) type Records<'a> = Box<dyn Iterator<Item = Result<Record>> + 'a>;
 
 pub(super) enum Row {
@@ -30,7 +31,7 @@ impl Row {
 }
 
 pub(super) struct Interleaved<'t> {
-    items: Peekable<Box<dyn Iterator<Item = Item> + 't>>,
+    items: Peekable<Items<'t>>,
     records: Peekable<Records<'t>>,
     is_backwards: bool,
     /// What is left of the present items of one time, in the order in which they are shown.
@@ -42,25 +43,19 @@ pub(super) struct Interleaved<'t> {
 
 impl<'t> Interleaved<'t> {
     pub fn new(mut cursor: Cursor<'t>, records: Records<'t>, is_backwards: bool) -> Self {
-        let items: Box<dyn Iterator<Item = Item>> =
-            Box::new(std::iter::from_fn(move || if is_backwards { cursor.previous() } else { cursor.next() }));
+        let items: Items =
+            Box::new(iter::from_fn(move || if is_backwards { cursor.previous() } else { cursor.next() }));
+        let (items, records) = (items.peekable(), records.peekable());
         // Backwards, the records that are newer than every item come first, as a group of their own.
-        let (group, group_time) = (VecDeque::new(), if is_backwards { u64::MAX } else { 0 });
-        Self {
-            items: items.peekable(),
-            records: records.peekable(),
-            is_backwards,
-            group,
-            group_time,
-            before_record: None,
-        }
+        let group_time = if is_backwards { u64::MAX } else { 0 };
+        Self { items, records, is_backwards, group: VecDeque::new(), group_time, before_record: None }
     }
 
     fn next_group(&mut self) -> Option<()> {
         let first = self.items.next()?;
         let belongs = |item: &Item| item.time_ns == first.time_ns && item.id / MAX_GROUP == first.id / MAX_GROUP;
         self.group.push_back(first);
-        self.group.extend(std::iter::from_fn(|| self.items.next_if(belongs)));
+        self.group.extend(iter::from_fn(|| self.items.next_if(belongs)));
         self.group_time = first.time_ns;
         Some(())
     }

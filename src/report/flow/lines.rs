@@ -32,10 +32,8 @@ impl<'a> Printer<'a> {
     pub fn new(trace: &'a BranchTrace<'a>, style: Style, out: &'a mut dyn Write) -> Result<Self> {
         let mut printer = Self { trace, style, out, position: None };
         if style == Style::Table {
-            printer.line(
-                ["ID", "TIME", "VCPU"].map(Into::into),
-                &format!("{:<18}  {:<24}  INSTRUCTION", "ADDR", "WHERE"),
-            )?;
+            let headings = format!("{:<18}  {:<24}  INSTRUCTION", "ADDR", "WHERE");
+            printer.line(["ID", "TIME", "VCPU"].map(Into::into), &headings)?;
         }
         Ok(printer)
     }
@@ -53,7 +51,7 @@ impl<'a> Printer<'a> {
                 self.line([String::new(), units::seconds(record.time_ns(), 9), record.vcpu().to_string()], &text)
             }
             (Style::Jsonl, Row::Item(item)) => json::write_line(self.out, &item_json(self.trace, item)),
-            (Style::Jsonl, Row::Record(record)) => json::write_line(self.out, &record_json(record)?),
+            (Style::Jsonl, Row::Record(record)) => json::write_line(self.out, &record_json(record)),
         }
     }
 
@@ -69,11 +67,8 @@ impl<'a> Printer<'a> {
                     self.line(Default::default(), &format!("; {file}:{line}  {}", text.trim()))?;
                 }
                 let undone = if instruction.is_speculative() { "  (in a transaction)" } else { "" };
-                format!(
-                    "{:<18}  {:<24}  {instruction}{undone}",
-                    item.addr,
-                    self.trace.symbol(instruction).unwrap_or_default()
-                )
+                let symbol = self.trace.symbol(instruction).unwrap_or_default();
+                format!("{:<18}  {symbol:<24}  {instruction}{undone}", item.addr)
             }
             Kind::Event(event) => format!("{:<18}  [{event}]", item.addr),
             Kind::Error(problem) => format!("{:<18}  [error: {problem}]", item.addr),
@@ -104,8 +99,7 @@ fn item_json(trace: &BranchTrace<'_>, item: &Item) -> Value {
     row
 }
 
-fn record_json(record: &Record) -> Result<Value> {
-    let whole = serde_json::to_value(jsonl::Line(record)).map_err(std::io::Error::from)?;
-    let (time_ns, vcpu, addr) = (record.time_ns(), record.vcpu(), Shown(record.addr()));
-    Ok(json!({"kind": "event", "time_ns": time_ns, "vcpu": vcpu, "addr": addr, "event": "record", "record": whole}))
+fn record_json(record: &Record) -> Value {
+    let (time_ns, vcpu, addr, whole) = (record.time_ns(), record.vcpu(), Shown(record.addr()), jsonl::Line(record));
+    json!({"kind": "event", "time_ns": time_ns, "vcpu": vcpu, "addr": addr, "event": "record", "record": whole})
 }

@@ -12,7 +12,7 @@ use self::interleave::{Interleaved, Records, Row};
 use self::lines::Printer;
 pub(crate) use self::lines::Style;
 use super::Filter;
-use super::filter::Matcher;
+use super::filter::{Matcher, covers};
 use crate::error::{Error, Result};
 use crate::pt::{BranchTrace, Seek};
 use crate::recording::{Cursor, Entry, Record, Recording, Selection, Site, Summary};
@@ -34,8 +34,8 @@ impl Listing<'_> {
         let (trace, matcher) = (self.recording.branch_trace()?, Matcher::new(self.recording, &self.filter)?);
         let mut streams = Vec::new();
         for stream in trace.streams().filter(|stream| matcher.may_include_vcpu(stream.vcpu())) {
-            let (mut cursor, own) =
-                (stream.cursor(), VcpuRecords { matcher: &matcher, vcpu: stream.vcpu(), seq: 0..=u64::MAX, always: 0 });
+            let own = VcpuRecords { matcher: &matcher, vcpu: stream.vcpu(), seq: 0..=u64::MAX, always: 0 };
+            let mut cursor = stream.cursor();
             cursor.seek(if self.is_backwards { Seek::End(0) } else { Seek::Start(0) });
             let records =
                 if self.is_backwards { own.newest_first(self.recording) } else { own.oldest_first(self.recording) };
@@ -60,7 +60,7 @@ impl Listing<'_> {
         let record = self.recording.records(&Filter::new().seq(seq..=seq))?.next();
         let record =
             record.ok_or_else(|| Error::new(format!("there is no record {seq}; `guestflow report` lists them")))??;
-        let mut rows = passing(self.lead_up(&trace, &matcher, &record, count)?, &matcher);
+        let mut rows = passing(self.rows_before(&trace, &matcher, &record, count)?, &matcher);
         let mut shown = VecDeque::new();
         for row in rows.by_ref() {
             let row = row?;
@@ -80,7 +80,7 @@ impl Listing<'_> {
     }
 
     /// The rows from at least `count` items before `record`.
-    fn lead_up<'t>(
+    fn rows_before<'t>(
         &'t self,
         trace: &'t BranchTrace<'_>,
         matcher: &'t Matcher<'_>,
@@ -120,9 +120,7 @@ struct VcpuRecords<'a> {
 
 impl Selection for VcpuRecords<'_> {
     fn may_be_in(&self, summary: &Summary) -> bool {
-        summary.vcpus >> self.vcpu.min(63) & 1 == 1
-            && summary.seq.0 <= *self.seq.end()
-            && *self.seq.start() <= summary.seq.1
+        summary.vcpus >> self.vcpu.min(63) & 1 == 1 && covers(&self.seq, summary.seq) != Some(false)
     }
 
     fn includes(&self, entry: &Entry, site: &Site) -> bool {

@@ -26,10 +26,8 @@ pub(crate) fn write(recording: &Recording, width: Option<usize>, out: &mut dyn W
     if let Some(advice) = &crash.advice {
         writeln!(out, "  {}", printable_lines(advice))?;
     }
-    let registers = crash
-        .registers
-        .chunks(3)
-        .map(|line| line.iter().map(|(name, value)| format!("{name:>6} {value:016x}")).collect::<Vec<_>>().join("  "));
+    let register = |(name, value): &(String, u64)| format!("{name:>6} {value:016x}");
+    let registers = crash.registers.chunks(3).map(|line| Vec::from_iter(line.iter().map(register)).join("  "));
     let branches = recording.branch_trace().map(|trace| last_branches(&trace, crash)).unwrap_or_default();
     for (title, lines) in [
         ("Registers", &registers.collect()),

@@ -3,7 +3,7 @@
 use std::io::Write;
 
 use serde::Serialize;
-use serde_json::{Map, json};
+use serde_json::{Value, json};
 
 use crate::addr::VirtAddr;
 use crate::error::Result;
@@ -24,24 +24,21 @@ struct SiteJson<'a> {
 #[derive(Serialize)]
 struct AccountJson<'a> {
     #[serde(flatten)]
-    rest: serde_json::Value,
+    rest: Value,
     site_hits: Vec<SiteJson<'a>>,
 }
 
 #[derive(Serialize)]
 struct InfoJson<'a> {
     #[serde(flatten)]
-    rest: serde_json::Value,
+    rest: Value,
     probes: Vec<AccountJson<'a>>,
 }
 
 pub(crate) fn write(recording: &Recording, out: &mut dyn Write) -> Result<()> {
-    let end = recording.end().map(|end| {
-        let mut object = json!({"reason": Shown(end.reason), "code": end.code});
-        if let Some(crash) = &end.crash {
-            object["crash"] = crash_json(crash);
-        }
-        object
+    let end = recording.end().map(|end| match &end.crash {
+        Some(crash) => json!({"reason": Shown(end.reason), "code": end.code, "crash": crash_json(crash)}),
+        None => json!({"reason": Shown(end.reason), "code": end.code}),
     });
     let rest = json!({
         "complete": recording.is_complete(),
@@ -55,7 +52,7 @@ pub(crate) fn write(recording: &Recording, out: &mut dyn Write) -> Result<()> {
     json::write_line(out, &InfoJson { rest, probes: recording.accounts().iter().map(account_json).collect() })
 }
 
-fn header_json(recording: &Recording) -> serde_json::Value {
+fn header_json(recording: &Recording) -> Value {
     let header = &recording.header;
     let images = recording.images().iter().map(
         |image| json!({"name": image.name, "build_id": image.build_id, "base": Shown(image.base), "size": image.size}),
@@ -67,13 +64,13 @@ fn header_json(recording: &Recording) -> serde_json::Value {
         "started_unix_ns": Shown(header.started_unix_ns),
         "cpus": header.cpus,
         "memory": header.memory,
-        "properties": header.properties.iter().map(|(key, value)| (key.clone(), json!(value))).collect::<Map<_, _>>(),
+        "properties": Value::from_iter(header.properties.iter().cloned()),
         "images": images.collect::<Vec<_>>(),
         "exit_cost_ns": header.exit_cost_ns,
     })
 }
 
-fn stream_json(stream: Stream<'_>) -> serde_json::Value {
+fn stream_json(stream: Stream<'_>) -> Value {
     let Counts { instructions, events, errors } = stream.counts();
     json!({
         "vcpu": stream.vcpu(),
@@ -87,15 +84,15 @@ fn stream_json(stream: Stream<'_>) -> serde_json::Value {
     })
 }
 
-fn crash_json(crash: &Crash) -> serde_json::Value {
-    let registers = crash.registers.iter().map(|(name, value)| (name.clone(), json!(format!("{value:#x}"))));
+fn crash_json(crash: &Crash) -> Value {
+    let registers = crash.registers.iter().map(|(name, value)| (name, format!("{value:#x}")));
     json!({
         "cause": crash.cause,
         "vcpu": crash.vcpu,
         "addr": Shown(crash.addr),
         "symbol": crash.symbol,
         "location": crash.location,
-        "registers": registers.collect::<Map<_, _>>(),
+        "registers": Value::from_iter(registers),
         "disassembly": crash.disassembly,
         "stack": crash.stack,
         "advice": crash.advice,

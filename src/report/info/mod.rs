@@ -1,4 +1,4 @@
-//! What a recording says about its run as a whole. This file has how it was made.
+//! What a recording says about its run as a whole. The facts here are about how it was made.
 
 pub(crate) mod crash;
 pub(crate) mod json;
@@ -33,10 +33,8 @@ pub(super) fn facts(recording: &Recording) -> Vec<(String, String)> {
     }
     if !is_imported(recording) {
         line("started", &utc(header.started_unix_ns / 1_000_000_000));
-        line(
-            "machine",
-            &format!("{}, {} of memory", text::count(header.cpus.into(), "vCPU"), units::size(header.memory)),
-        );
+        let cpus = text::count(header.cpus.into(), "vCPU");
+        line("machine", &format!("{cpus}, {} of memory", units::size(header.memory)));
     }
     for (key, value) in &header.properties {
         line(key, value);
@@ -56,12 +54,11 @@ pub(super) fn facts(recording: &Recording) -> Vec<(String, String)> {
         let Counts { instructions, events, errors } = stream.counts();
         let counts = [(stream.size(), "byte"), (instructions, "instruction"), (events, "event"), (errors, "error")];
         let counts = counts.map(|(count, noun)| text::count(count, noun)).join(", ");
-        let evicted =
-            Some(stream.evicted()).filter(|bytes| *bytes > 0).map(|bytes| format!("; {bytes} older bytes evicted"));
-        line(
-            "branches",
-            &format!("vCPU {}, from {}: {counts}{}", stream.vcpu(), stream.source(), evicted.unwrap_or_default()),
-        );
+        let evicted = match stream.evicted() {
+            0 => String::new(),
+            bytes => format!("; {bytes} older bytes evicted"),
+        };
+        line("branches", &format!("vCPU {}, from {}: {counts}{evicted}", stream.vcpu(), stream.source()));
     }
     facts
 }

@@ -5,7 +5,7 @@ use std::io::Write;
 use serde_json::json;
 
 use crate::error::Result;
-use crate::recording::{Change, Recording, Transition};
+use crate::recording::{Change, ImageInfo, Recording, Transition};
 use crate::report::render::json::{self, Shown};
 use crate::{text, units};
 
@@ -27,19 +27,17 @@ pub(crate) fn write(recording: &Recording, as_json: bool, out: &mut dyn Write) -
 }
 
 fn object(entry: &Transition) -> serde_json::Value {
-    let mut object = json!({"time_ns": entry.time_ns, "vcpu": entry.vcpu});
-    match &entry.change {
-        Change::Switch { task, space } => {
-            (object["change"], object["space"]) = (json!("switch"), json!(Shown(*space)));
-            if let Some(task) = task {
-                (object["pid"], object["tid"], object["comm"]) = (json!(task.pid), json!(task.tid), json!(task.comm));
-            }
+    let change = match &entry.change {
+        Change::Switch { task: None, space } => json!({"change": "switch", "space": Shown(space)}),
+        Change::Switch { task: Some(task), space } => {
+            json!({"change": "switch", "space": Shown(space), "pid": task.pid, "tid": task.tid, "comm": task.comm})
         }
-        change @ (Change::Load(image) | Change::Unload(image)) => {
-            object["change"] = json!(if matches!(change, Change::Load(_)) { "load" } else { "unload" });
-            (object["name"], object["base"]) = (json!(image.name), json!(Shown(image.base)));
-            object["size"] = json!(image.size);
-        }
-    }
-    object
+        Change::Load(image) => image_change("load", image),
+        Change::Unload(image) => image_change("unload", image),
+    };
+    json::joined(json!({"time_ns": entry.time_ns, "vcpu": entry.vcpu}), change)
+}
+
+fn image_change(change: &str, image: &ImageInfo) -> serde_json::Value {
+    json!({"change": change, "name": image.name, "base": Shown(image.base), "size": image.size})
 }

@@ -55,7 +55,9 @@ pub(crate) fn wrap(text: &str, width: Option<usize>, indent: usize, out: &mut dy
     }
 }
 
-pub(in crate::report) fn pad(text: &str, width: usize, align: Align) -> String {
+/// `text` padded to `width` columns. Longer text is shortened only if it `must_fit`.
+pub(in crate::report) fn cell(text: &str, width: usize, align: Align, must_fit: bool) -> String {
+    let text = if must_fit { shorten(text, width) } else { text.into() };
     let padding = " ".repeat(width.saturating_sub(text.width()));
     if align == Align::Left { format!("{text}{padding}") } else { format!("{padding}{text}") }
 }
@@ -88,9 +90,8 @@ pub(crate) fn write<const N: usize>(
         if width.is_some() && widths.first().is_some_and(|room| line[0].width() > *room) {
             wrap(&std::mem::take(&mut line[0]), width, GAP.len(), out)?;
         }
-        let cells = used.iter().zip(&widths).zip(&aligns).map(|((column, room), align)| {
-            pad(&shorten(&line[*column], width.map_or(usize::MAX, |_| *room)), *room, *align)
-        });
+        let cells = used.iter().zip(&widths);
+        let cells = cells.map(|(column, room)| cell(&line[*column], *room, columns[*column].1, width.is_some()));
         writeln!(out, "{}", cells.collect::<Vec<_>>().join(GAP).trim_end())?;
     }
     Ok(())

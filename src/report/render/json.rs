@@ -3,6 +3,7 @@
 use std::io::{self, Write};
 
 use serde::Serialize;
+use serde_json::Value;
 use serde_json::ser::{Formatter, Serializer};
 
 use crate::error::Result;
@@ -32,6 +33,12 @@ pub(crate) fn write_line(out: &mut dyn Write, value: &impl Serialize) -> Result<
     let mut line = to_bytes(value)?;
     line.push(b'\n');
     Ok(out.write_all(&line)?)
+}
+
+/// An object with the keys of `first`, and then those of `second`.
+pub(in crate::report) fn joined(first: Value, second: Value) -> Value {
+    let (Value::Object(first), Value::Object(second)) = (first, second) else { return Value::Null };
+    first.into_iter().chain(second).collect()
 }
 
 /// Serializes as the text that it displays.

@@ -148,10 +148,9 @@ impl Line {
     }
 
     fn write(&self, widths: [usize; 6], width: Option<usize>, out: &mut dyn Write) -> Result<()> {
-        let cells = self.cells.iter().zip(widths).zip(ALIGNS).map(|((cell, room), align)| {
-            columns::pad(&columns::shorten(cell, width.map_or(usize::MAX, |_| room)), room, align) + GAP
-        });
-        let mut line: String = cells.collect();
+        let cells = self.cells.iter().zip(widths).zip(ALIGNS);
+        let mut line: String =
+            cells.map(|((text, room), align)| columns::cell(text, room, align, width.is_some()) + GAP).collect();
         let (width, start) = (width.unwrap_or(usize::MAX).max(2 * OVERFLOW_INDENT), line.width());
         let fits_beside = self.values.iter().all(|value| start + value.width() <= width);
         let indent = if fits_beside { start } else { OVERFLOW_INDENT };

@@ -79,11 +79,7 @@ impl Durations {
     }
 
     pub fn finish(self) -> CallStats {
-        CallStats {
-            p50_ns: self.percentile(50),
-            p90_ns: self.percentile(90),
-            p99_ns: self.percentile(99),
-            ..self.stats
-        }
+        let [p50_ns, p90_ns, p99_ns] = [50, 90, 99].map(|percent| self.percentile(percent));
+        CallStats { p50_ns, p90_ns, p99_ns, ..self.stats }
     }
 }

@@ -65,19 +65,16 @@ impl Stats {
     pub(crate) fn write_tables(&self, limit: usize, width: Option<usize>, out: &mut dyn Write) -> Result<()> {
         let mut tables = Tables { out, limit, width, is_first: true };
         tables.calls("FUNCTION", self.functions.iter().map(|(name, calls)| (name.clone(), calls)))?;
-        tables
-            .calls("CALLER > CALLEE", self.edges.iter().map(|(from, to, calls)| (format!("{from} > {to}"), calls)))?;
+        let edges = self.edges.iter().map(|(from, to, calls)| (format!("{from} > {to}"), calls));
+        tables.calls("CALLER > CALLEE", edges)?;
         if !self.functions.is_empty() {
             writeln!(tables.out, "\nTRACER is the share of TOTAL that guestflow itself took.")?;
         }
         for (name, calls) in self.functions.iter().take(limit) {
-            for (count, why) in
-                [(calls.entry_only, "inlined, or probed once"), (calls.tracing_stopped, "tracing stopped")]
-            {
-                if count > 0 {
-                    let (name, all) = (text::printable(name), text::count(calls.count, "call"));
-                    writeln!(tables.out, "{name} has no duration for {count} of {all}: {why}.")?;
-                }
+            let causes = [(calls.entry_only, "inlined, or probed once"), (calls.tracing_stopped, "tracing stopped")];
+            for (count, why) in causes.into_iter().filter(|(count, _)| *count > 0) {
+                let (name, all) = (text::printable(name), text::count(calls.count, "call"));
+                writeln!(tables.out, "{name} has no duration for {count} of {all}: {why}.")?;
             }
         }
         let sites = self.sites.iter().map(|(probe, site)| {
@@ -114,25 +111,22 @@ impl Stats {
     }
 }
 
-fn with_calls(mut object: serde_json::Value, calls: &CallStats) -> serde_json::Value {
-    let numbers = [
-        ("count", calls.count),
-        ("returned", calls.returned),
-        ("entry_only", calls.entry_only),
-        ("tracing_stopped", calls.tracing_stopped),
-        ("total_ns", calls.total_ns),
-        ("self_ns", calls.self_ns),
-        ("overhead_ns", calls.overhead_ns),
-        ("min_ns", calls.min_ns),
-        ("max_ns", calls.max_ns),
-        ("p50_ns", calls.p50_ns),
-        ("p90_ns", calls.p90_ns),
-        ("p99_ns", calls.p99_ns),
-    ];
-    for (key, number) in numbers {
-        object[key] = number.into();
-    }
-    object
+fn with_calls(names: serde_json::Value, calls: &CallStats) -> serde_json::Value {
+    let numbers = json!({
+        "count": calls.count,
+        "returned": calls.returned,
+        "entry_only": calls.entry_only,
+        "tracing_stopped": calls.tracing_stopped,
+        "total_ns": calls.total_ns,
+        "self_ns": calls.self_ns,
+        "overhead_ns": calls.overhead_ns,
+        "min_ns": calls.min_ns,
+        "max_ns": calls.max_ns,
+        "p50_ns": calls.p50_ns,
+        "p90_ns": calls.p90_ns,
+        "p99_ns": calls.p99_ns,
+    });
+    json::joined(names, numbers)
 }
 
 impl Histogram {
