@@ -17,23 +17,23 @@ const COLUMNS: &[(&str, Cell)] = &[
     ("seq", |record| Some(record.seq().to_string())),
     ("time_ns", |record| Some(record.time_ns().to_string())),
     ("vcpu", |record| Some(record.vcpu().to_string())),
-    ("module", |record| Some(inert(record.module()))),
-    ("probe", |record| Some(inert(record.probe()))),
+    ("module", |record| Some(escape(record.module()))),
+    ("probe", |record| Some(escape(record.probe()))),
     ("phase", |record| Some(record.phase().name().into())),
     ("addr", |record| Some(record.addr().to_string())),
-    ("symbol", |record| record.symbol().map(inert)),
+    ("symbol", |record| record.symbol().map(escape)),
     ("id", |record| Some(record.id()?.to_string())),
     ("parent", |record| Some(record.parent()?.to_string())),
     ("depth", |record| Some(record.depth()?.to_string())),
-    ("caller", |record| Some(inert(&table::symbol(record.caller()?)))),
+    ("caller", |record| Some(escape(&table::symbol(record.caller()?)))),
     ("duration_ns", |record| Some(record.duration_ns()?.to_string())),
     ("overhead_ns", |record| Some(record.overhead_ns()?.to_string())),
     ("never_returned", |record| record.never_returned().then(|| "true".into())),
-    ("stack", |record| Some(inert(&record.stack().map(table::symbol).collect::<Vec<_>>().join(";")))),
-    ("range", |record| record.range().map(inert)),
+    ("stack", |record| Some(escape(&record.stack().map(table::symbol).collect::<Vec<_>>().join(";")))),
+    ("range", |record| record.range().map(escape)),
     ("correlation", |record| Some(format!("{:#x}", record.correlation()?))),
-    ("error", |record| record.error().map(inert)),
-    ("file", |record| record.file().map(inert)),
+    ("error", |record| record.error().map(escape)),
+    ("file", |record| record.file().map(escape)),
     ("line", |record| Some(record.line()?.to_string())),
 ];
 
@@ -47,11 +47,11 @@ const LAST_COLUMNS: &[(&str, Cell)] = &[
 const TASK_COLUMNS: &[(&str, Cell)] = &[
     ("pid", |record| Some(record.task()?.pid.to_string())),
     ("tid", |record| Some(record.task()?.tid.to_string())),
-    ("comm", |record| Some(inert(&record.task()?.comm))),
+    ("comm", |record| Some(escape(&record.task()?.comm))),
 ];
 
 /// Text that neither steers a terminal nor runs as a formula in a spreadsheet.
-fn inert(text: &str) -> String {
+fn escape(text: &str) -> String {
     let text = text::printable_lines(text);
     let is_formula = text.starts_with('\t') || text.trim_start().starts_with(['=', '+', '-', '@']);
     if is_formula { format!("'{text}") } else { text.into() }
@@ -77,25 +77,23 @@ pub(crate) fn write(
     for field in recording.catalog.fields.iter().collect::<BTreeMap<_, _>>().into_values() {
         captured.entry(field.name.as_str()).or_insert_with(|| {
             let is_taken = columns.iter().chain(LAST_COLUMNS).any(|(name, _)| *name == field.name);
-            cells.push(if is_taken { format!("values.{}", field.name) } else { inert(&field.name) });
+            cells.push(if is_taken { format!("values.{}", field.name) } else { escape(&field.name) });
             cells.len() - 1
         });
     }
+    let fixed = Vec::from_iter((0..).zip(&columns).chain((cells.len()..).zip(LAST_COLUMNS)));
     cells.extend(LAST_COLUMNS.iter().map(|(name, _)| (*name).into()));
     let (mut writer, mut count) = (csv::Writer::from_writer(out), 0);
     writer.write_record(&cells).map_err(cause)?;
     for record in records {
         let record = record?;
         cells.fill(String::new());
-        let (first, last) = cells.split_at_mut(columns.len());
-        for (cell, (_, get)) in
-            first.iter_mut().zip(&columns).chain(last.iter_mut().rev().zip(LAST_COLUMNS.iter().rev()))
-        {
-            *cell = get(&record).unwrap_or_default();
+        for (index, (_, get)) in &fixed {
+            cells[*index] = get(&record).unwrap_or_default();
         }
         for argument in record.arguments() {
             cells[captured[argument.name]] = match argument.value {
-                Value::Text(text) | Value::Enum(_, text) => inert(text),
+                Value::Text(text) | Value::Enum(_, text) => escape(text),
                 number => number.to_string(),
             };
         }

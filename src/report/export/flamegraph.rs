@@ -77,11 +77,8 @@ impl Profile {
             let y = HEADING + f64::from(rows - 1 - frame.depth) * ROW;
             let (amount, share) = (weight.show(frame.total), frame.total as f64 * 100.0 / all as f64);
             write!(out, "<g><title>{} ({amount}, {share:.1}%)</title>", markup::escape(&name))?;
-            write!(
-                out,
-                r#"<rect x="{x:.2}" y="{y}" width="{width:.2}" height="17" rx="2" fill="{}"/>"#,
-                colour(&name)
-            )?;
+            let fill = colour(&name);
+            write!(out, r#"<rect x="{x:.2}" y="{y}" width="{width:.2}" height="17" rx="2" fill="{fill}"/>"#)?;
             let room = ((width - 6.0) / GLYPH_WIDTH) as usize;
             if room >= name.width().min(3) {
                 let label = markup::escape(&columns::shorten(&name, room));

@@ -1,6 +1,5 @@
 //! Writing records for other programs, with one file per format.
 
-mod branches;
 pub(crate) mod csv;
 mod flamegraph;
 mod folded;
@@ -18,8 +17,11 @@ pub use self::format::Format;
 use super::filter::Matcher;
 use super::{Filter, Profile};
 use crate::error::{Result, bail};
+use crate::pt::exchange::export::{Export, Reader};
 use crate::recording::Recording;
 use crate::{draft, files};
+
+const NEEDS_A_PATH: &str = "this export is several files; name a place for them with -o";
 
 impl Profile {
     /// Writes it as [`Format::Flamegraph`], or else folded, and returns how many records went into it.
@@ -36,14 +38,25 @@ impl Recording {
         let path = path.as_ref();
         self.protect(path)?;
         // A mistake in the filter is found before anything is written.
-        Matcher::new(self, filter)?;
+        let matcher = Matcher::new(self, filter)?;
         if !format.is_branch_trace() {
             return files::write_whole(path, |out| self.export_to(filter, format, out));
         } else if path == Path::new("-") {
-            bail!("{}", branches::NEEDS_A_PATH);
+            bail!("{NEEDS_A_PATH}");
         }
         let folder = if format == Format::Perf { path.with_added_extension("code") } else { path.into() };
-        draft::fill_folder(&folder, || branches::write(self, filter, format, path))
+        draft::fill_folder(&folder, || self.export_branch_trace(&matcher, format, path))
+    }
+
+    /// Returns how many instructions it wrote.
+    fn export_branch_trace(&self, matcher: &Matcher, format: Format, path: &Path) -> Result<u64> {
+        let (trace, reader) = (self.branch_trace()?, if format == Format::Perf { Reader::Perf } else { Reader::Lldb });
+        let export = Export::new(&trace, reader, &|vcpu, time_ns, addr| matcher.includes_item(vcpu, time_ns, addr))?;
+        match format {
+            Format::Perf => export.write_perf(path)?,
+            _ => export.write_lldb(path, format == Format::CompactLldb)?,
+        }
+        Ok(export.instructions)
     }
 
     /// As [`export`](Self::export), to any writer.
@@ -57,7 +70,7 @@ impl Recording {
             Format::Folded | Format::Flamegraph => self.profile(filter, None)?.write(format, out),
             Format::Lcov => lcov::write(self, filter, out),
             Format::Html => html::write(self, filter, out),
-            Format::Perf | Format::Lldb | Format::CompactLldb => bail!("{}", branches::NEEDS_A_PATH),
+            Format::Perf | Format::Lldb | Format::CompactLldb => bail!("{NEEDS_A_PATH}"),
         }
     }
 

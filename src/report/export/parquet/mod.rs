@@ -3,10 +3,9 @@
 mod column;
 
 use std::collections::BTreeMap;
-use std::io::Write;
+use std::io::{self, Write};
 
 use parquet::basic::{Compression, ZstdLevel};
-use parquet::errors::ParquetError;
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use parquet::file::writer::SerializedFileWriter;
 use parquet::schema::types::Type;
@@ -14,7 +13,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::column::Column;
 use self::column::Kind::{self, *};
-use crate::error::{Error, Result, bail};
+use crate::error::{Result, bail};
 use crate::recording::{Cursor, Record, Recording};
 use crate::report::Filter;
 use crate::report::filter::Matcher;
@@ -83,7 +82,7 @@ pub(super) fn write(recording: &Recording, filter: &Filter, out: &mut dyn Write)
         columns.push(Column::new(heading, kind));
     }
 
-    let mut table = Table::new(columns).map_err(cause)?;
+    let mut table = Table::new(columns)?;
     let (mut count, mut bytes) = (0, 0);
     for record in recording.records(filter)? {
         let (record, row) = (record?, table.rows);
@@ -101,13 +100,13 @@ pub(super) fn write(recording: &Recording, filter: &Filter, out: &mut dyn Write)
         }
         (table.rows, count, bytes) = (row + 1, count + 1, bytes + LEVEL_BYTES * table.columns.len());
         if bytes > GROUP_BYTES {
-            table.end_group().map_err(cause)?;
+            table.end_group()?;
             out.write_all(&std::mem::take(table.file.inner_mut()))?;
             bytes = 0;
         }
     }
-    table.end_group().map_err(cause)?;
-    out.write_all(&table.file.into_inner().map_err(cause)?)?;
+    table.end_group()?;
+    out.write_all(&table.file.into_inner().map_err(io::Error::from)?)?;
     Ok(count)
 }
 
@@ -127,11 +126,9 @@ fn captured_kinds<'a>(recording: &'a Recording, filter: &Filter) -> Result<Vec<(
             None => named.push((&field.name, kind)),
         }
     }
-    if named.len() > MAX_CAPTURED {
-        bail!(
-            "{} captured names are past Parquet's limit of {MAX_CAPTURED} here; choose some with --probe",
-            named.len()
-        );
+    let count = named.len();
+    if count > MAX_CAPTURED {
+        bail!("{count} captured names are past Parquet's limit of {MAX_CAPTURED} here; choose some with --probe");
     }
     Ok(named)
 }
@@ -144,7 +141,7 @@ struct Table {
 }
 
 impl Table {
-    fn new(columns: Vec<Column>) -> Result<Self, ParquetError> {
+    fn new(columns: Vec<Column>) -> io::Result<Self> {
         let fields = columns.iter().map(Column::schema).collect::<Result<_, _>>()?;
         let schema = Type::group_type_builder("record").with_fields(fields).build()?;
         // An index of pages would stay in memory until the end.
@@ -152,23 +149,16 @@ impl Table {
             .set_compression(Compression::ZSTD(ZstdLevel::default()))
             .set_statistics_enabled(EnabledStatistics::Chunk)
             .set_offset_index_disabled(true);
-        Ok(Self {
-            file: SerializedFileWriter::new(Vec::new(), schema.into(), properties.build().into())?,
-            columns,
-            rows: 0,
-        })
+        let file = SerializedFileWriter::new(Vec::new(), schema.into(), properties.build().into())?;
+        Ok(Self { file, columns, rows: 0 })
     }
 
-    fn end_group(&mut self) -> Result<(), ParquetError> {
+    fn end_group(&mut self) -> io::Result<()> {
         let rows @ 1.. = std::mem::take(&mut self.rows) else { return Ok(()) };
         let mut group = self.file.next_row_group()?;
         for column in &mut self.columns {
             group.next_column()?.map_or(Ok(()), |writer| column.flush(rows, writer))?;
         }
-        group.close().map(drop)
+        Ok(group.close().map(drop)?)
     }
-}
-
-fn cause(error: ParquetError) -> Error {
-    Error::new(error.to_string())
 }
