@@ -6,7 +6,7 @@ mod write;
 
 pub(crate) use format::branches;
 pub(crate) use format::catalog::{Catalog, Site};
-pub(crate) use format::codec::put_number;
+pub(crate) use format::codec::{put_number, put_sized};
 pub(crate) use format::model::{
     BlockLine, FieldId, FileLines, FunctionGraph, GraphBlock, GraphInstruction, Header, Inlined, ModuleId, Place,
     PlaceId, ProbeId, ProbeInfo, SiteId, StopCause,

@@ -91,7 +91,7 @@ impl CallTree {
                 let enters = (!record.tracing_stopped()).into();
                 let call = Call { level, is_inside, is_shown, enters, is_closed: false };
                 if site.phase == Phase::Enter {
-                    if !is_shown && entry.row.weight() <= MAX_HIDDEN_BYTES {
+                    if !is_shown && entry.row.memory_size() <= MAX_HIDDEN_BYTES {
                         tree.hide(&record);
                     }
                     tree.running = record.id().or(parent);
@@ -177,7 +177,7 @@ impl Tree {
     fn enter(&mut self, record: Record, call: Call, recording: &Recording) -> Result<()> {
         let stays_open = record.why_no_return().is_some();
         match record.id().map(|id| (id, self.open.get_mut(id))) {
-            // It is a mark of coverage.
+            // It comes from a `blocks` probe, and only marks coverage.
             None if !stays_open => return Ok(()),
             None => {}
             Some((id, None)) => self.open.insert(id, call, stays_open, recording),
@@ -225,10 +225,8 @@ impl Tree {
             Some(Call { is_inside: false, .. }) => return Ok(()),
             _ if alone.is_shown => {
                 self.calls += 1;
-                (
-                    alone.level,
-                    hidden.map_or_else(|| format!("{}(…)", table::function(record)), |enter| invocation(&enter)),
-                )
+                let unknown = || format!("{}(…)", table::function(record));
+                (alone.level, hidden.map_or_else(unknown, |enter| invocation(&enter)))
             }
             _ => return Ok(()),
         };
@@ -245,8 +243,8 @@ impl Tree {
     fn line(&mut self, duration_ns: Option<u64>, level: u32, text: &str) -> Result<()> {
         const DURATION_COLUMNS: usize = 11;
         let deepest = self.width.map_or(MAX_INDENT, |width| (width / 5).min(MAX_INDENT as usize) as u32);
-        let (duration, indent) =
-            (duration_ns.map(units::duration).unwrap_or_default(), 2 * level.min(deepest) as usize);
+        let duration = duration_ns.map(units::duration).unwrap_or_default();
+        let indent = 2 * level.min(deepest) as usize;
         let number = if level > deepest { format!("[{level}] ") } else { String::new() };
         let line = format!("{duration:>9}  {:indent$}{number}{}", "", text::printable(text));
         columns::wrap(&line, self.width, DURATION_COLUMNS + indent + 4, &mut self.text)

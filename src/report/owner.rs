@@ -1,4 +1,4 @@
-//! Whose calls nest in one another.
+//! The task or vCPU that a record belongs to. Calls nest only within one of these.
 
 use crate::recording::Record;
 

@@ -1,4 +1,4 @@
-//! Records as a timeline shows them: calls and ranges as spans, and every other record as a moment.
+//! Records as a timeline shows them: calls and ranges as spans, and every other record as an instant.
 //!
 //! The spans of one lane nest. One that would not, as after a switch of stacks, goes to a spare lane of its owner.
 //! A span is handed on when it ends, so only the open ones are in memory.
@@ -16,17 +16,17 @@ use crate::error::Result;
 use crate::recording::{Cursor, Phase, Record, Recording, Selection};
 use crate::value::Value;
 
-/// The bytes that the records of open spans may take. Past that, the oldest becomes a moment.
+/// The bytes that the records of open spans may take. Past that, the oldest becomes an instant.
 const MAX_OPEN_BYTES: usize = 512 << 20;
 
-/// A span or a moment. Records that share a time are spread a nanosecond apart, so that their order shows.
+/// A span or an instant. Records that share a time are spread a nanosecond apart, so that their order shows.
 pub(super) struct Piece<'a> {
     /// The record that starts it, or a return whose enter is not in the recording.
     pub first: &'a Record,
     /// The record that ends it, if another does.
     pub last: Option<&'a Record>,
     pub start_ns: u64,
-    /// `None` for a moment.
+    /// `None` for an instant.
     pub end_ns: Option<u64>,
     /// 0, or the number of a spare lane.
     pub lane: u32,
@@ -42,6 +42,11 @@ impl Piece<'_> {
     pub fn remark(&self) -> Option<&'static str> {
         let is_whole_call = self.is_unfinished() || self.first.id().is_none();
         self.first.why_no_return().filter(|_| is_whole_call).or(self.is_unfinished().then_some("never ended"))
+    }
+
+    /// What to call its lane.
+    pub fn track_name(&self) -> String {
+        Owner::name(self.first) + if self.lane > 0 { ", overlapping" } else { "" }
     }
 
     /// A marker's text, a call's function, or else the probe.
@@ -67,7 +72,7 @@ pub(super) fn walk(recording: &Recording, filter: &Filter, emit: impl FnMut(Piec
         count += u64::from(passes);
         if passes || matches!(site.phase, Phase::Enter | Phase::Return | Phase::Marker) {
             let record = Record::new(entry, site, &recording.catalog);
-            walk.take(TimedRecord { record, passes, time_ns: walk.now, bytes: entry.row.weight() })?;
+            walk.take(TimedRecord { record, passes, time_ns: walk.now, bytes: entry.row.memory_size() })?;
         }
     }
     while let Some(seq) = walk.open.keys().next_back().copied() {
@@ -129,7 +134,7 @@ impl<F: FnMut(Piece<'_>) -> Result<()>> Walk<'_, F> {
                 self.begin(timed)
             }
             (Phase::Enter, Some(id), Some(first)) if first.record.tracing_stopped() && !record.tracing_stopped() => {
-                self.remove(first.record.seq()).map_or(Ok(()), |first| self.moment(&first))?;
+                self.remove(first.record.seq()).map_or(Ok(()), |first| self.instant(&first))?;
                 self.calls.insert(id, record.seq());
                 self.begin(timed)
             }
@@ -149,10 +154,10 @@ impl<F: FnMut(Piece<'_>) -> Result<()>> Walk<'_, F> {
             (Phase::Marker, ..) if is("pop") => {
                 match self.ranges.range((record.vcpu(), 0)..=(record.vcpu(), u64::MAX)).next_back() {
                     Some(&(_, seq)) => self.close(seq, Some(&timed)),
-                    None => self.moment(&timed),
+                    None => self.instant(&timed),
                 }
             }
-            _ => self.moment(&timed),
+            _ => self.instant(&timed),
         }
     }
 
@@ -165,7 +170,7 @@ impl<F: FnMut(Piece<'_>) -> Result<()>> Walk<'_, F> {
             self.recording.add_caveat(
                 "more than 1,048,576 calls and ranges, or 512 MiB of them, were open at once, so the timeline has the oldest as instants",
             );
-            self.moment(&oldest)?;
+            self.instant(&oldest)?;
         }
         Ok(())
     }
@@ -182,10 +187,9 @@ impl<F: FnMut(Piece<'_>) -> Result<()>> Walk<'_, F> {
     /// Ends the calls that have no return, now that execution is back in the call `within`, or outside all.
     fn end_abandoned(&mut self, owner: Owner, within: Option<u64>) -> Result<()> {
         while let Some(&seq) = self.tracks.get(&owner).and_then(|track| track.open.last())
-            && self
-                .open
-                .get(&seq)
-                .is_some_and(|timed| timed.record.why_no_return().is_some() && timed.record.id() != within)
+            && let Some(TimedRecord { record, .. }) = self.open.get(&seq)
+            && record.why_no_return().is_some()
+            && record.id() != within
         {
             self.close(seq, None)?;
         }
@@ -210,7 +214,7 @@ impl<F: FnMut(Piece<'_>) -> Result<()>> Walk<'_, F> {
         (self.emit)(Piece { first: record, last: None, start_ns, end_ns: Some(self.now), lane })
     }
 
-    fn moment(&mut self, timed: &TimedRecord) -> Result<()> {
+    fn instant(&mut self, timed: &TimedRecord) -> Result<()> {
         if !timed.passes {
             return Ok(());
         }

@@ -221,7 +221,8 @@ impl Catalog {
         self.never_returned(row, site) || self.tracing_stopped(row, site)
     }
 
-    /// Whether `row` is all that there is of a call, as of one to an inlined copy. The like of `blocks` marks coverage.
+    /// Whether `row` is all that there is of a call, as of one to an inlined copy. Such a row of a `blocks` probe only
+    /// marks coverage.
     pub fn is_unpaired_call(&self, row: &Row, site: &Site) -> bool {
         site.phase == Phase::Enter && row.id().is_none() && self.probe_of(site).when != "blocks"
     }

@@ -77,16 +77,16 @@ pub(crate) fn take_sized<'a>(input: &mut &'a [u8]) -> Option<&'a [u8]> {
     input.split_off(..size)
 }
 
-/// The step from `previous` to `next`, folded so that a small one in either direction is a small number.
+/// The step from `previous` to `next` in zigzag encoding, so that a small one in either direction is a small number.
 #[inline]
-pub(crate) fn step(previous: &mut u64, next: u64) -> u64 {
+pub(crate) fn encode_step(previous: &mut u64, next: u64) -> u64 {
     let difference = next.wrapping_sub(std::mem::replace(previous, next)) as i64;
     (difference << 1 ^ difference >> 63) as u64
 }
 
-/// The inverse of [`step`].
+/// The inverse of [`encode_step`].
 #[inline]
-pub(crate) fn follow(previous: &mut u64, step: u64) -> u64 {
+pub(crate) fn decode_step(previous: &mut u64, step: u64) -> u64 {
     *previous = previous.wrapping_add(step >> 1 ^ (step & 1).wrapping_neg());
     *previous
 }

@@ -85,7 +85,7 @@ impl Row {
     }
 
     /// About how many bytes the row takes in memory.
-    pub fn weight(&self) -> usize {
+    pub fn memory_size(&self) -> usize {
         let values = self.values.iter().map(|(_, value)| value.payload_size());
         let texts = self.range().map_or(0, str::len) + self.error().map_or(0, str::len);
         let fixed = size_of::<Entry>() + size_of_val(&self.values[..]) + size_of_val(&self.details[..]);

@@ -3,7 +3,9 @@
 use bincode::{Decode, Encode};
 
 use super::catalog::{Catalog, Site};
-use super::codec::{self, follow, put_number, put_number_at, put_sized, step, take_number, take_sized};
+use super::codec::{
+    self, Undecodable, decode_step, encode_step, put_number, put_number_at, put_sized, take_number, take_sized,
+};
 use super::model::{FieldId, PlaceId, ProbeId, SiteId, StackId};
 use super::row::{Detail, Entry, Row};
 use super::slim::Slim;
@@ -118,7 +120,7 @@ impl Encoder {
         end = put_number_at(out, end, slim.site.0.into());
         for (field, bits, is_signed) in slim.values() {
             end = put_number_at(out, end, u64::from(field.0) << 3 | if is_signed { SIGNED } else { UNSIGNED });
-            end = put_number_at(out, end, step(self.previous.value(vcpu, field), bits));
+            end = put_number_at(out, end, encode_step(self.previous.value(vcpu, field), bits));
         }
         out[size_at] = (end - size_at - 1) as u8;
         self.body.truncate(start + end);
@@ -163,15 +165,15 @@ impl Encoder {
         for (field, value) in &row.values {
             let (tag, last) = (field.0.into(), previous.value(row.vcpu, *field));
             match *value {
-                Value::Unsigned(bits) => number(out, UNSIGNED, tag, step(last, bits)),
-                Value::Signed(bits) => number(out, SIGNED, tag, step(last, bits as u64)),
+                Value::Unsigned(bits) => number(out, UNSIGNED, tag, encode_step(last, bits)),
+                Value::Signed(bits) => number(out, SIGNED, tag, encode_step(last, bits as u64)),
                 _ => sized(out, OTHER_VALUE, tag, &codec::encode(value)),
             }
         }
         for detail in &row.details {
             match *detail {
-                Detail::Id(id) => number(out, NUMBER_DETAIL, ID, step(&mut previous.id, id)),
-                Detail::Parent(id) => number(out, NUMBER_DETAIL, PARENT, step(&mut previous.parent, id)),
+                Detail::Id(id) => number(out, NUMBER_DETAIL, ID, encode_step(&mut previous.id, id)),
+                Detail::Parent(id) => number(out, NUMBER_DETAIL, PARENT, encode_step(&mut previous.parent, id)),
                 Detail::Depth(depth) => number(out, NUMBER_DETAIL, DEPTH, depth.into()),
                 Detail::Caller(addr, place) => {
                     number(out, NUMBER_DETAIL, CALLER, addr.0);
@@ -205,9 +207,6 @@ impl Encoder {
 /// More than the recorder ever writes, and little enough to decode without much memory.
 const MAX_ROW_SIZE: usize = 2 << 20;
 
-/// Bytes that are not rows, although their checksum holds.
-pub(crate) struct Malformed;
-
 #[derive(Default)]
 pub(crate) struct Decoder {
     body: Vec<u8>,
@@ -221,15 +220,16 @@ impl Decoder {
     }
 
     /// Puts the next row of a known kind and site into `entry`, and returns that site.
-    pub fn next<'a>(&mut self, catalog: &'a Catalog, entry: &mut Entry) -> Result<Option<&'a Site>, Malformed> {
+    pub fn next<'a>(&mut self, catalog: &'a Catalog, entry: &mut Entry) -> Result<Option<&'a Site>, Undecodable> {
         while self.position < self.body.len() {
-            if let Some(site) = self.decode(catalog, entry).ok_or(Malformed)? {
+            if let Some(site) = self.decode(catalog, entry).ok_or(Undecodable::Malformed)? {
                 return Ok(Some(site));
             }
         }
         Ok(None)
     }
 
+    /// `None` if the row is malformed, and `Some(None)` if its kind or site is unknown.
     fn decode<'a>(&mut self, catalog: &'a Catalog, entry: &mut Entry) -> Option<Option<&'a Site>> {
         let (mut rest, previous) = (&self.body[self.position..], &mut self.previous);
         let kind = take_number(&mut rest)?;
@@ -267,17 +267,19 @@ fn decode_part(input: &mut &[u8], previous: &mut Previous, row: &mut Row) -> Opt
     let small = || u32::try_from(number).ok();
     let text = || String::from_utf8(bytes.into()).ok();
     match (class, tag) {
-        (UNSIGNED, _) => row.values.push((field, Value::Unsigned(follow(previous.value(row.vcpu, field), number)))),
-        (SIGNED, _) => row.values.push((field, Value::Signed(follow(previous.value(row.vcpu, field), number) as i64))),
+        (UNSIGNED | SIGNED, _) => {
+            let bits = decode_step(previous.value(row.vcpu, field), number);
+            row.values.push((field, if class == SIGNED { Value::Signed(bits as i64) } else { Value::Unsigned(bits) }));
+        }
         (OTHER_VALUE, _) => row.values.push(match codec::decode(bytes) {
             Ok(value) => (field, value),
-            Err(codec::Undecodable::UnknownVariant(_)) => (field, Value::Fault(FaultKind::Unavailable.into())),
-            Err(codec::Undecodable::Malformed) => return None,
+            Err(Undecodable::UnknownVariant(_)) => (field, Value::Fault(FaultKind::Unavailable.into())),
+            Err(Undecodable::Malformed) => return None,
         }),
         (NUMBER_DETAIL, ADDR) => row.addr = VirtAddr(number),
         (NUMBER_DETAIL, PLACE) => row.place = small()?.checked_sub(1).map(PlaceId),
-        (NUMBER_DETAIL, ID) => row.details.push(Detail::Id(follow(&mut previous.id, number))),
-        (NUMBER_DETAIL, PARENT) => row.details.push(Detail::Parent(follow(&mut previous.parent, number))),
+        (NUMBER_DETAIL, ID) => row.details.push(Detail::Id(decode_step(&mut previous.id, number))),
+        (NUMBER_DETAIL, PARENT) => row.details.push(Detail::Parent(decode_step(&mut previous.parent, number))),
         (NUMBER_DETAIL, DEPTH) => row.details.push(Detail::Depth(small()?)),
         (NUMBER_DETAIL, CALLER) => row.details.push(Detail::Caller(VirtAddr(number), None)),
         (NUMBER_DETAIL, CALLER_PLACE) => match row.details.last_mut() {

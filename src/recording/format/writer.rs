@@ -36,14 +36,8 @@ pub(crate) struct Writer<W> {
 impl<W: Write> Writer<W> {
     pub fn new(mut out: W) -> io::Result<Self> {
         out.write_all(&frame::preamble(frame::VERSION))?;
-        Ok(Self {
-            out,
-            length: frame::PREAMBLE_SIZE,
-            item_frames: 0,
-            items: Vec::new(),
-            item_bytes: 0,
-            rows: Encoder::default(),
-        })
+        let length = frame::PREAMBLE_SIZE;
+        Ok(Self { out, length, item_frames: 0, items: Vec::new(), item_bytes: 0, rows: Encoder::default() })
     }
 
     pub fn item(&mut self, item: &Item) -> io::Result<()> {

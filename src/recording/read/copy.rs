@@ -28,7 +28,7 @@ impl Recording {
         let (file, probes) = (files::temporary()?, FxHashSet::from_iter(accounts.map(|account| account.probe)));
         self.copy(&mut Named::new(&file, files::temporary_name()), &probes)?;
         let length = file.metadata()?.len();
-        Self::read(file, length, None, true)
+        Self::read(file, length, None, true, &|_| true)
     }
 
     /// Writes a recording of the selected rows, and returns how many they are. The others count as filtered.

@@ -45,11 +45,7 @@ impl<'a> Cursor<'a> {
                 while let Some(site) =
                     decoder.next(catalog, &mut self.entry).map_err(|_| recording.unreadable(frame))?
                 {
-                    let is_evicted = recording.evicted_rows > 0
-                        && recording
-                            .floors
-                            .get(&catalog.probe_of(site).module_id)
-                            .is_some_and(|floor| self.entry.seq <= *floor);
+                    let is_evicted = recording.evicted_rows > 0 && recording.is_evicted(site.probe, self.entry.seq);
                     let is_readable = !recording.has_holes || catalog.explains(&self.entry.row);
                     if !is_evicted && is_readable && selection.includes(&self.entry, site) {
                         return Ok(Some((&self.entry, site)));
@@ -61,7 +57,8 @@ impl<'a> Cursor<'a> {
             let total = recording.segments.len() as u64;
             (recording.progress)(total - self.remaining.len() as u64, total);
             let summary = recording.summary(frame)?;
-            if selection.may_be_in(&summary) && !self.is_all_evicted(&summary) {
+            let is_all_evicted = || summary.probes.iter().all(|(probe, _)| recording.is_evicted(*probe, summary.seq.1));
+            if selection.may_be_in(&summary) && !is_all_evicted() {
                 self.current = Some((frame, Decoder::new(recording.body(frame)?)));
             }
         }
@@ -71,10 +68,5 @@ impl<'a> Cursor<'a> {
     pub fn next_record(&mut self, selection: &impl Selection) -> Result<Option<Record>> {
         let catalog = &self.recording.catalog;
         Ok(self.next(selection)?.map(|(entry, site)| Record::new(entry, site, catalog)))
-    }
-
-    fn is_all_evicted(&self, summary: &Summary) -> bool {
-        let floor = |probe| self.recording.floors.get(&self.recording.catalog.probes.get(probe)?.module_id);
-        summary.probes.iter().all(|(probe, _)| floor(probe).is_some_and(|floor| summary.seq.1 <= *floor))
     }
 }

@@ -19,8 +19,8 @@ pub(super) struct Present {
 pub(super) struct RowCounts<'a> {
     catalog: &'a Catalog,
     pub probes: FxHashMap<ProbeId, Present>,
-    /// Each module's rows up to this seq are evicted.
-    pub floors: FxHashMap<ModuleId, u64>,
+    /// The seq of each module's last evicted row.
+    pub last_evicted: FxHashMap<ModuleId, u64>,
     /// How many more rows each module may keep.
     room: FxHashMap<ModuleId, u64>,
 }
@@ -28,7 +28,7 @@ pub(super) struct RowCounts<'a> {
 impl<'a> RowCounts<'a> {
     pub fn new(catalog: &'a Catalog) -> Self {
         let room = catalog.modules.iter().filter_map(|(id, module)| Some((*id, module.max_records?))).collect();
-        Self { catalog, probes: FxHashMap::default(), floors: catalog.cleared.clone(), room }
+        Self { catalog, probes: FxHashMap::default(), last_evicted: catalog.cleared.clone(), room }
     }
 
     /// Whether the segment may hold both kept and evicted rows of one module.
@@ -40,7 +40,7 @@ impl<'a> RowCounts<'a> {
             }
         }
         modules.into_iter().any(|(module, rows)| {
-            self.floors.get(&module).is_some_and(|floor| (summary.seq.0..summary.seq.1).contains(floor))
+            self.last_evicted.get(&module).is_some_and(|last| (summary.seq.0..summary.seq.1).contains(last))
                 || self.room.get(&module).is_some_and(|room| (1..rows).contains(room))
         })
     }
@@ -50,10 +50,10 @@ impl<'a> RowCounts<'a> {
         let Some(module) = self.catalog.probes.get(&probe).map(|probe| probe.module_id) else { return };
         let present = self.probes.entry(probe).or_default();
         let room = self.room.get_mut(&module);
-        if self.floors.get(&module).is_some_and(|floor| seq <= *floor) {
+        if self.last_evicted.get(&module).is_some_and(|last| seq <= *last) {
             present.evicted += rows;
         } else if room.as_deref() == Some(&0) {
-            self.floors.insert(module, seq);
+            self.last_evicted.insert(module, seq);
             present.evicted += rows;
         } else {
             present.kept += rows;

@@ -16,21 +16,21 @@ const GRACE: Duration = Duration::from_secs(3);
 ///
 /// It also says whether that is the last batch. Of a batch's accounts, only `recorded` means anything.
 pub(crate) fn follow(path: &Path, mut take: impl FnMut(&Recording, bool) -> Result<bool>) -> Result<Recording> {
-    let (mut recording, mut last_sign_of_life) = (Recording::open_as(path, true, &|_| true)?, Instant::now());
+    let (mut recording, mut last_activity) = (Recording::open_as(path, true, &|_| true)?, Instant::now());
     let mut wants_more = take(&recording, recording.closed)?;
     let mut length = 0;
     while wants_more && !recording.closed {
         std::thread::sleep(POLL_INTERVAL);
         let file = recording.file.metadata()?;
         if has_writer(&recording.file) {
-            last_sign_of_life = Instant::now();
+            last_activity = Instant::now();
         }
         if fs::metadata(path).is_ok_and(|named| named.ino() != file.ino()) {
             (recording, length) = (reopen(path, &recording)?, 0);
         } else if file.len() != length {
             length = file.len();
             catch_up(&mut recording, length)?;
-        } else if last_sign_of_life.elapsed() > GRACE {
+        } else if last_activity.elapsed() > GRACE {
             catch_up(&mut recording, length)?;
             recording.warn_incomplete();
             take(&recording, true)?;
@@ -39,7 +39,7 @@ pub(crate) fn follow(path: &Path, mut take: impl FnMut(&Recording, bool) -> Resu
             continue;
         }
         wants_more = take(&recording, recording.closed)?;
-        last_sign_of_life = Instant::now();
+        last_activity = Instant::now();
     }
     Ok(recording)
 }
@@ -64,8 +64,8 @@ fn reopen(path: &Path, old: &Recording) -> Result<Recording> {
     }
     // What has been seen is as good as evicted.
     for module in new.catalog.modules.keys() {
-        let floor = new.catalog.cleared.entry(*module).or_default();
-        *floor = old.last_seq.max(*floor);
+        let last = new.catalog.cleared.entry(*module).or_default();
+        *last = old.last_seq.max(*last);
     }
     new.count_rows().map(|()| new)
 }

@@ -49,8 +49,8 @@ pub struct Recording {
     chunks: Chunks,
     /// Some items are lost, so rows may refer to what is not there.
     has_holes: bool,
-    /// Each module's rows up to this seq are evicted.
-    floors: FxHashMap<ModuleId, u64>,
+    /// The seq of each module's last evicted row.
+    last_evicted: FxHashMap<ModuleId, u64>,
     /// How many evicted rows are still in the file.
     evicted_rows: u64,
     pub(crate) last_seq: u64,
@@ -82,15 +82,11 @@ impl Recording {
         }
         let file = File::open(path).context(&attempt)?;
         let length = file.metadata().context(&attempt)?.len();
-        Self::read_some(file, length, Some(path.into()), is_live, wanted)
+        Self::read(file, length, Some(path.into()), is_live, wanted)
     }
 
     /// Reads the first `length` bytes. A recording that `is_live` is expected to lack its end.
-    pub(super) fn read(file: File, length: u64, path: Option<PathBuf>, is_live: bool) -> Result<Self> {
-        Self::read_some(file, length, path, is_live, &|_| true)
-    }
-
-    fn read_some(file: File, length: u64, path: Option<PathBuf>, is_live: bool, wanted: Wanted<'_>) -> Result<Self> {
+    pub(super) fn read(file: File, length: u64, path: Option<PathBuf>, is_live: bool, wanted: Wanted) -> Result<Self> {
         let mut recording = Self {
             file,
             scanned: (frame::PREAMBLE_SIZE, 0),
@@ -102,7 +98,7 @@ impl Recording {
             segments: Vec::new(),
             chunks: Chunks::default(),
             has_holes: false,
-            floors: FxHashMap::default(),
+            last_evicted: FxHashMap::default(),
             evicted_rows: 0,
             last_seq: 0,
             vcpus: 0,
@@ -115,9 +111,8 @@ impl Recording {
         };
         recording.scan(length, is_live, wanted).context(format_args!("cannot read {}", recording.name))?;
         if recording.has_holes {
-            recording
-                .warnings
-                .push("some descriptions of probes and places are lost, with the records that need them".into());
+            let warning = "some descriptions of probes and places are lost, with the records that need them";
+            recording.warnings.push(warning.into());
         }
         if !recording.closed && !is_live {
             recording.warn_incomplete();
@@ -133,7 +128,7 @@ impl Recording {
         ));
     }
 
-    /// Works out which rows are evicted, and the accounts. It decodes only the segments in which a module's floor lies.
+    /// Works out which rows are evicted, and the accounts. It decodes only the segments that are partly evicted.
     fn count_rows(&mut self) -> Result<()> {
         let mut counts = RowCounts::new(&self.catalog);
         for frame in self.segments.iter().rev() {
@@ -146,8 +141,13 @@ impl Recording {
         }
         self.accounts = account::all(&self.catalog, &counts.probes);
         self.evicted_rows = counts.probes.values().map(|rows| rows.evicted).sum();
-        self.floors = counts.floors;
+        self.last_evicted = counts.last_evicted;
         Ok(())
+    }
+
+    fn is_evicted(&self, probe: ProbeId, seq: u64) -> bool {
+        let last = self.catalog.probes.get(&probe).and_then(|probe| self.last_evicted.get(&probe.module_id));
+        last.is_some_and(|last| seq <= *last)
     }
 
     fn readable_rows(&self, frame: &Frame) -> Result<Vec<(u64, ProbeId)>> {

@@ -19,8 +19,8 @@ const BATCH: usize = 1 << 14;
 
 /// A temporary recording under way.
 pub(crate) struct Composer {
-    sink: Sink,
-    registry: Registry,
+    pub(super) sink: Sink,
+    pub(super) registry: Registry,
     queue: Queue,
 }
 
@@ -76,7 +76,7 @@ impl Composer {
         if self.queue.rows.len() >= BATCH { self.write(false) } else { Ok(()) }
     }
 
-    fn write(&mut self, flush: bool) -> Result<()> {
+    pub(super) fn write(&mut self, flush: bool) -> Result<()> {
         let mut batch = Batch { queues: vec![mem::take(&mut self.queue)], ..Batch::default() };
         explained(self.sink.write(mem::take(&mut self.registry.pending), &mut batch, flush))
     }

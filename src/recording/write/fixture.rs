@@ -2,22 +2,17 @@
 
 use std::io::Write;
 
-use super::queue::Queue;
-use super::registry::Registry;
-use super::sink::Sink;
 use super::vcpu_queues::Batch;
 use crate::addr::VirtAddr;
 use crate::error::Result;
-use crate::recording::format::catalog::{Field, Item, Module, Site, Totals};
+use crate::recording::format::catalog::{Field, Item, Module, Totals};
 use crate::recording::*;
 use crate::report::{Filter, Format};
 
 pub(crate) const EXIT: End = End { reason: EndReason::Exit, code: 0, crash: None };
 
 pub(crate) struct Fixture {
-    sink: Sink,
-    pub(super) registry: Registry,
-    batch: Batch,
+    composer: Composer,
     module: ModuleId,
 }
 
@@ -33,13 +28,23 @@ pub(crate) fn probe_info(module: ModuleId, name: &str) -> ProbeInfo {
 pub(crate) fn open(bytes: &[u8]) -> Result<Recording> {
     let mut file = tempfile::tempfile()?;
     file.write_all(bytes)?;
-    Recording::read(file, bytes.len() as u64, None, false)
+    Recording::read(file, bytes.len() as u64, None, false, &|_| true)
 }
 
 pub(crate) fn export(recording: &Recording, filter: &Filter, format: Format) -> Vec<u8> {
     let mut bytes = Vec::new();
     recording.export_to(filter, format, &mut bytes).unwrap();
     bytes
+}
+
+/// The export of all records, as text.
+pub(crate) fn text(recording: &Recording, format: Format) -> String {
+    String::from_utf8_lossy(&export(recording, &Filter::new(), format)).into()
+}
+
+/// A recording of the records that pass `filter`.
+pub(crate) fn copy(recording: &Recording, filter: &Filter) -> Recording {
+    open(&export(recording, filter, Format::Gflow)).unwrap()
 }
 
 pub(crate) fn json_lines(recording: &Recording, filter: &Filter) -> Vec<String> {
@@ -58,95 +63,87 @@ pub(crate) fn account(recording: &Recording, probe: &str) -> [u64; 5] {
 
 impl Fixture {
     pub fn new(header: Header) -> Self {
-        let mut registry = Registry::default();
-        let module = registry.module(Module { name: "trace".into(), max_records: None });
-        Self { sink: Sink::create(None, header).unwrap(), registry, batch: Batch::default(), module }
+        let mut composer = Composer::new(header).unwrap();
+        let module = composer.registry.module(Module { name: "trace".into(), max_records: None });
+        Self { composer, module }
     }
 
     /// Starts a module, which the probes after it belong to.
     pub fn module(&mut self, name: &str, max_records: Option<u64>) -> ModuleId {
-        self.module = self.registry.module(Module { name: name.into(), max_records });
+        self.module = self.composer.registry.module(Module { name: name.into(), max_records });
         self.module
     }
 
     pub fn probe(&mut self, name: &str) -> ProbeId {
-        self.registry.probe(probe_info(self.module, name))
+        self.composer.registry.probe(probe_info(self.module, name))
     }
 
     pub fn field(&mut self, name: &str) -> FieldId {
-        self.registry.field(Field { name: name.into(), type_name: None })
+        self.composer.registry.field(Field { name: name.into(), type_name: None })
     }
 
-    pub fn place(&mut self, addr: u64, function: &str) -> Option<PlaceId> {
-        Some(self.registry.place(place(addr, function)))
-    }
-
-    pub fn described(&mut self, place: Place) -> Option<PlaceId> {
-        Some(self.registry.place(place))
+    pub fn place(&mut self, place: Place) -> Option<PlaceId> {
+        Some(self.composer.place(place))
     }
 
     pub fn stack(&mut self, frames: &[(VirtAddr, Option<PlaceId>)]) -> Detail {
-        Detail::Stack(self.registry.stack(frames).unwrap())
+        Detail::Stack(self.composer.registry.stack(frames).unwrap())
     }
 
     pub fn mangled(&mut self, name: &str, addr: u64) {
-        self.registry.pending.push(Item::Mangled(vec![(name.into(), VirtAddr(addr))]));
+        self.composer.registry.pending.push(Item::Mangled(vec![(name.into(), VirtAddr(addr))]));
     }
 
     /// An empty row of a new site at the start of a function of 16 bytes.
     pub fn site(&mut self, probe: ProbeId, addr: u64, function: &str, phase: Phase) -> Row {
-        let (place, addr) = (self.place(addr, function), VirtAddr(addr));
-        let site = self.registry.site(Site { probe, addr, place, phase });
-        self.registry.armed(site);
-        self.registry.pending.push(Item::Symbols(vec![(function.into(), addr, 16)]));
-        Row::new(0, site, addr, place)
+        let place = self.place(place(addr, function));
+        self.composer.symbol(function, VirtAddr(addr), 16);
+        self.composer.site(probe, VirtAddr(addr), place, phase)
     }
 
     pub fn row(&mut self, time_ns: u64, row: Row) {
-        self.batch.queues.resize_with(1, Queue::default);
-        self.batch.queues[0].push(time_ns, &mut { row });
+        self.composer.row(time_ns, row).unwrap();
     }
 
     pub fn counted(&mut self, site: SiteId, counted: u64) {
-        self.batch.tallies.push((site, Totals { counted, ..Totals::default() }));
+        let tallies = vec![(site, Totals { counted, ..Totals::default() })];
+        self.composer.sink.write(Vec::new(), &mut Batch { tallies, queues: Vec::new() }, false).unwrap();
     }
 
     pub fn graph(&mut self, graph: FunctionGraph) {
-        self.registry.pending.push(Item::Graph(graph));
+        self.composer.graph(graph);
     }
 
     pub fn never_returned(&mut self, id: u64) {
-        self.registry.pending.push(Item::NeverReturned(id));
+        self.composer.never_returned(id);
     }
 
     /// Stops the present module, within the calls `open`.
     pub fn stop(&mut self, cause: StopCause, open: &[u64]) {
-        self.registry.pending.push(Item::Stopped(self.module, cause));
-        self.registry.pending.extend(open.iter().map(|id| Item::TracingStopped(self.module, *id)));
+        self.composer.registry.pending.push(Item::Stopped(self.module, cause));
+        self.composer.registry.pending.extend(open.iter().map(|id| Item::TracingStopped(self.module, *id)));
     }
 
     pub fn clear(&mut self, module: ModuleId) {
         self.end_segment();
-        self.sink.clear(module).unwrap();
+        self.composer.sink.clear(module).unwrap();
     }
 
     pub fn end_segment(&mut self) {
-        self.sink
-            .write(std::mem::take(&mut self.registry.pending), &mut std::mem::take(&mut self.batch), true)
-            .unwrap();
+        self.composer.write(true).unwrap();
     }
 
     /// The file as it would be if the process were killed now.
     pub fn bytes(&mut self) -> Vec<u8> {
         self.end_segment();
-        let mut bytes = vec![0; self.sink.writer.length as usize];
-        std::os::unix::fs::FileExt::read_exact_at(&self.sink.writer.out, &mut bytes, 0).unwrap();
+        let mut bytes = vec![0; self.composer.sink.writer.length as usize];
+        std::os::unix::fs::FileExt::read_exact_at(&self.composer.sink.writer.out, &mut bytes, 0).unwrap();
         bytes
     }
 
     pub fn close(mut self, end: End) -> Vec<u8> {
         self.end_segment();
-        self.sink.close(end).unwrap();
+        self.composer.sink.close(end).unwrap();
         self.bytes()
     }
 

@@ -38,8 +38,8 @@ pub(super) struct Head {
     place: Option<PlaceId>,
     values: usize,
     details: usize,
-    /// The bytes that those take.
-    weight: usize,
+    /// What those take in memory.
+    bytes: usize,
 }
 
 /// What belongs to the heads, in their order.
@@ -52,19 +52,19 @@ pub(super) struct Parts {
 impl Queue {
     /// Takes the values and details of `row`, and returns about how many bytes the queue has grown by.
     pub fn push(&mut self, time_ns: u64, row: &mut Row) -> usize {
-        let mut weight = row.weight();
-        if weight > MAX_BYTES {
+        let mut bytes = row.memory_size();
+        if bytes > MAX_BYTES {
             row.values.clear();
             row.details.retain(|detail| !matches!(detail, Detail::Range(_) | Detail::Error(_)));
             row.details.push(Detail::Error("the values of one record may take at most 1 MiB".into()));
-            weight = row.weight();
+            bytes = row.memory_size();
         }
         let Row { vcpu, site, addr, place, .. } = *row;
         let (values, details) = (row.values.len(), row.details.len());
-        self.rows.push((time_ns, QueuedRow::Full(Head { vcpu, site, addr, place, values, details, weight })));
+        self.rows.push((time_ns, QueuedRow::Full(Head { vcpu, site, addr, place, values, details, bytes })));
         self.parts.values.extend(row.values.drain(..));
         self.parts.details.extend(row.details.drain(..));
-        size_of::<TimedRow>() + weight
+        size_of::<TimedRow>() + bytes
     }
 
     /// As [`Self::push`], for the commonest kind of row.
@@ -78,16 +78,16 @@ impl Queue {
     /// Moves all rows but the first `kept` to `other`, and returns their bytes.
     pub fn move_tail(&mut self, kept: usize, other: &mut Self) -> usize {
         let (mut values, mut details) = (self.parts.values.len(), self.parts.details.len());
-        let mut weight = size_of_val(&self.rows[kept..]);
+        let mut bytes = size_of_val(&self.rows[kept..]);
         for (_, queued) in &self.rows[kept..] {
             if let QueuedRow::Full(head) = queued {
-                (values, details, weight) = (values - head.values, details - head.details, weight + head.weight);
+                (values, details, bytes) = (values - head.values, details - head.details, bytes + head.bytes);
             }
         }
         other.rows.extend(self.rows.drain(kept..));
         other.parts.values.extend(self.parts.values.drain(values..));
         other.parts.details.extend(self.parts.details.drain(details..));
-        weight
+        bytes
     }
 
     pub fn clear(&mut self) {

@@ -148,12 +148,12 @@ impl Recorder {
         self.shared.queues.now()
     }
 
-    /// Stamps `row`, on its vCPU's thread. Like the next three, it blocks while the disk is behind.
+    /// Records `row` now, on its vCPU's thread. Like the next three, it blocks while the disk is behind.
     pub fn record(&self, mut row: Row) {
         self.push(row.vcpu, None, |queue, time_ns| queue.push(time_ns, &mut row));
     }
 
-    /// Stamps `row`, on any thread.
+    /// As [`Self::record`], on any thread.
     pub fn record_from_host(&self, mut row: Row) {
         self.push(HOST, None, |queue, time_ns| queue.push(time_ns, &mut row));
     }
@@ -223,7 +223,7 @@ impl Recorder {
             self.shared.write(sink, self.shared.queues.drain(), true)?;
             Ok((sink.writer.out.try_clone()?, sink.writer.length, sink.path.clone()))
         })?;
-        Recording::read(file, length, path, true)
+        Recording::read(file, length, path, true, &|_| true)
     }
 
     /// Completes the file. Later calls only read it again.

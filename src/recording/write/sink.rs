@@ -20,7 +20,7 @@ use crate::recording::read::Recording;
 use crate::recording::read::record::Record;
 
 /// A smaller file is not worth compacting while the guest runs.
-const COMPACTION_FLOOR: u64 = 32 << 20;
+const MIN_COMPACTED_LENGTH: u64 = 32 << 20;
 
 pub(super) struct Sink {
     /// `None` for a file without a name.
@@ -30,8 +30,8 @@ pub(super) struct Sink {
     /// Hits that the file's totals do not show yet.
     unreported: FxHashMap<SiteId, Totals>,
     pub last_seq: u64,
-    /// Some stream of the branch trace keeps only its newest bytes.
-    evicts_chunks: bool,
+    /// Some module has a limit or was cleared, or some stream of the branch trace keeps only its newest bytes.
+    pub evicts: bool,
     /// The length at which to look for evicted rows again.
     pub compact_at: u64,
     /// Records on their way to subscribers, if there are any.
@@ -51,17 +51,8 @@ impl Sink {
             writer.flush()?;
             Ok(writer)
         })?;
-        let (catalog, unreported) = Default::default();
-        Ok(Self {
-            path,
-            writer,
-            catalog,
-            unreported,
-            last_seq: 0,
-            evicts_chunks: false,
-            compact_at: COMPACTION_FLOOR,
-            outbox: None,
-        })
+        let (catalog, unreported, compact_at) = (Catalog::default(), FxHashMap::default(), MIN_COMPACTED_LENGTH);
+        Ok(Self { path, writer, catalog, unreported, last_seq: 0, evicts: false, compact_at, outbox: None })
     }
 
     pub fn name(&self) -> String {
@@ -106,7 +97,12 @@ impl Sink {
 
     pub fn item(&mut self, item: Item) -> io::Result<()> {
         self.writer.item(&item)?;
-        self.evicts_chunks |= matches!(&item, Item::Branches(Fact::Stream(_, info)) if info.keep.is_some());
+        self.evicts |= match &item {
+            Item::Module(_, module) => module.max_records.is_some(),
+            Item::Branches(Fact::Stream(_, info)) => info.keep.is_some(),
+            Item::Cleared(..) => true,
+            _ => false,
+        };
         // Only what rows refer to has to stay in memory.
         if let Item::Module(..)
         | Item::Probe(..)
@@ -134,7 +130,7 @@ impl Sink {
     /// What has been written so far.
     pub fn read(&self) -> Result<Recording> {
         let file = self.writer.out.try_clone().context(format_args!("cannot read {}", self.name()))?;
-        Recording::read(file, self.writer.length, self.path.clone(), true)
+        Recording::read(file, self.writer.length, self.path.clone(), true, &|_| true)
     }
 
     /// Replaces the file by a copy without the evicted rows, if they are a tenth of all or more.
@@ -151,23 +147,16 @@ impl Sink {
         if let Err(error) = attempt {
             tracing::warn!("evicted records stay in the file: {error}");
         }
-        self.compact_at = COMPACTION_FLOOR.max(self.writer.length * 2);
-    }
-
-    pub fn evicts(&self) -> bool {
-        self.evicts_chunks
-            || !self.catalog.cleared.is_empty()
-            || self.catalog.modules.values().any(|module| module.max_records.is_some())
+        self.compact_at = MIN_COMPACTED_LENGTH.max(self.writer.length * 2);
     }
 
     pub fn clear(&mut self, module: ModuleId) -> io::Result<()> {
-        self.catalog.cleared.insert(module, self.last_seq);
-        self.writer.item(&Item::Cleared(module, self.last_seq))?;
+        self.item(Item::Cleared(module, self.last_seq))?;
         self.writer.flush()
     }
 
     pub fn close(&mut self, end: End) -> io::Result<()> {
-        if self.evicts() {
+        if self.evicts {
             self.compact();
         }
         self.writer.item(&Item::End(end.into()))?;

@@ -169,10 +169,8 @@ fn sites_count_addresses_and_leave_returns_out() {
     recorder.tally(0, sites[0], Unrecorded::Counted);
     (0..2).for_each(|vcpu| recorder.tally(vcpu, sites[0], Unrecorded::ConditionFaulted));
     let account = recorder.finish(EXIT).unwrap().accounts()[0].clone();
-    assert_eq!(
-        [account.sites, account.armed, account.filtered, account.counted, account.condition_faults],
-        [2, 1, 3, 1, 2]
-    );
+    assert_eq!([account.sites, account.armed], [2, 1]);
+    assert_eq!([account.filtered, account.counted, account.condition_faults], [3, 1, 2]);
 }
 
 #[test]

@@ -41,8 +41,8 @@ struct VcpuQueue {
 #[derive(Default)]
 pub(super) struct Waiting {
     queue: Queue,
-    /// The size of `queue`, in bytes.
-    weight: usize,
+    /// The size of `queue`.
+    bytes: usize,
     /// Jump probes may have logged hits since this time that are not queued yet, so all later rows must wait.
     horizon: Option<u64>,
     tallies: FxHashMap<SiteId, Totals>,
@@ -54,7 +54,7 @@ impl Waiting {
     #[inline]
     pub fn add(&mut self, push: impl FnOnce(&mut Queue) -> usize) {
         if !self.closed {
-            self.weight += push(&mut self.queue);
+            self.bytes += push(&mut self.queue);
             self.horizon = self.horizon.and(self.queue.rows.last().map(|(time_ns, _)| *time_ns));
         }
     }
@@ -66,9 +66,6 @@ pub(super) struct Batch {
     pub queues: Vec<Queue>,
     pub tallies: Vec<(SiteId, Totals)>,
 }
-
-/// Every queue, locked.
-pub(super) type Held<'a> = Vec<MutexGuard<'a, Waiting>>;
 
 impl VcpuQueues {
     pub fn new(cpus: u32) -> Self {
@@ -96,13 +93,13 @@ impl VcpuQueues {
         let queue = self.queue(vcpu);
         let mut waiting = lock(&queue.waiting);
         // A subscriber that leaves a marker must not wait for its own thread.
-        while waiting.weight >= self.capacity && thread::current().id() != consumer.id() {
+        while waiting.bytes >= self.capacity && thread::current().id() != consumer.id() {
             consumer.unpark();
             // The rows may be waiting for another queue's horizon, which wakes nobody as it moves.
             waiting = queue.drained.wait_timeout(waiting, RETRY).unwrap_or_else(PoisonError::into_inner).0;
         }
-        let (before, result) = (waiting.weight, add(&mut waiting));
-        if (before..waiting.weight).contains(&(self.capacity / 8)) {
+        let (before, result) = (waiting.bytes, add(&mut waiting));
+        if (before..waiting.bytes).contains(&(self.capacity / 8)) {
             consumer.unpark();
         }
         result
@@ -136,9 +133,9 @@ impl VcpuQueues {
     }
 
     /// As [`Self::drain`], and keeps new rows out until the guards are dropped.
-    pub fn hold(&self) -> (Batch, Held<'_>) {
-        let (mut batch, mut held) =
-            (Batch::default(), Held::from_iter(self.queues.iter().map(|queue| lock(&queue.waiting))));
+    pub fn hold(&self) -> (Batch, Vec<MutexGuard<'_, Waiting>>) {
+        let mut held = Vec::from_iter(self.queues.iter().map(|queue| lock(&queue.waiting)));
+        let mut batch = Batch::default();
         let watermark = held.iter().filter_map(|waiting| waiting.horizon).fold(u64::MAX, u64::min);
         self.queues.iter().zip(&mut held).for_each(|(queue, waiting)| self.take(queue, waiting, watermark, &mut batch));
         (batch, held)
@@ -160,7 +157,7 @@ impl VcpuQueues {
         let due = waiting.queue.rows.partition_point(|(time_ns, _)| *time_ns <= watermark);
         if due > 0 {
             let mut later = lock(&self.spares).pop().unwrap_or_default();
-            waiting.weight = waiting.queue.move_tail(due, &mut later);
+            waiting.bytes = waiting.queue.move_tail(due, &mut later);
             batch.queues.push(mem::replace(&mut waiting.queue, later));
             queue.drained.notify_all();
         }

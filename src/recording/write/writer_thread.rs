@@ -56,7 +56,7 @@ impl WriterThread {
                 due = Instant::now() + FLUSH_INTERVAL;
             }
             let written = self.with_sink(|sink| {
-                if sink.writer.length < sink.compact_at || !sink.evicts() {
+                if sink.writer.length < sink.compact_at || !sink.evicts {
                     return self.write(sink, self.queues.drain(), is_due);
                 }
                 // With the queues held, no row grows old in memory while the copy is made.

@@ -1,7 +1,7 @@
-use super::written;
+use super::{tree_lines, written};
 use crate::recording::fixture::{self, Fixture};
 use crate::recording::{Detail, Header, Phase, Recording, Row};
-use crate::report::{CallTree, Filter, Format};
+use crate::report::{CallTree, Filter};
 
 /// Name, vCPU, the number of the parent, and the times of enter and return. Calls are numbered from 1.
 type Call = (&'static str, u32, Option<u64>, u64, Option<u64>);
@@ -39,8 +39,7 @@ const PROGRAM: &[Call] = &[
 #[test]
 fn the_tree_shows_arguments_results_and_durations() {
     let recording = recording(PROGRAM);
-    let lines =
-        |tree: CallTree| written(|out| tree.write(&recording, out)).lines().map(String::from).collect::<Vec<_>>();
+    let lines = |tree| tree_lines(&recording, tree);
     let whole = [
         "vCPU 0",
         "           main(n=0x1) {",
@@ -59,11 +58,9 @@ fn the_tree_shows_arguments_results_and_durations() {
         lines(CallTree::default().function("pa*")),
         ["vCPU 0", "           parse(n=0x2) {", "     50ns    read(n=0x3) = 30", "    300ns  } parse = 20"]
     );
-    assert_eq!(lines(CallTree::new(Filter::new().condition("n == 5"))), ["vCPU 0", "     70ns  read(n=0x5) = 50"]);
-    assert_eq!(
-        lines(CallTree::new(Filter::new().condition("retval == 20"))),
-        ["vCPU 0", "    300ns  parse(n=0x2) = 20"]
-    );
+    let passing = |condition| lines(CallTree::new(Filter::new().condition(condition)));
+    assert_eq!(passing("n == 5"), ["vCPU 0", "     70ns  read(n=0x5) = 50"]);
+    assert_eq!(passing("retval == 20"), ["vCPU 0", "    300ns  parse(n=0x2) = 20"]);
 }
 
 #[test]
@@ -71,10 +68,8 @@ fn self_time_leaves_out_callees_even_if_they_are_filtered_or_never_return() {
     let recording = recording(PROGRAM);
     let stats = recording.stats(&Filter::new()).unwrap();
     let functions = stats.functions.iter().map(|(name, it)| {
-        (
-            name.as_str(),
-            [it.count, it.returned, it.total_ns, it.self_ns, it.overhead_ns, it.min_ns, it.p50_ns, it.max_ns],
-        )
+        let numbers = [it.count, it.returned, it.total_ns, it.self_ns, it.overhead_ns, it.min_ns, it.p50_ns, it.max_ns];
+        (name.as_str(), numbers)
     });
     let expected = [
         ("main", [1, 1, 900, 530, 90, 900, 900, 900]),
@@ -90,8 +85,8 @@ fn self_time_leaves_out_callees_even_if_they_are_filtered_or_never_return() {
 
 #[test]
 fn a_call_whose_enter_is_gone_has_the_same_self_time() {
-    let later = fixture::export(&recording(PROGRAM), &Filter::new().seq(2..), Format::Gflow);
-    let stats = fixture::open(&later).unwrap().stats(&Filter::new().at("main")).unwrap();
+    let later = fixture::copy(&recording(PROGRAM), &Filter::new().seq(2..));
+    let stats = later.stats(&Filter::new().at("main")).unwrap();
     assert_eq!([stats.functions[0].1.count, stats.functions[0].1.self_ns], [1, 900 - 300 - 70]);
 }
 

@@ -1,4 +1,4 @@
-use super::story::MARKUP;
+use super::generated::MARKUP;
 use crate::recording::fixture::Fixture;
 use crate::recording::{Detail, Header, Phase, Row};
 use crate::report::{Filter, Format, Weight};

@@ -1,8 +1,8 @@
 use fastrand::Rng;
 
-use crate::recording::fixture::{Fixture, account, export, json_lines, open, seqs};
+use crate::recording::fixture::{Fixture, account, copy, json_lines, seqs};
 use crate::recording::{Header, Phase, Recording, Row};
-use crate::report::{Filter, Format};
+use crate::report::Filter;
 use crate::value::{FaultKind, Value};
 
 const SITES: [(&str, &str, u64, Phase); 4] = [
@@ -114,8 +114,7 @@ fn filters_agree_with_a_naive_reference() {
 fn a_filtered_export_is_a_recording_that_accounts_for_the_rest() {
     let (recording, plain) = random_recording(&mut Rng::with_seed(7));
     let (first, second) = (Filter::new().vcpu(..2), Filter::new().seq(30..));
-    let once = open(&export(&recording, &first, Format::Gflow)).unwrap();
-    let twice = open(&export(&once, &second, Format::Gflow)).unwrap();
+    let twice = copy(&copy(&recording, &first), &second);
     assert_eq!(json_lines(&twice, &Filter::new()), json_lines(&recording, &first.seq(30..)));
     assert!(twice.is_complete() && twice.end() == recording.end());
     for (site, (probe, ..)) in SITES.iter().enumerate() {

@@ -38,11 +38,8 @@ fn a_follower_goes_on_in_a_rewritten_file_but_not_in_another_run() {
     let [path, draft] = ["trace", "draft"].map(|name| folder.path().join(name));
     for (run, expected) in [(1, Some(vec![1, 3, 4, 5, 6])), (2, None)] {
         fs::write(&path, growing(1).0).unwrap();
-        let compacted = fixture::export(
-            &fixture::open(&growing(run).1).unwrap(),
-            &Filter::new().seq(2..=2).invert(),
-            Format::Gflow,
-        );
+        let whole = fixture::open(&growing(run).1).unwrap();
+        let compacted = fixture::export(&whole, &Filter::new().seq(2..=2).invert(), Format::Gflow);
         let mut seen = Vec::new();
         let outcome = follow(&path, |batch, _| {
             assert_eq!(batch.record_count(), fixture::seqs(batch, &Filter::new()).len() as u64);

@@ -2,25 +2,12 @@
 
 use serde_json::{Value, json};
 
-use super::written;
+use super::{records_table, tree_lines, written};
 use crate::addr::VirtAddr;
-use crate::recording::fixture::{self, Fixture};
+use crate::recording::fixture::{self, Fixture, text};
 use crate::recording::{Detail, Header, Phase, Place, Recording, Row, StopCause};
 use crate::report::open_calls::{MAX_OPEN, OpenCalls};
-use crate::report::render::table;
 use crate::report::{CallTree, Filter, Format, Weight, info, spans};
-
-fn text(recording: &Recording, format: Format) -> String {
-    String::from_utf8_lossy(&fixture::export(recording, &Filter::new(), format)).into()
-}
-
-fn tree(recording: &Recording) -> Vec<String> {
-    written(|out| CallTree::default().write(recording, out)).lines().map(Into::into).collect()
-}
-
-fn records_table(recording: &Recording) -> String {
-    written(|out| table::write(recording.records(&Filter::new())?, None, out))
-}
 
 /// The name and remark of each piece of the timeline, and whether it is a span.
 fn pieces(recording: &Recording) -> Vec<(String, Option<&'static str>, bool)> {
@@ -79,7 +66,7 @@ fn the_tree_has_the_calls_of_every_stream_of_an_import() {
     let probe = fixture.probe("f");
     let enter = fixture.site(probe, 16, "f", Phase::Enter);
     fixture.row(1, Row { vcpu: 200, ..nested(&enter, 1, None) });
-    assert_eq!(tree(&fixture.finish()), ["vCPU 200", "           f() {"]);
+    assert_eq!(tree_lines(&fixture.finish(), CallTree::default()), ["vCPU 200", "           f() {"]);
 }
 
 #[test]
@@ -96,7 +83,7 @@ fn a_cut_stack_is_marked_wherever_it_is_shown() {
     assert_eq!(marks(Format::Jsonl, r#""stack_cut":true}"#), [false, true]);
     assert_eq!(marks(Format::Csv, ",true"), [false, false, true]);
     assert_eq!(text(&recording, Format::Folded), "(stack cut);f 1\nf 1\n");
-    assert!(records_table(&recording).ends_with("at f\n        (stack cut)\n"));
+    assert!(records_table(&recording, None).ends_with("at f\n        (stack cut)\n"));
     assert_eq!(text(&recording, Format::Perfetto).matches("stack_cut").count(), 1);
     assert!(text(&recording, Format::Html).contains("(stack cut)"));
 }
@@ -108,16 +95,15 @@ fn a_call_in_which_tracing_stopped_is_not_one_that_never_returned() {
     let enter = fixture.site(probe, 16, "f", Phase::Enter);
     fixture.row(1, nested(&enter, 1, None));
     fixture.stop(StopCause::MaxHits, &[1]);
-    let copy = fixture::export(&fixture.finish(), &Filter::new(), Format::Gflow);
-    let recording = fixture::open(&copy).unwrap();
+    let recording = fixture::copy(&fixture.finish(), &Filter::new());
 
     let record: Value = serde_json::from_str(&text(&recording, Format::Jsonl)).unwrap();
     assert_eq!(json!([record["tracing_stopped"], record["never_returned"]]), json!([true, null]));
     assert_eq!(fixture::seqs(&recording, &Filter::new().condition("tracing_stopped && !never_returned")), [1]);
-    assert!(records_table(&recording).ends_with("(tracing stopped)\n"));
+    assert!(records_table(&recording, None).ends_with("(tracing stopped)\n"));
     assert!(text(&recording, Format::Csv).ends_with(",true,\n"));
     assert!(text(&recording, Format::Perfetto).contains("tracing_stopped"));
-    assert_eq!(tree(&recording)[1].trim(), "f()  (tracing stopped)");
+    assert_eq!(tree_lines(&recording, CallTree::default())[1].trim(), "f()  (tracing stopped)");
     assert_eq!(pieces(&recording), [("f".into(), Some("tracing stopped"), true)]);
     let stats = written(|out| recording.stats(&Filter::new())?.write_tables(9, None, out));
     assert!(stats.contains("f has no duration for 1 of 1 call: tracing stopped."), "{stats}");
@@ -146,7 +132,7 @@ fn a_call_returns_for_the_module_that_goes_on() {
     assert_eq!(fixture::seqs(&recording, &Filter::new().condition("tracing_stopped")), [1]);
     let stats = recording.stats(&Filter::new()).unwrap().functions[0].1;
     assert_eq!([stats.count, stats.returned, stats.tracing_stopped, stats.total_ns], [1, 1, 0, 5]);
-    assert_eq!(tree(&recording)[1..], ["      5ns  f()"]);
+    assert_eq!(tree_lines(&recording, CallTree::default())[1..], ["      5ns  f()"]);
     assert_eq!(pieces(&recording), [("f".into(), None, false), ("f".into(), None, true)]);
 }
 
@@ -156,7 +142,7 @@ fn an_inlined_copy_is_a_call_without_a_duration() {
     let probe = fixture.probe("*");
     let [host, own] = [(0x100, "host"), (0x200, "helper")]
         .map(|(addr, name)| [Phase::Enter, Phase::Return].map(|phase| fixture.site(probe, addr, name, phase)));
-    let place = fixture.described(Place { symbol: "host+0x12".into(), ..fixture::place(0x112, "helper") });
+    let place = fixture.place(Place { symbol: "host+0x12".into(), ..fixture::place(0x112, "helper") });
     let copy = Row { addr: VirtAddr(0x112), place, ..own[0].clone() };
     fixture.row(0, nested(&host[0], 1, None));
     fixture.row(10, copy.clone());
@@ -172,7 +158,7 @@ fn an_inlined_copy_is_a_call_without_a_duration() {
     assert!(stats.sites.is_empty());
     let inlined = "             helper()  (inlined)";
     assert_eq!(
-        tree(&recording)[1..],
+        tree_lines(&recording, CallTree::default())[1..],
         ["           host() {", inlined, "     10ns    helper()", inlined, "     50ns  } host"]
     );
     let moment = ("helper".to_owned(), Some("inlined"), false);

@@ -1,7 +1,7 @@
-use super::written;
+use super::{block, written};
 use crate::addr::VirtAddr;
 use crate::recording::fixture::{self, Fixture};
-use crate::recording::{Detail, FunctionGraph, GraphBlock, GraphInstruction, Header, Phase, Place, Recording, Row};
+use crate::recording::{Detail, FunctionGraph, Header, Phase, Place, Recording, Row};
 use crate::report::{CallTree, Filter};
 
 /// As g++ mangles them.
@@ -13,16 +13,13 @@ fn recording() -> Recording {
     let (probe, markers, text, mut id) = (fixture.probe("put"), fixture.probe("marker"), fixture.field("text"), 0);
     let marker = Row { place: None, ..fixture.site(markers, 0, "", Phase::Marker) };
     for (number, (mangled, line)) in (1..).zip(OVERLOADS) {
-        let (start, file) = (VirtAddr(number << 8), Some("/src/lib/box.cc".to_owned()));
-        let place =
-            fixture.described(Place { file: file.clone(), line: Some(line), ..fixture::place(start.0, "Box::put") });
+        let (start, file, line) = (VirtAddr(number << 8), Some("/src/lib/box.cc"), Some(line));
+        let place = fixture.place(Place { file: file.map(Into::into), line, ..fixture::place(start.0, "Box::put") });
         fixture.mangled(mangled, start.0);
-        let code = GraphInstruction { addr: start, text: "ret".into(), file, line: Some(line), source: None };
-        let blocks = vec![GraphBlock { start, successors: Vec::new(), exits: true, instructions: vec![code] }];
+        let blocks = vec![block(start, "ret", file, &[line])];
         fixture.graph(FunctionGraph { name: "Box::put".into(), entry: start, blocks });
         let [enter, leave] = [Phase::Enter, Phase::Return].map(|it| fixture.site(probe, start.0, "Box::put", it));
-        let inside =
-            fixture.described(Place { symbol: "Box::put+0x4".into(), ..fixture::place(start.0 + 4, "Box::put") });
+        let inside = fixture.place(Place { symbol: "Box::put+0x4".into(), ..fixture::place(start.0 + 4, "Box::put") });
         for _ in 0..number {
             id += 1;
             let values = vec![(text, "a long text ".repeat(12).into())];
@@ -61,10 +58,8 @@ fn statistics_tell_overloads_and_markers_apart() {
     let stats = recording().stats(&Filter::new()).unwrap();
     let functions = Vec::from_iter(stats.functions.iter().map(|(name, calls)| (name.as_str(), calls.count)));
     assert_eq!(functions, [("Box::put(char const*, unsigned long)", 2), ("Box::put(int)", 1)]);
-    assert_eq!(
-        Vec::from_iter(stats.sites.iter().map(|(_, it)| (it.addr.0, it.hits))),
-        [(0x204, 2), (0, 1), (0x104, 1)]
-    );
+    let sites = Vec::from_iter(stats.sites.iter().map(|(_, it)| (it.addr.0, it.hits)));
+    assert_eq!(sites, [(0x204, 2), (0, 1), (0x104, 1)]);
     let tables = written(|out| stats.write_tables(9, None, out));
     assert!(tables.contains("Box::put+0x4") && tables.contains("(host)") && !tables.contains("0x0"), "{tables}");
 }

@@ -7,10 +7,11 @@ use std::process::Command;
 use serde_json::{Value, json};
 use tempfile::tempdir;
 
-use super::story::{self, FUNCTIONS, MARKUP};
+use super::block;
+use super::generated::{self, FUNCTIONS, MARKUP};
 use crate::addr::VirtAddr;
 use crate::recording::fixture::Fixture;
-use crate::recording::{FunctionGraph, GraphBlock, GraphInstruction, Header, Phase, Recording, Row};
+use crate::recording::{FunctionGraph, Header, Phase, Recording, Row};
 use crate::report::{Filter, Format};
 
 pub fn output(command: &mut Command) -> String {
@@ -29,12 +30,13 @@ fn ask<const N: usize>(reader: &str, path: &Path, queries: [&str; N]) -> [Value;
 #[test]
 #[ignore = "needs DuckDB; scripts/readers runs it"]
 fn duckdb_reads_a_folder_of_runs_as_one_typed_table() {
-    let (folder, (first, truth), (second, other)) =
-        (tempdir().unwrap(), story::tell(1, 2000, true), story::tell(2, 500, false));
+    let (first, expected) = generated::recording(1, 2000, true);
+    let (second, other) = generated::recording(2, 500, false);
+    let folder = tempdir().unwrap();
     let export = |recording: &Recording, filter, name| {
         recording.export(&filter, Format::Parquet, folder.path().join(name)).unwrap()
     };
-    assert_eq!(export(&first, Filter::new(), "first.parquet"), truth.records);
+    assert_eq!(export(&first, Filter::new(), "first.parquet"), expected.records);
     export(&second, Filter::new().condition("size < 100"), "second.parquet");
     export(&second, Filter::new().seq(0..0), "empty.parquet");
     let [runs, types, sums, hit, deepest] = ask("duckdb", folder.path(), [
@@ -45,20 +47,18 @@ fn duckdb_reads_a_folder_of_runs_as_one_typed_table() {
         "select who, hex(head), \"values.ADDR\", faults, addr::text, count(*) from 'first.parquet' where phase = 'before' group by all",
         "select max(len(stack)) from 'first.parquet' where phase = 'sample'",
     ]);
-    assert_eq!(runs, json!([[other.calls.iter().filter(|call| call.size < 100).count()], [truth.records]]));
+    assert_eq!(runs, json!([[other.calls.iter().filter(|call| call.size < 100).count()], [expected.records]]));
     for column in
         [["size", "UBIGINT"], ["retval", "DECIMAL(20,0)"], ["head", "BLOB"], ["who", "VARCHAR"], ["seq", "BIGINT"]]
     {
         assert!(types.as_array().unwrap().contains(&json!(column)), "{column:?} in {types}");
     }
-    let sum = |part: fn(&story::Call) -> u64| truth.calls.iter().map(part).sum::<u64>();
+    let sum = |part: fn(&generated::Call) -> u64| expected.calls.iter().map(part).sum::<u64>();
     let [sizes, durations, in_task] = [sum(|it| it.size), sum(|it| it.duration), sum(|it| it.vcpu.into())];
     assert_eq!(sums, json!([[sizes, durations, "-1", u64::MAX.to_string(), in_task, 1_709_210_096]]));
-    assert_eq!(
-        hit,
-        json!([[MARKUP, "00FF41", 0.5, ["slot: not mapped: 0x8"], 0xffff_ffff_8100_0000u64.to_string(), truth.hits]])
-    );
-    assert_eq!(deepest, json!([[truth.samples.keys().map(Vec::len).max()]]));
+    let addr = 0xffff_ffff_8100_0000u64.to_string();
+    assert_eq!(hit, json!([[MARKUP, "00FF41", 0.5, ["slot: not mapped: 0x8"], addr, expected.hits]]));
+    assert_eq!(deepest, json!([[expected.samples.keys().map(Vec::len).max()]]));
 }
 
 #[test]
@@ -86,19 +86,17 @@ fn duckdb_answers_the_query_in_the_manual() {
         include_str!("../../../docs/exports.md").split("```").find_map(|block| block.strip_prefix("sql")).unwrap();
     let folder = tempdir().unwrap();
     fs::create_dir(folder.path().join("runs")).unwrap();
-    let expected = [3u64, 2].map(|calls| {
+    let rows = [3u64, 2].map(|calls| {
         let mut fixture = Fixture::new(Header { started_unix_ns: calls, ..Header::default() });
         let (probe, owner, size) = (fixture.probe("alloc"), fixture.field("owner"), fixture.field("size"));
-        let row = Row {
-            values: vec![(owner, "net".into()), (size, 64u64.into())],
-            ..fixture.site(probe, 16, "f", Phase::Enter)
-        };
+        let values = vec![(owner, "net".into()), (size, 64u64.into())];
+        let row = Row { values, ..fixture.site(probe, 16, "f", Phase::Enter) };
         (0..calls).for_each(|time| fixture.row(time, row.clone()));
         let recording = fixture.finish();
         recording.export(&Filter::new(), Format::Parquet, folder.path().join(format!("runs/{calls}.parquet"))).unwrap();
         json!([recording.run_id(), "net", calls, 64 * calls])
     });
-    assert_eq!(ask("duckdb", folder.path(), [query]), [json!(expected)]);
+    assert_eq!(ask("duckdb", folder.path(), [query]), [json!(rows)]);
 }
 
 #[test]
@@ -108,56 +106,47 @@ fn perfetto_shows_each_call_on_its_track_with_its_arguments() {
         "select ts, dur, s.name, extract_arg(arg_set_id, 'debug.size'), coalesce(thread.name, track.name), depth
         from slice s join track on track.id = track_id left join thread_track on thread_track.id = track_id
         left join thread using (utid) where category = 'call' order by ts";
-    let (folder, (recording, truth)) = (tempdir().unwrap(), story::tell(3, 2000, true));
+    let (folder, (recording, expected)) = (tempdir().unwrap(), generated::recording(3, 2000, true));
     let path = folder.path().join("trace");
-    let row = |call: &story::Call, depth: usize| {
-        json!([
-            call.start,
-            call.duration,
-            call.path.last(),
-            call.size,
-            if call.vcpu == 0 { "vCPU 0" } else { "worker" },
-            depth
-        ])
+    let row = |call: &generated::Call| {
+        let (track, depth) = (if call.vcpu == 0 { "vCPU 0" } else { "worker" }, call.path.len() - 1);
+        json!([call.start, call.duration, call.path.last(), call.size, track, depth])
     };
-    assert_eq!(recording.export(&Filter::new(), Format::Perfetto, &path).unwrap(), truth.records);
-    let [calls, others, results, hits, errors] = ask(
-        "perfetto",
-        &path,
-        [
-            CALLS,
-            "select category, count(*), max(dur) > 0 from slice where category != 'call' group by 1 order by 1",
-            "select distinct extract_arg(arg_set_id, 'debug.return.retval') from slice where name = 'parse'",
-            "select distinct name, extract_arg(arg_set_id, 'debug.who') from slice where category = 'before'",
-            "select name from stats where value > 0 and severity != 'info'",
-        ],
-    );
-    assert_eq!(calls, Value::from_iter(truth.calls.iter().map(|call| row(call, call.path.len() - 1))));
-    let samples = truth.samples.values().sum::<u64>();
-    assert_eq!(others, json!([["before", truth.hits, 0], ["range", truth.ranges, 1], ["sample", samples, 0]]));
+    assert_eq!(recording.export(&Filter::new(), Format::Perfetto, &path).unwrap(), expected.records);
+    let queries = [
+        CALLS,
+        "select category, count(*), max(dur) > 0 from slice where category != 'call' group by 1 order by 1",
+        "select distinct extract_arg(arg_set_id, 'debug.return.retval') from slice where name = 'parse'",
+        "select distinct name, extract_arg(arg_set_id, 'debug.who') from slice where category = 'before'",
+        "select name from stats where value > 0 and severity != 'info'",
+    ];
+    let [calls, others, results, hits, errors] = ask("perfetto", &path, queries);
+    assert_eq!(calls, Value::from_iter(expected.calls.iter().map(row)));
+    let samples = expected.samples.values().sum::<u64>();
+    assert_eq!(others, json!([["before", expected.hits, 0], ["range", expected.ranges, 1], ["sample", samples, 0]]));
     assert_eq!([results, hits, errors], [json!([[-1]]), json!([[MARKUP, MARKUP]]), json!([])]);
 
     // Only the returns pass. The calls around a long one are long too, so the depths stay.
     recording.export(&Filter::new().condition("duration_ns > 9000"), Format::Perfetto, &path).unwrap();
-    let long = truth.calls.iter().filter(|call| call.duration > 9000).map(|call| row(call, call.path.len() - 1));
+    let long = expected.calls.iter().filter(|call| call.duration > 9000).map(row);
     assert_eq!(ask("perfetto", &path, [CALLS]), [Value::from_iter(long)]);
 }
 
 #[test]
 #[ignore = "needs Python; scripts/readers runs it"]
 fn an_xml_parser_finds_each_frame_of_a_flame_graph_as_wide_as_its_samples() {
-    let (folder, (recording, truth)) = (tempdir().unwrap(), story::tell(4, 2000, false));
+    let (folder, (recording, expected)) = (tempdir().unwrap(), generated::recording(4, 2000, false));
     let path = folder.path().join("flames.svg");
     recording.export(&Filter::new(), Format::Flamegraph, &path).unwrap();
     let [frames] = ask("svg", &path, ["g"]);
-    let (frames, all) = (frames.as_array().unwrap(), truth.samples.values().sum::<u64>());
+    let (frames, all) = (frames.as_array().unwrap(), expected.samples.values().sum::<u64>());
     for function in FUNCTIONS {
-        let samples = truth.samples.iter().filter(|(path, _)| path[0] == function).map(|(_, count)| count).sum::<u64>();
+        let samples =
+            expected.samples.iter().filter(|(path, _)| path[0] == function).map(|(_, count)| count).sum::<u64>();
         let title = format!("{function} ({samples} samples, ");
         let frame = frames.iter().find(|frame| frame[0].as_str().unwrap().starts_with(&title)).expect(&title);
-        assert!(
-            (frame[1].as_f64().unwrap() / frames[0][1].as_f64().unwrap() - samples as f64 / all as f64).abs() < 1e-4
-        );
+        let share = frame[1].as_f64().unwrap() / frames[0][1].as_f64().unwrap();
+        assert!((share - samples as f64 / all as f64).abs() < 1e-4);
     }
 }
 
@@ -174,20 +163,8 @@ fn genhtml_accepts_block_counts() {
         let blocks = (entry..).zip(blocks).map(|(addr, (phase, hits, lines))| {
             let row = fixture.site(probe, addr, name, *phase);
             (0..*hits).for_each(|_| fixture.row(0, row.clone()));
-            let (addr, file) = (VirtAddr(addr), source.to_str().map(String::from));
-            let code = |line: &u32| GraphInstruction {
-                addr,
-                text: "nop".into(),
-                file: file.clone(),
-                line: Some(*line),
-                source: None,
-            };
-            GraphBlock {
-                start: addr,
-                successors: Vec::new(),
-                exits: false,
-                instructions: lines.iter().map(code).collect(),
-            }
+            let lines = Vec::from_iter(lines.iter().copied().map(Some));
+            block(VirtAddr(addr), "nop", source.to_str(), &lines)
         });
         let graph = FunctionGraph { name: name.into(), entry: VirtAddr(entry), blocks: blocks.collect() };
         fixture.graph(graph);
@@ -195,25 +172,15 @@ fn genhtml_accepts_block_counts() {
     let again = fixture.site(probe, 0x100, FUNCTIONS[2], Phase::Block).site;
     fixture.counted(again, 1);
     let recording = fixture.finish();
-    for (filter, counts, summary) in [
-        (
-            Filter::new(),
-            ["DA:1,4", "DA:2,40", "DA:4,0", "FNDA:3,Map<K; V>::get"],
-            ["(3 of 6 lines)", "(1 of 2 functions)"],
-        ),
-        (
-            Filter::new().seq(..=2),
-            ["DA:1,2", "DA:2,2", "DA:3,0", "FNDA:0,unused"],
-            ["(2 of 6 lines)", "(1 of 2 functions)"],
-        ),
+    for (filter, counts, lines) in [
+        (Filter::new(), ["DA:1,4", "DA:2,40", "DA:4,0", "FNDA:3,Map<K; V>::get"], "(3 of 6 lines)"),
+        (Filter::new().seq(..=2), ["DA:1,2", "DA:2,2", "DA:3,0", "FNDA:0,unused"], "(2 of 6 lines)"),
     ] {
         recording.export(&filter, Format::Lcov, &tracefile).unwrap();
-        let (text, said) = (
-            fs::read_to_string(&tracefile).unwrap(),
-            output(Command::new("genhtml").arg(&tracefile).arg("-o").arg(&report)),
-        );
+        let text = fs::read_to_string(&tracefile).unwrap();
         assert!(counts.iter().all(|count| text.lines().any(|line| line == *count)), "{text}");
-        assert!(summary.iter().all(|part| said.contains(part)), "{said}");
+        let said = output(Command::new("genhtml").arg(&tracefile).arg("-o").arg(&report));
+        assert!(said.contains(lines) && said.contains("(1 of 2 functions)"), "{said}");
     }
 }
 

@@ -5,7 +5,7 @@ use crate::recording::{Detail, Header, Phase, Recording, Row};
 use crate::report::{Filter, spans};
 
 /// Calls that return in any order or never, lost enters, doubled records and ranges, with many equal times.
-fn tangle(seed: u64) -> (Recording, usize) {
+fn random_recording(seed: u64) -> (Recording, usize) {
     let (mut fixture, mut random) = (Fixture::new(Header::default()), fastrand::Rng::with_seed(seed));
     let (probe, op) = (fixture.probe("f"), fixture.field("op"));
     let [enter, leave, marker] =
@@ -47,7 +47,7 @@ fn tangle(seed: u64) -> (Recording, usize) {
 #[test]
 fn every_record_is_in_one_piece_and_the_spans_of_a_lane_nest() {
     for seed in 0..100 {
-        let (recording, calls) = tangle(seed);
+        let (recording, calls) = random_recording(seed);
         for (filter, is_whole) in [(Filter::new(), true), (Filter::new().condition("seq % 3 == 0"), false)] {
             let (mut lanes, mut seqs, mut spans) = (BTreeMap::<_, Vec<_>>::new(), Vec::new(), 0);
             let walked = spans::walk(&recording, &filter, |piece| {

@@ -1,9 +1,8 @@
 use unicode_width::UnicodeWidthStr;
 
-use super::written;
-use crate::recording::fixture::{Fixture, export};
+use super::{records_table, written};
+use crate::recording::fixture::{Fixture, text};
 use crate::recording::{Detail, Header, Phase, Recording, Row};
-use crate::report::render::table;
 use crate::report::{CallTree, Filter, Format, info};
 use crate::value::Value;
 
@@ -17,20 +16,16 @@ fn recording(name: &str, values: &[(&str, Value)]) -> Recording {
     fixture.finish()
 }
 
-fn table(recording: &Recording, width: usize) -> String {
-    written(|out| table::write(recording.records(&Filter::new())?, Some(width), out))
-}
-
 #[test]
 fn no_output_carries_a_control_character() {
     let hostile = "a\x1b[2J\x7f\u{9b}\r\u{202e}\0z";
     let (recording, all) = (recording(hostile, &[(hostile, hostile.into())]), Filter::new());
-    let json = written(|out| recording.export_to(&all, Format::Jsonl, out));
+    let json = text(&recording, Format::Jsonl);
     assert_eq!(serde_json::from_str::<serde_json::Value>(&json).unwrap()["values"][hostile], hostile);
     for output in [
         json,
-        table(&recording, 200),
-        written(|out| recording.export_to(&all, Format::Csv, out)),
+        records_table(&recording, Some(200)),
+        text(&recording, Format::Csv),
         written(|out| info::summary::write(&recording, 9, None, out)),
         written(|out| info::json::write(&recording, out)),
         written(|out| CallTree::default().write(&recording, out)),
@@ -44,8 +39,8 @@ fn no_output_carries_a_control_character() {
 #[test]
 fn csv_keeps_formulas_as_text_and_numbers_as_numbers() {
     let values = [("a", "=1+1".into()), ("b", " @x".into()), ("-c", Value::Signed(-5)), ("seq", "x,\"y\"\nz".into())];
-    let bytes = export(&recording("+p", &values), &Filter::new(), Format::Csv);
-    let mut reader = csv::Reader::from_reader(&bytes[..]);
+    let csv = written(|out| recording("+p", &values).export_to(&Filter::new(), Format::Csv, out));
+    let mut reader = csv::Reader::from_reader(csv.as_bytes());
     let row: std::collections::HashMap<String, String> = reader.deserialize().next().unwrap().unwrap();
     let cells = ["seq", "probe", "a", "b", "'-c", "values.seq"].map(|column| row[column].as_str());
     assert_eq!(cells, ["1", "'+p", "'=1+1", "' @x", "-5", "x,\"y\"\nz"]);
@@ -56,7 +51,7 @@ fn the_table_fits_its_width_and_cuts_no_value() {
     let values = [("rdi", u64::MAX.into()), ("buffer", vec![0xab; 150].into()), ("wide", "語".repeat(60).into())];
     let recording = recording(&"long_name::".repeat(20), &values);
     for width in [80, 200] {
-        let table = table(&recording, width);
+        let table = records_table(&recording, Some(width));
         assert!(table.lines().all(|line| line.width() <= width), "{table}");
         let joined: String = table.split_whitespace().collect();
         let expected = format!("rdi=0xffffffffffffffffbuffer={}wide=\"{}\"", "ab".repeat(150), "語".repeat(60));
@@ -77,8 +72,6 @@ fn the_summary_lists_the_busiest_of_many_probes() {
     let summary = written(|out| info::summary::write(&fixture.finish(), 2, Some(80), out));
     let lines: Vec<_> = summary.lines().collect();
     assert!(lines.len() == 5 && lines[2].starts_with("p4999 ") && lines[3].starts_with("p4998 "), "{summary}");
-    assert!(
-        lines[4].starts_with("and 4998 more probes with 3 hits (3996 armed, 0 hits; 1000 never armed)"),
-        "{summary}"
-    );
+    let rest = "and 4998 more probes with 3 hits (3996 armed, 0 hits; 1000 never armed)";
+    assert!(lines[4].starts_with(rest), "{summary}");
 }

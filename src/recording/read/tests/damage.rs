@@ -1,6 +1,6 @@
 use std::collections::BTreeSet;
 
-use crate::recording::fixture::{EXIT, Fixture, account, export, json_lines, open};
+use crate::recording::fixture::{EXIT, Fixture, account, copy, export, json_lines, open};
 use crate::recording::format::codec;
 use crate::recording::format::frame::{self, Body, Frame};
 use crate::recording::format::writer::Writer;
@@ -166,7 +166,7 @@ fn nonsense_under_valid_checksums_is_an_error_and_never_a_panic() {
 #[test]
 fn a_copy_of_a_damaged_recording_is_still_incomplete() {
     let cut = open(&GOLDEN[..GOLDEN.len() - 1]).unwrap();
-    let copy = open(&export(&cut, &Filter::new(), Format::Gflow)).unwrap();
+    let copy = copy(&cut, &Filter::new());
     assert!(!copy.is_complete() && copy.notes().iter().any(|note| note.contains("cut off")));
     assert_eq!(all(&copy), all(&cut));
 }

@@ -1,8 +1,8 @@
 use std::collections::VecDeque;
 
-use crate::recording::fixture::{EXIT, Fixture, account, export, open, seqs};
+use crate::recording::fixture::{EXIT, Fixture, account, copy, open, seqs};
 use crate::recording::{Header, Phase};
-use crate::report::{Filter, Format};
+use crate::report::Filter;
 
 /// The reference keeps one queue for each module, and really removes what is evicted.
 #[test]
@@ -37,7 +37,7 @@ fn max_records_and_clear_agree_with_queues() {
         kept.sort_unstable();
 
         let (killed, finished) = (open(&fixture.bytes()).unwrap(), open(&fixture.close(EXIT)).unwrap());
-        let copy = open(&export(&killed, &Filter::new(), Format::Gflow)).unwrap();
+        let copy = copy(&killed, &Filter::new());
         assert!(!killed.is_complete() && finished.is_complete());
         for recording in [killed, finished, copy] {
             assert_eq!(seqs(&recording, &Filter::new()), kept.iter().map(|(seq, _)| *seq).collect::<Vec<_>>());

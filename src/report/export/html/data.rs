@@ -187,14 +187,13 @@ impl Page {
                 return Ok(());
             }
             let owner = Owner::of(piece.first);
-            let name = Owner::name(piece.first) + if piece.lane > 0 { ", overlapping" } else { "" };
             let track = *tracks.entry((owner, piece.lane)).or_insert(self.tracks.len());
             let rank = match owner {
                 Owner::Vcpu(vcpu) => [0, vcpu, 0, piece.lane],
                 Owner::Task { pid, tid } => [1, pid, tid, piece.lane],
             };
             // A task goes by its latest name.
-            let described = Track { name: self.texts.add(&name), rank };
+            let described = Track { name: self.texts.add(&piece.track_name()), rank };
             self.tracks.splice(track..self.tracks.len().min(track + 1), [described]);
             let name = self.texts.add(&piece.name());
             self.pieces.push(Piece(track, piece.start_ns, piece.end_ns, name, first, last, piece.remark()));

@@ -1,4 +1,4 @@
-//! A Perfetto trace: a track for each vCPU or task, with spans as slices and moments as instants.
+//! A Perfetto trace: a track for each vCPU or task, with spans as slices.
 //!
 //! The modules of constants have the field numbers of the messages in Perfetto's `perfetto_trace.proto`.
 
@@ -92,7 +92,7 @@ impl Trace<'_> {
 
     /// Describes the piece's track if that is new, or its task has a new name.
     fn track(&mut self, piece: &Piece<'_>) -> Result<u64> {
-        let (owner, name, next) = (Owner::of(piece.first), Owner::name(piece.first), self.tracks.len() as u64 + 1);
+        let (owner, name, next) = (Owner::of(piece.first), piece.track_name(), self.tracks.len() as u64 + 1);
         let (uuid, known) = self.tracks.entry((owner, piece.lane)).or_insert((next, String::new()));
         let uuid = *uuid;
         if *known == name {
@@ -101,8 +101,7 @@ impl Trace<'_> {
         known.clone_from(&name);
         let descriptor = Message::default().number(track::UUID, uuid);
         let descriptor = match (owner, piece.first.task()) {
-            _ if piece.lane > 0 => descriptor.text(track::NAME, &format!("{name}, overlapping")),
-            (Owner::Task { pid, tid }, Some(task)) => {
+            (Owner::Task { pid, tid }, Some(task)) if piece.lane == 0 => {
                 if pid == tid {
                     self.process(pid, &task.comm)?;
                 }

@@ -1,12 +1,11 @@
-//! A made-up run, together with what is true of it.
+//! A recording of a random run, together with what a reader should find in it.
 
 use std::collections::BTreeMap;
 
+use super::block;
 use crate::addr::VirtAddr;
 use crate::recording::fixture::Fixture;
-use crate::recording::{
-    Detail, FieldId, FunctionGraph, GraphBlock, GraphInstruction, Header, Phase, Recording, Row, Task,
-};
+use crate::recording::{Detail, FieldId, FunctionGraph, Header, Phase, Recording, Row, Task};
 use crate::value::{FaultKind, Value};
 
 /// It would run a script, end a string, or start a new frame or line, wherever it was not kept as text.
@@ -25,7 +24,7 @@ pub struct Call {
 }
 
 #[derive(Default)]
-pub struct Truth {
+pub struct Expected {
     pub records: u64,
     pub calls: Vec<Call>,
     /// How many `before` records there are, each with `who` set to [`MARKUP`] and a fault in `slot`.
@@ -35,10 +34,10 @@ pub struct Truth {
     pub samples: BTreeMap<Vec<&'static str>, u64>,
 }
 
-struct Teller {
+struct Generator {
     fixture: Fixture,
     random: fastrand::Rng,
-    truth: Truth,
+    expected: Expected,
     now: u64,
     /// Of the present top-level call.
     vcpu: u32,
@@ -50,7 +49,7 @@ struct Teller {
 }
 
 /// At least `records` records of calls, hits, samples and ranges on two vCPUs. With tasks, vCPU 1 runs `worker 7/8`.
-pub fn tell(seed: u64, records: u64, has_tasks: bool) -> (Recording, Truth) {
+pub fn recording(seed: u64, records: u64, has_tasks: bool) -> (Recording, Expected) {
     let mut fixture =
         Fixture::new(Header { started_unix_ns: 1_709_210_096_000_000_000 + seed, cpus: 2, ..Header::default() });
     let probe = fixture.probe("calls");
@@ -63,26 +62,25 @@ pub fn tell(seed: u64, records: u64, has_tasks: bool) -> (Recording, Truth) {
             fixture.site(probe, 0xffff_ffff_8100_0000, "store", phase)
         });
     let start = calls[3][0].addr;
-    let instruction = GraphInstruction { addr: start, text: MARKUP.into(), file: None, line: None, source: None };
-    let block = GraphBlock { start, successors: Vec::new(), exits: true, instructions: vec![instruction] };
-    fixture.graph(FunctionGraph { name: MARKUP.into(), entry: start, blocks: vec![block] });
+    let blocks = vec![block(start, MARKUP, None, &[None])];
+    fixture.graph(FunctionGraph { name: MARKUP.into(), entry: start, blocks });
     let fields = ["size", "retval", "who", "head", "slot", "ADDR", "op", "text"].map(|name| fixture.field(name));
-    let (random, truth) = (fastrand::Rng::with_seed(seed), Truth::default());
-    let mut teller = Teller { fixture, random, truth, now: 0, vcpu: 0, has_tasks, calls, others, fields };
-    while teller.truth.records < records {
-        teller.vcpu = teller.random.u32(0..2);
-        teller.call(&[], None);
+    let (random, expected) = (fastrand::Rng::with_seed(seed), Expected::default());
+    let mut generator = Generator { fixture, random, expected, now: 0, vcpu: 0, has_tasks, calls, others, fields };
+    while generator.expected.records < records {
+        generator.vcpu = generator.random.u32(0..2);
+        generator.call(&[], None);
     }
-    teller.truth.calls.sort();
-    (teller.fixture.finish(), teller.truth)
+    generator.expected.calls.sort();
+    (generator.fixture.finish(), generator.expected)
 }
 
-impl Teller {
+impl Generator {
     fn add(&mut self, row: Row, values: Vec<(FieldId, Value)>, mut details: Vec<Detail>) {
         let task = Task { pid: 7, tid: 8, comm: "worker".into() };
         details.extend((self.has_tasks && self.vcpu == 1).then_some(Detail::Task(task)));
         self.fixture.row(self.now, Row { vcpu: self.vcpu, values, details, ..row });
-        self.truth.records += 1;
+        self.expected.records += 1;
     }
 
     fn wait(&mut self) -> u64 {
@@ -93,7 +91,7 @@ impl Teller {
     /// Returns its duration.
     fn call(&mut self, around: &[usize], parent: Option<u64>) -> u64 {
         let [size_field, retval, who, head, slot, addr, op, text] = self.fields;
-        let (function, size, id) = (self.random.usize(..4), self.random.u64(..4096), self.truth.records + 1);
+        let (function, size, id) = (self.random.usize(..4), self.random.u64(..4096), self.expected.records + 1);
         let (stack, start, mut children_ns) = ([around, &[function]].concat(), self.wait(), 0);
         let path = Vec::from_iter(stack.iter().map(|function| FUNCTIONS[*function]));
         let ([enter, leave], [hit, sample, marker]) = (self.calls[function].clone(), self.others.clone());
@@ -108,19 +106,19 @@ impl Teller {
                     let values = [(who, MARKUP.into()), (head, b"\0\xffA".to_vec().into()), (addr, 0.5.into())];
                     let (fault, stack) = ((slot, FaultKind::NotMapped.at(8).into()), self.fixture.stack(&frames));
                     self.add(hit.clone(), values.into_iter().chain([fault]).collect(), vec![stack]);
-                    self.truth.hits += 1;
+                    self.expected.hits += 1;
                 }
                 1 => {
                     let stack = self.fixture.stack(&frames);
                     self.add(sample.clone(), Vec::new(), vec![stack]);
-                    *self.truth.samples.entry(path.clone()).or_default() += 1;
+                    *self.expected.samples.entry(path.clone()).or_default() += 1;
                 }
                 2 => {
                     for operation in ["push", "pop"] {
                         self.wait();
                         self.add(marker.clone(), vec![(op, operation.into()), (text, "boot".into())], Vec::new());
                     }
-                    self.truth.ranges += 1;
+                    self.expected.ranges += 1;
                 }
                 _ if stack.len() < 6 => children_ns += self.call(&stack, Some(id)),
                 _ => {}
@@ -130,7 +128,8 @@ impl Teller {
         details.push(Detail::Duration(duration));
         let result = if function == 0 { Value::Signed(-1) } else { Value::Unsigned(u64::MAX) };
         self.add(leave, vec![(retval, result)], details);
-        self.truth.calls.push(Call { start, duration, path, self_ns: duration - children_ns, size, vcpu: self.vcpu });
+        let self_ns = duration - children_ns;
+        self.expected.calls.push(Call { start, duration, path, self_ns, size, vcpu: self.vcpu });
         duration
     }
 }
