@@ -6,18 +6,18 @@ use std::io::{self, Write};
 use crate::tracer::BackgroundWriter;
 
 #[cfg(feature = "kvm")]
-static RELAY: std::sync::OnceLock<BackgroundWriter> = std::sync::OnceLock::new();
+static WRITER: std::sync::OnceLock<BackgroundWriter> = std::sync::OnceLock::new();
 
-/// Sends all later messages through `background_writer`.
+/// Sends all later messages through `writer`.
 #[cfg(feature = "kvm")]
-pub(super) fn divert(background_writer: BackgroundWriter) {
-    let _ = RELAY.set(background_writer);
+pub(super) fn divert(writer: BackgroundWriter) {
+    let _ = WRITER.set(writer);
 }
 
 pub(super) fn open() -> Box<dyn Write> {
     #[cfg(feature = "kvm")]
-    if let Some(background_writer) = RELAY.get() {
-        return Box::new(background_writer.clone());
+    if let Some(writer) = WRITER.get() {
+        return Box::new(writer.clone());
     }
     Box::new(io::stderr())
 }
@@ -25,5 +25,5 @@ pub(super) fn open() -> Box<dyn Write> {
 /// Waits for the messages that are on their way.
 pub(super) fn finish() {
     #[cfg(feature = "kvm")]
-    RELAY.get().map(BackgroundWriter::finish);
+    WRITER.get().map(BackgroundWriter::finish);
 }

@@ -12,7 +12,7 @@ use crate::error::{Context, Result};
 use crate::tracer::Tracer;
 
 /// How long a client may take to say, or to read, the next part of a message.
-const PATIENCE: Duration = Duration::from_secs(10);
+const CLIENT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Dropping it closes the socket, and waits for the requests that are under way.
 pub(crate) struct Server {
@@ -44,8 +44,8 @@ impl Server {
 }
 
 fn answer(stream: &UnixStream, actions: &Actions, busy: &RwLock<()>) -> Result<()> {
-    stream.set_read_timeout(Some(PATIENCE))?;
-    stream.set_write_timeout(Some(PATIENCE))?;
+    stream.set_read_timeout(Some(CLIENT_TIMEOUT))?;
+    stream.set_write_timeout(Some(CLIENT_TIMEOUT))?;
     let request = super::receive(stream);
     let _busy = busy.read();
     let reply = request.and_then(|request| actions.carry_out(request));

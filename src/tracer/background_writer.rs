@@ -15,7 +15,7 @@ const CAPACITY: usize = 64 << 10;
 const STEP: usize = 4096;
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 /// How long a reader has to take what is left, once the run is to end at once.
-const LAST_CHANCE: Duration = Duration::from_secs(1);
+const GRACE_PERIOD: Duration = Duration::from_secs(1);
 
 /// Whether the user has asked for the run to end, so that no reader of its output is worth waiting for.
 #[derive(Default)]
@@ -58,7 +58,7 @@ struct State {
     /// Those bytes, and the ones that the thread has taken and not yet written.
     unwritten: usize,
     failure: Option<Error>,
-    had_last_chance: bool,
+    is_grace_over: bool,
     is_closed: bool,
 }
 
@@ -68,7 +68,7 @@ impl BackgroundWriter {
         let shared = Arc::new(Shared { state: Mutex::default(), changed: Condvar::new(), shutdown });
         let (for_thread, thread) = (shared.clone(), std::thread::Builder::new().name("output".into()));
         thread
-            .spawn(move || for_thread.pass_on(sink, name))
+            .spawn(move || for_thread.write_out(sink, name))
             .context(format_args!("cannot start a thread for {name}"))?;
         Ok(Self(Sender(shared).into()))
     }
@@ -78,9 +78,9 @@ impl BackgroundWriter {
         let shared = &self.0.0;
         let mut state = shared.wait_for_room(0);
         let start = Instant::now();
-        while state.unwritten > 0 && !state.had_last_chance {
+        while state.unwritten > 0 && !state.is_grace_over {
             state = shared.wait_briefly(state);
-            state.had_last_chance = start.elapsed() > LAST_CHANCE;
+            state.is_grace_over = start.elapsed() > GRACE_PERIOD;
         }
         state.failure.clone().map_or(Ok(state.unwritten), Err)
     }
@@ -106,7 +106,7 @@ impl Shared {
         state
     }
 
-    fn pass_on(&self, mut sink: impl Write, name: &str) {
+    fn write_out(&self, mut sink: impl Write, name: &str) {
         loop {
             let ready =
                 self.changed.wait_while(lock(&self.state), |state| state.waiting.is_empty() && !state.is_closed);

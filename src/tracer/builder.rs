@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use super::{Shutdown, BackgroundWriter, Tracer};
+use super::{BackgroundWriter, Shutdown, Tracer};
 use crate::config::{Config, Ring};
 use crate::error::{Result, bail};
 use crate::files;

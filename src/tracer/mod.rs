@@ -1,17 +1,17 @@
 //! A guest with its probes and its recording: the library's way to run one.
 
+mod background_writer;
 mod builder;
 mod ending;
 mod module;
-mod background_writer;
 mod steering;
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+pub(crate) use self::background_writer::{BackgroundWriter, Shutdown};
 pub use self::builder::TracerBuilder;
 pub use self::module::ModuleHandle;
-pub(crate) use self::background_writer::{Shutdown, BackgroundWriter};
 use crate::config::Guest;
 use crate::error::{Error, Result};
 use crate::image::Protocol;

@@ -29,7 +29,10 @@ fn general_registers_in_every_width(ring: Ring) {
     widths.extend((8..16).map(|number| (number, ["", "d", "w", "b"].map(|suffix| format!("r{number}{suffix}")))));
     let names = Vec::from_iter(widths.iter().flat_map(|(_, names)| names).map(String::as_str).chain(["ah", "bh"]));
 
-    let run = Guest::plain(GUEST, ring).probe(format!("at = 'registers_set', capture = {names:?}")).passes().by_its_mechanism();
+    let run = Guest::plain(GUEST, ring)
+        .probe(format!("at = 'registers_set', capture = {names:?}"))
+        .passes()
+        .by_its_mechanism();
     let record = run.only("registers_set");
     for (number, names) in widths {
         let value: u64 = 0x8877_6655_4433_2200 + number;

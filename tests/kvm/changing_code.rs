@@ -58,7 +58,10 @@ fn arm_at_passes_over_earlier_hits() {
 }
 
 fn an_overwritten_instruction_runs_and_still_fires(ring: Ring) {
-    let run = Guest::plain("overwrites_itself", ring).around(&["target"], &["rax", "length=rip - target"]).passes().by_its_mechanism();
+    let run = Guest::plain("overwrites_itself", ring)
+        .around(&["target"], &["rax", "length=rip - target"])
+        .passes()
+        .by_its_mechanism();
     let results = Vec::from_iter(run.pairs("target").iter().map(|(_, after)| (after.int("rax"), after.int("length"))));
     assert_eq!(results, [(1, 5), (2, 5), (102, 5), (99, 2), (300, 6)]);
 }

@@ -38,7 +38,7 @@ fn common_captures_belong_to_their_module() {
 }
 
 fn a_vcpu_set_filters_the_others() {
-    let run = two_modules(4, "vcpus = [1, 3]");
+    let run = two_modules(4, "vcpus = [1, 3]").by_its_mechanism();
     assert!(run.of("limited").iter().all(|record| record.vcpu % 2 == 1));
     assert_eq!(run.account("limited", ["recorded", "filtered"]), [calls(&run, [1, 3]), calls(&run, [0, 2])]);
     assert_eq!(run.account("free", ["recorded"]), [calls(&run, 0..4)]);

@@ -24,7 +24,11 @@ fn lines_with(text: &str) -> Vec<u64> {
 
 fn a_name_and_a_line_count_every_inlined_call(guest: &str) {
     let line = format!("name = 'line', at = 'optimised.c:{}'", lines_with("total += step")[0]);
-    let run = Guest::plain(guest, Ring3).probe("at = 'tally', when = 'call', capture = ['step']").probe(line).passes().by_its_mechanism();
+    let run = Guest::plain(guest, Ring3)
+        .probe("at = 'tally', when = 'call', capture = ['step']")
+        .probe(line)
+        .passes()
+        .by_its_mechanism();
     let entries = run.report(&["--phase", "enter"]);
     assert_eq!([entries.len() as u64, run.of("line").len() as u64], [run.said("calls"); 2]);
     assert_eq!(entries.iter().map(|record| record.int("step")).sum::<u64>(), run.said("total"));

@@ -22,7 +22,11 @@ fn four_vcpus_match_their_own_counts(ring: Ring) {
 }
 
 fn share_a_site(ring: Ring, cpus: u64) {
-    let run = Guest::plain("shared_site", ring).cpus(cpus).around(&["bump"], &["rdi", "rsi", "rax", "rip"]).passes().by_its_mechanism();
+    let run = Guest::plain("shared_site", ring)
+        .cpus(cpus)
+        .around(&["bump"], &["rdi", "rsi", "rax", "rip"])
+        .passes()
+        .by_its_mechanism();
     let (pairs, bump) = (run.pairs("bump"), symbol("shared_site", "bump"));
     assert_eq!(run.records()[0].seq, 1);
     for vcpu in 0..cpus {

@@ -12,7 +12,10 @@ pub fn tests() -> Vec<Trial> {
 }
 
 fn trace(optimisation: &str) -> Run {
-    Guest::new(&format!("zlib-{optimisation}")).config(&fs::read_to_string(built("zlib.toml")).unwrap()).passes().by_its_mechanism()
+    Guest::new(&format!("zlib-{optimisation}"))
+        .config(&fs::read_to_string(built("zlib.toml")).unwrap())
+        .passes()
+        .by_its_mechanism()
 }
 
 fn adler32(bytes: &[u8]) -> u32 {
