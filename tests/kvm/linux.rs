@@ -254,7 +254,8 @@ fn objdump(option: &str, file: &Path) -> String {
 /// A symbol of `x_tables` in a section that the kernel does not keep.
 fn dropped_symbol(kernel: &str) -> String {
     let table = objdump("--syms", &built(kernel).join("modules/x_tables.ko"));
-    table.lines().find(|line| line.contains("O .modinfo")).unwrap().rsplit(' ').next().unwrap().into()
+    let mut names = table.lines().filter(|line| line.contains("O .modinfo")).filter_map(|line| line.rsplit(' ').next());
+    names.find(|name| table.matches(name).count() == 1).unwrap().into()
 }
 
 fn check_per_cpu(run: &Run) {
