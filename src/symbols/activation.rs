@@ -7,7 +7,8 @@ use iced_x86::Register as Iced;
 
 use super::Program;
 use super::dwarf::{
-    Body, Cfa, Compiler, Dwarf, FrameRules, Location, Machine, Offset, Operand, Passed, Point, Row, Saved,
+    Body, Cfa, Compiler, Dwarf, FrameRules, Function, Instance, Location, Machine, Offset, Operand, Passed, Point, Row,
+    Saved,
 };
 use super::elf::ElfFile;
 use crate::addr::VirtAddr;
@@ -44,8 +45,6 @@ pub(super) fn numbered(number: u16, bitness: Bitness) -> Option<Register> {
 /// A function that has code of its own, with its debug information.
 pub(super) struct DwarfFunction<'p> {
     pub program: &'p Program,
-    /// Which of the program's files describes it.
-    pub file: usize,
     pub dwarf: &'p Dwarf,
     pub body: Arc<Body>,
 }
@@ -53,8 +52,8 @@ pub(super) struct DwarfFunction<'p> {
 impl Program {
     /// The functions whose code has `addr`: several, if the linker has folded them.
     pub(super) fn all_described(&self, addr: VirtAddr) -> impl Iterator<Item = DwarfFunction<'_>> {
-        self.dwarfs_at(addr).flat_map(move |(file, addr, dwarf)| {
-            dwarf.functions_around(addr).filter_map(move |die| self.describe_function(file, die))
+        self.dwarfs_at(addr).flat_map(move |(addr, dwarf)| {
+            dwarf.functions_around(addr).filter_map(move |die| self.describe_function(dwarf.file, die))
         })
     }
 
@@ -65,7 +64,7 @@ impl Program {
     /// `None` if the linker has dropped its code.
     pub(super) fn describe_function(&self, file: usize, die: Offset) -> Option<DwarfFunction<'_>> {
         let dwarf = self.files[file].dwarf()?;
-        let function = DwarfFunction { program: self, file, dwarf, body: dwarf.body(die) };
+        let function = DwarfFunction { program: self, dwarf, body: dwarf.body(die) };
         let entry = function.body.instances.first()?.entry?;
         function.elf().unshifted(function.shifted(entry.addr)).map(|_| function)
     }
@@ -78,11 +77,22 @@ impl Program {
 
 impl<'p> DwarfFunction<'p> {
     pub fn elf(&self) -> &'p ElfFile {
-        &self.program.files[self.file].elf
+        &self.program.files[self.dwarf.file].elf
     }
 
     pub fn die(&self) -> Offset {
         self.body.instances[0].die
+    }
+
+    /// Its parameters and its result, unless only its name and lines are given.
+    pub fn declaration(&self) -> Option<Function> {
+        self.dwarf.function(self.die())
+    }
+
+    /// The innermost instance at `addr`, and those that it is inlined into.
+    pub fn instances_at(&self, addr: VirtAddr) -> impl Iterator<Item = &Instance> {
+        let get = |index: Option<usize>| self.body.instances.get(index?);
+        std::iter::successors(get(self.body.innermost(self.unshifted(addr))), move |inner| get(inner.parent))
     }
 
     pub fn shifted(&self, addr: u64) -> VirtAddr {
@@ -126,7 +136,7 @@ impl<'p> DwarfFunction<'p> {
     }
 
     fn rules(&self, addr: u64) -> Option<FrameRules> {
-        self.program.files[self.file].frame_rules(addr, self.program.bitness)
+        self.program.files[self.dwarf.file].frame_rules(addr, self.program.bitness)
     }
 
     /// The address that the function's locations count from at `point`.

@@ -49,14 +49,9 @@ impl Program {
                 lines.extend((line != 0).then(|| LineInBlock { file: file.clone(), line, block: start, witness }))
             };
             if !is_marked {
-                let calls = addrs()
-                    .flat_map(|addr| function.body.outwards(function.body.innermost(addr)))
-                    .filter_map(|copy| copy.called_at.as_ref());
-                sources
-                    .iter()
-                    .copied()
-                    .chain(calls.map(|at| (&at.file, at.line)))
-                    .for_each(|line| add(line, Some(start)));
+                let copies = block.instructions.iter().flat_map(|it| function.instances_at(VirtAddr(it.ip())));
+                let calls = copies.filter_map(|copy| copy.called_at.as_ref()).map(|at| (&at.file, at.line));
+                sources.iter().copied().chain(calls).for_each(|line| add(line, Some(start)));
                 continue;
             }
             sources.iter().filter(|line| with_statements.contains(line)).for_each(|line| add(*line, None));
@@ -65,12 +60,8 @@ impl Program {
                 // A statement with no code, at a label, may be the last of the block above.
                 let is_at_label = function.shifted(row.point.addr) == start && targets.contains(&start);
                 let line = (&row.at.file, row.at.line);
-                add(
-                    line,
-                    Some(
-                        above.get(&start).copied().filter(|_| is_at_label && !sources.contains(&line)).unwrap_or(start),
-                    ),
-                );
+                let block_above = above.get(&start).filter(|_| is_at_label && !sources.contains(&line));
+                add(line, Some(*block_above.unwrap_or(&start)));
             }
         }
         Some(lines)

@@ -15,17 +15,19 @@ const SYSTEM_FOLDER: &str = "/usr/lib/debug";
 /// An ELF file whose debug information is parsed when it is first asked for.
 pub(super) struct DebugFile {
     pub elf: ElfFile,
+    /// Among the program's files.
+    number: usize,
     dwarf: OnceLock<Option<Dwarf>>,
     frames: OnceLock<CallFrames>,
 }
 
 impl DebugFile {
-    pub fn new(elf: ElfFile) -> Self {
-        Self { elf, dwarf: OnceLock::new(), frames: OnceLock::new() }
+    pub fn new(elf: ElfFile, number: usize) -> Self {
+        Self { elf, number, dwarf: OnceLock::new(), frames: OnceLock::new() }
     }
 
     pub fn dwarf(&self) -> Option<&Dwarf> {
-        self.dwarf.get_or_init(|| Dwarf::parse(&self.elf)).as_ref()
+        self.dwarf.get_or_init(|| Dwarf::parse(&self.elf, self.number)).as_ref()
     }
 
     /// The call frame information for `addr`, which is in the file's own terms.

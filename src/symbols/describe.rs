@@ -22,22 +22,20 @@ impl Program {
 
     /// What to tell a user if the program refers to debug information that was not found.
     pub fn missing_debug_info(&self) -> Option<String> {
-        let described = Vec::from_iter(self.dwarfs().map(|(_, dwarf)| dwarf));
-        let linked = self
-            .files
-            .iter()
-            .filter(|_| described.is_empty())
-            .filter_map(|file| Some(file.elf.debug_link()?.0.display().to_string()));
-        let missing = Vec::from_iter(linked.chain(described.iter().flat_map(|dwarf| dwarf.missing.clone())));
-        let more = if missing.len() > 1 {
-            format!(" and {}", text::count(missing.len() as u64 - 1, "more file"))
+        let missing = if self.dwarfs().next().is_some() {
+            Vec::from_iter(self.dwarfs().flat_map(|dwarf| dwarf.missing.clone()))
         } else {
-            String::new()
+            Vec::from_iter(self.files.iter().filter_map(|file| Some(file.elf.debug_link()?.0.display().to_string())))
+        };
+        let (first, others) = missing.split_first()?;
+        let more = match others.len() {
+            0 => String::new(),
+            count => format!(" and {}", text::count(count as u64, "more file")),
         };
         Some(format!(
             "the debug information of {} is in {}{more}, which is missing or from another build; put it beside the program",
             self.image.path.display(),
-            text::printable(missing.first()?)
+            text::printable(first)
         ))
     }
 

@@ -82,7 +82,7 @@ impl Program {
             is_user: false,
             image,
             described,
-            files: files.into_iter().map(DebugFile::new).collect(),
+            files: files.into_iter().zip(0..).map(|(elf, number)| DebugFile::new(elf, number)).collect(),
             linux,
             kernel: None,
             cache: Cache::default(),

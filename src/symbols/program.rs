@@ -73,15 +73,14 @@ impl Program {
         image::bytes_at(&self.image.segments, self.linked(addr)).is_some()
     }
 
-    /// The DWARF of each file that has some, with the file's number.
-    pub(super) fn dwarfs(&self) -> impl Iterator<Item = (usize, &Dwarf)> {
-        self.files.iter().enumerate().filter_map(|(number, file)| Some((number, file.dwarf()?)))
+    /// The DWARF of each file that has some.
+    pub(super) fn dwarfs(&self) -> impl Iterator<Item = &Dwarf> {
+        self.files.iter().filter_map(DebugFile::dwarf)
     }
 
     /// The same for the files that have code at `addr`, each with that address in its own terms.
-    pub(super) fn dwarfs_at(&self, addr: VirtAddr) -> impl Iterator<Item = (usize, u64, &Dwarf)> {
-        let files = self.files.iter().enumerate();
-        files.filter_map(move |(number, file)| Some((number, file.elf.unshifted(addr)?, file.dwarf()?)))
+    pub(super) fn dwarfs_at(&self, addr: VirtAddr) -> impl Iterator<Item = (u64, &Dwarf)> {
+        self.files.iter().filter_map(move |file| Some((file.elf.unshifted(addr)?, file.dwarf()?)))
     }
 
     /// Every symbol that stands for code or data, by address.

@@ -23,7 +23,7 @@ impl Position {
 
 impl Program {
     pub fn locate(&self, addr: VirtAddr) -> Position {
-        let mut answers = self.dwarfs_at(addr).map(|(_, addr, dwarf)| dwarf.frames(addr));
+        let mut answers = self.dwarfs_at(addr).map(|(addr, dwarf)| dwarf.frames(addr));
         let mut frames = answers.find(|frames| !frames.is_empty()).unwrap_or_default();
         let Some(Frame { file, line, .. }) = frames.pop() else { return Position::default() };
         Position {

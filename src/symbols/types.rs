@@ -30,7 +30,7 @@ impl Program {
     /// The answer for the structs and unions called `name`, unless they disagree.
     fn about_record(&self, name: &str, ask: impl Fn(TypeId) -> Option<u64>) -> Option<u64> {
         // Indexing a kernel's DWARF takes long, and would give the same.
-        let in_dwarf = || self.dwarfs().find_map(|(file, dwarf)| dwarf.type_named(name, file));
+        let in_dwarf = || self.dwarfs().find_map(|dwarf| dwarf.type_named(name));
         let records = self.btf().map_or_else(|| Vec::from_iter(in_dwarf()), |btf| btf.records(name));
         let mut answers = records.into_iter().filter_map(ask);
         answers.next().filter(|first| answers.all(|other| other == *first))

@@ -45,7 +45,7 @@ impl Program {
         let addr = function.unshifted(site.addr);
         let (instance, view) = match site.meaning {
             Meaning::Copy(Some(scope)) | Meaning::Line(Some(scope)) => (scope.instance, scope.view),
-            _ => (function.body.instances[function.body.innermost(addr)?].die, Some(u32::MAX)),
+            _ => (function.instances_at(site.addr).next()?.die, Some(u32::MAX)),
         };
         Some((function, instance, view.map(|view| Point { addr, view })))
     }
@@ -59,7 +59,7 @@ impl Program {
             return self.signature_as(Some(site.addr).filter(|_| is_entry)?, site.name.as_deref());
         };
         let (container, instance, point) = self.viewpoint(site)?;
-        let function = container.dwarf.function(instance, container.file)?;
+        let function = container.dwarf.function(instance)?;
         // An optimiser may move the store that fills a parameter's slot past the start of the copy.
         let is_optimised = container.is_optimised();
         let is_filled = |storage: &Storage<Operand>, ty| {
@@ -88,8 +88,7 @@ impl Program {
             first.map(std::ptr::from_ref) != there.map(std::ptr::from_ref)
         };
         self.described(site.addr).is_some_and(|function| {
-            let mut parameters =
-                function.dwarf.function(function.die(), function.file).into_iter().flat_map(|it| it.parameters);
+            let mut parameters = function.declaration().into_iter().flat_map(|it| it.parameters);
             scope.instance != function.die() || parameters.any(|parameter| is_changed(&function, &parameter))
         })
     }
@@ -97,7 +96,7 @@ impl Program {
     /// The variables of the function that `site` is in, the innermost first.
     fn variables(&self, site: &Site) -> Option<(DwarfFunction<'_>, Variables, Option<Point>)> {
         let (function, instance, point) = self.viewpoint(site)?;
-        let variables = function.dwarf.variables(instance, function.unshifted(site.addr), function.file);
+        let variables = function.dwarf.variables(instance, function.unshifted(site.addr));
         Some((function, variables, point))
     }
 
@@ -115,7 +114,7 @@ impl Program {
         let has_name = self
             .cache
             .local_names
-            .get((function.file, instance), || Arc::new(self.local_names(site).into_iter().collect()));
+            .get((function.dwarf.file, instance), || Arc::new(self.local_names(site).into_iter().collect()));
         let (function, variables, point) = has_name.contains(name).then(|| self.variables(site))??;
         let named = variables.into_iter().filter(|(variable, _)| variable.name == name);
         let (variable, is_in_scope) = named.min_by_key(|(_, is_in_scope)| !is_in_scope)?;

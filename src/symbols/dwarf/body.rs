@@ -64,12 +64,6 @@ impl Body {
             && copy.called_at == copy.declared_at
             && copy.parent.is_some_and(|parent| self.instances[parent].original == copy.original)
     }
-
-    /// An instance, and those that it is inlined into.
-    pub fn outwards(&self, instance: Option<usize>) -> impl Iterator<Item = &Instance> {
-        let get = |index: Option<usize>| self.instances.get(index?);
-        std::iter::successors(get(instance), move |inner| get(inner.parent))
-    }
 }
 
 impl Dwarf {

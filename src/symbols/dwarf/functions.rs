@@ -46,8 +46,8 @@ pub(in crate::symbols) struct Variable {
 }
 
 impl Dwarf {
-    /// A function or an inlined copy of one, unless only its name and lines are given. `file` is the number that goes into its types' ids.
-    pub fn function(&self, instance: Offset, file: usize) -> Option<Function> {
+    /// A function or an inlined copy of one, unless only its name and lines are given.
+    pub fn function(&self, instance: Offset) -> Option<Function> {
         let die = self.die(instance)?;
         let (original, compiler) = (die.original(), self.compiler(instance)?);
         if !original.flag(dw::DW_AT_prototyped) && !self.has_types(&original) {
@@ -60,13 +60,13 @@ impl Dwarf {
             let copy = present.iter().find(|(original, _)| *original == declared.offset()).map(|(_, copy)| copy);
             let name = declared.name().unwrap_or_else(|| format!("arg{}", parameters.len()));
             if copy.is_some() || !matches!(&*name, "__in_chrg" | "__vtt_parm") {
-                let ty = declared.declared_type()?.type_id(file);
+                let ty = declared.declared_type()?.type_id();
                 parameters.push(Variable { name, ty, die: copy.map(Die::offset), fixed_address: None });
             }
         }
         Some(Function {
             parameters,
-            result: die.declared_type().filter(|ty| ty.clone().resolved().is_some()).map(|ty| ty.type_id(file)),
+            result: die.declared_type().filter(|ty| ty.clone().resolved().is_some()).map(|ty| ty.type_id()),
             compiler,
             convention: die.convention(compiler),
             is_old_style: original.is_c() && !die.origins().any(|origin| origin.flag(dw::DW_AT_prototyped)),
@@ -98,7 +98,7 @@ impl Dwarf {
 
     /// The parameters and variables of a function or a copy of one, the innermost first. Each has whether it is in
     /// scope at `addr`.
-    pub fn variables(&self, instance: Offset, addr: u64, file: usize) -> Vec<(Variable, bool)> {
+    pub fn variables(&self, instance: Offset, addr: u64) -> Vec<(Variable, bool)> {
         const MAX_SCOPES: usize = 4096;
         let Some(die) = self.die(instance) else { return Vec::new() };
         // What a copy has optimised away, and what is static, is listed only in its original.
@@ -115,7 +115,7 @@ impl Dwarf {
                             scopes.push((child, holds));
                         }
                         dw::DW_TAG_variable | dw::DW_TAG_formal_parameter => {
-                            found.extend(child.variable(file, is_own).map(|variable| (variable, is_in_scope)))
+                            found.extend(child.variable(is_own).map(|variable| (variable, is_in_scope)))
                         }
                         _ => {}
                     }
@@ -142,16 +142,11 @@ impl Die<'_> {
     }
 
     /// `None` for a mere `extern` declaration.
-    fn variable(&self, file: usize, is_own: bool) -> Option<Variable> {
+    fn variable(&self, is_own: bool) -> Option<Variable> {
         let name =
             self.origins().find_map(|origin| origin.name()).filter(|_| !self.original().flag(dw::DW_AT_declaration))?;
         let fixed_address = self.origins().find_map(|origin| origin.fixed_address());
-        Some(Variable {
-            name,
-            ty: self.declared_type()?.type_id(file),
-            die: is_own.then(|| self.offset()),
-            fixed_address,
-        })
+        Some(Variable { name, ty: self.declared_type()?.type_id(), die: is_own.then(|| self.offset()), fixed_address })
     }
 
     fn convention(&self, compiler: Compiler) -> Convention {

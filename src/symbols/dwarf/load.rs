@@ -41,17 +41,19 @@ fn holding(id: DwoId, load: impl Fn() -> Option<Sections>) -> Option<[Sections; 
 }
 
 impl Dwarf {
-    pub fn parse(file: &ElfFile) -> Option<Self> {
-        let (mut main, mut missing) = (sections(file, |id| Some(id.name())), Vec::new());
-        main.sup = supplement(file, &mut missing);
+    /// `file` is the number of `elf` among the program's files.
+    pub fn parse(elf: &ElfFile, file: usize) -> Option<Self> {
+        let (mut main, mut missing) = (sections(elf, |id| Some(id.name())), Vec::new());
+        main.sup = supplement(elf, &mut missing);
         let (units, end, supplement, split, type_units, inlining, index, bodies) = Default::default();
+        let main = main.into();
         let mut dwarf =
-            Self { main: main.into(), units, end, supplement, split, type_units, missing, inlining, index, bodies };
+            Self { file, main, units, end, supplement, split, type_units, missing, inlining, index, bodies };
         dwarf.add_units(dwarf.main.clone(), None);
         if dwarf.units.is_empty() {
             return None;
         }
-        dwarf.add_split_units(&file.path);
+        dwarf.add_split_units(&elf.path);
         if let Some(supplement) = dwarf.main.sup.clone() {
             dwarf.supplement = Some(dwarf.end);
             dwarf.add_units(supplement, None);

@@ -45,9 +45,9 @@ pub(in crate::symbols) fn file_of(id: TypeId) -> usize {
 }
 
 impl Dwarf {
-    /// The struct, class, union or enum called `name`. `file` is the number that goes into its id.
-    pub fn type_named(&self, name: &str, file: usize) -> Option<TypeId> {
-        Some(self.definition(name)?.type_id(file))
+    /// The struct, class, union or enum called `name`.
+    pub fn type_named(&self, name: &str) -> Option<TypeId> {
+        Some(self.definition(name)?.type_id())
     }
 
     fn definition(&self, name: &str) -> Option<Die<'_>> {
@@ -74,7 +74,7 @@ impl Dwarf {
         let (die, indexed) = self.type_entry(id)?;
         let die = die.resolved()?;
         let size = die.size(indexed, MAX_CHAIN).unwrap_or(0);
-        Some(Type { size, shape: die.shape(file_of(id), indexed, size).unwrap_or(Shape::Opaque) })
+        Some(Type { size, shape: die.shape(indexed, size).unwrap_or(Shape::Opaque) })
     }
 
     pub fn type_name(&self, id: TypeId) -> Option<String> {
@@ -83,8 +83,8 @@ impl Dwarf {
 }
 
 impl<'d> Die<'d> {
-    pub(super) fn type_id(&self, file: usize) -> TypeId {
-        TypeId(file << FILE_SHIFT | self.offset().0)
+    pub(super) fn type_id(&self) -> TypeId {
+        TypeId(self.dwarf.file << FILE_SHIFT | self.offset().0)
     }
 
     fn target(&self) -> Option<Self> {
@@ -140,7 +140,7 @@ impl<'d> Die<'d> {
         self.number(dw::DW_AT_encoding).map(|number| gimli::DwAte(number as u8))
     }
 
-    fn shape(&self, file: usize, indexed: usize, size: u64) -> Option<Shape> {
+    fn shape(&self, indexed: usize, size: u64) -> Option<Shape> {
         let int = |signed| (1..=8).contains(&size).then(|| Int { bits: size as u32 * 8, signed });
         Some(match self.tag() {
             dw::DW_TAG_base_type => match self.encoding()? {
@@ -165,24 +165,24 @@ impl<'d> Die<'d> {
             }
             dw::DW_TAG_array_type if self.flag(dw::DW_AT_GNU_vector) => Shape::Wide(Wide::Vector),
             dw::DW_TAG_array_type if indexed + 1 < self.dimensions().len() => {
-                Shape::Array(TypeId(self.type_id(file).0 | (indexed + 1) << DIMENSION_SHIFT))
+                Shape::Array(TypeId(self.type_id().0 | (indexed + 1) << DIMENSION_SHIFT))
             }
-            dw::DW_TAG_array_type => Shape::Array(self.target()?.type_id(file)),
-            tag if is_pointer(tag) => Shape::Pointer(self.target().map(|target| target.type_id(file))),
+            dw::DW_TAG_array_type => Shape::Array(self.target()?.type_id()),
+            tag if is_pointer(tag) => Shape::Pointer(self.target().map(|target| target.type_id())),
             tag if is_record(tag) && !self.flag(dw::DW_AT_declaration) => {
                 let children = self.children();
                 match children.iter().find(|child| child.tag() == dw::DW_TAG_variant_part) {
-                    Some(part) => Shape::Variants(part.variants(file)?),
-                    None => Shape::Record(children.iter().filter_map(|child| child.member(file)).collect()),
+                    Some(part) => Shape::Variants(part.variants()?),
+                    None => Shape::Record(children.iter().filter_map(|child| child.member()).collect()),
                 }
             }
             _ => return None,
         })
     }
 
-    fn variants(&self, file: usize) -> Option<Variants> {
+    fn variants(&self) -> Option<Variants> {
         let variant = |variant: &Self| {
-            let data = variant.children().iter().find_map(|child| child.member(file))?;
+            let data = variant.children().iter().find_map(|child| child.member())?;
             let tag = variant.number(dw::DW_AT_discr_value);
             (tag.is_some() || !variant.entry.has_attr(dw::DW_AT_discr_value)).then_some(Variant { tag, data })
         };
@@ -192,10 +192,10 @@ impl<'d> Die<'d> {
             .filter(|child| child.tag() == dw::DW_TAG_variant)
             .map(variant)
             .collect::<Option<_>>()?;
-        Some(Variants { tag: self.follow(dw::DW_AT_discr).and_then(|tag| tag.member(file)), all })
+        Some(Variants { tag: self.follow(dw::DW_AT_discr).and_then(|tag| tag.member()), all })
     }
 
-    fn member(&self, file: usize) -> Option<Member> {
+    fn member(&self) -> Option<Member> {
         if !matches!(self.tag(), dw::DW_TAG_member | dw::DW_TAG_inheritance) || self.flag(dw::DW_AT_declaration) {
             return None;
         }
@@ -217,7 +217,7 @@ impl<'d> Die<'d> {
         let within =
             within.map_or(0, |((from_top, bits), size)| size.wrapping_mul(8).wrapping_sub(from_top).wrapping_sub(bits));
         let (name, bits) = (self.name().unwrap_or_default(), bits.map(|bits| bits.min(64) as u32));
-        Some(Member { name, ty: ty.type_id(file), bit_offset: start.wrapping_add(within), bits })
+        Some(Member { name, ty: ty.type_id(), bit_offset: start.wrapping_add(within), bits })
     }
 
     fn passing(&self) -> Passing {

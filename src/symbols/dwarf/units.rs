@@ -13,6 +13,8 @@ pub(super) type Sections = gimli::Dwarf<Reader>;
 
 /// The debug information of one program.
 pub(in crate::symbols) struct Dwarf {
+    /// Which of the program's files it is from. This goes into its types' ids.
+    pub file: usize,
     pub(super) main: Arc<Sections>,
     /// In the order of their offsets.
     pub(super) units: Vec<Unit>,

@@ -111,22 +111,17 @@ impl Program {
             |it: &DwarfFunction| it.dwarf.function_name(it.die()).is_some_and(|(own, _)| Some(&*own) == name);
         let all = self.all_described(entry).filter(|function| function.entry() == entry);
         let described = all.min_by_key(|function| !is_asked_for(function));
-        let Some((mut function, described)) =
-            described.and_then(|it| Some((it.dwarf.function(it.die(), it.file)?, it)))
-        else {
+        let Some((mut function, described)) = described.and_then(|it| Some((it.declaration()?, it))) else {
             return Some((self.function_by_name(entry, name)?, None));
         };
         // The compiler has folded the function that was asked for into this one, which takes its arguments alike.
         let is_folded = !is_asked_for(&described) && self.table.at(entry).nth(1).is_some();
-        let folded = name
-            .filter(|_| is_folded)
-            .and_then(|name| described.dwarf.function(described.dwarf.codeless_function(name)?, described.file));
+        let codeless = name.filter(|_| is_folded).and_then(|name| described.dwarf.codeless_function(name));
+        let folded = codeless.and_then(|die| described.dwarf.function(die));
         if let Some(folded) = folded.filter(|folded| folded.parameters.len() == function.parameters.len()) {
-            function
-                .parameters
-                .iter_mut()
-                .zip(folded.parameters)
-                .for_each(|(own, theirs)| (own.name, own.ty) = (theirs.name, theirs.ty));
+            for (own, theirs) in function.parameters.iter_mut().zip(folded.parameters) {
+                (own.name, own.ty) = (theirs.name, theirs.ty);
+            }
             function.result = folded.result;
         }
         Some((function, Some(described)))

@@ -64,7 +64,7 @@ impl Program {
 
     /// The inlined functions that `ask` finds in each file, with that file's number.
     fn inlined<'p>(&'p self, ask: impl Fn(&'p Dwarf) -> Vec<&'p Inlined>) -> Vec<(usize, &'p Inlined)> {
-        let mut found = self.dwarfs().map(|(file, dwarf)| Vec::from_iter(ask(dwarf).into_iter().map(|it| (file, it))));
+        let mut found = self.dwarfs().map(|dwarf| Vec::from_iter(ask(dwarf).into_iter().map(|it| (dwarf.file, it))));
         // A symbol file and the image may both describe the same code.
         found.find(|functions| !functions.is_empty()).unwrap_or_default()
     }
@@ -83,7 +83,7 @@ impl Program {
         }
         let code = self.symbols().iter().filter(|symbol| symbol.kind != SymbolKind::Data);
         let hint = |wrong| text::suggestion(wrong, code.clone().map(|symbol| printable(symbol.source_name())));
-        if self.dwarfs().any(|(_, dwarf)| dwarf.codeless_function(name).is_some()) {
+        if self.dwarfs().any(|dwarf| dwarf.codeless_function(name).is_some()) {
             bail!("`{name}` has no code: the compiler has removed it, or folded it into another function");
         } else if !name.contains(['*', '?']) {
             bail!("unknown symbol `{name}`{}", hint(name));
@@ -184,19 +184,17 @@ impl Program {
     /// in the source only where no head has counted it.
     fn add_part(&self, part: &Symbol, counts_copies: bool, resolved: &mut Resolved) {
         let name = part.source_name();
-        let is_from_head = |addr: VirtAddr| match self.described(addr) {
-            Some(caller) => {
-                caller.body.outwards(caller.body.innermost(caller.unshifted(addr))).next().is_some_and(|instance| {
-                    let is_counted = match instance.parent {
-                        Some(_) => counts_copies && !caller.body.is_split_part(instance),
-                        None => !self.table.at(caller.entry()).any(Symbol::is_split_part),
-                    };
-                    is_counted && caller.dwarf.function_name(instance.die).is_some_and(|(own, _)| own == name)
-                })
-            }
-            None => self
-                .containing(addr)
-                .is_some_and(|caller| !caller.is_split_part() && caller.name.split('.').next() == Some(name)),
+        let is_from_head = |addr: VirtAddr| {
+            let Some(caller) = self.described(addr) else {
+                let is_head = |caller: &Symbol| !caller.is_split_part() && caller.name.split('.').next() == Some(name);
+                return self.containing(addr).is_some_and(is_head);
+            };
+            let Some(instance) = caller.instances_at(addr).next() else { return false };
+            let is_counted = match instance.parent {
+                Some(_) => counts_copies && !caller.body.is_split_part(instance),
+                None => !self.table.at(caller.entry()).any(Symbol::is_split_part),
+            };
+            is_counted && caller.dwarf.function_name(instance.die).is_some_and(|(own, _)| own == name)
         };
         let (counted, uncounted): (Vec<_>, Vec<_>) =
             self.callers(part.addr).map(|call| VirtAddr(call.ip())).partition(|addr| is_from_head(*addr));

@@ -108,7 +108,7 @@ impl Program {
                 "line {number} of {path} has no code; the nearest that has some is `{path}:{nearest}`"
             ));
         }
-        let paths = Vec::from_iter(self.dwarfs().flat_map(|(_, dwarf)| dwarf.paths()));
+        let paths = Vec::from_iter(self.dwarfs().flat_map(|dwarf| dwarf.paths()));
         let names =
             paths.iter().filter_map(|path| Some(text::printable(&path.file_name()?.to_string_lossy()).into_owned()));
         Error::new(match self.missing_debug_info() {
