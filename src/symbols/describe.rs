@@ -1,7 +1,8 @@
-//! Symbols and code as a person who is choosing sites wants to see them.
+//! Symbols, code and source lines as a person who is choosing sites wants to see them.
 
 use iced_x86::Instruction;
 
+use super::dwarf::Position;
 use super::{Program, Symbol, SymbolKind, demangle};
 use crate::addr::VirtAddr;
 use crate::expr::types::{Types, declarator};
@@ -44,12 +45,21 @@ impl Program {
         self.text.iter().any(|text| !self.is_in_image(text.start) || !self.is_in_image(text.end.back(1)))
     }
 
+    pub fn locate(&self, addr: VirtAddr) -> Position {
+        self.dwarfs_at(addr).find_map(|(addr, dwarf)| dwarf.position(addr)).unwrap_or_default()
+    }
+
+    /// The text of a line, if the host has the file.
+    pub fn source_line(&self, file: &str, line: u32) -> Option<String> {
+        self.cache.sources.lines(file).get(line.checked_sub(1)? as usize).cloned()
+    }
+
     /// `heap.c:42`, as a site would be written.
     pub fn short_source(&self, addr: VirtAddr) -> Option<String> {
         self.locate(addr).innermost().map(|(file, line)| format!("{}:{line}", text::file_name(&file)))
     }
 
-    /// The text of that line.
+    /// The text of the line that `addr` is from.
     pub fn source_at(&self, addr: VirtAddr) -> Option<String> {
         self.locate(addr).innermost().and_then(|(file, line)| self.source_line(&file, line))
     }

@@ -18,7 +18,6 @@ mod nm;
 mod program;
 mod signature;
 mod sites;
-mod source;
 mod stack;
 mod table;
 #[cfg(test)]

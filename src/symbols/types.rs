@@ -36,10 +36,6 @@ impl Program {
         answers.next().filter(|first| answers.all(|other| other == *first))
     }
 
-    fn btf_of(&self, id: TypeId) -> Option<&Btf> {
-        self.btf().filter(|_| Btf::owns(id))
-    }
-
     pub(super) fn dwarf_of(&self, id: TypeId) -> Option<&Dwarf> {
         self.files.get(dwarf::file_of(id))?.dwarf()
     }
@@ -53,12 +49,16 @@ impl Program {
 
 impl Types for Program {
     fn describe(&self, id: TypeId) -> Type {
-        let described = self.btf_of(id).map(|btf| btf.describe(id)).or_else(|| self.dwarf_of(id)?.describe(id));
-        described.unwrap_or(Type { size: 0, shape: Shape::Opaque })
+        match self.btf() {
+            Some(btf) if Btf::owns(id) => btf.describe(id),
+            _ => self.dwarf_of(id).and_then(|it| it.describe(id)).unwrap_or(Type { size: 0, shape: Shape::Opaque }),
+        }
     }
 
     fn name(&self, id: TypeId) -> String {
-        let name = self.btf_of(id).map(|btf| btf.name(id)).or_else(|| self.dwarf_of(id)?.type_name(id));
-        name.unwrap_or_else(|| "?".into())
+        match self.btf() {
+            Some(btf) if Btf::owns(id) => btf.name(id),
+            _ => self.dwarf_of(id).and_then(|it| it.type_name(id)).unwrap_or_else(|| "?".into()),
+        }
     }
 }

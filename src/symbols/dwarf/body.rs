@@ -29,16 +29,14 @@ impl Instance {
 impl Body {
     fn parse(function: &Die) -> Self {
         let mut body = Self::default();
-        // The instance around each entry above the present one; `None` within a nested function.
-        let mut above: Vec<Option<usize>> = Vec::new();
-        function.walk(|entry, depth| {
-            above.truncate(depth);
-            let (mut within, die) = (above.last().copied().flatten(), || Die { entry: entry.clone(), ..*function });
+        // `within` is the instance around an entry; `None` in a nested function.
+        function.walk(|entry, within: &mut Option<usize>| {
+            let (depth, die) = (entry.depth(), || Die { entry: entry.clone(), ..*function });
             match entry.tag() {
-                dw::DW_TAG_subprogram if depth > 0 => within = None,
+                dw::DW_TAG_subprogram if depth > 0 => *within = None,
                 dw::DW_TAG_subprogram | dw::DW_TAG_inlined_subroutine if depth == 0 || within.is_some() => {
-                    body.instances.push(Instance::new(&die(), within));
-                    within = Some(body.instances.len() - 1);
+                    body.instances.push(Instance::new(&die(), *within));
+                    *within = Some(body.instances.len() - 1);
                 }
                 dw::DW_TAG_call_site | dw::DW_TAG_GNU_call_site => {
                     let call = die();
@@ -47,7 +45,6 @@ impl Body {
                 }
                 _ => {}
             }
-            above.push(within);
         });
         body
     }

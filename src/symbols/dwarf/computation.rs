@@ -75,7 +75,6 @@ enum Kind {
 
 /// What the operations since the last `DW_OP_piece` have come to.
 enum Place {
-    Empty,
     Memory(Expr<Operand>),
     Bits(Entry),
     Constant(Reader),
@@ -91,26 +90,22 @@ impl Computation<'_> {
     pub fn value(&self, machine: &dyn Machine) -> Option<Expr<Operand>> {
         match self.place(machine, self.code.clone(), Vec::new(), &mut MAX_STEPS.clone())? {
             Place::Memory(bits) | Place::Bits(Entry { bits, .. }) => Some(bits),
-            Place::Empty | Place::Constant(_) => None,
+            Place::Constant(_) => None,
         }
     }
 
     /// Where the variable of `size` bytes is that the program describes.
     pub fn storage(&self, machine: &dyn Machine, size: u64) -> Storage<Operand> {
         let mut budget = MAX_STEPS;
-        let mut stored = |code: Reader, size: u64| match (Self { code: code.clone(), ..*self }).place(
-            machine,
-            code,
-            Vec::new(),
-            &mut budget,
-        ) {
+        let mut run = |code: Reader| Self { code: code.clone(), ..*self }.place(machine, code, Vec::new(), &mut budget);
+        let mut stored = |code: Reader, size: u64| match run(code) {
             Some(Place::Memory(addr)) => Storage::Memory(addr),
             Some(Place::Bits(entry)) if entry.size >= size => Storage::Bits(entry.bits),
             Some(Place::Bits(entry)) => {
                 Storage::Pieces(vec![Piece { bytes: 0..entry.size, storage: Storage::Bits(entry.bits) }])
             }
             Some(Place::Constant(bytes)) => Storage::constant(&bytes),
-            Some(Place::Empty) | None => Storage::UNAVAILABLE,
+            None => Storage::UNAVAILABLE,
         };
         let (mut rest, mut start, mut bit, mut pieces) = (self.code.clone(), 0, 0u64, Vec::new());
         while !rest.is_empty() && pieces.len() < MAX_STEPS {
@@ -127,7 +122,7 @@ impl Computation<'_> {
         if start == 0 { stored(self.code.clone(), size) } else { Storage::Pieces(pieces) }
     }
 
-    /// Runs the `rest` of the program. Both sides of a branch are compiled.
+    /// Runs the `rest` of the program. Both sides of a branch are compiled. `None` also for an empty program.
     fn place(
         &self,
         machine: &dyn Machine,
@@ -146,11 +141,8 @@ impl Computation<'_> {
                 Op::Register { register } if rest.is_empty() => {
                     let bits = machine.register(register.0)?;
                     let is_vector = matches!(bits, Expr::Input(Operand::Register(Register::Xmm(_))));
-                    return Some(Place::Bits(Entry {
-                        bits,
-                        size: if is_vector { 16 } else { self.word() },
-                        kind: Kind::Other,
-                    }));
+                    let size = if is_vector { 16 } else { self.word() };
+                    return Some(Place::Bits(Entry { bits, size, kind: Kind::Other }));
                 }
                 Op::StackValue if rest.is_empty() => return stack.pop().map(Place::Bits),
                 Op::ImplicitValue { data } if rest.is_empty() => return Some(Place::Constant(data)),
@@ -161,18 +153,17 @@ impl Computation<'_> {
                     let choose = |taken, other| Expr::Choice(Box::new([condition, taken, other]));
                     return match (taken, self.place(machine, rest, stack, budget)?) {
                         (Place::Memory(taken), Place::Memory(other)) => Some(Place::Memory(choose(taken, other))),
-                        (Place::Bits(taken), Place::Bits(other)) => Some(Place::Bits(Entry {
-                            size: taken.size.min(other.size),
-                            bits: choose(taken.bits, other.bits),
-                            ..taken
-                        })),
+                        (Place::Bits(taken), Place::Bits(other)) => {
+                            let size = taken.size.min(other.size);
+                            Some(Place::Bits(Entry { bits: choose(taken.bits, other.bits), size, ..taken }))
+                        }
                         _ => None,
                     };
                 }
                 operation => self.apply(operation, machine, &mut stack)?,
             }
         }
-        let Some(top) = stack.pop() else { return Some(Place::Empty) };
+        let top = stack.pop()?;
         // A call's argument is given as a bare value, which may be a float.
         Some(if top.kind == Kind::Other { Place::Bits(top) } else { Place::Memory(top.as_int(false, self.word())?) })
     }
@@ -188,7 +179,7 @@ impl Computation<'_> {
         }
         let ty = self.unit?.0.die(self.offset(offset)?)?;
         let size = ty.number(dw::DW_AT_byte_size).filter(|size| (1..=8).contains(size))?;
-        let kind = match gimli::DwAte(ty.number(dw::DW_AT_encoding)? as u8) {
+        let kind = match ty.encoding()? {
             dw::DW_ATE_signed | dw::DW_ATE_signed_char => Kind::Int { signed: true },
             dw::DW_ATE_unsigned | dw::DW_ATE_unsigned_char | dw::DW_ATE_boolean => Kind::Int { signed: false },
             _ => Kind::Other,

@@ -69,6 +69,15 @@ impl<'d> Die<'d> {
         std::iter::successors(Some(self.clone()), origin).take(MAX_CHAIN)
     }
 
+    /// The name that it or one of its origins has.
+    pub fn inherited_name(&self) -> Option<String> {
+        self.origins().find_map(|origin| origin.name())
+    }
+
+    pub fn encoding(&self) -> Option<gimli::DwAte> {
+        self.number(dw::DW_AT_encoding).map(|number| gimli::DwAte(number as u8))
+    }
+
     /// The entry that this is a copy of, or else itself.
     pub fn original(&self) -> Self {
         self.origins().find(|origin| !origin.entry.has_attr(dw::DW_AT_abstract_origin)).unwrap_or_else(|| self.clone())
@@ -84,21 +93,24 @@ impl<'d> Die<'d> {
         children
     }
 
-    /// Visits this entry and all below it, each with its depth.
-    pub fn walk(&self, mut visit: impl FnMut(&gimli::DebuggingInformationEntry<Reader>, usize)) {
+    /// Visits this entry and all below it. Each gets a copy of the state as its parent has left it.
+    pub fn walk<S: Clone + Default>(&self, mut visit: impl FnMut(&gimli::DebuggingInformationEntry<Reader>, &mut S)) {
         let Ok(mut entries) = self.unit.parsed.entries_at_offset(self.entry.offset()) else { return };
-        while let Ok(Some(entry)) = entries.next_dfs() {
-            match usize::try_from(entry.depth()) {
-                Ok(depth) if depth > 0 || entry.offset() == self.entry.offset() => visit(entry, depth),
-                _ => break,
-            }
+        let mut above = Vec::<S>::new();
+        while let Ok(Some(entry)) = entries.next_dfs()
+            && (entry.depth() > 0 || entry.offset() == self.entry.offset())
+        {
+            above.truncate(entry.depth() as usize);
+            let mut state = above.last().cloned().unwrap_or_default();
+            visit(entry, &mut state);
+            above.push(state);
         }
     }
 
     /// Its code. Compilers list the part with the entry first.
     pub fn ranges(&self) -> Vec<Range<u64>> {
-        let Ok(mut ranges) = self.unit.reader().die_ranges(&self.entry) else { return Vec::new() };
-        std::iter::from_fn(|| ranges.next().ok()?).map(|range| range.begin..range.end).collect()
+        let Ok(ranges) = self.unit.reader().die_ranges(&self.entry) else { return Vec::new() };
+        ranges.map_while(Result::ok).map(|range| range.begin..range.end).collect()
     }
 
     pub fn root(&self) -> Option<Self> {
@@ -110,10 +122,8 @@ impl<'d> Die<'d> {
     }
 
     pub fn is_c(&self) -> bool {
-        matches!(
-            self.language(),
-            Some(dw::DW_LANG_C | dw::DW_LANG_C89 | dw::DW_LANG_C99 | dw::DW_LANG_C11 | dw::DW_LANG_C17)
-        )
+        let versions = [dw::DW_LANG_C, dw::DW_LANG_C89, dw::DW_LANG_C99, dw::DW_LANG_C11, dw::DW_LANG_C17];
+        self.language().is_some_and(|language| versions.contains(&language))
     }
 }
 

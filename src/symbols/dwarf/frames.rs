@@ -1,8 +1,6 @@
 //! Call frame information, from `.eh_frame` and `.debug_frame`.
 
-use gimli::{
-    BaseAddresses, CfaRule, CieOrFde, DebugFrame, EhFrame, RegisterRule, UnwindContext, UnwindExpression, UnwindSection,
-};
+use gimli::{BaseAddresses, CfaRule, CieOrFde, DebugFrame, EhFrame, RegisterRule, UnwindContext, UnwindSection};
 
 use super::{Computation, Reader};
 use crate::symbols::elf::ElfFile;
@@ -71,32 +69,25 @@ struct Indexed<S> {
 
 impl<S: UnwindSection<Reader>> Indexed<S> {
     fn new(section: S, bases: BaseAddresses) -> Self {
-        let mut entries = Vec::new();
-        let mut all = section.entries(&bases);
-        while let Ok(Some(entry)) = all.next() {
-            if let CieOrFde::Fde(partial) = entry {
-                entries.extend(partial.parse(S::cie_from_offset));
-            }
-        }
+        let descriptions = section.entries(&bases).map_while(Result::ok).filter_map(|entry| match entry {
+            CieOrFde::Fde(partial) => partial.parse(S::cie_from_offset).ok(),
+            CieOrFde::Cie(_) => None,
+        });
+        let mut entries = Vec::from_iter(descriptions);
         entries.sort_by_key(gimli::FrameDescriptionEntry::initial_address);
         Self { section, bases, entries }
     }
 
     fn rules(&self, addr: u64) -> Option<FrameRules> {
-        let entry =
-            &self.entries[self.entries.partition_point(|entry| entry.initial_address() <= addr).checked_sub(1)?];
+        let entry = self.entries[..self.entries.partition_point(|entry| entry.initial_address() <= addr)].last()?;
         let mut context = UnwindContext::new();
         let row = entry.unwind_info_for_address(&self.section, &self.bases, &mut context, addr).ok()?;
-        let computed = |expression: &UnwindExpression<usize>| {
-            Some(Computation {
-                code: expression.get(&self.section).ok()?.0,
-                encoding: entry.cie().encoding(),
-                unit: None,
-            })
-        };
         let cfa = match row.cfa() {
             CfaRule::RegisterAndOffset { register, offset } => Cfa::Register(register.0, *offset),
-            CfaRule::Expression(expression) => Cfa::Computed(computed(expression)?),
+            CfaRule::Expression(expression) => {
+                let code = expression.get(&self.section).ok()?.0;
+                Cfa::Computed(Computation { code, encoding: entry.cie().encoding(), unit: None })
+            }
         };
         let saved = row.registers().filter_map(|(register, rule)| {
             let saved = match rule {

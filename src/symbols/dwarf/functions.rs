@@ -143,10 +143,10 @@ impl Die<'_> {
 
     /// `None` for a mere `extern` declaration.
     fn variable(&self, is_own: bool) -> Option<Variable> {
-        let name =
-            self.origins().find_map(|origin| origin.name()).filter(|_| !self.original().flag(dw::DW_AT_declaration))?;
+        let name = self.inherited_name().filter(|_| !self.original().flag(dw::DW_AT_declaration))?;
         let fixed_address = self.origins().find_map(|origin| origin.fixed_address());
-        Some(Variable { name, ty: self.declared_type()?.type_id(), die: is_own.then(|| self.offset()), fixed_address })
+        let ty = self.declared_type()?.type_id();
+        Some(Variable { name, ty, die: is_own.then(|| self.offset()), fixed_address })
     }
 
     fn convention(&self, compiler: Compiler) -> Convention {

@@ -12,17 +12,14 @@ use crate::symbols::demangle;
 
 impl Index {
     fn add_unit(&mut self, root: &Die) {
-        // The function and the qualifier that hold within each entry above the present one.
-        let mut above: Vec<(Option<Offset>, Option<Arc<str>>)> = Vec::new();
         let mut has_types = false;
-        root.walk(|entry, depth| {
+        // The state is the function and the qualifier that hold around an entry.
+        root.walk(|entry, (function, qualifier): &mut (Option<Offset>, Option<Arc<str>>)| {
             has_types = has_types || entry.has_attr(dw::DW_AT_type);
-            above.truncate(depth);
-            let (mut function, mut qualifier) = above.last().cloned().unwrap_or_default();
             let die = || Die { entry: entry.clone(), ..*root };
             match entry.tag() {
-                dw::DW_TAG_subprogram => function = Some(self.add_function(&die(), qualifier.take())),
-                dw::DW_TAG_inlined_subroutine => self.add_copy(&die(), function),
+                dw::DW_TAG_subprogram => *function = Some(self.add_function(&die(), qualifier.take())),
+                dw::DW_TAG_inlined_subroutine => self.add_copy(&die(), *function),
                 dw::DW_TAG_variable if function.is_none() && entry.has_attr(dw::DW_AT_location) => {
                     self.statics.extend(die().fixed_address().map(|addr| (die().offset(), addr)))
                 }
@@ -30,11 +27,11 @@ impl Index {
                     let name = self.add_type(&die());
                     let outer =
                         qualifier.as_deref().filter(|outer| outer.len() < demangle::MAX_NAME).unwrap_or_default();
-                    qualifier = Some(format!("{outer}{}::", name.as_deref().unwrap_or("(anonymous namespace)")).into());
+                    *qualifier =
+                        Some(format!("{outer}{}::", name.as_deref().unwrap_or("(anonymous namespace)")).into());
                 }
                 _ => {}
             }
-            above.push((function, qualifier));
         });
         self.typed_units.extend(has_types.then(|| root.unit.start()));
     }
@@ -113,7 +110,7 @@ impl Dwarf {
     pub fn codeless_function(&self, name: &str) -> Option<Offset> {
         let last_part = name.rsplit("::").next();
         let is_named = |function: &Offset| {
-            self.die(*function).and_then(|die| die.origins().find_map(|origin| origin.name())).as_deref() == last_part
+            self.die(*function).and_then(|die| die.inherited_name()).as_deref() == last_part
                 && self.function_name(*function).is_some_and(|(own, _)| own == name)
         };
         self.index().codeless.iter().copied().find(is_named)
@@ -164,9 +161,7 @@ impl Dwarf {
                 self.index().statics.iter().filter_map(|(offset, addr)| Some((self.die(*offset)?, *addr)))
             {
                 let is_external = die.origins().any(|origin| origin.flag(dw::DW_AT_external));
-                if let Some((name, unit)) =
-                    die.origins().find_map(|origin| origin.name()).zip(self.unit_of(die.offset()))
-                {
+                if let Some((name, unit)) = die.inherited_name().zip(self.unit_of(die.offset())) {
                     by_name.entry(name).or_default().push(Static { addr, unit, is_external });
                 }
             }

@@ -25,12 +25,8 @@ impl LineTable {
                 let view = sequence.last().filter(|last| last.point.addr == addr).map_or(0, |last| last.point.view + 1);
                 let column = if let gimli::ColumnType::Column(column) = row.column() { column.get() as u32 } else { 0 };
                 let at = Coordinates { file, line: row.line().map_or(0, |line| line.get() as u32), column };
-                sequence.push(Row {
-                    point: Point { addr, view },
-                    at,
-                    is_statement: row.is_stmt(),
-                    ends_prologue: row.prologue_end(),
-                });
+                let point = Point { addr, view };
+                sequence.push(Row { point, at, is_statement: row.is_stmt(), ends_prologue: row.prologue_end() });
             }
         }
         table.sequences.sort_by_key(|rows| rows[0].point.addr);
@@ -101,11 +97,8 @@ fn files(unit: &Unit) -> Vec<Option<Arc<Path>>> {
     let Some(header) = unit.parsed.line_program.as_ref().map(|program| program.header()) else { return Vec::new() };
     let path = |number| {
         let file = header.file(number)?;
-        let parts = [
-            header.directory(0),
-            file.directory(header).filter(|_| file.directory_index() != 0),
-            Some(file.path_name()),
-        ];
+        let folder = file.directory(header).filter(|_| file.directory_index() != 0);
+        let parts = [header.directory(0), folder, Some(file.path_name())];
         Some(tidy(&PathBuf::from_iter(parts.into_iter().filter_map(|part| string(unit, part?)))).into())
     };
     (0..=header.file_names().len() as u64).map(path).collect()

@@ -33,8 +33,7 @@ fn package(image: &Path) -> Option<DwarfPackage<Reader>> {
 /// What `load` gives, if that holds the unit `id`: from that unit on, and whole.
 fn holding(id: DwoId, load: impl Fn() -> Option<Sections>) -> Option<[Sections; 2]> {
     let (mut rest, whole) = (load()?, load()?);
-    let mut headers = whole.units();
-    let mut units = std::iter::from_fn(|| headers.next().ok()?).filter_map(|header| whole.unit(header).ok());
+    let mut units = whole.units().map_while(Result::ok).filter_map(|header| whole.unit(header).ok());
     let start = units.find(|unit| unit.dwo_id == Some(id))?.header.offset().0;
     rest.debug_info = whole.debug_info.reader().range_from(start..).into();
     Some([rest, whole])
@@ -62,25 +61,15 @@ impl Dwarf {
     }
 
     fn add_units(&mut self, sections: Arc<Sections>, skeleton: Option<usize>) {
-        let (mut units, mut type_units) = (sections.units(), sections.type_units());
         let groups = [
-            (Vec::from_iter(std::iter::from_fn(|| units.next().ok()?)), sections.debug_info.reader().len()),
-            (Vec::from_iter(std::iter::from_fn(|| type_units.next().ok()?)), sections.debug_types.reader().len()),
+            (Vec::from_iter(sections.units().map_while(Result::ok)), sections.debug_info.reader().len()),
+            (Vec::from_iter(sections.type_units().map_while(Result::ok)), sections.debug_types.reader().len()),
         ];
-        let mut lists = Vec::new();
-        sections.locations.borrow(|section| lists.push(section.clone()));
-        let Ok(location_lists) = <[_; 2]>::try_from(lists) else { return };
         for (headers, size) in groups {
             for mut parsed in headers.into_iter().filter_map(|header| sections.unit(header).ok()) {
                 skeleton.inspect(|skeleton| parsed.copy_relocated_attributes(&self.units[*skeleton].parsed));
-                let unit = Unit {
-                    sections: sections.clone(),
-                    parsed,
-                    base: self.end,
-                    skeleton,
-                    location_lists: location_lists.clone(),
-                    lines: OnceLock::new(),
-                };
+                let unit =
+                    Unit { sections: sections.clone(), parsed, base: self.end, skeleton, lines: OnceLock::new() };
                 if let UnitType::Type { type_signature, type_offset }
                 | UnitType::SplitType { type_signature, type_offset } = unit.parsed.header.type_()
                 {
@@ -94,9 +83,7 @@ impl Dwarf {
 
     /// Adds the units that the skeletons in the main file, at `image`, stand for.
     fn add_split_units(&mut self, image: &Path) {
-        let ids = Vec::from_iter(
-            self.units.iter().enumerate().filter_map(|(index, unit)| Some((index, unit.parsed.dwo_id?))),
-        );
+        let ids = Vec::from_iter((0..).zip(&self.units).filter_map(|(index, unit)| Some((index, unit.parsed.dwo_id?))));
         let package = ids.first().and_then(|_| package(image));
         let mut opened = FxHashSet::default();
         for (skeleton, id) in ids {

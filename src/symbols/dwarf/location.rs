@@ -63,10 +63,8 @@ impl<'d> Die<'d> {
     }
 
     fn location(&self, name: DwAt) -> Location<'d> {
-        self.computation(name)
-            .map(Location::Fixed)
-            .or_else(|| self.list(name).map(Location::Listed))
-            .unwrap_or(Location::Nowhere)
+        let listed = || self.list(name).map_or(Location::Nowhere, Location::Listed);
+        self.computation(name).map_or_else(listed, Location::Fixed)
     }
 
     /// gimli leaves out the entries that cover no instruction, but a view may lie in one.
@@ -96,11 +94,9 @@ impl<'d> Die<'d> {
                 Raw::StartLength { begin, length, data } => (begin, begin.wrapping_add(length), data),
                 Raw::DefaultLocation { .. } => continue,
             };
-            let mut point = |addr| Point {
-                addr,
-                view: views.as_mut().and_then(|views| views.read_uleb128_u32().ok()).unwrap_or(0),
-            };
-            list.push((point(begin)..point(end), self.computed_by(data.0)));
+            let mut next_view = || views.as_mut().and_then(|views| views.read_uleb128_u32().ok()).unwrap_or(0);
+            let [begin, end] = [begin, end].map(|addr| Point { addr, view: next_view() });
+            list.push((begin..end, self.computed_by(data.0)));
         }
         Some(list)
     }
@@ -108,7 +104,10 @@ impl<'d> Die<'d> {
     /// The two views of each entry in this variable's list.
     fn views(&self) -> Option<Reader> {
         let offset = self.entry.attr_value_raw(dw::DW_AT_GNU_locviews)?.offset_value()?;
-        let mut views = self.unit.location_lists[usize::from(self.unit.parsed.header.version() >= 5)].clone();
+        // gimli shows these two sections in no other way: `.debug_loc`, then `.debug_loclists`.
+        let mut sections = Vec::new();
+        self.unit.sections.locations.borrow(|section| sections.push(section.clone()));
+        let mut views = sections.into_iter().nth(usize::from(self.unit.parsed.header.version() >= 5))?;
         views.skip(offset).ok().map(|()| views)
     }
 }

@@ -22,7 +22,7 @@ pub(super) use computation::{Computation, Machine};
 use die::{Die, MAX_CHAIN};
 pub(super) use frames::{CallFrames, Cfa, FrameRules, Saved};
 pub(super) use functions::{Compiler, Convention, Function, Variable};
-pub(super) use inlining::Frame;
+pub(super) use inlining::Position;
 pub(super) use lines::tidy;
 pub(super) use location::Location;
 pub(super) use model::{Body, Coordinates, Inlined, Instance, Offset, Passed, Point, Row};

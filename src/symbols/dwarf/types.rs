@@ -106,27 +106,25 @@ impl<'d> Die<'d> {
         die.flag(dw::DW_AT_declaration).then(definition).flatten().or(Some(die))
     }
 
+    fn children_tagged(&self, tag: DwTag) -> impl Iterator<Item = Self> {
+        self.children().into_iter().filter(move |child| child.tag() == tag)
+    }
+
     /// An array's lengths, outermost first.
     fn dimensions(&self) -> Vec<Option<u64>> {
-        let length = |range: &Self| {
+        let length = |range: Self| {
             range.number(dw::DW_AT_count).or_else(|| Some(range.number(dw::DW_AT_upper_bound)?.wrapping_add(1)))
         };
-        self.children()
-            .iter()
-            .filter(|child| child.tag() == dw::DW_TAG_subrange_type)
-            .map(length)
-            .take(MAX_CHAIN)
-            .collect()
+        self.children_tagged(dw::DW_TAG_subrange_type).map(length).take(MAX_CHAIN).collect()
     }
 
     fn size(&self, indexed: usize, depth: usize) -> Option<u64> {
         let of_target = || self.target()?.resolved()?.size(0, depth.checked_sub(1)?);
         match self.tag() {
-            dw::DW_TAG_array_type => self
-                .dimensions()
-                .into_iter()
-                .skip(indexed)
-                .try_fold(of_target()?, |size, length| size.checked_mul(length?)),
+            dw::DW_TAG_array_type => {
+                let mut lengths = self.dimensions().into_iter().skip(indexed);
+                lengths.try_fold(of_target()?, |size, length| size.checked_mul(length?))
+            }
             tag if is_pointer(tag) => Some(self.unit.parsed.header.address_size().into()),
             _ => self.number(dw::DW_AT_byte_size).or_else(of_target),
         }
@@ -134,10 +132,6 @@ impl<'d> Die<'d> {
 
     fn is_signed(&self) -> bool {
         matches!(self.encoding(), Some(dw::DW_ATE_signed | dw::DW_ATE_signed_char))
-    }
-
-    fn encoding(&self) -> Option<gimli::DwAte> {
-        self.number(dw::DW_AT_encoding).map(|number| gimli::DwAte(number as u8))
     }
 
     fn shape(&self, indexed: usize, size: u64) -> Option<Shape> {
@@ -181,17 +175,12 @@ impl<'d> Die<'d> {
     }
 
     fn variants(&self) -> Option<Variants> {
-        let variant = |variant: &Self| {
+        let variant = |variant: Self| {
             let data = variant.children().iter().find_map(|child| child.member())?;
             let tag = variant.number(dw::DW_AT_discr_value);
             (tag.is_some() || !variant.entry.has_attr(dw::DW_AT_discr_value)).then_some(Variant { tag, data })
         };
-        let all = self
-            .children()
-            .iter()
-            .filter(|child| child.tag() == dw::DW_TAG_variant)
-            .map(variant)
-            .collect::<Option<_>>()?;
+        let all = self.children_tagged(dw::DW_TAG_variant).map(variant).collect::<Option<_>>()?;
         Some(Variants { tag: self.follow(dw::DW_AT_discr).and_then(|tag| tag.member()), all })
     }
 
@@ -228,16 +217,11 @@ impl<'d> Die<'d> {
                 && !child.flag(dw::DW_AT_artificial)
                 && child.number(dw::DW_AT_defaulted) != Some(dw::DW_DEFAULTED_in_class.0.into());
             let takes_reference = || {
-                child
-                    .children()
-                    .iter()
-                    .filter_map(|parameter| parameter.target()?.resolved())
-                    .any(|ty| is_reference(ty.tag()))
+                let mut types = child.children().into_iter().filter_map(|parameter| parameter.target()?.resolved());
+                types.any(|ty| is_reference(ty.tag()))
             };
-            if child.number(dw::DW_AT_virtuality) > Some(0)
-                || name.starts_with("_vptr")
-                || is_written && name.starts_with('~')
-            {
+            let is_virtual = child.number(dw::DW_AT_virtuality) > Some(0) || name.starts_with("_vptr");
+            if is_virtual || is_written && name.starts_with('~') {
                 Passing::ByReference
             } else if is_written && own_name.split('<').next() == Some(&name) && takes_reference() {
                 Passing::Unknown

@@ -39,8 +39,6 @@ pub(super) struct Unit {
     pub base: usize,
     /// For a split unit, the one that stands for it in the main file and has its line table.
     pub skeleton: Option<usize>,
-    /// `.debug_loc` and `.debug_loclists`, for the views in them.
-    pub location_lists: [Reader; 2],
     pub lines: OnceLock<LineTable>,
 }
 
