@@ -4,6 +4,7 @@ mod activation;
 mod cache;
 mod code;
 mod code_ranges;
+mod collect;
 mod coverage;
 mod debug_file;
 pub(crate) mod demangle;

@@ -5,6 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use rustc_hash::FxHashMap;
 
+use super::collect::grouped;
 use super::demangle;
 use crate::addr::VirtAddr;
 
@@ -75,6 +76,12 @@ impl Symbol {
         if name.ends_with(".cold") { &self.name } else { name }
     }
 
+    /// Of several symbols at one address, the one with the lowest rank names it.
+    fn rank(&self) -> impl Ord + use<> {
+        let underscores = self.name.bytes().take_while(|byte| *byte == b'_').count();
+        (!self.is_sized, self.kind, self.is_ifunc, !self.is_global, underscores)
+    }
+
     fn marks(&self) -> impl Iterator<Item = &str> {
         self.name[self.source_name().len()..].split('.')
     }
@@ -114,18 +121,7 @@ impl Table {
         // The image and the symbol file may both have a symbol.
         symbols.sort_by(|a, b| (a.addr, a.raw_name(), !a.is_sized).cmp(&(b.addr, b.raw_name(), !b.is_sized)));
         symbols.dedup_by(|a, b| (a.addr, a.raw_name()) == (b.addr, b.raw_name()));
-        symbols.sort_by_key(|symbol| {
-            let underscores = symbol.name.bytes().take_while(|byte| *byte == b'_').count();
-            (
-                symbol.size == 0,
-                symbol.addr,
-                !symbol.is_sized,
-                symbol.kind,
-                symbol.is_ifunc,
-                !symbol.is_global,
-                underscores,
-            )
-        });
+        symbols.sort_by_key(|symbol| (symbol.size == 0, symbol.addr, symbol.rank()));
         let placed = symbols.partition_point(|symbol| symbol.size != 0);
         for index in 0..placed {
             let addr = symbols[index].addr;
@@ -134,7 +130,7 @@ impl Table {
                 symbols[index].size = symbols[index].size.min(symbols[next].addr - addr);
             }
         }
-        let (mut owners, mut cold) = (Vec::<usize>::new(), FxHashMap::<_, Vec<_>>::default());
+        let mut owners = Vec::<usize>::new();
         for (index, symbol) in symbols[..placed].iter().enumerate() {
             let is_covered = owners.last().map(|last| &symbols[*last]).is_some_and(|last| {
                 last.range().contains(&symbol.addr)
@@ -143,10 +139,9 @@ impl Table {
             if !is_covered {
                 owners.push(index);
             }
-            if let Some(function) = symbol.cold_part_of() {
-                cold.entry(function.into()).or_default().push(index);
-            }
         }
+        let numbered = symbols[..placed].iter().enumerate();
+        let cold = grouped(numbered.filter_map(|(index, symbol)| Some((symbol.cold_part_of()?.into(), index))));
         Self { symbols, placed, owners, by_name: OnceLock::new(), by_source_name: OnceLock::new(), cold }
     }
 
@@ -176,13 +171,9 @@ impl Table {
 
     pub fn named(&self, name: &str) -> Vec<&Symbol> {
         let by_name = self.by_name.get_or_init(|| {
-            let mut by_name = FxHashMap::<_, Vec<_>>::default();
-            for (index, symbol) in self.symbols.iter().enumerate() {
-                for name in std::iter::once(&symbol.name).chain(&symbol.mangled) {
-                    by_name.entry(name.clone()).or_default().push(index);
-                }
-            }
-            by_name
+            grouped(self.symbols.iter().enumerate().flat_map(|(index, symbol)| {
+                std::iter::once(&symbol.name).chain(&symbol.mangled).map(move |name| (name.clone(), index))
+            }))
         });
         match by_name.get(name) {
             Some(indices) => indices.iter().map(|index| &self.symbols[*index]).collect(),
@@ -197,14 +188,10 @@ impl Table {
     /// The same, and those that were made from what the source calls `name`: clones, and instances of a generic.
     pub fn sources(&self, name: &str) -> Vec<&Symbol> {
         let by_source_name = self.by_source_name.get_or_init(|| {
-            let mut by_source_name = FxHashMap::<_, Vec<_>>::default();
-            for (index, symbol) in self.placed().iter().enumerate() {
+            grouped(self.placed().iter().enumerate().filter_map(|(index, symbol)| {
                 let bare = demangle::bare(symbol.source_name());
-                if bare != symbol.name {
-                    by_source_name.entry(bare.into_owned()).or_default().push(index);
-                }
-            }
-            by_source_name
+                (bare != symbol.name).then(|| (bare.into_owned(), index))
+            }))
         });
         let bare = demangle::bare(name);
         let made = by_source_name.get(&*bare).into_iter().flatten().map(|index| &self.symbols[*index]);

@@ -1,6 +1,7 @@
 //! A program's types, from DWARF or from BTF.
 
 use super::Program;
+use super::collect::unanimous;
 use super::dwarf::{self, Dwarf, Passing};
 use super::linux::Btf;
 use crate::expr::types::{self, Shape, Type, TypeId, Types};
@@ -32,8 +33,7 @@ impl Program {
         // Indexing a kernel's DWARF takes long, and would give the same.
         let in_dwarf = || self.dwarfs().find_map(|dwarf| dwarf.type_named(name));
         let records = self.btf().map_or_else(|| Vec::from_iter(in_dwarf()), |btf| btf.records(name));
-        let mut answers = records.into_iter().filter_map(ask);
-        answers.next().filter(|first| answers.all(|other| other == *first))
+        unanimous(records.into_iter().filter_map(ask))
     }
 
     pub(super) fn dwarf_of(&self, id: TypeId) -> Option<&Dwarf> {

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::activation::{Activation, DwarfFunction};
+use super::collect::only;
 use super::dwarf::{Location, Offset, Point, Variable};
 use super::signature::Parameter;
 use super::sites::{Meaning, Scope, Site};
@@ -62,35 +63,27 @@ impl Program {
         let function = container.dwarf.function(instance)?;
         // An optimiser may move the store that fills a parameter's slot past the start of the copy.
         let is_optimised = container.is_optimised();
-        let is_filled = |storage: &Storage<Operand>, ty| {
-            !is_optimised || !self.is_written_soon(storage, self.describe(ty).size, site.addr)
-        };
-        let parameters = function.parameters.iter().map(|it| Parameter {
-            name: it.name.clone(),
-            ty: it.ty,
-            storage: point
-                .map(|point| container.storage(it, point))
-                .filter(|storage| is_filled(storage, it.ty))
-                .unwrap_or(Storage::UNAVAILABLE),
+        let parameters = function.parameters.iter().map(|it| {
+            let size = self.describe(it.ty).size;
+            let is_filled =
+                |storage: &Storage<Operand>| !is_optimised || !self.is_written_soon(storage, size, site.addr);
+            let storage = point.map(|point| container.storage(it, point)).filter(is_filled);
+            Parameter { name: it.name.clone(), ty: it.ty, storage: storage.unwrap_or(Storage::UNAVAILABLE) }
         });
-        Some(Signature {
-            parameters: parameters.collect(),
-            result: function.result.map(|ty| (ty, Storage::UNAVAILABLE)),
-            is_usual: false,
-        })
+        let result = function.result.map(|ty| (ty, Storage::UNAVAILABLE));
+        Some(Signature { parameters: parameters.collect(), result, is_usual: false })
     }
 
     fn is_past_entry(&self, site: &Site, scope: Scope) -> bool {
-        let is_changed = |function: &DwarfFunction, parameter: &Variable| {
+        let Some(function) = self.described(site.addr) else { return false };
+        let is_changed = |parameter: &Variable| {
             let location = function.dwarf.location(parameter.die);
             let [first, there] = [Some(0), scope.view]
                 .map(|view| location.listed_at(Point { addr: function.unshifted(site.addr), view: view? }));
             first.map(std::ptr::from_ref) != there.map(std::ptr::from_ref)
         };
-        self.described(site.addr).is_some_and(|function| {
-            let mut parameters = function.declaration().into_iter().flat_map(|it| it.parameters);
-            scope.instance != function.die() || parameters.any(|parameter| is_changed(&function, &parameter))
-        })
+        scope.instance != function.die()
+            || function.declaration().is_some_and(|it| it.parameters.iter().any(is_changed))
     }
 
     /// The variables of the function that `site` is in, the innermost first.
@@ -101,21 +94,16 @@ impl Program {
     }
 
     pub fn local_names(&self, site: &Site) -> Vec<String> {
-        self.variables(site)
-            .into_iter()
-            .flat_map(|(_, variables, _)| variables)
-            .map(|(variable, _)| variable.name)
-            .collect()
+        let Some((_, variables, _)) = self.variables(site) else { return Vec::new() };
+        variables.into_iter().map(|(variable, _)| variable.name).collect()
     }
 
     pub fn local(&self, site: &Site, name: &str) -> Option<Local> {
         let (function, instance, _) = self.viewpoint(site)?;
         // Most names are of symbols, and a function may have a site at each instruction.
-        let has_name = self
-            .cache
-            .local_names
-            .get((function.dwarf.file, instance), || Arc::new(self.local_names(site).into_iter().collect()));
-        let (function, variables, point) = has_name.contains(name).then(|| self.variables(site))??;
+        let collect_names = || Arc::new(self.local_names(site).into_iter().collect());
+        let names = self.cache.local_names.get((function.dwarf.file, instance), collect_names);
+        let (function, variables, point) = names.contains(name).then(|| self.variables(site))??;
         let named = variables.into_iter().filter(|(variable, _)| variable.name == name);
         let (variable, is_in_scope) = named.min_by_key(|(_, is_in_scope)| !is_in_scope)?;
         if let Some(addr) = variable.fixed_address {
@@ -145,9 +133,8 @@ impl Program {
             symbol.name.strip_prefix(name).is_some_and(|rest| rest.trim_start_matches('.').parse::<u32>().is_ok())
         };
         symbols.retain(|symbol| !is_numbered(symbol) || self.unit_name(symbol).is_some());
-        if let Some(addr) = if let [only] = symbols[..] { Some(only.addr) } else { self.by_object_file(site, &symbols) }
-        {
-            return Ok(Some(addr));
+        if let Some(symbol) = only(&symbols).copied().or_else(|| self.by_object_file(site, &symbols)) {
+            return Ok(Some(symbol.addr));
         } else if let Some((file, name)) =
             name.split_once("::").filter(|(file, _)| symbols.is_empty() && file.contains('.'))
         {
@@ -172,21 +159,17 @@ impl Program {
     }
 
     /// The symbol table keeps the local symbols of each object file together.
-    fn by_object_file(&self, site: &Site, symbols: &[&Symbol]) -> Option<VirtAddr> {
+    fn by_object_file<'s>(&self, site: &Site, symbols: &[&'s Symbol]) -> Option<&'s Symbol> {
         let function = self.containing(site.addr);
         let own = function.filter(|it| it.file.is_some()).map(|it| it.object);
-        let only =
-            |is_chosen: &dyn Fn(&Symbol) -> bool| match Vec::from_iter(symbols.iter().filter(|it| is_chosen(it)))[..] {
-                [symbol] => Some(symbol.addr),
-                _ => None,
-            };
+        let sole = |is_chosen: &dyn Fn(&Symbol) -> bool| only(symbols.iter().copied().filter(|it| is_chosen(it)));
         let is_mentioned = |symbol: &Symbol| {
             let mut code = function.and_then(|it| self.instructions(it.addr)).into_iter().flatten();
             code.any(|it| symbol.range().contains(&VirtAddr(it.memory_displacement64())))
         };
         match own {
-            Some(own) => only(&|it| it.file.is_some() && it.object == own).or_else(|| only(&|it| it.is_global)),
-            None => only(&is_mentioned),
+            Some(own) => sole(&|it| it.file.is_some() && it.object == own).or_else(|| sole(&|it| it.is_global)),
+            None => sole(&is_mentioned),
         }
     }
 
@@ -194,10 +177,8 @@ impl Program {
     fn unit_name(&self, symbol: &Symbol) -> Option<String> {
         self.files.iter().find_map(|file| {
             let dwarf = file.dwarf()?;
-            let found = dwarf
-                .statics(symbol.source_name())
-                .iter()
-                .find(|it| VirtAddr(it.addr) + file.elf.shift == symbol.addr)?;
+            let is_it = |addr| VirtAddr(addr) + file.elf.shift == symbol.addr;
+            let found = dwarf.statics(symbol.source_name()).iter().find(|it| is_it(it.addr))?;
             dwarf.unit_name(found.unit)
         })
     }
@@ -209,9 +190,6 @@ impl Program {
     fn static_of(&self, file: &str, name: &str) -> Option<VirtAddr> {
         let is_of_file =
             |symbol: &&Symbol| self.file_of(symbol).is_some_and(|path| std::path::Path::new(&path).ends_with(file));
-        match Vec::from_iter(self.table.sources(name).into_iter().filter(is_of_file))[..] {
-            [only] => Some(only.addr),
-            _ => None,
-        }
+        only(self.table.sources(name).into_iter().filter(is_of_file)).map(|symbol| symbol.addr)
     }
 }

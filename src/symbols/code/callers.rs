@@ -1,10 +1,13 @@
 //! Who calls a function, and whether a register's value is used.
 
+use std::ops::Range;
+
 use iced_x86::{FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, Register as Iced};
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashSet;
 
 use crate::addr::VirtAddr;
 use crate::symbols::Program;
+use crate::symbols::collect::grouped;
 use crate::x86::graph::Departure;
 use crate::x86::{self, Register};
 
@@ -26,23 +29,19 @@ impl Program {
 
     /// The direct calls of `function`, and the jumps to it from other symbols.
     pub(in crate::symbols) fn callers(&self, function: VirtAddr) -> impl Iterator<Item = Instruction> {
-        let callers = self.cache.callers.get_or_init(|| {
-            let mut callers = FxHashMap::<_, Vec<_>>::default();
-            for stretch in self.stretches() {
-                for instruction in self.listing(&stretch, self.bitness) {
-                    let target = VirtAddr(instruction.near_branch_target());
-                    if target.0 != 0 && (instruction.is_call_near() || !stretch.contains(&target)) {
-                        callers.entry(target).or_default().push(VirtAddr(instruction.ip()));
-                    }
-                }
-            }
-            callers
-        });
+        let branches_out = |range: Range<VirtAddr>| {
+            self.listing(&range, self.bitness).filter_map(move |instruction| {
+                let target = VirtAddr(instruction.near_branch_target());
+                let leaves = target.0 != 0 && (instruction.is_call_near() || !range.contains(&target));
+                leaves.then_some((target, VirtAddr(instruction.ip())))
+            })
+        };
+        let callers = self.cache.callers.get_or_init(|| grouped(self.stretches().flat_map(branches_out)));
         callers.get(&function).into_iter().flatten().map(|addr| self.decode(*addr))
     }
 
     /// All code, cut where an instruction is known to start.
-    pub(super) fn stretches(&self) -> impl Iterator<Item = std::ops::Range<VirtAddr>> {
+    pub(super) fn stretches(&self) -> impl Iterator<Item = Range<VirtAddr>> {
         self.text.iter().flat_map(|text| {
             let from =
                 |start: VirtAddr| self.stretch(start).filter(|it| start < text.end.min(it.end)).map(|it| start..it.end);

@@ -8,6 +8,7 @@ use rustc_hash::FxHashMap;
 
 use super::model::{Index, Inlined, Static};
 use super::{Die, Dwarf, Offset, types};
+use crate::symbols::collect::grouped;
 use crate::symbols::demangle;
 
 impl Index {
@@ -120,18 +121,11 @@ impl Dwarf {
         self.index().inlined.get_or_init(|| {
             let describe = |(origin, containers): (&Offset, &Vec<Offset>)| {
                 let (name, mangled) = self.function_name(*origin)?;
-                Some(Inlined {
-                    name,
-                    mangled,
-                    original: self.die(*origin)?.original().offset(),
-                    containers: containers.clone(),
-                })
+                let original = self.die(*origin)?.original().offset();
+                Some(Inlined { name, mangled, original, containers: containers.clone() })
             };
-            let mut inlined = FxHashMap::<_, Vec<_>>::default();
-            for function in self.index().containers.iter().filter_map(describe) {
-                inlined.entry(demangle::bare(&function.name).into_owned()).or_default().push(function);
-            }
-            inlined
+            let functions = self.index().containers.iter().filter_map(describe);
+            grouped(functions.map(|function| (demangle::bare(&function.name).into_owned(), function)))
         })
     }
 
@@ -155,18 +149,13 @@ impl Dwarf {
 
     /// The variables called `name` that are defined outside any function.
     pub fn statics(&self, name: &str) -> &[Static] {
-        let by_name = self.index().statics_by_name.get_or_init(|| {
-            let mut by_name = FxHashMap::<_, Vec<_>>::default();
-            for (die, addr) in
-                self.index().statics.iter().filter_map(|(offset, addr)| Some((self.die(*offset)?, *addr)))
-            {
-                let is_external = die.origins().any(|origin| origin.flag(dw::DW_AT_external));
-                if let Some((name, unit)) = die.inherited_name().zip(self.unit_of(die.offset())) {
-                    by_name.entry(name).or_default().push(Static { addr, unit, is_external });
-                }
-            }
-            by_name
-        });
+        let describe = |&(offset, addr): &(Offset, u64)| {
+            let die = self.die(offset)?;
+            let is_external = die.origins().any(|origin| origin.flag(dw::DW_AT_external));
+            Some((die.inherited_name()?, Static { addr, unit: self.unit_of(offset)?, is_external }))
+        };
+        let index = self.index();
+        let by_name = index.statics_by_name.get_or_init(|| grouped(index.statics.iter().filter_map(describe)));
         by_name.get(name).map_or(&[], |statics| statics)
     }
 

@@ -3,6 +3,7 @@
 use super::btf::{Btf, Entry, Kind};
 use crate::expr::Int;
 use crate::expr::types::{Member, Shape, Type, TypeId, Types, Wide, declarator};
+use crate::symbols::collect::{only, unanimous};
 use crate::symbols::dwarf::{Compiler, Convention, Function, Variable};
 
 /// Tells these types' ids from DWARF's.
@@ -40,8 +41,7 @@ impl Btf {
     /// The function called `name`, unless several of that name differ.
     pub fn function(&self, name: &str) -> Option<Function> {
         let functions = self.named(name, &[Kind::Function]);
-        let mut prototypes = functions.into_iter().filter_map(|id| Some(self.entry(id)?.operand));
-        let id = prototypes.next().filter(|first| prototypes.all(|other| other == *first))?;
+        let id = unanimous(functions.into_iter().filter_map(|id| Some(self.entry(id)?.operand)))?;
         let prototype = self.entry(id).filter(|entry| entry.kind == Kind::Prototype)?;
         // A last parameter of no type stands for `...`.
         let declared = prototype.rest.as_chunks().0.iter().take_while(|[_, ty]| *ty != 0);
@@ -66,10 +66,7 @@ impl Btf {
     fn resolved(&self, id: u32) -> Option<Entry<'_>> {
         let behind = |entry: &Entry| match entry.kind {
             Kind::Typedef | Kind::Qualifier(_) | Kind::Tag => Some(entry.operand),
-            Kind::Forward => match self.named(&self.string(entry.name), &RECORDS)[..] {
-                [definition] => Some(definition),
-                _ => None,
-            },
+            Kind::Forward => only(self.named(&self.string(entry.name), &RECORDS)),
             _ => None,
         };
         let chain = std::iter::successors(self.entry(id), |entry| self.entry(behind(entry)?));

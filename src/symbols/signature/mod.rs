@@ -16,6 +16,7 @@ use self::evidence::Evidence;
 use self::home::{Home, STACK};
 use super::activation::DwarfFunction;
 use super::code::callers::Use;
+use super::collect::unanimous;
 use super::dwarf::{Compiler, Convention, Function};
 use super::{Operand, Program, Symbol, SymbolKind};
 use crate::addr::VirtAddr;
@@ -61,8 +62,7 @@ impl Program {
             && fitting.first().is_some_and(|(abi, _)| matches!(abi, Abi::SystemV | Abi::Regparm(0)));
         fitting.retain(|_| !is_rewritten && function.compiler != Compiler::Rustc);
         let agreed = |ask: &dyn Fn(&Placement) -> Option<&Storage<Operand>>| {
-            let mut answers = fitting.iter().map(|(_, placement)| ask(placement));
-            answers.next()?.filter(|first| answers.all(|other| other == Some(first))).cloned()
+            unanimous(fitting.iter().map(|(_, placement)| ask(placement)))?.cloned()
         };
         let taken =
             Vec::from_iter(evidence.iter().flat_map(|it| Home::all(&it.storage)).map(|(_, home)| home.carrier()));

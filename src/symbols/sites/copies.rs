@@ -6,6 +6,7 @@ use super::finder::SiteFinder;
 use super::paths::{Index, Passed};
 use super::{Meaning, Scope, Site};
 use crate::symbols::activation::DwarfFunction;
+use crate::symbols::collect::grouped;
 use crate::symbols::dwarf::{Coordinates, Instance, Offset, Row};
 
 /// The row by which GCC marks the start of a copy. It is of the function's name, and is duplicated with the code.
@@ -64,24 +65,16 @@ impl DwarfFunction<'_> {
     /// The markers of each copy, by its number. DWARF names one; the others are found by their likeness to it.
     fn markers<'p>(&self, finder: &SiteFinder<'p>) -> FxHashMap<usize, Vec<Marker<'p>>> {
         let (statements, instances) = (Vec::from_iter(finder.statements()), &self.body.instances);
-        let mut namesakes = FxHashMap::<_, Vec<_>>::default();
-        for (number, copy) in instances.iter().enumerate().skip(1) {
-            copy.declared_at
-                .as_ref()
-                .filter(|at| at.column != 0)
-                .inspect(|at| namesakes.entry(*at).or_default().push(number));
-        }
-        let mut unclaimed = FxHashMap::<_, Vec<_>>::default();
-        for (place, (index, row)) in
-            statements.iter().copied().enumerate().filter(|(_, (_, row))| namesakes.contains_key(&row.at))
-        {
+        let copies = instances.iter().enumerate().skip(1);
+        let declared = copies.filter_map(|(number, copy)| Some((copy.declared_at.as_ref()?, number)));
+        let namesakes = grouped(declared.filter(|(at, _)| at.column != 0));
+        let unclaimed = grouped(statements.iter().enumerate().filter_map(|(place, &(index, row))| {
             let [previous, next] =
                 [place.wrapping_sub(1), place + 1].map(|place| statements.get(place).map(|(_, row)| &row.at));
             // The function's own first row is no marker.
-            if place > 0 || index != finder.paths.entry {
-                unclaimed.entry(&row.at).or_default().push(Marker { index, row, previous, next });
-            }
-        }
+            let is_marker = namesakes.contains_key(&row.at) && (place > 0 || index != finder.paths.entry);
+            is_marker.then_some((&row.at, Marker { index, row, previous, next }))
+        }));
         let mut claimed = FxHashMap::<usize, Vec<Marker>>::default();
         for (at, mut markers) in unclaimed {
             for &number in &namesakes[at] {
@@ -99,11 +92,8 @@ impl DwarfFunction<'_> {
                     // All statements of a function that a macro defines are where its name is.
                     let is_of_macro = marker.previous == Some(at) || is_like(&|first| first.next == Some(at));
                     let is_within = instances[*number].contains(marker.row.point.addr);
-                    (has_same_call || !is_of_macro).then_some([
-                        is_like(&|first| first.next == marker.next),
-                        has_same_call,
-                        is_within,
-                    ])
+                    let has_same_body = is_like(&|first| first.next == marker.next);
+                    (has_same_call || !is_of_macro).then_some([has_same_body, has_same_call, is_within])
                 };
                 let likeliest = namesakes[at].iter().filter_map(|number| Some((likeness(number)?, *number))).max();
                 if let Some((_, number)) = likeliest {
