@@ -69,10 +69,10 @@ impl<I: Clone> Binding<I> {
             let top = storage.at(8).integer(1).binary(Binary::ShiftLeft, Expr::number(64 - below));
             bits = bits.binary(Binary::BitOr, top);
         }
-        let signed = matches!(
-            shape,
-            Shape::Char | Shape::Int(Int { signed: true, .. }) | Shape::Enum(Int { signed: true, .. }, _)
-        );
+        let signed = match shape {
+            Shape::Int(int) | Shape::Enum(int, _) => int.signed,
+            other => matches!(other, Shape::Char),
+        };
         Self { storage: Storage::Bits(bits.cast(Int { bits: width, signed })), ty }
     }
 
@@ -102,7 +102,7 @@ impl<I: Clone> Binding<I> {
         let (stored, int) = (self.member(tag, types).storage.integer(size), Int::unsigned(size));
         for (index, number) in variants.all.iter().enumerate().filter_map(|(index, it)| Some((index, it.tag?))) {
             let holds = stored.clone().cast(int).binary(Binary::Equal, Expr::number(int.narrow(number)));
-            chosen = Expr::Choice(Box::new([holds, value(index), chosen]));
+            chosen = holds.choose(value(index), chosen);
         }
         chosen
     }
@@ -119,7 +119,7 @@ impl<I: Clone> Binding<I> {
     fn shown(&self, id: TypeId, types: &dyn Types, budget: &mut usize) -> Expr<I> {
         let ty = types.describe(id);
         let is_char = |id| matches!(types.describe(id).shape, Shape::Char);
-        let length = |size: u64| Expr::number(size.min(MAX_CAPTURE as u64));
+        let string = |addr, limit: u64| Expr::String(Box::new([addr, Expr::number(limit.min(MAX_CAPTURE as u64))]));
         let bytes = || match &self.storage {
             Storage::Memory(_) => self.storage.bytes(ty.size.min(MAX_CAPTURE as u64), |_| false),
             _ if ty.size > MAX_PIECED => Expr::unavailable(),
@@ -130,12 +130,11 @@ impl<I: Clone> Binding<I> {
         };
         match (&ty.shape, &self.storage) {
             (Shape::Pointer(Some(target)), _) if is_char(*target) => {
-                Expr::String(Box::new([self.value(Some(types)), length(DEFAULT_STRING as u64)]))
+                string(self.value(Some(types)), DEFAULT_STRING as u64)
             }
-            (Shape::Array(element), Storage::Memory(addr)) if is_char(*element) => Expr::String(Box::new([
-                addr.clone(),
-                length(if ty.size == 0 { DEFAULT_STRING as u64 } else { ty.size }),
-            ])),
+            (Shape::Array(element), Storage::Memory(addr)) if is_char(*element) => {
+                string(addr.clone(), if ty.size == 0 { DEFAULT_STRING as u64 } else { ty.size })
+            }
             (Shape::Record(_), _) if let Some((start, count)) = self.slice(types) => {
                 let element = start.ty.and_then(|pointer| types.describe(pointer).shape.target());
                 let size =

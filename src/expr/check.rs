@@ -64,16 +64,12 @@ impl<S: Scope> Checker<'_, S> {
     }
 
     fn number(&self, node: &Node) -> Result<Expr<S::Input>, Mistake> {
-        match self.value(node)? {
-            Expr::Constant(Value::Text(_)) | Expr::Bytes(..) | Expr::String(_) => Err(mistake(
-                node,
-                format!(
-                    "`{}` is not a number; strings and bytes can only be compared with `==` and `!=`",
-                    self.source(node)
-                ),
-            )),
-            expr => Ok(expr),
+        let expr = self.value(node)?;
+        if matches!(expr, Expr::Constant(Value::Text(_)) | Expr::Bytes(..) | Expr::String(_)) {
+            let why = "strings and bytes can only be compared with `==` and `!=`";
+            return Err(mistake(node, format!("`{}` is not a number; {why}", self.source(node))));
         }
+        Ok(expr)
     }
 
     fn check(&self, node: &Node) -> Checked<S> {
@@ -93,7 +89,7 @@ impl<S: Scope> Checker<'_, S> {
             (Form::Unary(operator), [operand]) => Ok(Expr::Unary(*operator, self.number(operand)?.into()).into()),
             (Form::Binary(operator), [left, right]) => self.binary(*operator, left, right),
             (Form::Choice, [condition, then, otherwise]) => {
-                Ok(Expr::Choice(Box::new([self.number(condition)?, self.value(then)?, self.value(otherwise)?])).into())
+                Ok(self.number(condition)?.choose(self.value(then)?, self.value(otherwise)?).into())
             }
             (Form::Call(name), arguments) => Ok(self.call(node, name, arguments)?.into()),
             (Form::Index, [base, index]) => self.index(base, self.number(index)?),
@@ -198,9 +194,8 @@ impl<S: Scope> Checker<'_, S> {
             }
             (first, Expr::Constant(index)) => {
                 let offset = index.as_u64().and_then(|index| index.checked_mul(stride));
-                offset
-                    .filter(|offset| *offset < types.describe(id).size)
-                    .map_or(Storage::UNAVAILABLE, |at| first.at(at))
+                let within = offset.filter(|offset| *offset < types.describe(id).size);
+                within.map_or(Storage::UNAVAILABLE, |offset| first.at(offset))
             }
             // No address leads into registers.
             _ => Storage::UNAVAILABLE,
@@ -212,12 +207,8 @@ impl<S: Scope> Checker<'_, S> {
         let mut record = self.check(base)?;
         let Some((mut id, types)) = record.ty.zip(self.scope.types()) else {
             let base = self.source(base);
-            return Err(mistake(
-                node,
-                format!(
-                    "`{base}` has no known type; use a parameter of a function built with -g, or a load like `u64[{base} + 8]`"
-                ),
-            ));
+            let fix = format!("use a parameter of a function built with -g, or a load like `u64[{base} + 8]`");
+            return Err(mistake(node, format!("`{base}` has no known type; {fix}")));
         };
         if let Some(target) = types.describe(id).shape.target() {
             (record, id) = (Binding { storage: Storage::Memory(record.value(Some(types))), ty: Some(target) }, target);
@@ -235,10 +226,8 @@ impl<S: Scope> Checker<'_, S> {
                 let nearest = text::suggestion(name, members.iter().map(|member| &member.name));
                 let listed = Vec::from_iter(members.iter().take(MAX_LISTED).map(|it| it.name.as_str())).join(", ");
                 let more = if members.len() > MAX_LISTED { ", ..." } else { "" };
-                Err(mistake(
-                    node,
-                    format!("`{}` has no member `{name}`{nearest} It has: {listed}{more}", types.name(id)),
-                ))
+                let record = types.name(id);
+                Err(mistake(node, format!("`{record}` has no member `{name}`{nearest} It has: {listed}{more}")))
             }
         }
     }

@@ -116,10 +116,9 @@ impl<'t> Parser<'t> {
     fn node(&self, start: usize, form: Form, children: Vec<Node>) -> Parsed {
         let depth = 1 + children.iter().map(|child| child.depth).max().unwrap_or(0);
         if depth > MAX_DEPTH {
-            Err(self.too_deep())
-        } else {
-            Ok(Node { form, children, span: start..self.position, depth })
+            return Err(self.too_deep());
         }
+        Ok(Node { form, children, span: start..self.position, depth })
     }
 
     fn nested(&mut self, rule: fn(&mut Self) -> Parsed) -> Parsed {
@@ -144,12 +143,9 @@ impl<'t> Parser<'t> {
     fn binary(&mut self, weakest: u8) -> Parsed {
         let start = self.start();
         let mut left = self.unary()?;
-        while let Some(&(token, operator, precedence)) =
-            OPERATORS.iter().find(|(token, ..)| self.rest().starts_with(token))
+        while let Some(&(token, operator, precedence)) = OPERATORS.iter().find(|it| self.rest().starts_with(it.0))
+            && precedence >= weakest
         {
-            if precedence < weakest {
-                break;
-            }
             self.take(token.len());
             let right = self.binary(precedence + 1)?;
             left = self.node(start, Form::Binary(operator), vec![left, right])?;
@@ -247,15 +243,9 @@ impl<'t> Parser<'t> {
         let integer = units::parse_number(text)
             .map(|number| i64::try_from(number).map_or(Value::Unsigned(number), Value::Signed));
         let float = || text.parse().ok().filter(|_| text.contains('.')).map(Value::Float);
-        let time = || {
-            Some(Value::Signed(
-                units::parse_duration(text, Default::default()).ok().filter(|_| text.ends_with('s'))?.as_nanos() as i64,
-            ))
-        };
-        integer
-            .or_else(float)
-            .or_else(time)
-            .ok_or_else(|| mistake(format!("`{text}` is not a 64-bit number; write one like 4096 or 0x1000")))
+        let duration = || units::parse_duration(text, Default::default()).ok().filter(|_| text.ends_with('s'));
+        let value = integer.or_else(float).or_else(|| Some(Value::Signed(duration()?.as_nanos() as i64)));
+        value.ok_or_else(|| mistake(format!("`{text}` is not a 64-bit number; write one like 4096 or 0x1000")))
     }
 
     fn quoted(&mut self, quote: char) -> Result<String, Mistake> {

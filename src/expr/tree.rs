@@ -105,6 +105,11 @@ impl<I> Expr<I> {
         Self::Binary(operator, Box::new([self, right]))
     }
 
+    /// `then` if this holds, else `otherwise`.
+    pub fn choose(self, then: Self, otherwise: Self) -> Self {
+        Self::Choice(Box::new([self, then, otherwise]))
+    }
+
     pub fn unavailable() -> Self {
         Self::Constant(Value::Fault(FaultKind::Unavailable.into()))
     }

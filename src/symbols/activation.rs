@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::sync::Arc;
 
-use iced_x86::Register as Iced;
+use iced_x86::Register::{self as Iced, R8, R9, R10, R11, R12, R13, R14, R15, RAX, RBP, RBX, RCX, RDI, RDX, RSI, RSP};
 
 use super::Program;
 use super::dwarf::{
@@ -21,25 +21,21 @@ const MAX_CALLS: usize = 64;
 const MAX_CALLERS: usize = 3;
 
 /// The general registers in the order of DWARF's numbers.
-const OF_64_BITS: [Iced; 16] = {
-    use Iced::*;
-    [RAX, RDX, RCX, RBX, RSI, RDI, RBP, RSP, R8, R9, R10, R11, R12, R13, R14, R15]
-};
-const OF_32_BITS: [Iced; 8] = {
-    use Iced::*;
-    [RAX, RCX, RDX, RBX, RSP, RBP, RSI, RDI]
-};
+const OF_64_BITS: [Iced; 16] = [RAX, RDX, RCX, RBX, RSI, RDI, RBP, RSP, R8, R9, R10, R11, R12, R13, R14, R15];
+const OF_32_BITS: [Iced; 8] = [RAX, RCX, RDX, RBX, RSP, RBP, RSI, RDI];
 
 /// The register that DWARF calls `number`. A general one is given in its full width.
 pub(super) fn numbered(number: u16, bitness: Bitness) -> Option<Register> {
     let (general, vectors) =
         if bitness == Bitness::Bits64 { (&OF_64_BITS[..], 17..33) } else { (&OF_32_BITS[..], 21..29) };
     let number = usize::from(number);
-    general
-        .get(number)
-        .copied()
-        .map(Register::General)
-        .or(vectors.contains(&number).then(|| Register::Xmm(number - vectors.start)))
+    let vector = vectors.contains(&number).then(|| Register::Xmm(number - vectors.start));
+    general.get(number).copied().map(Register::General).or(vector)
+}
+
+/// DWARF's number for one of the first eight general registers, given in its full width.
+pub(super) fn number_of(register: Iced, bitness: Bitness) -> Option<u16> {
+    (0..8).find(|number| numbered(*number, bitness) == Some(Register::General(register)))
 }
 
 /// A function that has code of its own, with its debug information.
@@ -194,13 +190,8 @@ impl<'a> Activation<'a> {
         self.callee.is_none() && self.function.shifted(self.point.addr) == self.function.entry()
     }
 
-    fn number(&self, register: Iced) -> Option<u16> {
-        (0..8).find(|number| numbered(*number, self.bitness()) == Some(Register::General(register)))
-    }
-
     /// A register as it will be when this function has returned.
     fn restored(&self, number: u16) -> Option<Expr<Operand>> {
-        use Iced::{R12, R13, R14, R15, RBP, RBX, RDI, RSI, RSP};
         let Register::General(register) = numbered(number, self.bitness())? else { return None };
         let is_preserved = matches!(register, RBX | RBP | R12 | R13 | R14 | R15)
             || self.bitness() == Bitness::Bits32 && matches!(register, RSI | RDI);
@@ -228,15 +219,14 @@ impl<'a> Activation<'a> {
         for call in program.callers(entry).filter(|branch| branch.is_call_near()) {
             let Some(left) = calls_left.get().checked_sub(1) else { break };
             calls_left.set(left);
-            let (next, Some(caller)) = (VirtAddr(call.next_ip()), program.described(VirtAddr(call.ip()))) else {
-                continue;
-            };
+            let Some(caller) = program.described(VirtAddr(call.ip())) else { continue };
+            let next = VirtAddr(call.next_ip());
             let point = Point::instruction(caller.unshifted(next.back(1)));
             let activation = Activation { function: &caller, point, callee: Some(self), calls_left: 0.into() };
             let argument = caller.dwarf.argument(&caller.body, caller.unshifted(next), passed);
             if let Some(value) = argument.and_then(|argument| argument.value(&activation)) {
                 let is_this_call = return_address.clone().binary(Binary::Equal, program.running_address(next));
-                chosen = Some(Expr::Choice(Box::new([is_this_call, value, chosen.unwrap_or_else(Expr::unavailable)])));
+                chosen = Some(is_this_call.choose(value, chosen.unwrap_or_else(Expr::unavailable)));
             }
         }
         chosen
@@ -264,14 +254,14 @@ impl Machine for Activation<'_> {
             (Some((register, offset)), _) if register == named && offset > self.word() as i64 => {
                 Some(self.cfa()?.plus(offset.wrapping_neg() as u64))
             }
-            (_, Some((register, _))) if register != named && named == Register::General(Iced::RBP) => None,
+            (_, Some((register, _))) if register != named && named == Register::General(RBP) => None,
             _ => Some(base),
         }
     }
 
     fn cfa(&self) -> Option<Expr<Operand>> {
         if self.is_at_entry() {
-            return Some(self.register(self.number(Iced::RSP)?)?.plus(self.word() as u64));
+            return Some(self.register(number_of(RSP, self.bitness())?)?.plus(self.word() as u64));
         }
         match self.function.rules(self.point.addr)?.cfa {
             Cfa::Register(number, offset) => Some(self.register(number)?.plus(offset as u64)),

@@ -1,6 +1,6 @@
 //! Decoding and printing instructions.
 
-use iced_x86::{Decoder, DecoderOptions, FlowControl, Formatter, Instruction, IntelFormatter};
+use iced_x86::{Decoder, DecoderOptions, FlowControl, Formatter, Instruction, IntelFormatter, OpAccess};
 
 use super::{Bitness, Cpu, Memory, paging};
 use crate::addr::VirtAddr;
@@ -29,6 +29,16 @@ pub(crate) fn fetch(cpu: &Cpu, memory: &impl Memory) -> (Instruction, [u8; MAX_I
 pub(crate) fn never_falls_through(instruction: &Instruction) -> bool {
     use FlowControl::{Exception, IndirectBranch, Return, UnconditionalBranch};
     matches!(instruction.flow_control(), UnconditionalBranch | IndirectBranch | Return | Exception)
+}
+
+/// The constant that is the last operand of `instruction`, if it is one.
+pub(crate) fn last_immediate(instruction: &Instruction) -> Option<u64> {
+    instruction.try_immediate(instruction.op_count().checked_sub(1)?).ok()
+}
+
+/// Whether an operand may be changed by this `access`.
+pub(crate) fn may_write(access: OpAccess) -> bool {
+    matches!(access, OpAccess::Write | OpAccess::CondWrite | OpAccess::ReadWrite | OpAccess::ReadCondWrite)
 }
 
 /// Intel syntax, in lower case.

@@ -11,7 +11,9 @@ pub(crate) mod tables;
 pub(crate) mod x87;
 
 pub(crate) use cpu::{Bitness, Cpu, Segment, Table, cr0, cr4, efer, flags};
-pub(crate) use decode::{MAX_INSTRUCTION, decode, disassemble, fetch, never_falls_through, sweep};
+pub(crate) use decode::{
+    MAX_INSTRUCTION, decode, disassemble, fetch, last_immediate, may_write, never_falls_through, sweep,
+};
 pub(crate) use emulate::{Emulated, emulate, holds, is_emulated};
 pub(crate) use paging::Memory;
 pub(crate) use register::Register;

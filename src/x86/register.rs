@@ -60,6 +60,15 @@ impl Register {
         NAMES.keys().map(String::as_str)
     }
 
+    /// The widest register that a general or a vector register is part of, as iced-x86 names it.
+    pub fn full(self) -> Iced {
+        match self {
+            Self::General(register) => register.full_register(),
+            Self::Xmm(number) => Iced::ZMM0 + number as u32,
+            _ => Iced::None,
+        }
+    }
+
     /// The register's value; those for floats are not part of [`Cpu`].
     pub fn read(self, cpu: &Cpu) -> Option<u64> {
         Some(match self {

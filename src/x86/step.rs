@@ -4,7 +4,7 @@ use iced_x86::{
     Code, CpuidFeature, Encoder, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register,
 };
 
-use super::{Bitness, Cpu, Memory, paging, tables};
+use super::{Bitness, Cpu, Memory, may_write, paging, tables};
 use crate::addr::VirtAddr;
 
 const STAR: u32 = 0xc000_0081;
@@ -39,6 +39,7 @@ fn target(
         tables::far_address(cpu, memory, selector, paging::read_int(cpu, memory, addr, size)?)
     };
     let operand = || Some(cpu.wrap(instruction.virtual_address(0, 0, |register, _, _| cpu.address_part(register))?));
+    let direct_far = |ip: u32| tables::far_address(cpu, memory, instruction.far_branch_selector(), ip.into());
     let operand_size = instruction.memory_size().size();
     let popped = || {
         let arguments = if instruction.op_count() == 1 { instruction.immediate16().into() } else { 0 };
@@ -71,12 +72,8 @@ fn target(
             OpKind::NearBranch16 | OpKind::NearBranch32 | OpKind::NearBranch64 => {
                 Some(cpu.code_address(instruction.near_branch_target()))
             }
-            OpKind::FarBranch16 => {
-                tables::far_address(cpu, memory, instruction.far_branch_selector(), instruction.far_branch16().into())
-            }
-            OpKind::FarBranch32 => {
-                tables::far_address(cpu, memory, instruction.far_branch_selector(), instruction.far_branch32().into())
-            }
+            OpKind::FarBranch16 => direct_far(instruction.far_branch16().into()),
+            OpKind::FarBranch32 => direct_far(instruction.far_branch32()),
             _ if !instruction.is_jmp_near_indirect() && !instruction.is_call_near_indirect() => None,
             OpKind::Register => Some(cpu.code_address(cpu.get(instruction.op0_register()))),
             _ => near(operand()?, operand_size),
@@ -91,8 +88,7 @@ pub(crate) fn accessed(instruction: &Instruction, cpu: &Cpu) -> Vec<VirtAddr> {
 
 /// The same for those that it may write.
 pub(crate) fn written(instruction: &Instruction, cpu: &Cpu) -> Vec<VirtAddr> {
-    use OpAccess::{CondWrite, ReadCondWrite, ReadWrite, Write};
-    operand_ends(instruction, cpu, |access| matches!(access, Write | CondWrite | ReadWrite | ReadCondWrite))
+    operand_ends(instruction, cpu, may_write)
 }
 
 fn operand_ends(instruction: &Instruction, cpu: &Cpu, is_wanted: impl Fn(OpAccess) -> bool) -> Vec<VirtAddr> {

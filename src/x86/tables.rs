@@ -55,12 +55,10 @@ pub(crate) fn far_address(cpu: &Cpu, memory: &impl Memory, selector: u16, offset
 
 /// The first instruction of the handler for `vector`, if it has one.
 pub(crate) fn handler(cpu: &Cpu, memory: &impl Memory, vector: u8) -> Option<VirtAddr> {
-    let size = if cpu.is_long_mode() {
-        16
-    } else if cpu.is_protected() {
-        8
-    } else {
-        4
+    let size = match (cpu.is_long_mode(), cpu.is_protected()) {
+        (true, _) => 16,
+        (false, true) => 8,
+        (false, false) => 4,
     };
     let start = u32::from(vector) * size;
     let mut bytes = [0; 16];

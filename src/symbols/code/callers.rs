@@ -81,10 +81,12 @@ impl Program {
             if found == Use::Read || found == Use::Unknown && self.is_passed_on(register, next) {
                 return true;
             }
-            let caller = self
-                .containing(VirtAddr(branch.ip()))
-                .filter(|caller| found == Use::Returned && seen.insert(caller.addr));
-            pending.extend(caller.into_iter().flat_map(|caller| self.callers(caller.addr).take(MAX_CALLS)));
+            if found == Use::Returned
+                && let Some(caller) = self.containing(VirtAddr(branch.ip()))
+                && seen.insert(caller.addr)
+            {
+                pending.extend(self.callers(caller.addr).take(MAX_CALLS));
+            }
         }
         false
     }
@@ -101,38 +103,31 @@ impl Program {
 
     /// Whether an instruction of the function at `entry` writes to `register`.
     pub(in crate::symbols) fn writes(&self, entry: VirtAddr, register: Register) -> bool {
-        let (mut factory, register) = (InstructionInfoFactory::new(), full(register));
+        let (mut factory, register) = (InstructionInfoFactory::new(), register.full());
         self.instructions(entry).into_iter().flatten().any(|instruction| {
             let mut used = factory.info(&instruction).used_registers().iter();
-            used.any(|used| {
-                used.register().full_register() == register
-                    && !matches!(used.access(), OpAccess::Read | OpAccess::CondRead)
-            })
+            used.any(|used| used.register().full_register() == register && x86::may_write(used.access()))
         })
     }
 
     /// What the code from `start` on does with the value that `register` has there.
     pub(in crate::symbols) fn use_of(&self, register: Register, start: VirtAddr) -> Use {
         const MAX_INSTRUCTIONS: usize = 512;
-        let (mut factory, register) = (InstructionInfoFactory::new(), full(register));
+        let (mut factory, register) = (InstructionInfoFactory::new(), register.full());
         let (mut pending, mut seen, mut most) = (vec![start], FxHashSet::from_iter([start]), Use::Overwritten);
         while let Some(instruction) = pending.pop().map(|addr| self.decode(addr)) {
             let (next, target) = (VirtAddr(instruction.next_ip()), VirtAddr(instruction.near_branch_target()));
-            let used = factory
-                .info(&instruction)
-                .used_registers()
-                .iter()
-                .filter(|used| used.register().full_register() == register);
-            let (found, successors) =
-                match (access(&instruction, used.map(|used| used.access())), instruction.flow_control()) {
-                    (Some(found), _) => (found, vec![]),
-                    _ if seen.len() > MAX_INSTRUCTIONS => (Use::Unknown, vec![]),
-                    (None, FlowControl::Return) => (Use::Returned, vec![]),
-                    (None, FlowControl::Next) => (most, vec![next]),
-                    (None, FlowControl::ConditionalBranch) => (most, vec![next, target]),
-                    (None, FlowControl::UnconditionalBranch) if target.0 != 0 => (most, vec![target]),
-                    (None, _) => (Use::Unknown, vec![]),
-                };
+            let used = factory.info(&instruction).used_registers().iter();
+            let accesses = used.filter(|used| used.register().full_register() == register).map(|used| used.access());
+            let (found, successors) = match (access(&instruction, accesses), instruction.flow_control()) {
+                (Some(found), _) => (found, vec![]),
+                _ if seen.len() > MAX_INSTRUCTIONS => (Use::Unknown, vec![]),
+                (None, FlowControl::Return) => (Use::Returned, vec![]),
+                (None, FlowControl::Next) => (most, vec![next]),
+                (None, FlowControl::ConditionalBranch) => (most, vec![next, target]),
+                (None, FlowControl::UnconditionalBranch) if target.0 != 0 => (most, vec![target]),
+                (None, _) => (Use::Unknown, vec![]),
+            };
             most = most.max(found);
             pending.extend(successors.into_iter().filter(|addr| most != Use::Read && seen.insert(*addr)));
         }
@@ -140,20 +135,13 @@ impl Program {
     }
 }
 
-fn full(register: Register) -> Iced {
-    match register {
-        Register::General(register) => register.full_register(),
-        Register::Xmm(number) => Iced::ZMM0 + number as u32,
-        _ => Iced::None,
-    }
-}
-
 /// What an instruction with these `accesses` to a register makes of its value, if anything.
 fn access(instruction: &Instruction, accesses: impl Iterator<Item = OpAccess>) -> Option<Use> {
     use Mnemonic::*;
+    let names_one_twice = instruction.op0_register() == instruction.op1_register();
     // These name their target as an input, and do not depend on its low bits.
     let only_writes = match instruction.mnemonic() {
-        Sbb | Pcmpeqd | Pcmpeqb => instruction.op0_register() == instruction.op1_register(),
+        Sbb | Pcmpeqd | Pcmpeqb => names_one_twice,
         Or | And => instruction.try_immediate(1).is_ok_and(|bits| bits == 0 || bits as i32 == -1),
         Cvtsi2sd | Cvtsi2ss | Cvtsd2ss | Cvtss2sd | Sqrtsd | Sqrtss | Movss | Movsd | Movlps | Movlpd | Movhlps => true,
         _ => false,
@@ -161,11 +149,7 @@ fn access(instruction: &Instruction, accesses: impl Iterator<Item = OpAccess>) -
     let of = |access| match access {
         // Compilers push any register to make room on the stack.
         _ if instruction.mnemonic() == Push && instruction.op0_register() != Iced::None => Some(Use::Unknown),
-        OpAccess::Read | OpAccess::CondRead
-            if only_writes && instruction.op0_register() == instruction.op1_register() =>
-        {
-            None
-        }
+        OpAccess::Read | OpAccess::CondRead if only_writes && names_one_twice => None,
         OpAccess::Read | OpAccess::CondRead => Some(Use::Read),
         OpAccess::ReadWrite | OpAccess::ReadCondWrite if !only_writes => Some(Use::Read),
         OpAccess::ReadWrite | OpAccess::Write => Some(Use::Overwritten),

@@ -6,8 +6,8 @@ use rustc_hash::FxHashSet;
 use crate::addr::VirtAddr;
 use crate::symbols::Program;
 use crate::symbols::cache::Survey;
-use crate::x86::flags;
 use crate::x86::graph::{Departure, Graph};
+use crate::x86::{flags, last_immediate};
 
 /// Whether `instruction` may put rsp on another stack, or on none.
 pub(crate) fn switches_stack(instruction: &Instruction) -> bool {
@@ -25,9 +25,7 @@ pub(crate) fn switches_stack(instruction: &Instruction) -> bool {
 
 /// Whether `instruction` puts in place a bit that, in the flags, would be the trap flag.
 fn sets_bit_8(instruction: &Instruction) -> bool {
-    let Some(Ok(bits)) = instruction.op_count().checked_sub(1).map(|last| instruction.try_immediate(last)) else {
-        return false;
-    };
+    let Some(bits) = last_immediate(instruction) else { return false };
     let is_high_byte = (Register::AH..=Register::BH).contains(&instruction.op0_register());
     match instruction.mnemonic() {
         Mnemonic::Bts | Mnemonic::Btc => bits == 8,

@@ -150,7 +150,7 @@ impl Computation<'_> {
                 Op::Bra { target } => {
                     let condition = stack.pop()?.as_int(false, self.word())?;
                     let taken = self.place(machine, jump(target)?, stack.clone(), budget)?;
-                    let choose = |taken, other| Expr::Choice(Box::new([condition, taken, other]));
+                    let choose = |taken, other| condition.choose(taken, other);
                     return match (taken, self.place(machine, rest, stack, budget)?) {
                         (Place::Memory(taken), Place::Memory(other)) => Some(Place::Memory(choose(taken, other))),
                         (Place::Bits(taken), Place::Bits(other)) => {

@@ -99,16 +99,13 @@ pub(crate) enum Thunk {
 
 impl Thunk {
     pub(in crate::symbols) fn named(name: &str) -> Option<Self> {
-        const REGISTERS: [&str; 16] = [
-            "rax", "rcx", "rdx", "rbx", "rsp", "rbp", "rsi", "rdi", "r8", "r9", "r10", "r11", "r12", "r13", "r14",
-            "r15",
-        ];
         if name.starts_with("__SCT__") {
             return Some(Self::Static);
         } else if name.ends_with("_return_thunk") && !name.starts_with("set_") && !name.starts_with("__pfx_") {
             return Some(Self::Return);
         }
         let (_, register) = name.strip_prefix("__x86_indirect_")?.rsplit_once("thunk_")?;
-        Some(Self::Through(Register::RAX + REGISTERS.iter().position(|known| *known == register)? as u32))
+        let x86::Register::General(register) = x86::Register::named(register)? else { return None };
+        register.is_gpr64().then_some(Self::Through(register))
     }
 }

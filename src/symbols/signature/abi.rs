@@ -2,7 +2,7 @@
 
 use iced_x86::Register as Iced;
 
-use super::home::{behind, on_stack, register};
+use super::home::{behind, general, on_stack, register};
 use crate::expr::types::{self, Scalar, Shape, TypeId, Types, Wide};
 use crate::expr::{Expr, Piece, Storage};
 use crate::symbols::dwarf::{Compiler, Convention, Function, Passing};
@@ -57,6 +57,9 @@ pub(super) enum RegisterClass {
     General,
 }
 
+/// Some bytes of a value that travel in one register.
+type Part = (RegisterClass, std::ops::Range<u64>);
+
 /// The registers that are still free.
 pub(super) struct FreeRegisters {
     pub general: &'static [Iced],
@@ -65,29 +68,23 @@ pub(super) struct FreeRegisters {
 
 impl FreeRegisters {
     /// A register for each of `parts`, if there are enough for all.
-    pub fn take(&mut self, parts: &[(RegisterClass, std::ops::Range<u64>)]) -> Option<Storage<Operand>> {
+    pub fn take(&mut self, parts: &[Part]) -> Option<Storage<Operand>> {
         let (mut general, mut vectors) = (self.general.iter(), self.vectors.clone());
-        let mut next = |class| {
-            if class == RegisterClass::General {
-                general.next().copied().map(Register::General)
-            } else {
-                vectors.next().map(Register::Xmm)
-            }
+        let mut next = |class| match class {
+            RegisterClass::General => general.next().copied().map(Register::General),
+            RegisterClass::Vector => vectors.next().map(Register::Xmm),
         };
         let pieces =
             parts.iter().map(|(class, bytes)| Some(Piece { bytes: bytes.clone(), storage: register(next(*class)?) }));
         let mut pieces = pieces.collect::<Option<Vec<_>>>()?;
         (self.general, self.vectors) = (general.as_slice(), vectors);
-        Some(if matches!(&pieces[..], [only] if only.bytes.start == 0) {
-            pieces.remove(0).storage
-        } else {
-            Storage::Pieces(pieces)
-        })
+        let is_whole = matches!(&pieces[..], [only] if only.bytes.start == 0);
+        Some(if is_whole { pieces.remove(0).storage } else { Storage::Pieces(pieces) })
     }
 }
 
 /// `size` bytes in general registers of `word` bytes each.
-pub(super) fn words(size: u64, word: u64) -> Vec<(RegisterClass, std::ops::Range<u64>)> {
+pub(super) fn words(size: u64, word: u64) -> Vec<Part> {
     (0..size).step_by(word as usize).map(|start| (RegisterClass::General, start..size.min(start + word))).collect()
 }
 
@@ -139,9 +136,8 @@ impl Abi {
     }
 
     fn i386(self, parameters: impl Iterator<Item = Layout>, result: Option<Layout>) -> Option<Placement> {
-        let general = self.registers();
-        let (mut free, mut stack, mut placement) =
-            (FreeRegisters { general, vectors: 0..0 }, 4u64, Placement::default());
+        let mut free = FreeRegisters { general: self.registers(), vectors: 0..0 };
+        let (mut stack, mut placement) = (4u64, Placement::default());
         let mut place = |size: u64, is_float: bool, is_scalar: bool| {
             let fits = !is_float && size <= 12 && (matches!(self, Self::Regparm(_)) || is_scalar && size <= 4);
             fits.then(|| free.take(&words(size, 4))).flatten().or_else(|| {
@@ -159,7 +155,7 @@ impl Abi {
                 if let Storage::Bits(Expr::Input(Operand::Register(pointer))) = place(4, false, true)? {
                     placement.result_pointer = Some(pointer);
                 }
-                placement.result = Some(behind(register(Register::General(Iced::RAX)), 4));
+                placement.result = Some(behind(general(Iced::RAX), 4));
             }
             Some(Layout { shape: Shape::Float, size, .. }) => placement.result = Some(register(Register::X87(size))),
             Some(it) if it.is_float() => placement.result = Some(Storage::UNAVAILABLE),
@@ -190,7 +186,7 @@ fn system_v(parameters: impl Iterator<Item = Layout>, result: Option<Layout>, co
         Some(Class::Memory | Class::Reference) => {
             free.general = &free.general[1..];
             placement.result_pointer = Some(Register::General(Iced::RDI));
-            placement.result = Some(behind(register(Register::General(Iced::RAX)), 8));
+            placement.result = Some(behind(general(Iced::RAX), 8));
         }
     }
     let homes = parameters.map_while(|it| {
@@ -221,7 +217,7 @@ fn microsoft(
     // Compilers differ on the rest.
     let is_settled = |it: &Layout| it.passing == Passing::Copied && !it.scalars.is_empty();
     let is_small = |it: &Layout| matches!(it.size, 1 | 2 | 4 | 8);
-    let (mut placement, rax) = (Placement::default(), register(Register::General(Iced::RAX)));
+    let (mut placement, rax) = (Placement::default(), general(Iced::RAX));
     placement.result = match result {
         None => None,
         Some(it) if !is_settled(&it) => return None,
@@ -239,7 +235,7 @@ fn microsoft(
     let homes = parameters.take_while(is_settled).zip(slots).map(|(it, slot)| {
         let home = match MICROSOFT_ARGUMENTS.get(slot) {
             Some(_) if matches!(it.shape, Shape::Float) => register(Register::Xmm(slot)),
-            Some(general) => register(Register::General(*general)),
+            Some(name) => general(*name),
             None => on_stack(8 + 8 * slot as u64),
         };
         if is_small(&it) { home } else { behind(home, 8) }
@@ -250,7 +246,7 @@ fn microsoft(
 /// How System V passes a type.
 enum Class {
     /// A register for each part, if so many are free.
-    Registers(Vec<(RegisterClass, std::ops::Range<u64>)>),
+    Registers(Vec<Part>),
     Memory,
     /// In memory as an argument, and on the x87 stack as a result.
     X87,
@@ -292,7 +288,7 @@ impl Layout {
             }
             _ => {}
         }
-        let classify = |(_, bytes): (RegisterClass, std::ops::Range<u64>)| {
+        let classify = |(_, bytes): Part| {
             let within =
                 self.scalars.iter().filter(|scalar| scalar.bytes.start < bytes.end && bytes.start < scalar.bytes.end);
             Some((within.map(|scalar| RegisterClass::of(&scalar.ty.shape)).max()?, bytes))
@@ -303,10 +299,9 @@ impl Layout {
 
 impl RegisterClass {
     pub fn of(scalar: &Shape) -> Self {
-        if matches!(scalar, Shape::Float | Shape::Wide(Wide::Vector | Wide::Complex)) {
-            Self::Vector
-        } else {
-            Self::General
+        match scalar {
+            Shape::Float | Shape::Wide(Wide::Vector | Wide::Complex) => Self::Vector,
+            _ => Self::General,
         }
     }
 }

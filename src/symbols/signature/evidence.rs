@@ -44,9 +44,7 @@ pub(super) fn gather(function: &DwarfFunction<'_>, declared: &Function) -> Vec<E
     let analysis = Analysis { function, compiler: declared.compiler, end: OnceCell::new() };
     let mut all = Vec::from_iter(declared.parameters.iter().map(|parameter| analysis.examine(parameter)));
     // Two arguments never share a register or a slot. One of them has been assigned from the other.
-    let carriers = Vec::from_iter(
-        all.iter().map(|it| Vec::from_iter(Home::all(&it.storage).into_iter().map(|(_, home)| home.carrier()))),
-    );
+    let carriers = Vec::from_iter(all.iter().map(|it| Vec::from_iter(Home::carriers(&it.storage))));
     for (index, evidence) in all.iter_mut().enumerate().filter(|(_, evidence)| evidence.is_traced) {
         let mut others =
             carriers.iter().enumerate().filter(|(other, _)| *other != index).flat_map(|(_, theirs)| theirs);
@@ -72,20 +70,15 @@ impl Analysis<'_> {
             Location::Nowhere => return Evidence::NONE,
             Location::Constant(storage) => return stated(storage.clone()),
             Location::Fixed(computation) => (computation, None),
-            Location::Listed(list) => match location.listed_at(entry) {
-                Some(computation) => (computation, Some(entry.addr)),
-                None => match list
-                    .iter()
-                    .filter(|(range, _)| !range.is_empty() && range.start > entry)
-                    .min_by_key(|(range, _)| range.start)
-                {
-                    Some((range, computation)) => (computation, Some(range.start.addr)),
-                    None => return Evidence::NONE,
-                },
-            },
+            Location::Listed(_) if let Some(computation) = location.listed_at(entry) => (computation, Some(entry.addr)),
+            Location::Listed(list) => {
+                let later = list.iter().filter(|(range, _)| !range.is_empty() && range.start > entry);
+                let Some((range, first)) = later.min_by_key(|(range, _)| range.start) else { return Evidence::NONE };
+                (first, Some(range.start.addr))
+            }
         };
         let at_entry = computation.storage(&Activation::new(function, entry), size);
-        let in_frame = self.is_in_frame(&computation.storage(&Symbolic(function, entry), size));
+        let in_frame = is_in_frame(&computation.storage(&Symbolic(function, entry), size));
         if !in_frame && from.map_or_else(|| self.holds_from_the_start(&at_entry), |from| from == entry.addr) {
             return stated(at_entry);
         }
@@ -94,28 +87,10 @@ impl Analysis<'_> {
         Evidence { storage, is_traced: true, is_located: true, is_spilled: in_frame && from.is_none() }
     }
 
-    /// Whether a place counts from the stack or frame pointer, and so may be filled only by the prologue.
-    fn is_in_frame(&self, storage: &Storage<Operand>) -> bool {
-        fn mentions_frame(expr: &Expr<Operand>) -> bool {
-            matches!(
-                expr,
-                Expr::Input(
-                    Operand::Register(Register::General(Iced::RSP | Iced::RBP))
-                        | Operand::AtEntry(Register::General(Iced::RSP))
-                )
-            ) || expr.operands().iter().any(mentions_frame)
-        }
-        match storage {
-            Storage::Bits(Expr::Input(_)) => false,
-            Storage::Bits(expr) | Storage::Memory(expr) => mentions_frame(expr),
-            Storage::Pieces(pieces) => pieces.iter().any(|piece| self.is_in_frame(&piece.storage)),
-        }
-    }
-
     /// Whether a place that is given for the whole function is one in which the argument can have arrived.
     fn holds_from_the_start(&self, storage: &Storage<Operand>) -> bool {
         let (program, entry) = (self.function.program, self.function.entry());
-        Home::all(storage).into_iter().all(|(_, home)| match home.carrier() {
+        Home::carriers(storage).all(|carrier| match carrier {
             Home::Register(Register::General(general)) if !carries_arguments(general, program.bitness.word()) => false,
             Home::Register(register) => program.use_of(register, entry) != Use::Overwritten,
             Home::Memory(..) => true,
@@ -133,12 +108,9 @@ impl Analysis<'_> {
         let (function, program, entry) = (self.function, self.function.program, self.function.entry());
         let size = Some(program.describe(parameter.ty).size).filter(|_| program.bitness != Bitness::Bits16)?;
         let is_exact = self.compiler == Compiler::Gcc && from.is_some() || !in_frame;
-        let ready = || {
-            if self.compiler == Compiler::Gcc {
-                self.end().frame_ready_at.unwrap_or(self.end().addr)
-            } else {
-                function.prologue_end()
-            }
+        let ready = || match self.compiler {
+            Compiler::Gcc => self.end().frame_ready_at.unwrap_or(self.end().addr),
+            _ => function.prologue_end(),
         };
         let addr =
             if is_exact { from.unwrap_or(entry) } else { from.filter(|from| *from != entry).unwrap_or_else(ready) };
@@ -158,6 +130,23 @@ impl Analysis<'_> {
     fn has_frame(&self) -> bool {
         let mut instructions = self.function.program.instructions(self.function.entry()).into_iter().flatten();
         instructions.any(|it| it.mnemonic() == Mnemonic::Push || it.op0_register().full_register() == Iced::RSP)
+    }
+}
+
+/// Whether a place counts from the stack or frame pointer, and so may be filled only by the prologue.
+fn is_in_frame(storage: &Storage<Operand>) -> bool {
+    match storage {
+        Storage::Bits(Expr::Input(_)) => false,
+        Storage::Bits(expr) | Storage::Memory(expr) => mentions_frame(expr),
+        Storage::Pieces(pieces) => pieces.iter().any(|piece| is_in_frame(&piece.storage)),
+    }
+}
+
+fn mentions_frame(expr: &Expr<Operand>) -> bool {
+    match expr {
+        Expr::Input(Operand::Register(Register::General(Iced::RSP | Iced::RBP))) => true,
+        Expr::Input(Operand::AtEntry(Register::General(Iced::RSP))) => true,
+        _ => expr.operands().iter().any(mentions_frame),
     }
 }
 

@@ -28,8 +28,12 @@ pub(super) fn register(register: Register) -> Storage<Operand> {
     Storage::Bits(Expr::Input(Operand::Register(register)))
 }
 
+pub(super) fn general(name: Iced) -> Storage<Operand> {
+    register(Register::General(name))
+}
+
 pub(super) fn on_stack(offset: u64) -> Storage<Operand> {
-    behind(register(Register::General(Iced::RSP)), 8).at(offset)
+    behind(general(Iced::RSP), 8).at(offset)
 }
 
 /// What the pointer of `word` bytes in `storage` leads to.
@@ -41,16 +45,8 @@ impl Pointer {
     /// What it leads to.
     pub fn target(self, word: u64) -> Storage<Operand> {
         match self {
-            Self::Register(general) => behind(register(Register::General(general)), word),
+            Self::Register(name) => behind(general(name), word),
             Self::Stack(offset) => behind(on_stack(offset as u64), word),
-        }
-    }
-
-    /// Where the pointer itself is.
-    pub fn home(self) -> Home {
-        match self {
-            Self::Register(general) => Home::Register(Register::General(general)),
-            Self::Stack(offset) => Home::Memory(STACK, offset),
         }
     }
 }
@@ -86,11 +82,17 @@ impl Home {
         }
     }
 
-    /// The register or the stack slot that the caller fills for it.
+    /// The registers and stack slots that the caller fills for `storage`.
+    pub fn carriers(storage: &Storage<Operand>) -> impl Iterator<Item = Self> + use<> {
+        Self::all(storage).into_iter().map(|(_, home)| home.carrier())
+    }
+
+    /// The one that it fills for this: the home of the pointer, if the argument is behind one.
     pub fn carrier(self) -> Self {
         match self {
-            Self::Memory(pointer, _) if pointer != STACK => pointer.home(),
-            direct => direct,
+            Self::Register(_) | Self::Memory(STACK, _) => self,
+            Self::Memory(Pointer::Register(name), _) => Self::Register(Register::General(name)),
+            Self::Memory(Pointer::Stack(offset), _) => Self::Memory(STACK, offset),
         }
     }
 }

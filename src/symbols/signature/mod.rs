@@ -64,41 +64,34 @@ impl Program {
         let agreed = |ask: &dyn Fn(&Placement) -> Option<&Storage<Operand>>| {
             unanimous(fitting.iter().map(|(_, placement)| ask(placement)))?.cloned()
         };
-        let taken =
-            Vec::from_iter(evidence.iter().flat_map(|it| Home::all(&it.storage)).map(|(_, home)| home.carrier()));
+        let taken = Vec::from_iter(evidence.iter().flat_map(|it| Home::carriers(&it.storage)));
         let result = agreed(&|placement| placement.result.as_ref())
             .or_else(|| self.unconventional_result(&function, entry, is_rewritten, &taken));
         let parameters = function.parameters.iter().zip(evidence).enumerate().map(|(index, (declared, evidence))| {
+            let is_read =
+                |&(_, home): &(u64, Home)| matches!(home, Home::Register(it) if self.use_of(it, entry) == Use::Read);
             // LLVM lets callers pass anything in a register that the function does not use.
             let is_passed = |storage: &Storage<Operand>| {
                 function.compiler == Compiler::Gcc
                     || evidence.is_spilled
                     || evidence.is_located && !matches!(storage, Storage::Pieces(_))
-                    || Home::all(storage)
-                        .into_iter()
-                        .all(|(_, home)| matches!(home, Home::Register(it) if self.use_of(it, entry) == Use::Read))
+                    || Home::all(storage).iter().all(is_read)
             };
             let conventional = agreed(&|placement| placement.parameters.get(index)).filter(is_passed);
             let ty = self.describe(declared.ty);
+            let is_computed =
+                || Home::all(&evidence.storage).is_empty() && self.is_whole(&evidence.storage, declared.ty);
+            let is_usable = self.bitness != Bitness::Bits16 || matches!(evidence.storage, Storage::Bits(_));
             let storage = match conventional {
                 _ if function.is_old_style && matches!(ty.shape, Shape::Float) && ty.size == 4 => Storage::UNAVAILABLE,
-                Some(conventional)
-                    if !Home::all(&evidence.storage).is_empty() || !self.is_whole(&evidence.storage, declared.ty) =>
-                {
-                    conventional
-                }
-                _ if self.bitness == Bitness::Bits16 && !matches!(evidence.storage, Storage::Bits(_)) => {
-                    Storage::UNAVAILABLE
-                }
-                _ => evidence.storage,
+                Some(conventional) if !is_computed() => conventional,
+                _ if is_usable => evidence.storage,
+                _ => Storage::UNAVAILABLE,
             };
             Parameter { name: declared.name.clone(), ty: declared.ty, storage }
         });
-        Some(Signature {
-            parameters: parameters.collect(),
-            result: function.result.map(|ty| (ty, result.unwrap_or(Storage::UNAVAILABLE))),
-            is_usual,
-        })
+        let result = function.result.map(|ty| (ty, result.unwrap_or(Storage::UNAVAILABLE)));
+        Some(Signature { parameters: parameters.collect(), result, is_usual })
     }
 
     /// The declaration of the function at `entry`, and its description if that is DWARF's.
@@ -169,7 +162,7 @@ impl Program {
             found.iter().all(is_as_expected)
                 && (!found.is_empty() || !evidence.is_spilled || Home::of(expected).is_none_or(is_looked_at))
         };
-        let mut carriers = evidence.iter().flat_map(|it| Home::all(&it.storage)).map(|(_, home)| home.carrier());
+        let mut carriers = evidence.iter().flat_map(|it| Home::carriers(&it.storage));
         carriers
             .all(|carrier| !matches!(carrier, Home::Register(Register::General(it)) if !abi.registers().contains(&it)))
             && placement.parameters.iter().zip(evidence).all(agrees)

@@ -2,7 +2,7 @@
 
 use iced_x86::Register as Iced;
 
-use super::abi::SYSTEM_V_ARGUMENTS;
+use super::abi::Abi;
 use super::home::{Home, Pointer, register};
 use super::prologue::{Address, Base, Byte, MAX_COPY, State};
 use crate::addr::VirtAddr;
@@ -28,30 +28,20 @@ impl State {
     /// Where the first `size` bytes of `storage` have come from.
     fn bytes(&self, storage: &Storage<Operand>, size: u64, end: &Self, is_fixed: bool) -> Vec<Byte> {
         let mut bytes = match storage {
-            Storage::Bits(Expr::Input(Operand::Register(held))) => {
-                let (name, full) = match *held {
-                    Register::General(register) => (register, register),
-                    Register::Xmm(number) => (Iced::XMM0 + number as u32, Iced::ZMM0 + number as u32),
-                    _ => (Iced::None, Iced::None),
-                };
-                end.first_writes
-                    .get(&full)
-                    .filter(|_| is_fixed)
-                    .cloned()
-                    .or_else(|| self.get(name).filter(|_| !is_fixed))
-            }
+            Storage::Bits(Expr::Input(Operand::Register(held))) => match *held {
+                _ if is_fixed => end.first_writes.get(&held.full()).cloned(),
+                Register::General(register) => self.get(register),
+                Register::Xmm(number) => self.get(Iced::XMM0 + number as u32),
+                _ => None,
+            },
             Storage::Bits(_) => None,
             Storage::Memory(addr) => self.evaluate(addr, end).map(|address| end.load(address, size, true)),
             Storage::Pieces(pieces) => {
                 let mut bytes = Vec::new();
                 for piece in pieces.iter().filter(|piece| piece.bytes.start < size) {
                     bytes.resize(piece.bytes.start as usize, Byte::Unknown);
-                    bytes.extend(self.bytes(
-                        &piece.storage,
-                        piece.bytes.end.min(size) - piece.bytes.start,
-                        end,
-                        is_fixed,
-                    ));
+                    let length = piece.bytes.end.min(size) - piece.bytes.start;
+                    bytes.extend(self.bytes(&piece.storage, length, end, is_fixed));
                 }
                 Some(bytes)
             }
@@ -69,20 +59,14 @@ impl State {
         let bytes = self.bytes(storage, used.len() as u64, end, is_fixed);
         // Each byte's home, and where in that the variable would start.
         let homes = bytes.iter().zip(0..).filter(|(_, at)| used[*at as usize]).map(|(byte, at): (_, i64)| {
+            let in_register = |register, index: u8| Some((Home::Register(register), i64::from(index) - at));
+            let is_argument = |register| carries_arguments(register, self.word);
             let found = match *byte {
-                Byte::OfAddress((Base::Given(Pointer::Register(general)), 0), index)
-                    if carries_arguments(general, self.word) =>
-                {
-                    Some((Home::Register(Register::General(general)), i64::from(index) - at))
+                Byte::OfAddress((Base::Given(Pointer::Register(general)), 0), index) if is_argument(general) => {
+                    in_register(Register::General(general), index)
                 }
-                Byte::OfVector(number @ ..8, index) => {
-                    Some((Home::Register(Register::Xmm(number)), i64::from(index) - at))
-                }
-                Byte::Loaded(Pointer::Register(general), _)
-                    if general != Iced::RSP && !carries_arguments(general, self.word) =>
-                {
-                    None
-                }
+                Byte::OfVector(number @ ..8, index) => in_register(Register::Xmm(number), index),
+                Byte::Loaded(Pointer::Register(general), _) if general != Iced::RSP && !is_argument(general) => None,
                 Byte::Loaded(pointer, offset) => Some((Home::Memory(pointer, 0), offset.wrapping_sub(at))),
                 _ => None,
             };
@@ -99,11 +83,8 @@ impl State {
             Some(Piece { bytes: start..run[run.len() - 1].0 + 1, storage: whole.at(start.wrapping_add_signed(shift)) })
         };
         let mut pieces = Vec::from_iter(runs.iter().filter_map(piece));
-        if runs.len() == 1 && pieces.first().is_some_and(|only| only.bytes.start == 0) {
-            pieces.remove(0).storage
-        } else {
-            Storage::Pieces(pieces)
-        }
+        let is_whole = runs.len() == 1 && pieces.first().is_some_and(|only| only.bytes.start == 0);
+        if is_whole { pieces.remove(0).storage } else { Storage::Pieces(pieces) }
     }
 }
 
@@ -129,9 +110,6 @@ impl Program {
 
 /// Whether some convention passes an argument in `register`.
 pub(super) fn carries_arguments(register: Iced, word: usize) -> bool {
-    if word == 8 {
-        SYSTEM_V_ARGUMENTS.contains(&register)
-    } else {
-        matches!(register, Iced::RAX | Iced::RCX | Iced::RDX)
-    }
+    let registers = if word == 8 { Abi::SystemV } else { Abi::Regparm(3) }.registers();
+    registers.contains(&register)
 }

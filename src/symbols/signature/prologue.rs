@@ -3,12 +3,13 @@
 //! DWARF often names the place that an argument is moved to, not the one in which it arrives. Running the moves on
 //! symbolic bytes leads back from the one to the other, whatever the calling convention.
 
-use iced_x86::{FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register as Iced};
+use iced_x86::{FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpKind, Register as Iced};
 use rustc_hash::FxHashMap;
 
 use super::home::{Pointer, STACK};
 use crate::addr::VirtAddr;
 use crate::symbols::Program;
+use crate::x86::{last_immediate, may_write};
 
 const MAX_INSTRUCTIONS: usize = 512;
 /// The longest copy that is followed, in bytes.
@@ -131,8 +132,8 @@ impl State {
         expected.starts_with(bytes).then_some(address)
     }
 
-    fn as_number(&self, bytes: &[Byte]) -> Option<u64> {
-        bytes.iter().take(self.word).rev().try_fold(0, |number, byte| {
+    fn number_in(&self, register: Iced) -> Option<u64> {
+        self.get(register)?.iter().take(self.word).rev().try_fold(0, |number, byte| {
             if let Byte::Constant(byte) = byte { Some(number << 8 | u64::from(*byte)) } else { None }
         })
     }
@@ -196,33 +197,25 @@ impl State {
         use Mnemonic::*;
         let [target, source] =
             [0, 1].map(|operand| (operand < instruction.op_count()).then(|| self.read(instruction, operand)).flatten());
-        let number = instruction
-            .op_count()
-            .checked_sub(1)
-            .and_then(|last| instruction.try_immediate(last).ok())
-            .map(|bits| i64::from(bits as i32));
+        let number = last_immediate(instruction).map(|bits| i64::from(bits as i32));
         let is_stack = instruction.op0_register().full_register() == Iced::RSP;
         let padded =
             |bytes: &[Byte], with| Vec::from_iter(bytes.iter().copied().chain(std::iter::repeat(with)).take(16));
         let bytes = match (instruction.mnemonic(), number) {
             (Movsb | Movsd | Movsq, _) if instruction.is_string_instruction() => {
-                let count = if instruction.has_rep_prefix() { self.as_number(&self.get(Iced::RCX)?)? } else { 1 };
+                let count = if instruction.has_rep_prefix() { self.number_in(Iced::RCX)? } else { 1 };
                 let size = count.checked_mul(instruction.memory_size().size() as u64)?;
-                let ends = self.copy(self.pointer_in(Iced::RDI)?, self.pointer_in(Iced::RSI)?, size)?;
+                let [to, from] = self.copy(size)?;
                 instruction.has_rep_prefix().then(|| self.set(Iced::RCX, &constant(0), false));
-                return [Iced::RDI, Iced::RSI]
-                    .into_iter()
-                    .zip(ends)
-                    .try_for_each(|(register, end)| self.set(register, &address_bytes(end), false));
+                self.set(Iced::RDI, &address_bytes(to), false)?;
+                return self.set(Iced::RSI, &address_bytes(from), false);
             }
             (Push, _) => {
-                let (bytes, (base, top)) =
-                    (padded(&target.unwrap_or_default(), Byte::Unknown), self.pointer_in(Iced::RSP)?);
-                let size = -instruction.stack_pointer_increment();
-                let top = top.wrapping_sub(size.into());
-                self.memory.extend(
-                    (0..size).map(|index| ((base, top.wrapping_add(index.into())), (None, bytes[index as usize]))),
-                );
+                let bytes = padded(&target.unwrap_or_default(), Byte::Unknown);
+                let (base, top) = self.pointer_in(Iced::RSP)?;
+                let size = -i64::from(instruction.stack_pointer_increment());
+                let top = top.wrapping_sub(size);
+                self.memory.extend((0..size).zip(bytes).map(|(at, byte)| ((base, top.wrapping_add(at)), (None, byte))));
                 return self.set(Iced::RSP, &address_bytes((base, top)), false);
             }
             (And, Some(..=-1)) if is_stack && self.pointer_in(Iced::RSP)?.0 != Base::Aligned => {
@@ -237,11 +230,8 @@ impl State {
                 address_bytes(self.as_address(&target?).map(|(base, offset)| (base, offset.wrapping_add(amount)))?)
             }
             (Lea, _) => address_bytes(self.operand_address(instruction)?),
-            (
-                Mov | Movaps | Movups | Movapd | Movupd | Movdqa | Movdqu | Vmovaps | Vmovups | Vmovapd | Vmovupd
-                | Vmovdqa | Vmovdqu,
-                _,
-            ) => source?,
+            (Mov | Movaps | Movups | Movapd | Movupd | Movdqa | Movdqu, _) => source?,
+            (Vmovaps | Vmovups | Vmovapd | Vmovupd | Vmovdqa | Vmovdqu, _) => source?,
             (Movzx, _) => padded(&source?, Byte::Constant(0)),
             (Movsx | Movsxd, _) => padded(&source?, Byte::Unknown),
             (Movss | Movd | Vmovss | Vmovd, _) if instruction.op_count() == 2 => {
@@ -261,8 +251,9 @@ impl State {
         self.write(instruction, &bytes)
     }
 
-    /// Returns the ends of the two stretches.
-    fn copy(&mut self, to: Address, from: Address, size: u64) -> Option<[Address; 2]> {
+    /// Copies from rsi to rdi, and returns the ends of the copy and of its source.
+    fn copy(&mut self, size: u64) -> Option<[Address; 2]> {
+        let (to, from) = (self.pointer_in(Iced::RDI)?, self.pointer_in(Iced::RSI)?);
         let bytes = (size <= MAX_COPY).then(|| self.load(from, size, false))?;
         self.store(to, &bytes);
         Some([to, from].map(|(base, offset)| (base, offset.wrapping_add(size as i64))))
@@ -271,14 +262,11 @@ impl State {
     /// Makes all that `instruction` writes unknown. `None` if the stack is lost by that.
     fn clobber(&mut self, instruction: &Instruction, factory: &mut InstructionInfoFactory) -> Option<()> {
         let info = factory.info(instruction);
-        let writes =
-            |access| !matches!(access, OpAccess::Read | OpAccess::CondRead | OpAccess::NoMemAccess | OpAccess::None);
-        if let Some(address) =
-            self.operand_address(instruction).filter(|_| info.used_memory().iter().any(|it| writes(it.access())))
-        {
+        let writes_memory = info.used_memory().iter().any(|used| may_write(used.access()));
+        if writes_memory && let Some(address) = self.operand_address(instruction) {
             self.store(address, &vec![Byte::Unknown; instruction.memory_size().size()]);
         }
-        for used in info.used_registers().iter().filter(|used| writes(used.access())) {
+        for used in info.used_registers().iter().filter(|used| may_write(used.access())) {
             self.set(used.register().full_register(), &[], false);
         }
         self.pointer_in(Iced::RSP).map(drop)
@@ -292,11 +280,7 @@ impl State {
             "mcount" | "_mcount" | "__fentry__" => &[],
             _ if name.contains("get_pc_thunk") => &[program.decode(target).op0_register()],
             "memcpy" if self.word == 8 => {
-                self.copy(
-                    self.pointer_in(Iced::RDI)?,
-                    self.pointer_in(Iced::RSI)?,
-                    self.as_number(&self.get(Iced::RDX)?)?,
-                )?;
+                self.copy(self.number_in(Iced::RDX)?)?;
                 self.vectors.iter_mut().for_each(|vector| vector.fill(Byte::Unknown));
                 &[Iced::RAX, Iced::RCX, Iced::RDX, Iced::RSI, Iced::RDI, Iced::R8, Iced::R9, Iced::R10, Iced::R11]
             }

@@ -42,17 +42,11 @@ impl Program {
             // GCC lets a caller keep a value of its own in a register that the callee is known to leave alone.
             self.is_result_read(entry, register) && (function.compiler != Compiler::Gcc || self.writes(entry, register))
         };
+        let is_word = |it: &Scalar| it.ty.size == 8 && RegisterClass::of(&it.ty.shape) == RegisterClass::General;
+        let is_pair = layout.size == 16 && !layout.has_array && layout.scalars.iter().all(is_word);
         // Every convention returns these alike.
         let is_plain = match &layout.shape {
-            Shape::Record(_) | Shape::Variants(_) => {
-                let is_word = |scalar: &Scalar| {
-                    scalar.ty.size == 8 && RegisterClass::of(&scalar.ty.shape) == RegisterClass::General
-                };
-                function.compiler == Compiler::Rustc
-                    && layout.size == 16
-                    && !layout.has_array
-                    && layout.scalars.iter().all(is_word)
-            }
+            Shape::Record(_) | Shape::Variants(_) => function.compiler == Compiler::Rustc && is_pair,
             shape => !matches!(shape, Shape::Array(_) | Shape::Wide(_)),
         };
         placements.into_iter().find_map(|placement| match (placement.result_pointer, placement.result) {
@@ -73,11 +67,7 @@ impl Program {
 fn if_returned(pointer: Register, bitness: Bitness) -> Storage<Operand> {
     let word = |operand| Expr::Input(operand).cast(Int::unsigned(bitness.word() as u64));
     let [given, returned] = [Operand::AtEntry(pointer), Operand::Register(Register::General(Iced::RAX))].map(word);
-    Storage::Memory(Expr::Choice(Box::new([
-        given.binary(Binary::Equal, returned.clone()),
-        returned,
-        Expr::unavailable(),
-    ])))
+    Storage::Memory(given.binary(Binary::Equal, returned.clone()).choose(returned, Expr::unavailable()))
 }
 
 /// Where rustc puts a result of up to two words: one or two scalars in a register each, and anything else packed.
@@ -89,16 +79,9 @@ fn rust_result(layout: &Layout, bitness: Bitness) -> Option<Storage<Operand>> {
     parts.dedup();
     let are_apart = parts.windows(2).all(|pair| pair[0].1.end <= pair[1].1.start);
     let fit = parts.iter().all(|(_, bytes)| bytes.end - bytes.start <= word);
-    match layout.shape {
-        Shape::Wide(Wide::Vector) => None,
-        _ => {
-            let are_scalars = parts.len() <= 2 && are_apart && fit && !layout.has_array;
-            let vectors = 0..if bitness == Bitness::Bits64 { 2 } else { 0 };
-            FreeRegisters { general: &RESULTS, vectors }.take(&if are_scalars {
-                parts
-            } else {
-                words(layout.size, word)
-            })
-        }
-    }
+    let are_scalars = parts.len() <= 2 && are_apart && fit && !layout.has_array;
+    let parts = if are_scalars { parts } else { words(layout.size, word) };
+    let vectors = 0..if bitness == Bitness::Bits64 { 2 } else { 0 };
+    let is_vector = matches!(layout.shape, Shape::Wide(Wide::Vector));
+    FreeRegisters { general: &RESULTS, vectors }.take(&parts).filter(|_| !is_vector)
 }

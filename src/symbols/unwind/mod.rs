@@ -6,12 +6,12 @@ mod prologue;
 use iced_x86::Register;
 
 use super::Program;
-use super::activation::numbered;
+use super::activation::number_of;
 use super::dwarf::{Cfa, FrameRules, Saved};
 use super::linux::Orc;
 use super::stack::{Base, End, Offsets, Rule, Stack, StackFrame};
 use crate::addr::VirtAddr;
-use crate::x86::{self, Bitness, Cpu, Memory, paging};
+use crate::x86::{Bitness, Cpu, Memory, paging};
 
 /// A function's place on the stack.
 #[derive(Clone, Copy)]
@@ -79,15 +79,12 @@ impl Rule {
             Some(Saved::Undefined) | None => return Some(Self::Outermost),
             Some(_) => return None,
         };
-        let named = |number| {
-            if let x86::Register::General(register) = numbered(number, bitness)? { Some(register) } else { None }
-        };
+        let (sp, bp) = (number_of(Register::RSP, bitness)?, number_of(Register::RBP, bitness)?);
         let (base, frame) = match rules.cfa {
-            Cfa::Register(number, offset) if named(number)? == Register::RSP => (Base::Stack, offset),
-            Cfa::Register(number, offset) if named(number)? == Register::RBP => (Base::Frame, offset),
+            Cfa::Register(number, offset) if number == sp => (Base::Stack, offset),
+            Cfa::Register(number, offset) if number == bp => (Base::Frame, offset),
             _ => return None,
         };
-        let bp = (0..8).find(|number| named(*number) == Some(Register::RBP))?;
         let saved_bp = if let Some(Saved::At(offset)) = rules.saved(bp) { Some(*offset) } else { None };
         Some(Self::Call(Offsets { base, frame, return_address, saved_bp }))
     }
