@@ -40,10 +40,7 @@ impl Elf {
     }
 
     pub fn parse(file: &[u8]) -> Result<Self> {
-        let Some(&[.., class, order, _, _, _, _, _, _, _, _, _, _, _, _, first, second]) = file.first_chunk::<20>()
-        else {
-            return Err(truncated(()));
-        };
+        let &[_, _, _, _, class, order, .., first, second] = file.first_chunk::<20>().ok_or_else(|| truncated(()))?;
         let machine = u16::from_le_bytes(if order == elf::ELFDATA2MSB { [second, first] } else { [first, second] });
         let foreign = match machine {
             elf::EM_X86_64 | elf::EM_386 if class == elf::ELFCLASS32 => return Self::read::<FileHeader32<LE>>(file),
@@ -125,10 +122,6 @@ impl Elf {
 
     pub(super) fn dynamic(&self, tag: u32) -> Option<u64> {
         self.dynamic.iter().find(|(found, _)| *found == u64::from(tag)).map(|(_, value)| *value)
-    }
-
-    pub(super) fn needs_libraries(&self) -> bool {
-        self.dynamic(elf::DT_NEEDED).is_some()
     }
 }
 

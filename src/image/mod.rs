@@ -25,22 +25,12 @@ pub(crate) const MAX_FILE: u64 = 2 << 30;
 const PIE_BASE: u64 = 0x40_0000;
 
 impl Image {
-    /// The contents of the guest's image file.
-    pub fn read(guest: &Guest) -> Result<Vec<u8>> {
+    /// The guest's image, and the file that describes it: its own, unless that is packed inside.
+    pub fn open(guest: &Guest) -> Result<(Self, Vec<u8>)> {
         if guest.image.as_os_str().is_empty() {
             bail!("no guest image was given; name one on the command line, or as `image` under [guest]");
         }
-        files::read(&guest.image, MAX_FILE)
-    }
-
-    /// The image that `file` holds.
-    #[cfg(test)]
-    pub fn parse(guest: &Guest, file: &[u8]) -> Result<Self> {
-        Ok(Self::open(guest, file.into())?.0)
-    }
-
-    /// The image that `file` holds, and the file that describes it: the same one, unless that is packed inside.
-    pub fn open(guest: &Guest, file: Vec<u8>) -> Result<(Self, Vec<u8>)> {
+        let file = files::read(&guest.image, MAX_FILE)?;
         let opened = match guest.flat {
             _ if file.is_empty() => bail!("{}: the file is empty; rebuild the image", guest.image.display()),
             Some(mode) => flat(mode, guest.load_address, &file).map(|image| (image, file)),
@@ -82,7 +72,7 @@ fn recognise(file: &[u8]) -> Result<Image> {
         bail!("this is not an ELF, Linux, Multiboot or PVH image; for a flat binary, add --flat real|protected|long");
     }
     let mut elf = Elf::parse(file)?;
-    if elf.needs_libraries() {
+    if elf.dynamic(object::elf::DT_NEEDED).is_some() {
         bail!("this is a dynamically linked program, which needs an operating system; link it with -static -nostdlib");
     } else if linux::is_vmlinux(&elf) {
         return linux::from_vmlinux(elf);

@@ -1,5 +1,6 @@
 //! An image as it is loaded, whatever its format.
 
+use std::ops::Range;
 use std::path::PathBuf;
 
 use crate::addr::{PhysAddr, VirtAddr};
@@ -49,6 +50,17 @@ impl Protocol {
 impl Image {
     pub fn new(protocol: Protocol, entry: u64, segments: Vec<Segment>) -> Self {
         Self { path: PathBuf::new(), protocol, entry, segments, build_id: None, shift: 0, setup_header: Vec::new() }
+    }
+
+    /// The virtual address that the byte at `addr` was linked for.
+    pub fn linked_at(&self, addr: PhysAddr) -> Option<VirtAddr> {
+        self.segments.iter().find_map(|segment| Some(segment.virt + segment.physical_offset_of(addr)?))
+    }
+
+    /// Where the file has bytes that may run.
+    pub fn executable_ranges(&self) -> impl Iterator<Item = Range<VirtAddr>> {
+        let segments = self.segments.iter().filter(|segment| segment.executable);
+        segments.map(|segment| segment.virt..segment.virt + segment.bytes.len() as u64)
     }
 
     pub fn describe(&self) -> ImageInfo {

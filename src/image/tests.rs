@@ -18,7 +18,7 @@ pub(crate) fn with_address_fields() -> Vec<u8> {
 }
 
 fn load(guest: &Guest) -> Result<Image> {
-    Image::parse(guest, &Image::read(guest)?)
+    Ok(Image::open(guest)?.0)
 }
 
 const HIGH_HALF: &str =
@@ -77,10 +77,12 @@ fn boot_headers_decide_the_protocol() {
 #[test]
 fn multiboot_address_fields_place_the_image() {
     let (shop, file) = (Workshop::new(), with_address_fields());
-    let image = Image::parse(&shop.guest(), &file).unwrap();
+    shop.write("guest", &file);
+    let image = load(&shop.guest()).unwrap();
     let [Segment { phys, bytes, size, .. }] = &image.segments[..] else { panic!() };
     assert_eq!((image.entry, phys.0, &bytes[..], *size), (0x10_0024, 0x10_0000, &file[8..56], 0x2000));
-    assert_refused(Image::parse(&shop.guest(), &file[..50]), &["truncated"]);
+    shop.write("guest", &file[..50]);
+    assert_refused(load(&shop.guest()), &["truncated"]);
 
     shop.write("high.ld", HIGH_HALF);
     shop.write("fields.s", ".long 0x1badb002, 1 << 16, 0xe4514ffe, 1 << 20, 1 << 20, 0x100021, 0x108000, 0x100020; .globl _start; _start: hlt");
@@ -91,9 +93,10 @@ fn multiboot_address_fields_place_the_image() {
 
 #[test]
 fn flat_binaries_must_be_within_reach_of_their_mode() {
-    let flat = |mode, addr: Option<u64>| {
-        Image::parse(&Guest { flat: Some(mode), load_address: addr.map(PhysAddr), ..Guest::new("flat") }, &[0xf4; 2])
-    };
+    let shop = Workshop::new();
+    shop.write("guest", [0xf4; 2]);
+    let flat =
+        |mode, addr: Option<u64>| load(&Guest { flat: Some(mode), load_address: addr.map(PhysAddr), ..shop.guest() });
     assert_eq!([CpuMode::Real, CpuMode::Long].map(|mode| flat(mode, None).unwrap().entry), [0x7c00, 0x10_0000]);
     assert_eq!(flat(CpuMode::Real, Some(0xf_fffe)).unwrap().segments[0].phys, PhysAddr(0xf_fffe));
     assert_refused(flat(CpuMode::Real, Some(0xf_ffff)), &["1 MiB"]);

@@ -37,11 +37,12 @@ impl DebugFile {
 }
 
 impl ElfFile {
-    /// A parsed file, followed by the one that its `.gnu_debuglink` or its build id names, and the symbols of both.
-    pub fn with_debug_file((file, mut symbols): (Self, Vec<Symbol>)) -> (Vec<Self>, Vec<Symbol>) {
+    /// The file in `bytes`, then the one that its `.gnu_debuglink` or its build id names, and the symbols of both.
+    pub fn with_debug_file(path: &Path, bytes: Vec<u8>, shift: u64) -> Option<(Vec<Self>, Vec<Symbol>)> {
+        let (file, mut symbols) = Self::parse(path, bytes, shift)?;
         let (debug_file, more) = file.debug_file().unzip();
         symbols.extend(more.into_iter().flatten());
-        ([file].into_iter().chain(debug_file).collect(), symbols)
+        Some(([file].into_iter().chain(debug_file).collect(), symbols))
     }
 
     fn debug_file(&self) -> Option<(Self, Vec<Symbol>)> {
@@ -65,8 +66,7 @@ impl ElfFile {
         let by_name =
             self.debug_link().into_iter().flat_map(|(name, _)| folders.iter().map(move |folder| folder.join(name)));
         let id = self.build_id().and_then(<[u8]>::split_first);
-        by_name
-            .chain(id.map(|(first, rest)| system.join(format!(".build-id/{first:02x}/{}.debug", text::hex(rest)))))
-            .collect()
+        let by_id = id.map(|(first, rest)| system.join(format!(".build-id/{first:02x}/{}.debug", text::hex(rest))));
+        by_name.chain(by_id).collect()
     }
 }

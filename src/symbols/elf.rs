@@ -47,10 +47,7 @@ impl ElfFile {
         let text = text.collect();
         let bitness = if file.architecture() == Architecture::I386 { Bitness::Bits32 } else { Bitness::Bits64 };
         let symbols = symbols(&file, |_| Some(shift), bytes.len());
-        Some((
-            Self { path: path.into(), bytes, shift, bitness, ..Self::relocated(text, FxHashMap::default()) },
-            symbols,
-        ))
+        Some((Self { path: path.into(), bytes, shift, bitness, text, relocated: FxHashMap::default() }, symbols))
     }
 
     /// A 64-bit object file whose code lies at `text`, given by its debug sections with their relocations applied.
@@ -68,18 +65,22 @@ impl ElfFile {
         Some(Self { path: path.into(), bytes: Self::read(path)?, ..Self::relocated(Vec::new(), FxHashMap::default()) })
     }
 
+    fn object(&self) -> Option<object::File<'_>> {
+        object::File::parse(&*self.bytes).ok()
+    }
+
     pub fn build_id(&self) -> Option<&[u8]> {
-        object::File::parse(&*self.bytes).ok()?.build_id().ok()?
+        self.object()?.build_id().ok()?
     }
 
     /// The name and the CRC-32 of the file that has this one's debug information.
     pub fn debug_link(&self) -> Option<(&Path, u32)> {
-        let (name, crc) = object::File::parse(&*self.bytes).ok()?.gnu_debuglink().ok()??;
+        let (name, crc) = self.object()?.gnu_debuglink().ok()??;
         Some((Path::new(OsStr::from_bytes(name)), crc))
     }
 
     pub fn has_debug_info(&self) -> bool {
-        object::File::parse(&*self.bytes).is_ok_and(|file| find_section(&file, ".debug_info").is_some())
+        self.object().is_some_and(|file| find_section(&file, ".debug_info").is_some())
     }
 
     /// The word in which the guest keeps what the ifunc resolver at `resolver` has chosen.
@@ -98,7 +99,7 @@ impl ElfFile {
     /// The address and contents of a section; empty if it is missing or damaged.
     pub fn section(&self, name: &str) -> (u64, Reader) {
         let read = || {
-            let file = object::File::parse(&*self.bytes).ok()?;
+            let file = self.object()?;
             let first = find_section(&file, name)?;
             let mut bytes = unpacked(&first)?;
             // In a `.dwo`, each type unit has a section of its own.
@@ -117,7 +118,7 @@ impl ElfFile {
     /// The same for a section that is never compressed, without a copy.
     pub fn plain_section(&self, name: &str) -> (VirtAddr, &[u8]) {
         let read = || {
-            let file = object::File::parse(&*self.bytes).ok()?;
+            let file = self.object()?;
             let section = file.section_by_name(name)?;
             Some((VirtAddr(section.address()) + self.shift, section.data().ok()?))
         };

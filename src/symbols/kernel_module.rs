@@ -11,6 +11,7 @@ use rustc_hash::FxHashMap;
 
 use super::elf::{ElfFile, has_flag, symbols, unpacked};
 use super::linux::Linux;
+use super::load::Contents;
 use super::{Program, Symbol, SymbolKind};
 use crate::addr::{PhysAddr, VirtAddr};
 use crate::error::{Context, Error, Result, bail};
@@ -94,7 +95,7 @@ impl KernelModule {
             Symbol { is_global: true, ..Symbol::new(name, KERNEL_MAP + index * ROOM, 0, ROOM, SymbolKind::Label) }
         });
         let image = Image::new(Protocol::Linux, 0, Vec::new());
-        self.imagine(&Program::assemble(image, symbols.collect(), Vec::new(), Vec::new(), None).into())
+        self.imagine(&Program::assemble(image, Contents { symbols: symbols.collect(), ..Contents::default() }).into())
     }
 
     /// The module with each section at its `address`. One that has none is left out, with its symbols.
@@ -131,11 +132,9 @@ impl KernelModule {
         let mut segments: Vec<_> =
             sections.into_values().filter(|loaded| loaded.is_placed).map(|loaded| loaded.segment).collect();
         segments.sort_by_key(|segment| segment.virt);
-        let text = segments.iter().filter(|segment| segment.executable);
-        let text = text.map(|segment| segment.virt..segment.virt + segment.bytes.len() as u64).collect();
-        let debug_file = ElfFile::relocated(text, debug_sections(&file, &addresses)?);
         let image = Image { path: self.path.clone(), ..Image::new(Protocol::Linux, 0, segments) };
-        let module = Program::assemble(image, symbols, Vec::new(), vec![debug_file], Some(linux));
+        let files = vec![ElfFile::relocated(image.executable_ranges().collect(), debug_sections(&file, &addresses)?)];
+        let module = Program::assemble(image, Contents { symbols, described: Vec::new(), files, linux: Some(linux) });
         Ok(Program { kernel: Some(kernel.clone()), ..module })
     }
 }

@@ -19,37 +19,36 @@ use crate::x86::Bitness;
 
 /// What the files say, before it is indexed.
 #[derive(Default)]
-struct Findings {
-    symbols: Vec<Symbol>,
-    described: Vec<Segment>,
-    files: Vec<ElfFile>,
+pub(super) struct Contents {
+    pub symbols: Vec<Symbol>,
+    /// The segments of the symbol file, if it is ELF.
+    pub described: Vec<Segment>,
+    pub files: Vec<ElfFile>,
+    pub linux: Option<Linux>,
 }
 
 impl Program {
     /// Reads the guest's image and symbol file.
     pub fn load(guest: &Guest) -> Result<Self> {
-        let (image, bytes) = Image::open(guest, Image::read(guest)?)?;
-        let own = if guest.flat.is_none() {
-            ElfFile::parse(&guest.image, bytes, image.shift).map(ElfFile::with_debug_file)
-        } else {
-            None
-        };
-        let mut findings = Findings::default();
+        let (image, bytes) = Image::open(guest)?;
+        let mut contents = Contents::default();
         if let Some(path) = &guest.symbols {
             // Unless told otherwise, the symbols move with a position-independent image.
             let offset = Some(guest.symbols_offset).filter(|offset| *offset != 0);
-            findings =
+            contents =
                 read_symbols(path, files::read(path, image::MAX_FILE)?, offset, &image).context(path.display())?;
+            contents.symbols.iter_mut().for_each(|symbol| symbol.is_from_symbol_file = true);
         }
-        let Findings { mut symbols, described, mut files } = findings;
-        symbols.iter_mut().for_each(|symbol| symbol.is_from_symbol_file = true);
-        let mut linux = None;
-        if let Some((own_files, own_symbols)) = own {
-            symbols.extend(own_symbols);
-            linux = (image.protocol == Protocol::Linux).then(|| Linux::of_kernel(&image, &own_files[0], &mut symbols));
-            files.extend(own_files);
+        if guest.flat.is_none()
+            && let Some((files, symbols)) = ElfFile::with_debug_file(&guest.image, bytes, image.shift)
+        {
+            contents.symbols.extend(symbols);
+            if image.protocol == Protocol::Linux {
+                contents.linux = Some(Linux::of_kernel(&image, &files[0], &mut contents.symbols));
+            }
+            contents.files.extend(files);
         }
-        Ok(Self::assemble(image, symbols, described, files, linux))
+        Ok(Self::assemble(image, contents))
     }
 
     /// Reads a program or library that runs in the guest's user space, at the addresses that it was linked for.
@@ -63,18 +62,12 @@ impl Program {
             bail!("{}: this is a 32-bit program; build it for x86-64", path.display());
         }
         let image = Image::new(Protocol::Elf64, elf.entry, elf.segments);
-        let (files, symbols) = ElfFile::parse(path, bytes, 0).map(ElfFile::with_debug_file).unwrap_or_default();
+        let (files, symbols) = ElfFile::with_debug_file(path, bytes, 0).unwrap_or_default();
         let image = Image { path: path.into(), build_id: elf.build_id, ..image };
-        Ok(Self { is_user: true, ..Self::assemble(image, symbols, Vec::new(), files, None) })
+        Ok(Self { is_user: true, ..Self::assemble(image, Contents { symbols, files, ..Contents::default() }) })
     }
 
-    pub(super) fn assemble(
-        image: Image,
-        symbols: Vec<Symbol>,
-        described: Vec<Segment>,
-        files: Vec<ElfFile>,
-        linux: Option<Linux>,
-    ) -> Self {
+    pub(super) fn assemble(image: Image, Contents { symbols, described, files, linux }: Contents) -> Self {
         let mut program = Self {
             text: text_ranges(&image, &files, &symbols),
             bitness: image.protocol.bitness(),
@@ -110,37 +103,34 @@ impl Program {
     }
 }
 
-fn read_symbols(path: &Path, bytes: Vec<u8>, offset: Option<u64>, image: &Image) -> Result<Findings> {
+fn read_symbols(path: &Path, bytes: Vec<u8>, offset: Option<u64>, image: &Image) -> Result<Contents> {
     if !Elf::is_elf(&bytes) {
         let symbols = nm::parse(&bytes, offset.unwrap_or(image.shift), &image.segments)?;
-        return Ok(Findings { symbols, ..Findings::default() });
+        return Ok(Contents { symbols, ..Contents::default() });
     }
     let mut elf = Elf::parse(&bytes)?;
     elf.move_by(offset.unwrap_or(if elf.is_position_independent { image.shift } else { 0 }))?;
-    let parsed = ElfFile::parse(path, bytes, elf.shift).map(ElfFile::with_debug_file);
+    let parsed = ElfFile::with_debug_file(path, bytes, elf.shift);
     let Some((files, symbols)) = parsed.filter(|(_, symbols)| !symbols.is_empty()) else {
         bail!("it has no symbols; give the file from before it was stripped");
     };
     if !matches(&elf, &files[0], image) {
         bail!("these symbols do not match {}; give the ones from the same build", image.path.display());
     }
-    Ok(Findings { symbols, described: elf.segments, files })
+    Ok(Contents { symbols, described: elf.segments, files, linux: None })
 }
 
 /// Whether the symbol file agrees with the image wherever both have code.
 fn matches(elf: &Elf, file: &ElfFile, image: &Image) -> bool {
-    let shared = image.segments.iter().filter(|segment| segment.executable).flat_map(|segment| {
-        let end = segment.virt + segment.bytes.len() as u64;
-        file.text.iter().map(move |text| text.start.max(segment.virt)..text.end.min(end))
-    });
+    let shared = image
+        .executable_ranges()
+        .flat_map(|code| file.text.iter().map(move |text| text.start.max(code.start)..text.end.min(code.end)));
     shared.filter(|range| !range.is_empty()).all(|range| match (&elf.build_id, &image.build_id) {
         (Some(ours), Some(theirs)) => ours == theirs,
         _ => {
             let bytes = |segments| image::bytes_at(segments, range.start).unwrap_or_default().iter();
-            bytes(&elf.segments)
-                .zip(bytes(&image.segments))
-                .take((range.end - range.start) as usize)
-                .all(|(a, b)| a == b)
+            let pairs = bytes(&elf.segments).zip(bytes(&image.segments));
+            pairs.take((range.end - range.start) as usize).all(|(a, b)| a == b)
         }
     })
 }
@@ -148,11 +138,9 @@ fn matches(elf: &Elf, file: &ElfFile, image: &Image) -> bool {
 /// Sections tell code from data more finely than segments, so those count only where no file has sections.
 fn text_ranges(image: &Image, files: &[ElfFile], symbols: &[Symbol]) -> Vec<Range<VirtAddr>> {
     let mut ranges: Vec<_> = files.iter().flat_map(|file| file.text.clone()).collect();
-    let segments = image.segments.iter().filter(|segment| segment.executable);
     let is_undivided =
         |whole: &Range<VirtAddr>| !ranges.iter().any(|text| text.start < whole.end && whole.start < text.end);
-    let undivided: Vec<_> =
-        segments.map(|segment| segment.virt..segment.virt + segment.bytes.len() as u64).filter(is_undivided).collect();
+    let undivided: Vec<_> = image.executable_ranges().filter(is_undivided).collect();
     ranges.extend(undivided);
     let functions = symbols.iter().filter(|symbol| symbol.kind == SymbolKind::Function && symbol.is_sized);
     // Code that the image does not hold is known by its symbols alone.

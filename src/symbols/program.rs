@@ -46,11 +46,10 @@ impl Program {
 
     /// The address that `addr` was linked for, since code may run at its physical address until paging is on.
     pub(super) fn linked(&self, addr: VirtAddr) -> VirtAddr {
-        let mut segments = self.image.segments.iter();
-        if segments.clone().any(|segment| segment.offset_of(addr).is_some()) || self.is_text(addr) {
+        if self.image.segments.iter().any(|segment| segment.offset_of(addr).is_some()) || self.is_text(addr) {
             return addr;
         }
-        segments.find_map(|segment| Some(segment.virt + segment.physical_offset_of(PhysAddr(addr.0))?)).unwrap_or(addr)
+        self.image.linked_at(PhysAddr(addr.0)).unwrap_or(addr)
     }
 
     /// The bytes from `addr` to the end of their segment; empty if they are unknown.

@@ -48,10 +48,8 @@ impl Program {
 
     /// The entry point, as it was linked.
     pub(super) fn entry(&self) -> VirtAddr {
-        let entry = self.image.entry;
-        let mut segments = self.image.segments.iter().filter(|_| self.image.protocol != Protocol::Elf64);
-        let linked = segments.find_map(|segment| Some(segment.virt + segment.physical_offset_of(PhysAddr(entry))?));
-        linked.unwrap_or(VirtAddr(entry))
+        let linked = self.image.linked_at(PhysAddr(self.image.entry));
+        linked.filter(|_| self.image.protocol != Protocol::Elf64).unwrap_or(VirtAddr(self.image.entry))
     }
 
     /// The bitnesses that code in this guest may have, the likeliest first.

@@ -18,13 +18,10 @@ pub(super) fn recover(file: &ElfFile) -> Vec<Symbol> {
         let text = file.text.iter().find(|text| text.contains(&addr));
         for entry in aliases {
             let symbol = match text.filter(|_| b"TtWw".contains(&entry.letter)) {
-                Some(text) => Symbol::new(
-                    &entry.name,
-                    addr,
-                    gap.unwrap_or(u64::MAX).min(text.end - addr),
-                    0,
-                    SymbolKind::Function,
-                ),
+                Some(text) => {
+                    let size = gap.unwrap_or(u64::MAX).min(text.end - addr);
+                    Symbol::new(&entry.name, addr, size, 0, SymbolKind::Function)
+                }
                 None => Symbol::new(&entry.name, addr, 0, gap.unwrap_or(1), SymbolKind::Data),
             };
             symbols.push(Symbol { is_global: entry.letter.is_ascii_uppercase(), ..symbol });
