@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use iced_x86::Instruction;
+
 use super::code::absorb;
 use super::{Program, Want};
 use crate::addr::VirtAddr;
@@ -40,9 +42,8 @@ impl Program {
             }
         };
         if ranges.is_empty() {
-            return Err(
-                at.error(format_args!("the code of `{}` is not known; give its ELF file with --symbols", at.text))
-            );
+            let name = &at.text;
+            return Err(at.error(format_args!("the code of `{name}` is not known; give its ELF file with --symbols")));
         }
         Ok(ranges)
     }
@@ -52,15 +53,15 @@ impl Program {
         let mut parts = extent.ranges;
         if self.sized_function(entry).is_none() {
             // Nothing says where it ends, and a probe on data would change the guest.
-            let blocks = self.graph(entry, &Default::default()).into_iter().flat_map(|graph| graph.blocks);
-            parts = blocks.map(|(start, block)| start..VirtAddr(block.last().next_ip())).collect();
+            let blocks = self.blocks(entry);
+            parts = blocks.iter().map(|it| VirtAddr(it.instructions[0].ip())..VirtAddr(it.last().next_ip())).collect();
             parts.dedup_by(|next, kept| {
                 let touches = next.start <= kept.end;
                 kept.end = if touches { kept.end.max(next.end) } else { kept.end };
                 touches
             });
         }
-        parts.iter().filter_map(|part| self.valid_part(part, extent.bitness)).collect()
+        parts.into_iter().filter_map(|part| self.valid_part(part, extent.bitness)).collect()
     }
 
     fn ranges_between(&self, first: VirtAddr, last: VirtAddr) -> Result<Vec<CodeRange>> {
@@ -75,27 +76,23 @@ impl Program {
                 self.stretch(addr).filter(|it| addr <= last && it.contains(&addr) && text.contains(&addr))
             {
                 let found = match self.sized_function(addr) {
-                    Some(_) => Vec::from_iter(self.valid_part(&(addr..stretch.end), self.bitness_of(&stretch))),
+                    Some(_) => Vec::from_iter(self.valid_part(addr..stretch.end, self.bitness_of(&stretch))),
                     None => self.ranges_of(addr),
                 };
-                let within = |range: CodeRange| {
-                    let ends = self.listing(&range.addrs, range.bitness).take_while(|found| found.ip() <= last.0);
-                    Some(CodeRange {
-                        addrs: range.addrs.start..range.addrs.start + ends.map(|it| it.len() as u64).sum(),
-                        ..range
-                    })
-                    .filter(|range| !range.addrs.is_empty())
-                };
-                ranges.extend(found.into_iter().filter_map(within));
+                ranges.extend(found.iter().filter_map(|range| self.prefix(range, |it| it.ip() <= last.0)));
                 addr = stretch.end;
             }
         }
         Ok(ranges)
     }
 
-    fn valid_part(&self, range: &Range<VirtAddr>, bitness: Bitness) -> Option<CodeRange> {
-        let size =
-            self.listing(range, bitness).take_while(|found| !found.is_invalid()).map(|found| found.len() as u64).sum();
-        (size > 0).then(|| CodeRange { addrs: range.start..range.start + size, bitness })
+    fn valid_part(&self, addrs: Range<VirtAddr>, bitness: Bitness) -> Option<CodeRange> {
+        self.prefix(&CodeRange { addrs, bitness }, |instruction| !instruction.is_invalid())
+    }
+
+    /// The start of `range`, as far as its instructions are `wanted`, unless that is empty.
+    fn prefix(&self, range: &CodeRange, wanted: impl Fn(&Instruction) -> bool) -> Option<CodeRange> {
+        let size = self.listing(&range.addrs, range.bitness).take_while(wanted).map(|it| it.len() as u64).sum();
+        (size > 0).then(|| CodeRange { addrs: range.addrs.start..range.addrs.start + size, ..*range })
     }
 }

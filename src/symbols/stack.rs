@@ -16,6 +16,13 @@ pub(crate) struct StackFrame {
     pub is_return_address: bool,
 }
 
+impl StackFrame {
+    /// An address within its function, whose last instruction may be the call.
+    pub(super) fn inside(self) -> VirtAddr {
+        self.addr.back(self.is_return_address.into())
+    }
+}
+
 /// Why a walk has ended.
 pub(super) enum End {
     Outermost,

@@ -54,10 +54,8 @@ impl Program {
         const MAX_FUNCTIONS: usize = 32;
         self.cache.tail_recursion.get(function, || {
             let (mut pending, mut seen) = (vec![function], FxHashSet::default());
-            while let Some(graph) = pending.pop().map(|entry| self.graph(entry, &Default::default())) {
-                for departure in
-                    graph.iter().flat_map(|graph| graph.blocks.values()).filter_map(|block| block.departure)
-                {
+            while let Some(entry) = pending.pop() {
+                for departure in self.blocks(entry).iter().filter_map(|block| block.departure) {
                     match departure {
                         Departure::Return => {}
                         Departure::TailCall(target) if target != function && seen.len() < MAX_FUNCTIONS => {

@@ -8,7 +8,7 @@ use iced_x86::Instruction;
 use crate::addr::VirtAddr;
 use crate::symbols::{Program, Symbol, SymbolKind};
 use crate::x86::Bitness;
-use crate::x86::graph::{Code, Departure, Extent, Flow, Graph, SeenTargets};
+use crate::x86::graph::{Block, Code, Departure, Extent, Flow, Graph, SeenTargets};
 
 /// How many calls deep to look for a function that never returns.
 const MAX_DEPTH: usize = 6;
@@ -20,6 +20,11 @@ impl Program {
     pub fn graph(&self, entry: VirtAddr, seen: &SeenTargets) -> Option<Graph> {
         let program = self.owner(entry);
         Some(Graph::recover(program.extent(entry)?, &Callees { program, open: RefCell::new(vec![entry]) }, seen))
+    }
+
+    /// The blocks that the code alone shows to be reached from `entry`, by address; none if that code is unknown.
+    pub(in crate::symbols) fn blocks(&self, entry: VirtAddr) -> Vec<Block> {
+        self.graph(entry, &SeenTargets::new()).map_or_else(Vec::new, |graph| graph.blocks.into_values().collect())
     }
 
     pub(in crate::symbols) fn extent(&self, entry: VirtAddr) -> Option<Extent> {
@@ -59,8 +64,8 @@ impl Program {
         let calls = self
             .listing(&(entry..end), bitness)
             .filter(|found| found.is_call_near() && found.near_branch_target() != found.next_ip());
-        entry
-            ..calls.map(|call| VirtAddr(call.near_branch_target())).filter(|callee| *callee > entry).fold(end, Ord::min)
+        let callees = calls.map(|call| VirtAddr(call.near_branch_target()));
+        entry..callees.filter(|callee| *callee > entry).fold(end, Ord::min)
     }
 }
 

@@ -5,8 +5,8 @@ use iced_x86::{Code, Instruction, Mnemonic};
 use crate::addr::VirtAddr;
 use crate::symbols::linux::{Btf, Layout, Table, Thunk, jump_target};
 use crate::symbols::{Program, SymbolKind};
+use crate::x86::Bitness;
 use crate::x86::graph::{Departure, Flow};
-use crate::x86::{self, Bitness};
 
 impl Program {
     /// For a module, the kernel that it is linked to. Otherwise the program itself.
@@ -46,7 +46,7 @@ impl Program {
             return entry;
         }
         let skip = |addr: VirtAddr, is_skipped: &dyn Fn(&Instruction) -> bool| {
-            let instruction = x86::decode(self.code(addr), addr.0, self.bitness);
+            let instruction = self.decode(addr);
             if is_skipped(&instruction) { VirtAddr(instruction.next_ip()) } else { addr }
         };
         let is_fentry = |addr| self.kernel().table.at(VirtAddr(addr)).any(|symbol| symbol.name == "__fentry__");

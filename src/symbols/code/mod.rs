@@ -93,12 +93,9 @@ impl Program {
         let range = self.stretch(addr).filter(|range| (addr - range.start) < self.bytes_in(range).len() as u64)?;
         Some(self.cache.boundaries.get(range.start, || {
             let mut is_start = vec![false; self.bytes_in(&range).len()];
-            if self.sized_function(addr).is_some() {
-                self.mark(&range, self.bitness_of(&range), &mut is_start);
-            } else {
-                for bitness in self.bitnesses() {
-                    self.mark(&range, bitness, &mut is_start);
-                }
+            let is_sized = self.sized_function(addr).is_some();
+            for bitness in if is_sized { vec![self.bitness_of(&range)] } else { self.bitnesses() } {
+                self.mark(&range, bitness, &mut is_start);
             }
             Arc::new(Boundaries { start: range.start, is_start })
         }))

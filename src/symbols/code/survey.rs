@@ -50,22 +50,21 @@ impl Program {
         self.cache.survey.get_or_init(|| {
             let mut survey = Survey::default();
             let mut mention = |addr| survey.mentioned.extend(self.is_text(addr).then_some(addr));
-            let (mut switches_stacks, mut steps_itself) = (false, false);
             for stretch in self.stretches() {
                 let (mut loads_flags, mut has_trap_flag) = (false, false);
                 for instruction in self.listing(&stretch, self.bitness) {
                     mentions(instruction).for_each(&mut mention);
-                    switches_stacks |= switches_stack(&instruction);
+                    survey.switches_stacks |= switches_stack(&instruction);
                     loads_flags |= matches!(instruction.mnemonic(), Mnemonic::Popf | Mnemonic::Popfq | Mnemonic::Iretq);
                     has_trap_flag |= sets_bit_8(&instruction);
                 }
-                steps_itself |= loads_flags && has_trap_flag;
+                survey.steps_itself |= loads_flags && has_trap_flag;
             }
             for segment in &self.image.segments {
                 let aligned = segment.bytes.get((segment.virt.0.wrapping_neg() % 8) as usize..).unwrap_or_default();
                 aligned.as_chunks().0.iter().for_each(|word| mention(VirtAddr(u64::from_le_bytes(*word))));
             }
-            Survey { switches_stacks, steps_itself, ..survey }
+            survey
         })
     }
 

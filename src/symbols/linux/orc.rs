@@ -156,8 +156,9 @@ impl Orc {
             is_interrupted: true,
             scratch: SCRATCH.map(|(register, _)| Some(cpu.get(register))),
         };
+        let shown = |frame: &Frame| StackFrame { addr: frame.pc, is_return_address: !frame.is_interrupted };
         let caller = |frame: &Frame| {
-            let inside = if frame.is_interrupted { frame.pc } else { frame.pc.back(1) };
+            let inside = shown(frame).inside();
             let row = table(inside).and_then(|table| table.row(inside)).ok_or(End::Cut)?;
             match frame.caller(row, |addr| paging::read_int(cpu, memory, VirtAddr(addr), 8)) {
                 Some(caller) if caller.pc >= KERNEL_MAP => Ok(caller),
@@ -167,7 +168,6 @@ impl Orc {
                 _ => Err(End::Cut),
             }
         };
-        let shown = |frame: &Frame| StackFrame { addr: frame.pc, is_return_address: !frame.is_interrupted };
         Stack::walk(innermost, shown, caller, frames)
     }
 

@@ -26,10 +26,8 @@ impl DwarfFunction<'_> {
         };
         let is_marked = self.marks_statements();
         let markers = if is_marked { self.markers(&finder) } else { FxHashMap::default() };
-        for (number, copy) in
-            self.body.instances.iter().enumerate().skip(1).filter(|(_, copy)| !self.body.is_split_part(copy))
-        {
-            let Some(name) = wanted.get(&copy.original) else { continue };
+        for (number, copy) in self.body.instances.iter().enumerate().skip(1) {
+            let Some(name) = wanted.get(&copy.original).filter(|_| !self.body.is_split_part(copy)) else { continue };
             let (known, region) = (finder.sites.len(), self.region(&finder, copy));
             let stated = copy.entry.and_then(|entry| Some((finder.paths.index(self.shifted(entry.addr))?, entry.view)));
             let found = markers.get(&number).into_iter().flatten().map(|marker| (marker.index, marker.row.point.view));
@@ -40,11 +38,8 @@ impl DwarfFunction<'_> {
             } else if is_marked {
                 // With no statement of its own, it is a stray instruction from a copy that starts elsewhere.
                 let is_own = |row: &Row| self.written_in(&row.at) == copy.declared_at.as_ref();
-                let statements =
-                    Vec::from_iter(region.iter().copied().filter(|index| finder.statements_at(*index).any(is_own)));
-                let rest = Vec::from_iter(
-                    region.iter().copied().filter(|index| statements.first().is_some_and(|first| index >= first)),
-                );
+                let first = region.iter().copied().find(|index| finder.statements_at(*index).any(is_own));
+                let rest = Vec::from_iter(region.iter().copied().filter(|index| first.is_some_and(|it| *index >= it)));
                 finder.add_region(&rest, Some(copy.die), Meaning::Copy, true);
             } else {
                 finder.add_region(&region, Some(copy.die), Meaning::Copy, self.is_optimised());
@@ -55,11 +50,8 @@ impl DwarfFunction<'_> {
     }
 
     pub(super) fn region(&self, finder: &SiteFinder, instance: &Instance) -> Vec<Index> {
-        instance
-            .ranges
-            .iter()
-            .flat_map(|range| finder.paths.within(self.shifted(range.start)..self.shifted(range.end)))
-            .collect()
+        let ranges = instance.ranges.iter().map(|range| self.shifted(range.start)..self.shifted(range.end));
+        ranges.flat_map(|range| finder.paths.within(range)).collect()
     }
 
     /// The markers of each copy, by its number. DWARF names one; the others are found by their likeness to it.
@@ -113,7 +105,7 @@ fn add_marked(finder: &mut SiteFinder, instance: Offset, region: &[Index], marke
     for &(index, view) in markers {
         let has_fresh_way = finder.paths.before(index, &passed) != Passed::Always;
         let is_new = |finder: &SiteFinder, from: Index| match finder.paths.closes_loop(from, index) {
-            true => !finder.is_inner_loop(index, from, |index| inside.contains(&index)),
+            true => !finder.is_inner_loop(index, from, &inside),
             false => !(has_fresh_way && passed(from) == Passed::Always),
         };
         finder.add(index, is_new, Meaning::Copy(Some(Scope { instance, view: Some(view) })));

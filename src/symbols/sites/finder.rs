@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use iced_x86::{FlowControl, Mnemonic, OpKind};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::paths::{Arrival, Index, Passed, Paths};
+use super::paths::{Index, Passed, Paths};
 use super::{Meaning, Scope, Site};
 use crate::addr::VirtAddr;
 use crate::symbols::Program;
@@ -28,10 +28,9 @@ impl<'p> SiteFinder<'p> {
         let mut finder =
             Self { paths: Paths::new(program, entry)?, rows: BTreeMap::new(), sites: Vec::new(), is_in_doubt: false };
         for row in rows {
-            finder
-                .paths
-                .index(VirtAddr(row.point.addr) + shift)
-                .inspect(|index| finder.rows.entry(*index).or_default().push(row));
+            if let Some(index) = finder.paths.index(VirtAddr(row.point.addr) + shift) {
+                finder.rows.entry(index).or_default().push(row);
+            }
         }
         Some(finder)
     }
@@ -65,22 +64,23 @@ impl<'p> SiteFinder<'p> {
 
     /// Adds sites for the ways to `to` from the instructions that are `wanted`.
     pub fn add(&mut self, to: Index, wanted: impl Fn(&Self, Index) -> bool, meaning: Meaning) {
-        let arrivals = self.paths.arrivals(to, |from| wanted(self, from));
-        self.is_in_doubt |= arrivals.is_none();
-        for Arrival { to, via } in arrivals.unwrap_or(vec![Arrival { to, via: None }]) {
-            self.sites.push(Site {
-                via: via.map(|via| self.paths.addr(via)),
-                meaning,
-                ..Site::new(self.paths.addr(to))
-            });
+        let site = Site { meaning, ..Site::new(self.paths.addr(to)) };
+        let (chosen, others): (Vec<Index>, Vec<Index>) =
+            self.paths.predecessors(to).iter().partition(|from| wanted(self, **from));
+        if !others.is_empty() && self.paths.can_tell_arrival(&chosen, to) {
+            self.sites.extend(chosen.iter().map(|from| Site { via: Some(self.paths.addr(*from)), ..site.clone() }));
+        } else {
+            self.is_in_doubt |= !others.is_empty();
+            self.sites.push(site);
         }
     }
 
     /// Whether `latch` goes back to `head` in a loop that belongs to the code that is `inside`, and not around it.
-    pub fn is_inner_loop(&self, head: Index, latch: Index, inside: impl Fn(Index) -> bool) -> bool {
-        let is_foreign = |index: &Index| !inside(*index) && self.source(*index).is_some() && !self.is_filler(*index);
+    pub fn is_inner_loop(&self, head: Index, latch: Index, inside: &FxHashSet<Index>) -> bool {
+        let is_foreign =
+            |index: &Index| !inside.contains(index) && self.source(*index).is_some() && !self.is_filler(*index);
         self.paths.closes_loop(latch, head)
-            && inside(latch)
+            && inside.contains(&latch)
             && !self.paths.loop_body(head, latch).iter().any(is_foreign)
     }
 
@@ -106,16 +106,12 @@ impl<'p> SiteFinder<'p> {
             self.source(*index).is_some() && self.paths.instructions[*index].mnemonic() != Mnemonic::Nop
         }));
         let (passed, inside) = (self.paths.passed(&marks), FxHashSet::from_iter(region.iter().copied()));
-        let firsts = Vec::from_iter(
-            region
-                .iter()
-                .copied()
-                .filter(|index| marks.contains(index) && self.paths.before(*index, &passed) != Passed::Always),
-        );
+        let is_first = |index: &Index| marks.contains(index) && self.paths.before(*index, &passed) != Passed::Always;
+        let firsts = Vec::from_iter(region.iter().copied().filter(is_first));
         for &first in &firsts {
             let start = self.paths.start_of_run(first);
             let is_new = |finder: &Self, from: Index| match finder.paths.closes_loop(from, start) {
-                true => !finder.is_inner_loop(start, from, |index| inside.contains(&index)),
+                true => !finder.is_inner_loop(start, from, &inside),
                 false => passed(from) == Passed::Never,
             };
             let ways = self.paths.predecessors(start);
@@ -154,7 +150,7 @@ impl<'p> SiteFinder<'p> {
     fn straddles_loops(&self, firsts: &[Index], marks: &FxHashSet<Index>, inside: &FxHashSet<Index>) -> bool {
         self.paths.loops_with(&Vec::from_iter(marks.iter().copied())).into_iter().any(|(head, latch, body)| {
             let has_first = firsts.iter().any(|first| body.contains(first));
-            match self.is_inner_loop(head, latch, |index| inside.contains(&index)) {
+            match self.is_inner_loop(head, latch, inside) {
                 true => has_first && !firsts.iter().any(|first| self.paths.start_of_run(*first) == head),
                 false => has_first == inside.contains(&latch) || !has_first,
             }

@@ -1,9 +1,8 @@
 //! All the code that a function's name stands for: its symbols, its clones, its inlined copies, an ifunc's choices.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
-use iced_x86::{FlowControl, OpKind};
+use iced_x86::{FlowControl, Instruction, OpKind};
 use rustc_hash::{FxHashMap, FxHashSet};
 use wildmatch::WildMatch;
 
@@ -46,11 +45,10 @@ impl Program {
             symbols.iter().partition(|symbol| symbol.is_split_part() && covers_source(symbol));
         let mut resolved = Resolved::default();
         for symbol in &whole {
-            match symbol.is_ifunc {
-                true if is_glob && whole.iter().any(|other: &&Symbol| other.addr == symbol.addr && !other.is_ifunc) => {
-                }
-                true => self.add_ifunc(symbol, &mut resolved)?,
-                false => resolved.sites.push(Site::of(symbol, covers_source(symbol))),
+            if !symbol.is_ifunc {
+                resolved.sites.push(Site::of(symbol, covers_source(symbol)));
+            } else if !is_glob || whole.iter().all(|other| other.addr != symbol.addr || other.is_ifunc) {
+                self.add_ifunc(symbol, &mut resolved)?;
             }
         }
         self.note_aliases(&whole, &mut resolved);
@@ -89,11 +87,8 @@ impl Program {
             bail!("unknown symbol `{name}`{}", hint(name));
         }
         let glob = WildMatch::new(name);
-        let matched = code.clone().filter(|symbol| {
-            matches(&glob, &symbol.name)
-                && self.is_text(symbol.addr)
-                && !(want.functions && symbol.cold_part_of().is_some())
-        });
+        let is_wanted = |it: &&Symbol| self.is_text(it.addr) && !(want.functions && it.cold_part_of().is_some());
+        let matched = code.clone().filter(|symbol| matches(&glob, &symbol.name)).filter(is_wanted);
         let has_functions = code.clone().any(|symbol| symbol.kind == SymbolKind::Function);
         let is_function = |symbol: &&Symbol| {
             symbol.kind == SymbolKind::Function || !has_functions && symbol.is_global || self.starts_routine(symbol)
@@ -111,16 +106,13 @@ impl Program {
     /// Whether a label starts a function in assembly. A probe on one that marks data would change the guest.
     fn starts_routine(&self, label: &Symbol) -> bool {
         let ends_properly = || {
-            let blocks = Vec::from_iter(
-                self.graph(label.addr, &Default::default()).into_iter().flat_map(|graph| graph.blocks.into_values()),
-            );
-            let leaves = |last: &iced_x86::Instruction| {
+            let blocks = self.blocks(label.addr);
+            let leaves = |last: &Instruction| {
                 matches!(last.flow_control(), FlowControl::Return | FlowControl::UnconditionalBranch)
             };
             // Two zeros, the commonest data, read as `add [rax], al`.
-            let is_data = |found: &iced_x86::Instruction| {
-                found.is_invalid() || self.code(VirtAddr(found.ip())).starts_with(&[0, 0])
-            };
+            let is_data =
+                |found: &Instruction| found.is_invalid() || self.code(VirtAddr(found.ip())).starts_with(&[0, 0]);
             blocks.iter().any(|block| leaves(block.last()))
                 && !blocks.iter().flat_map(|block| &block.instructions).any(is_data)
         };
@@ -140,10 +132,8 @@ impl Program {
                 other.kind == SymbolKind::Function && !other.is_ifunc && !names.contains(other.source_name())
             });
             let others = super::listed(Vec::from_iter(others.map(|other| other.source_name().into())))?;
-            Some(format!(
-                "`{}` shares its code with {others}, so calls by either name are counted",
-                printable(symbol.source_name())
-            ))
+            let name = printable(symbol.source_name());
+            Some(format!("`{name}` shares its code with {others}, so calls by either name are counted"))
         };
         let functions = asked.iter().filter(|symbol| symbol.kind == SymbolKind::Function && !symbol.is_ifunc);
         resolved.notes.extend(functions.filter_map(note).take(MAX_NOTES));
@@ -152,21 +142,18 @@ impl Program {
     fn add_copies(&self, name: &str, copied: &[(usize, &Inlined)], want: Want, resolved: &mut Resolved) {
         let mut containers = BTreeMap::<_, FxHashMap<_, _>>::new();
         for (file, function) in copied {
-            function.containers.iter().for_each(|container| {
-                _ = containers.entry((*file, *container)).or_default().insert(function.original, function.name.as_str())
-            });
+            for container in &function.containers {
+                containers.entry((*file, *container)).or_default().insert(function.original, function.name.as_str());
+            }
         }
         let (known, mut doubts, mut seen) = (resolved.sites.len(), Vec::new(), FxHashSet::default());
         for ((file, container), wanted) in containers {
             // The linker may have folded several such functions into one.
-            let Some(container) =
-                self.describe_function(file, container).filter(|container| seen.insert(container.entry()))
-            else {
-                continue;
-            };
-            let (sites, is_in_doubt) = container.copies(&wanted);
-            resolved.sites.extend(sites);
-            doubts.extend(is_in_doubt.then(|| container.entry()));
+            if let Some(container) = self.describe_function(file, container).filter(|it| seen.insert(it.entry())) {
+                let (sites, is_in_doubt) = container.copies(&wanted);
+                resolved.sites.extend(sites);
+                doubts.extend(is_in_doubt.then(|| container.entry()));
+            }
         }
         let (name, places) = (printable(name), text::count((resolved.sites.len() - known) as u64, "place"));
         if resolved.sites.len() > known && want.functions {
@@ -204,15 +191,13 @@ impl Program {
                 printable(name)
             ));
         }
+        let entry = Site::of(part, true);
         if counted.is_empty() {
-            return resolved.sites.push(Site::of(part, true));
+            return resolved.sites.push(entry);
         }
-        resolved.sites.push(Site { meaning: Meaning::Part, ..Site::of(part, true) });
-        resolved.sites.extend(uncounted.into_iter().map(|call| Site {
-            via: Some(call),
-            meaning: Meaning::Copy(None),
-            ..Site::of(part, true)
-        }));
+        resolved.sites.push(Site { meaning: Meaning::Part, ..entry.clone() });
+        let from = |call| Site { via: Some(call), meaning: Meaning::Copy(None), ..entry.clone() };
+        resolved.sites.extend(uncounted.into_iter().map(from));
     }
 
     /// An ifunc's symbol is that of its resolver, which returns the address of one of the functions that it mentions.
@@ -232,7 +217,7 @@ impl Program {
         let mentioned = constants.flat_map(mentions).map(|addr| addr.0);
         let choices = mentioned.flat_map(|addr| std::iter::once(addr).chain(in_table(addr))).filter_map(function_at);
         let choices = BTreeMap::from_iter(choices.map(|choice| (choice.addr, choice.name.clone())));
-        let (name, shown) = (Arc::<str>::from(ifunc.source_name()), printable(ifunc.source_name()));
+        let shown = printable(ifunc.source_name());
         let Some(listed) = super::listed(choices.values().cloned().collect()) else {
             bail!(
                 "`{shown}` is an ifunc, and what its resolver at {} chooses from cannot be seen; name an implementation",
@@ -241,12 +226,8 @@ impl Program {
         };
         let chosen_in =
             self.files.iter().find_map(|file| file.elf.ifunc_slot(ifunc.addr)).filter(|_| choices.len() > 1);
-        resolved.sites.extend(choices.keys().map(|addr| Site {
-            name: Some(name.clone()),
-            chosen_in,
-            meaning: Meaning::Function,
-            ..Site::new(*addr)
-        }));
+        let entry = Site { chosen_in, meaning: Meaning::Function, ..Site::of(ifunc, true) };
+        resolved.sites.extend(choices.keys().map(|&addr| Site { addr, ..entry.clone() }));
         resolved.notes.push(format!(
             "`{shown}` is an ifunc, which chooses from {listed}; direct calls of the chosen one are counted too"
         ));

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use super::finder::SiteFinder;
 use super::paths::Index;
-use super::{Meaning, OPTIMISED, Resolved, Scope};
+use super::{Meaning, OPTIMISED, Resolved, Scope, Site};
 use crate::addr::VirtAddr;
 use crate::error::{Error, Result, bail};
 use crate::symbols::Program;
@@ -31,9 +31,8 @@ impl Program {
         let mut containers = BTreeMap::new();
         self.for_each_statement(line.file, |at, addr, rows, shift| {
             if line.has(at) {
-                let entry = self.described(addr).map(|function| function.entry());
-                containers
-                    .insert(entry.or(self.containing(addr).map(|symbol| symbol.addr)).unwrap_or(addr), (rows, shift));
+                let entry = self.described(addr).map(|it| it.entry()).or(self.containing(addr).map(|it| it.addr));
+                containers.insert(entry.unwrap_or(addr), (rows, shift));
             }
         });
         if containers.is_empty() {
@@ -43,27 +42,22 @@ impl Program {
         for (entry, (rows, shift)) in containers {
             let described = self.described(entry);
             let finder = match &described {
-                Some(function) => {
-                    SiteFinder::new(self, entry, function.rows(), shift).map(|finder| function.add_line(finder, &line))
-                }
-                None => SiteFinder::new(self, entry, rows.iter(), shift).map(|mut finder| {
-                    finder.add_region(&instructions_of(&finder, &line), None, Meaning::Line, false);
-                    finder
-                }),
+                Some(function) => SiteFinder::new(self, entry, function.rows(), shift),
+                None => SiteFinder::new(self, entry, rows.iter(), shift),
             };
-            match finder {
-                Some(finder) => {
-                    is_optimised |= described.is_some_and(|function| function.is_optimised());
-                    doubts.extend(finder.is_in_doubt.then_some(entry));
-                    resolved.sites.extend(finder.sites);
-                }
+            let Some(mut finder) = finder else {
                 // Its code is not known.
-                None => resolved.sites.extend(
-                    rows.iter()
-                        .find(|row| line.has(&row.at))
-                        .map(|row| super::Site::new(VirtAddr(row.point.addr) + shift)),
-                ),
+                let first = rows.iter().find(|row| line.has(&row.at));
+                resolved.sites.extend(first.map(|row| Site::new(VirtAddr(row.point.addr) + shift)));
+                continue;
+            };
+            match &described {
+                Some(function) => function.add_line(&mut finder, &line),
+                None => finder.add_region(&instructions_of(&finder, &line), None, Meaning::Line, false),
             }
+            is_optimised |= described.is_some_and(|function| function.is_optimised());
+            doubts.extend(finder.is_in_doubt.then_some(entry));
+            resolved.sites.extend(finder.sites);
         }
         if resolved.sites.is_empty() {
             bail!("the code of line {number} of {path} can never run; choose another line");
@@ -124,28 +118,24 @@ fn instructions_of(finder: &SiteFinder, line: &Line) -> Vec<Index> {
 }
 
 impl DwarfFunction<'_> {
-    fn add_line<'p>(&self, mut finder: SiteFinder<'p>, line: &Line) -> SiteFinder<'p> {
+    fn add_line(&self, finder: &mut SiteFinder, line: &Line) {
         if self.marks_statements() && finder.statements().any(|(_, row)| line.has(&row.at)) {
-            self.add_statements(&mut finder, line);
-            return finder;
+            return self.add_statements(finder, line);
         }
         let (instances, is_optimised) = (&self.body.instances, self.is_optimised());
         let mut regions = BTreeMap::<usize, Vec<Index>>::new();
-        for index in instructions_of(&finder, line) {
-            regions
-                .entry(self.body.innermost(self.unshifted(finder.paths.addr(index))).unwrap_or(0))
-                .or_default()
-                .push(index);
+        for index in instructions_of(finder, line) {
+            let instance = self.body.innermost(self.unshifted(finder.paths.addr(index)));
+            regions.entry(instance.unwrap_or(0)).or_default().push(index);
         }
         for copy in instances.iter().filter(|copy| copy.called_at.as_ref().is_some_and(|at| line.has(at))) {
-            regions.entry(copy.parent.unwrap_or(0)).or_default().extend(self.region(&finder, copy));
+            regions.entry(copy.parent.unwrap_or(0)).or_default().extend(self.region(finder, copy));
         }
         for (instance, mut region) in regions {
             region.sort_unstable();
             region.dedup();
             finder.add_region(&region, Some(instances[instance].die), Meaning::Line, is_optimised);
         }
-        finder
     }
 
     /// Of this function and those inlined into it, where the one is declared whose source has `at`.
@@ -156,11 +146,8 @@ impl DwarfFunction<'_> {
 
     /// Adds a site wherever the line's first statement is reached from another.
     fn add_statements(&self, finder: &mut SiteFinder, line: &Line) {
-        let Some(first) =
-            finder.statements().map(|(_, row)| &row.at).filter(|at| line.has(at)).min_by_key(|at| at.column)
-        else {
-            return;
-        };
+        let statements = finder.statements().map(|(_, row)| &row.at);
+        let Some(first) = statements.filter(|at| line.has(at)).min_by_key(|at| at.column) else { return };
         let function = self.written_in(first);
         let calls_inlined = self.body.instances.iter().any(|copy| {
             copy.called_at.as_ref().is_some_and(|at| line.has(at)) && !self.region(finder, copy).is_empty()

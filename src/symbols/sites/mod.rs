@@ -144,11 +144,10 @@ impl Program {
         } else {
             self.function_sites(at, want, inlined)?
         };
-        let is_copy = |site: &Site| matches!(site.meaning, Meaning::Copy(_));
-        resolved
-            .sites
-            .iter()
-            .try_for_each(|site| self.admit(site.addr, Want { functions: want.functions && !is_copy(site), ..want }))?;
+        for site in &resolved.sites {
+            let is_copy = matches!(site.meaning, Meaning::Copy(_));
+            self.admit(site.addr, Want { functions: want.functions && !is_copy, ..want })?;
+        }
         Ok(resolved)
     }
 
@@ -164,10 +163,8 @@ impl Program {
         for function in functions {
             self.admit(function.addr, want)?;
             let Some(extent) = self.extent(function.addr) else {
-                bail!(
-                    "the code of `{}` is not known; give its ELF file with --symbols",
-                    text::printable(&function.name)
-                );
+                let name = text::printable(&function.name);
+                bail!("the code of `{name}` is not known; give its ELF file with --symbols");
             };
             if function.is_sized {
                 for range in &extent.ranges {
@@ -176,8 +173,8 @@ impl Program {
                 }
             } else {
                 // Nothing says where it ends, and a probe on data would change the guest.
-                let blocks = self.graph(function.addr, &Default::default()).into_iter().flat_map(|graph| graph.blocks);
-                sites.extend(blocks.flat_map(|(_, block)| block.instructions).map(|found| VirtAddr(found.ip())));
+                let reached = self.blocks(function.addr).into_iter().flat_map(|block| block.instructions);
+                sites.extend(reached.map(|found| VirtAddr(found.ip())));
             }
         }
         Ok(sites)

@@ -27,13 +27,6 @@ pub(super) enum Passed {
     Always,
 }
 
-/// Execution comes to `to`, from anywhere or by the instruction `via`.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) struct Arrival {
-    pub to: Index,
-    pub via: Option<Index>,
-}
-
 impl Paths {
     pub fn new(program: &Program, entry: VirtAddr) -> Option<Self> {
         let graph = program.graph(entry, &Default::default())?;
@@ -49,10 +42,8 @@ impl Paths {
             let is_new = !successors.contains_key(&found.ip())
                 && (is_led_to || !matches!(found.mnemonic(), Mnemonic::Nop | Mnemonic::Int3));
             if is_new && program.sized_function(entry).is_some() {
-                let targets = runs_on
-                    .then(|| found.next_ip())
-                    .into_iter()
-                    .chain((!found.is_call_near()).then(|| found.near_branch_target()));
+                let branch = (!found.is_call_near()).then(|| found.near_branch_target());
+                let targets = runs_on.then(|| found.next_ip()).into_iter().chain(branch);
                 successors.insert(found.ip(), (found, targets.map(VirtAddr).collect()));
             }
             is_led_to = is_new && runs_on;
@@ -70,13 +61,8 @@ impl Paths {
         let order = reverse_postorder(&successors, entry);
         let mut rank = vec![0; all.len()];
         order.iter().enumerate().for_each(|(place, index)| rank[*index] = place);
-        Some(Self {
-            instructions: all.into_iter().map(|(instruction, _)| instruction).collect(),
-            entry,
-            predecessors,
-            order,
-            rank,
-        })
+        let instructions = all.into_iter().map(|(instruction, _)| instruction).collect();
+        Some(Self { instructions, entry, predecessors, order, rank })
     }
 
     pub fn addr(&self, index: Index) -> VirtAddr {
@@ -145,10 +131,8 @@ impl Paths {
     /// What `passed` comes to just before an instruction.
     pub fn before(&self, index: Index, passed: impl Fn(Index) -> Passed) -> Passed {
         let earlier = self.predecessors[index].iter().filter(|from| !self.closes_loop(**from, index));
-        earlier
-            .map(|from| passed(*from))
-            .reduce(|a, b| if a == b { a } else { Passed::Sometimes })
-            .unwrap_or(Passed::Never)
+        let merge = |a, b| if a == b { a } else { Passed::Sometimes };
+        earlier.map(|from| passed(*from)).reduce(merge).unwrap_or(Passed::Never)
     }
 
     /// The first instruction of the straight run that leads to `index`, with no branch or call in it.
@@ -163,21 +147,12 @@ impl Paths {
         index
     }
 
-    /// The ways to `to` from the instructions that are `wanted`. `None` if they cannot be told from the others.
-    pub fn arrivals(&self, to: Index, wanted: impl Fn(Index) -> bool) -> Option<Vec<Arrival>> {
-        let chosen = Vec::from_iter(self.predecessors[to].iter().copied().filter(|from| wanted(*from)));
-        if chosen.len() == self.predecessors[to].len() {
-            return Some(vec![Arrival { to, via: None }]);
-        }
-        // The function's own caller, and the end of a function that it calls, are elsewhere.
-        let is_here = |from: &Index| {
-            !matches!(
-                self.instructions[*from].flow_control(),
-                FlowControl::Call | FlowControl::IndirectCall | FlowControl::Interrupt
-            )
-        };
-        (to != self.entry && chosen.iter().all(is_here))
-            .then(|| chosen.into_iter().map(|from| Arrival { to, via: Some(from) }).collect())
+    /// Whether a probe can tell that `to` was reached by one of `from`. The function's own caller, and the end
+    /// of a function that it calls, are elsewhere.
+    pub fn can_tell_arrival(&self, from: &[Index], to: Index) -> bool {
+        use FlowControl::{Call, IndirectCall, Interrupt};
+        let calls = |at: &Index| matches!(self.instructions[*at].flow_control(), Call | IndirectCall | Interrupt);
+        to != self.entry && !from.iter().any(calls)
     }
 }
 

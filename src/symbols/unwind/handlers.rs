@@ -4,7 +4,7 @@
 use iced_x86::{FlowControl, Instruction, Mnemonic, OpKind, Register};
 use rustc_hash::FxHashSet;
 
-use super::prologue::{growth, is_on};
+use super::prologue::growth;
 use crate::addr::VirtAddr;
 use crate::symbols::Program;
 use crate::symbols::stack::{Base, Offsets};
@@ -24,40 +24,26 @@ struct Progress {
 impl Progress {
     /// `None` if the stack pointer is lost by `instruction`.
     fn after(self, instruction: &Instruction, word: i64) -> Option<Self> {
-        let is_from = |register| {
-            instruction.op1_register().full_register() == register
-                || instruction.memory_base().full_register() == register
-        };
+        let sources = [instruction.op1_register(), instruction.memory_base()].map(Register::full_register);
+        let is_from = |register| sources.contains(&register);
         let displacement = i64::from(instruction.memory_displacement32() as i32);
         let from_frame = |sp| self.saved_bp.is_none().then_some(Self { base: Base::Frame, sp, saved_bp: None });
+        let moved = |saved_bp| Some(Self { sp: self.sp - growth(instruction)?, saved_bp, ..self });
         let loads = instruction.op_count() == 2 && instruction.op1_kind() == OpKind::Memory;
-        match instruction.mnemonic() {
-            Mnemonic::Leave => from_frame(word).map(|left| Self { saved_bp: Some(0), ..left }),
-            Mnemonic::Lea if is_on(instruction, Mnemonic::Lea, Register::RSP) && is_from(Register::RBP) => {
-                from_frame(displacement)
-            }
-            Mnemonic::Lea if is_on(instruction, Mnemonic::Lea, Register::RSP) && is_from(Register::RSP) => {
+        match (instruction.mnemonic(), instruction.op0_register().full_register()) {
+            (Mnemonic::Leave, _) => from_frame(word).map(|left| Self { saved_bp: Some(0), ..left }),
+            (Mnemonic::Lea, Register::RSP) if is_from(Register::RBP) => from_frame(displacement),
+            (Mnemonic::Lea, Register::RSP) if is_from(Register::RSP) => {
                 Some(Self { sp: self.sp + displacement, ..self })
             }
-            Mnemonic::Mov if is_on(instruction, Mnemonic::Mov, Register::RSP) && is_from(Register::RBP) && !loads => {
-                from_frame(0)
-            }
-            Mnemonic::Mov if is_on(instruction, Mnemonic::Mov, Register::RBP) && is_from(Register::RSP) => {
+            (Mnemonic::Mov, Register::RSP) if is_from(Register::RBP) && !loads => from_frame(0),
+            (Mnemonic::Mov, Register::RBP) if is_from(Register::RSP) => {
                 // Before the frame is set up, what is pushed later is not on the stack yet.
                 loads.then_some(Self { saved_bp: Some(self.sp + displacement), ..self })
             }
-            mnemonic => {
-                let popped = if mnemonic == Mnemonic::Popad {
-                    Some(2 * word)
-                } else {
-                    is_on(instruction, Mnemonic::Pop, Register::RBP).then_some(0)
-                };
-                Some(Self {
-                    sp: self.sp - growth(instruction)?,
-                    saved_bp: popped.map(|at| self.sp + at).or(self.saved_bp),
-                    ..self
-                })
-            }
+            (Mnemonic::Pop, Register::RBP) => moved(Some(self.sp)),
+            (Mnemonic::Popad, _) => moved(Some(self.sp + 2 * word)),
+            _ => moved(self.saved_bp),
         }
     }
 }
@@ -71,19 +57,14 @@ impl Program {
         while let Some((addr, progress)) = pending.pop().filter(|_| seen.len() < MAX_INSTRUCTIONS) {
             let instruction = x86::decode(self.code(addr), addr.0, bitness);
             let (next, target) = (VirtAddr(instruction.next_ip()), VirtAddr(instruction.near_branch_target()));
+            let is_iret = matches!(instruction.mnemonic(), Mnemonic::Iret | Mnemonic::Iretd | Mnemonic::Iretq);
             let successors = match instruction.flow_control() {
                 _ if !seen.insert(addr) => continue,
                 // Code that pushes a frame of its own uses `iret` as a jump.
-                _ if matches!(instruction.mnemonic(), Mnemonic::Iret | Mnemonic::Iretd | Mnemonic::Iretq)
-                    && progress.sp >= 0 =>
-                {
+                _ if is_iret && progress.sp >= 0 => {
                     let frame = progress.sp + word;
-                    return Some(Offsets {
-                        base: progress.base,
-                        frame,
-                        return_address: -word,
-                        saved_bp: progress.saved_bp.map(|at| at - frame),
-                    });
+                    let saved_bp = progress.saved_bp.map(|at| at - frame);
+                    return Some(Offsets { base: progress.base, frame, return_address: -word, saved_bp });
                 }
                 FlowControl::Next | FlowControl::Call | FlowControl::IndirectCall => vec![next],
                 FlowControl::ConditionalBranch => vec![target, next],

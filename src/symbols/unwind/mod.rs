@@ -55,17 +55,15 @@ impl Program {
 
     fn rule(&self, frame: StackFrame, bitness: Bitness) -> Rule {
         self.cache.rules.get((frame, bitness), || {
-            // A call may be the last instruction of its function.
-            let (pc, inside) = (self.linked(frame.addr), self.linked(frame.addr.back(frame.is_return_address.into())));
+            let (pc, inside) = (self.linked(frame.addr), self.linked(frame.inside()));
             let mut files = self.files.iter().filter(|_| bitness == self.bitness);
             let stated =
                 files.find_map(|file| Rule::stated(&file.frame_rules(file.elf.unshifted(inside)?, bitness)?, bitness));
             let goes_on = self.sized_function(inside).is_none_or(|function| function.range().contains(&pc));
-            let is_handler = || self.interrupt_return(pc, bitness).filter(|_| goes_on).map(Rule::Interrupt);
-            match stated {
-                Some(Rule::Call(offsets)) => is_handler().map_or(Rule::Call(offsets), |_| Rule::Interrupt(offsets)),
-                Some(outermost) => is_handler().unwrap_or(outermost),
-                None => is_handler().unwrap_or_else(|| Rule::Call(self.offsets_from_code(pc, inside, bitness))),
+            match (stated, self.interrupt_return(pc, bitness).filter(|_| goes_on)) {
+                (Some(Rule::Call(offsets)), Some(_)) | (_, Some(offsets)) => Rule::Interrupt(offsets),
+                (Some(stated), None) => stated,
+                (None, None) => Rule::Call(self.offsets_from_code(pc, inside, bitness)),
             }
         })
     }
@@ -96,13 +94,9 @@ impl<M: Memory> Walker<'_, M> {
     }
 
     fn read(&self, offset: u64) -> Option<u64> {
-        let (cpu, base) = (self.cpu, self.cpu.address_part(Register::SS).unwrap_or(0));
-        paging::read_int(
-            cpu,
-            self.memory,
-            cpu.wrap(base.wrapping_add(offset & cpu.bitness().mask())),
-            cpu.bitness().word(),
-        )
+        let (base, bitness) = (self.cpu.address_part(Register::SS).unwrap_or(0), self.cpu.bitness());
+        let addr = self.cpu.wrap(base.wrapping_add(offset & bitness.mask()));
+        paging::read_int(self.cpu, self.memory, addr, bitness.word())
     }
 
     fn linked(&self, addr: VirtAddr) -> VirtAddr {
@@ -112,29 +106,22 @@ impl<M: Memory> Walker<'_, M> {
     fn caller(&self, level: &Level) -> Result<Level, End> {
         let (program, frame) = (self.program, level.frame);
         let function = |addr| program.containing(addr).map(|symbol| symbol.addr);
-        let is_first_function = || {
-            function(self.linked(frame.addr.back(frame.is_return_address.into())))
-                .is_some_and(|start| Some(start) == function(program.entry()))
+        let is_first_function =
+            || function(self.linked(frame.inside())).is_some_and(|start| Some(start) == function(program.entry()));
+        let unslid = StackFrame { addr: frame.addr.back(self.slide), ..frame };
+        let (offsets, is_handler) = match program.rule(unslid, self.cpu.bitness()) {
+            Rule::Call(offsets) => (offsets, false),
+            Rule::Interrupt(offsets) => (offsets, true),
+            Rule::Outermost => return Err(End::Outermost),
         };
-        let (offsets, is_handler) =
-            match program.rule(StackFrame { addr: frame.addr.back(self.slide), ..frame }, self.cpu.bitness()) {
-                Rule::Call(offsets) => (offsets, false),
-                Rule::Interrupt(offsets) => (offsets, true),
-                Rule::Outermost => return Err(End::Outermost),
-            };
         let base = if offsets.base == Base::Stack { level.sp } else { level.bp };
         let sp = base.wrapping_add_signed(offsets.frame);
         let slot = sp.wrapping_add_signed(offsets.return_address);
         // In an epilogue the slot is named even after it was popped, when an interrupt may have reused it.
         let saved_bp = offsets.saved_bp.map(|offset| sp.wrapping_add_signed(offset)).filter(|slot| *slot >= level.sp);
         let found = self.read(slot).zip(saved_bp.map_or(Some(level.bp), |slot| self.read(slot)));
-        let end = || {
-            if base == 0 || found.is_some_and(|(addr, _)| addr == 0) && !is_handler || is_first_function() {
-                End::Outermost
-            } else {
-                End::Cut
-            }
-        };
+        let is_null = base == 0 || found.is_some_and(|(addr, _)| addr == 0) && !is_handler;
+        let end = || if is_null || is_first_function() { End::Outermost } else { End::Cut };
         // Stacks grow down, so this ends any cycle of calls.
         let (addr, bp) = found.filter(|_| sp > level.sp).ok_or_else(end)?;
         let addr = self.cpu.code_address(addr);
@@ -163,11 +150,8 @@ impl<M: Memory> Walker<'_, M> {
             // In 32-bit code, the stack pointer is pushed only if the ring changes.
             let sp = if self.word() == 8 || is_from_user { field(3)? } else { start.wrapping_add(3 * self.word()) };
             let level = Level { frame: StackFrame { addr, is_return_address: false }, sp, bp };
-            Some(if self.program.is_text(self.linked(addr)) {
-                Ok(level)
-            } else {
-                Err(if is_from_user { End::Outermost } else { End::Cut })
-            })
+            let end = if is_from_user { End::Outermost } else { End::Cut };
+            Some(if self.program.is_text(self.linked(addr)) { Ok(level) } else { Err(end) })
         })
     }
 }

@@ -1,6 +1,6 @@
 //! Finding a caller where there is no call frame information.
 
-use iced_x86::{FlowControl, Instruction, Mnemonic, OpKind, Register};
+use iced_x86::{FlowControl, Instruction, Mnemonic, Register};
 
 use crate::addr::VirtAddr;
 use crate::symbols::stack::{Base, Offsets};
@@ -10,7 +10,7 @@ use crate::x86::{self, Bitness};
 /// How many instructions a prologue or epilogue is taken to have at most.
 const MAX_STEPS: usize = 32;
 
-pub(super) fn is_on(instruction: &Instruction, mnemonic: Mnemonic, register: Register) -> bool {
+fn is_on(instruction: &Instruction, mnemonic: Mnemonic, register: Register) -> bool {
     instruction.mnemonic() == mnemonic && instruction.op0_register().full_register() == register
 }
 
@@ -24,9 +24,7 @@ pub(super) fn growth(instruction: &Instruction) -> Option<i64> {
     match instruction.mnemonic() {
         Mnemonic::Call => Some(0),
         Mnemonic::Leave | Mnemonic::Enter => None,
-        _ if instruction.op0_kind() != OpKind::Register
-            || instruction.op0_register().full_register() != Register::RSP =>
-        {
+        _ if instruction.op0_register().full_register() != Register::RSP => {
             Some(-i64::from(instruction.stack_pointer_increment()))
         }
         Mnemonic::Sub => constant(),
@@ -41,11 +39,8 @@ impl Program {
         let word = bitness.word() as i64;
         let on_stack =
             |depth: i64, saved_bp| Offsets { base: Base::Stack, frame: depth + word, return_address: -word, saved_bp };
-        let known = self
-            .in_epilogue(pc, inside, bitness)
-            .map(|depth| (depth, None))
-            .or_else(|| self.in_prologue(pc, inside, bitness));
-        match known {
+        let epilogue = self.in_epilogue(pc, inside, bitness).map(|depth| (depth, None));
+        match epilogue.or_else(|| self.in_prologue(pc, inside, bitness)) {
             Some((depth, saved_bp)) => on_stack(depth, saved_bp),
             None if sets_frame_pointer(&x86::decode(self.code(pc), pc.0, bitness)) => on_stack(word, Some(-2 * word)),
             None => Offsets { base: Base::Frame, frame: 2 * word, return_address: -word, saved_bp: Some(-2 * word) },
@@ -90,11 +85,8 @@ impl Program {
         let mut depth = 0;
         for instruction in x86::sweep(self.code(pc), pc, bitness).take(MAX_STEPS) {
             let target = VirtAddr(instruction.near_branch_target());
-            let is_tail_call = || {
-                self.table
-                    .at(target)
-                    .any(|callee| callee.kind == SymbolKind::Function && callee.cold_part_of().is_none())
-            };
+            let is_function = |it: &Symbol| it.kind == SymbolKind::Function && it.cold_part_of().is_none();
+            let is_tail_call = || self.table.at(target).any(is_function);
             match instruction.flow_control() {
                 FlowControl::Return if pc == inside => return Some(depth),
                 FlowControl::UnconditionalBranch if pc == inside && is_tail_call() => return Some(depth),
