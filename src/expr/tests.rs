@@ -56,13 +56,10 @@ impl Types for Machine {
             CHAR => (1, Shape::Char),
             STRING => (8, Shape::Pointer(Some(CHAR))),
             POINTER => (8, Shape::Pointer(Some(NODE))),
-            PAIR => (
-                4,
-                Shape::Record(vec![
-                    member("low", SHORT, 0),
-                    Member { bit_offset: 18, bits: Some(5), ..member("bits", SHORT, 0) },
-                ]),
-            ),
+            PAIR => {
+                let bits = Member { bit_offset: 18, bits: Some(5), ..member("bits", SHORT, 0) };
+                (4, Shape::Record(vec![member("low", SHORT, 0), bits]))
+            }
             ARRAY => (6, Shape::Array(SHORT)),
             STATE => (2, Shape::Enum(Int { bits: 16, signed: false }, [(1, "BUSY".into())].into())),
             ENDLESS => (0, Shape::Record(vec![member("", ENDLESS, 0)])),

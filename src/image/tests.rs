@@ -2,7 +2,6 @@
 
 use super::*;
 use crate::addr::VirtAddr;
-use crate::symbols::Program;
 use crate::symbols::tests::{Workshop, assert_refused};
 
 /// An input for gcc that makes a program a Multiboot image.
@@ -43,7 +42,7 @@ fn a_position_independent_image_is_relocated() {
     for (flags, section) in [("-static-pie", ".rela.dyn"), ("-pie -Wl,-z,pack-relative-relocs", ".relr.dyn")] {
         shop.run(&format!("gcc -nostdlib -fPIE {flags} flow.c -o guest"));
         assert!(shop.run("readelf -r guest").contains(section));
-        let program = Program::load(&shop.guest()).unwrap();
+        let program = shop.load();
         let moved = |name| shop.nm(name) + 0x40_0000;
         let pointers = Vec::from_iter(
             program.code(moved("handlers")).chunks(8).take(4).map(crate::bytes::little_endian).map(VirtAddr),

@@ -1,6 +1,5 @@
 //! Damaged images and symbol files are refused or read, but never panic or hang.
 
-use std::cell::RefCell;
 use std::ops::Range;
 
 use fastrand::Rng;
@@ -10,8 +9,8 @@ use super::Workshop;
 use crate::config::{Guest, Text};
 use crate::expr::types::Shape;
 use crate::symbols::{Program, Want};
-use crate::x86::paging::tests::Ram;
-use crate::x86::{Cpu, Segment, efer};
+use crate::x86::Cpu;
+use crate::x86::paging::tests::{Ram, long_mode};
 
 const ROUNDS: u64 = 400;
 
@@ -52,14 +51,9 @@ fn ask_everything(program: &Program, ram: &Ram) {
     program.table_instructions();
     program.member_offset("task", "times.high");
     for addr in program.symbols().iter().map(|symbol| symbol.addr).chain([program.entry()]) {
-        let _ = (
-            program.graph(addr, &Default::default()),
-            program.locate(addr + 4),
-            program.label(addr + 4),
-            program.physical(addr),
-        );
-        let segments = [Segment::from_descriptor(8, 0x00af_9b00_0000_ffff); 6];
-        program.unwind(&Cpu { rip: (addr + 4).0, efer: efer::LMA, segments, ..Cpu::default() }, ram, 8);
+        program.blocks(addr);
+        let _ = (program.locate(addr + 4), program.label(addr + 4), program.physical(addr));
+        program.unwind(&Cpu { rip: (addr + 4).0, ..long_mode(0) }, ram, 8);
         for parameter in program.signature(addr).into_iter().flat_map(|signature| signature.parameters) {
             let types = program.types().unwrap();
             if let Shape::Pointer(Some(target)) = types.describe(parameter.ty).shape {
@@ -69,13 +63,9 @@ fn ask_everything(program: &Program, ram: &Ram) {
     }
 }
 
-/// Damages the file `name` again and again, and loads `guest` each time.
-fn survive(shop: &Workshop, name: &str, guest: &Guest) {
-    survive_loading(shop, name, || Program::load(guest));
-}
-
+/// Damages the file `name` again and again, and calls `load` each time.
 pub(in crate::symbols) fn survive_loading(shop: &Workshop, name: &str, load: impl Fn() -> crate::Result<Program>) {
-    let (intact, ram) = (shop.read(name), Ram(RefCell::new(vec![0; 4096])));
+    let (intact, ram) = (shop.read(name), Ram::with(8, &[]));
     let mut loaded = 0;
     for seed in 0..ROUNDS {
         shop.write(name, damage(&intact, &mut Rng::with_seed(seed)));
@@ -98,10 +88,10 @@ fn damaged_images() {
         &multiboot,
     ] {
         shop.run(&format!("gcc -g -nostdlib -fdebug-prefix-map=$PWD=. {build} -o guest"));
-        survive(&shop, "guest", &shop.guest());
+        survive_loading(&shop, "guest", || Program::load(&shop.guest()));
     }
     shop.write("guest", crate::image::tests::with_address_fields());
-    survive(&shop, "guest", &shop.guest());
+    survive_loading(&shop, "guest", || Program::load(&shop.guest()));
 }
 
 #[test]
@@ -109,6 +99,6 @@ fn damaged_symbol_files() {
     let shop = Workshop::new();
     shop.link("-g -fdebug-prefix-map=$PWD=. -O2 flow.c && nm -S guest > map && cp guest full && strip guest");
     for name in ["map", "full"] {
-        survive(&shop, name, &Guest { symbols: Some(shop.path(name)), ..shop.guest() });
+        survive_loading(&shop, name, || Program::load(&Guest { symbols: Some(shop.path(name)), ..shop.guest() }));
     }
 }

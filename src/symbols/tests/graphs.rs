@@ -19,13 +19,10 @@ fn has_unknown_jump(graph: &Graph) -> bool {
 
 /// Compilers leave no dead code, so the graphs must hold all that objdump finds in functions, padding aside.
 fn assert_complete(shop: &Workshop, program: &Program, build: &str) {
-    let functions = program
-        .symbols()
-        .iter()
-        .filter(|symbol| symbol.kind == SymbolKind::Function && symbol.cold_part_of().is_none());
-    let reached = BTreeSet::from_iter(
-        functions.flat_map(|function| instructions(&program.graph(function.addr, &SeenTargets::new()).unwrap())),
-    );
+    let functions =
+        program.symbols().iter().filter(|it| it.kind == SymbolKind::Function && it.cold_part_of().is_none());
+    let graphs = functions.map(|function| program.graph(function.addr, &SeenTargets::new()).unwrap());
+    let reached = BTreeSet::from_iter(graphs.flat_map(|graph| instructions(&graph)));
     let listing = shop.objdump();
     assert!(reached.iter().all(|addr| listing.contains_key(addr)), "{build}");
     let is_padding = |text: &str| {
@@ -45,13 +42,8 @@ fn has_exit(program: &Program, function: &str) -> bool {
 #[test]
 fn gcc_at_every_level() {
     let shop = Workshop::new();
-    let wide = [
-        "-fno-pie",
-        "-fPIC",
-        "-fno-pie -fcf-protection",
-        "-fno-pie -mcmodel=kernel -Wl,-Ttext-segment=0xffffffff80000000",
-    ]
-    .map(String::from);
+    let kernel = "-fno-pie -mcmodel=kernel -Wl,-Ttext-segment=0xffffffff80000000";
+    let wide = ["-fno-pie", "-fPIC", "-fno-pie -fcf-protection", kernel].map(String::from);
     let narrow = ["-fno-pie", "-fPIC"].map(|model| format!("-m32 {model} {}", crate::image::tests::multiboot(&shop)));
     for model in wide.iter().chain(&narrow) {
         for level in ["-O0", "-O2", "-Os"] {
@@ -114,7 +106,7 @@ fn a_stripped_function_has_the_same_graph() {
     let shop = Workshop::new();
     let expected = graph(&shop.gcc("-O0 flow.c"), "nested");
     shop.run("strip guest");
-    let found = Program::load(&shop.guest()).unwrap().graph(expected.extent.entry, &SeenTargets::new()).unwrap();
+    let found = shop.load().graph(expected.extent.entry, &SeenTargets::new()).unwrap();
     assert_eq!(instructions(&found), instructions(&expected));
 }
 

@@ -65,15 +65,19 @@ impl Workshop {
         Guest::new(self.path("guest"))
     }
 
+    pub fn load(&self) -> Program {
+        Program::load(&self.guest()).unwrap()
+    }
+
     pub fn gcc(&self, arguments: &str) -> Program {
         self.link(arguments);
-        Program::load(&self.guest()).unwrap()
+        self.load()
     }
 
     pub fn rustc(&self, level: u8) -> Program {
         let link = "-C relocation-model=static -C link-arg=-nostdlib -C link-arg=-static";
         self.run(&format!("rustc --edition 2024 -g -C opt-level={level} -C panic=abort {link} -o guest scalars.rs"));
-        Program::load(&self.guest()).unwrap()
+        self.load()
     }
 
     /// The address that `nm` gives a symbol of `guest`.

@@ -76,7 +76,7 @@ fn bitness_is_that_of_the_code_and_not_of_the_wrapper() {
     let header = crate::image::tests::multiboot(&shop);
     assert_eq!(shop.gcc(&format!("-m32 flow.c {header}")).bitness(), Bitness::Bits32);
     shop.link(&format!("flow.c {header} && objcopy -O elf32-i386 guest"));
-    assert_eq!(Program::load(&shop.guest()).unwrap().bitness(), Bitness::Bits64);
+    assert_eq!(shop.load().bitness(), Bitness::Bits64);
     shop.link("-m16 -fno-pie flow.c -Wl,-Ttext=0x7c00 && mv guest full && objcopy -O binary -j .text full guest");
     let guest = Guest { flat: Some(CpuMode::Real), symbols: Some(shop.path("full")), ..shop.guest() };
     assert_eq!(Program::load(&guest).unwrap().bitness(), Bitness::Bits16);

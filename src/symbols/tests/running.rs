@@ -1,7 +1,5 @@
 //! Arguments, results and stacks, against what a program really does.
 
-use std::cell::RefCell;
-
 use iced_x86::Register as Iced;
 
 use super::Workshop;
@@ -12,7 +10,7 @@ use crate::expr::{Binding, Expr, Storage};
 use crate::symbols::{Operand, Program};
 use crate::value::Value;
 use crate::x86::paging::{self, tests::Ram};
-use crate::x86::{Cpu, Memory, Register, Segment, cr0};
+use crate::x86::{Cpu, Register, Segment, cr0};
 
 /// The number in `storage`, or in its first member.
 fn value(program: &Program, process: &Stepper, mut ty: TypeId, storage: Storage<Operand>) -> Option<f64> {
@@ -44,18 +42,10 @@ fn follow(shop: &Workshop, program: &Program, build: &str) -> usize {
         let stack = Vec::from_iter([pc].into_iter().chain(calls.iter().rev().copied()));
         assert_eq!(program.unwind(&cpu, &process, 64), stack, "{build}: at {label}");
         for parameter in program.signature(pc).into_iter().flat_map(|signature| signature.parameters) {
-            if let Some((mark @ ("u" | "v"), Ok(number))) =
-                parameter.name.split_at_checked(1).map(|(mark, rest)| (mark, rest.parse()))
-            {
-                check(
-                    &process,
-                    format!("{} of {label}", parameter.name),
-                    parameter.ty,
-                    parameter.storage,
-                    number,
-                    mark == "u",
-                );
-            }
+            let Some((mark @ ("u" | "v"), digits)) = parameter.name.split_at_checked(1) else { continue };
+            let Ok(number) = digits.parse() else { continue };
+            let what = format!("{} of {label}", parameter.name);
+            check(&process, what, parameter.ty, parameter.storage, number, mark == "u");
         }
         if !process.step() {
             return right;
@@ -152,10 +142,7 @@ fn a_32_bit_frame_chain_ends_at_a_cycle() {
     let guest =
         crate::Guest { flat: Some(crate::CpuMode::Protected), load_address: Some(PhysAddr(0x1000)), ..shop.guest() };
     let program = Program::load(&guest).unwrap();
-    let ram = Ram(RefCell::new(vec![0; 0x1000]));
-    for (addr, word) in [(0x7f8, 0x900u32), (0x7fc, 0x1005), (0x900, 0x900), (0x904, 0x1005)] {
-        ram.write(PhysAddr(addr), &word.to_le_bytes());
-    }
+    let ram = Ram::with(4, &[(0x7f8, 0x900), (0x7fc, 0x1005), (0x900, 0x900), (0x904, 0x1005)]);
     for (rip, esp, ebp) in [
         (0x1006, 0x7fc, 0x900),
         (0x1007, 0x7f8, 0x900),

@@ -68,35 +68,25 @@ fn locations_agree_with_addr2line() {
     let shop = Workshop::new();
     for (build, shift) in [("-O0 -static", 0), ("-O2 -gdwarf-4 -static", 0), ("-O2 -static-pie", 0x40_0000)] {
         shop.run(&format!("gcc -g -nostdlib {build} lines.c -o guest"));
-        let program = Program::load(&shop.guest()).unwrap();
+        let program = shop.load();
         let addrs =
             Vec::from_iter(shop.objdump().into_keys().filter(|addr| program.containing(*addr + shift).is_some()));
-        let answers = shop.run(&format!(
-            "addr2line -afipe guest {}",
-            Vec::from_iter(addrs.iter().map(VirtAddr::to_string)).join(" ")
-        ));
+        let listed = Vec::from_iter(addrs.iter().map(VirtAddr::to_string)).join(" ");
+        let answers = shop.run(&format!("addr2line -afipe guest {listed}"));
         assert!(answers.contains("inlined by"));
         for (addr, answer) in addrs.iter().map(|addr| *addr + shift).zip(answers.split("\n0x")) {
             let mut location = program.locate(addr);
             location.inlined.push((program.containing(addr).unwrap().name.clone(), location.file, location.line));
-            let found = location
-                .inlined
-                .into_iter()
-                .map(|(name, file, line)| format!("{name} at {}:{}", file.unwrap(), line.unwrap()));
-            let expected = answer
-                .split_once(": ")
-                .unwrap()
-                .1
-                .lines()
-                .map(|line| line.trim_start_matches(" (inlined by) ").split(" (disc").next().unwrap());
+            let frames = location.inlined.into_iter();
+            let found = frames.map(|(name, file, line)| format!("{name} at {}:{}", file.unwrap(), line.unwrap()));
+            let lines = answer.split_once(": ").unwrap().1.lines();
+            let expected = lines.map(|line| line.trim_start_matches(" (inlined by) ").split(" (disc").next().unwrap());
             assert_eq!(Vec::from_iter(found), Vec::from_iter(expected), "{build}: {addr}");
         }
         let file = shop.path("lines.c").display().to_string();
         assert_eq!(program.source_line(&file, 1).unwrap(), "volatile int sink;");
-        assert_eq!(
-            [program.source_line(&file, 0), program.source_line(&shop.path("").display().to_string(), 1)],
-            [None, None]
-        );
+        assert_eq!(program.source_line(&file, 0), None);
+        assert_eq!(program.source_line(&shop.path("").display().to_string(), 1), None);
     }
 }
 
@@ -115,5 +105,5 @@ fn a_flat_binary_may_change_mode_and_jump_over_data() {
     }
     assert_refused(program.sites(&Text::new("0x7c01"), ANYWHERE), &["inside an instruction"]);
     assert_refused(program.sites(&Text::new("main"), ANYWHERE), &["--symbols"]);
-    assert_eq!(sites(&Program::load(&shop.guest()).unwrap(), "*"), [VirtAddr(0x7c00)]);
+    assert_eq!(sites(&shop.load(), "*"), [VirtAddr(0x7c00)]);
 }

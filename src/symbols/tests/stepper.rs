@@ -8,13 +8,12 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, Command};
 
-use iced_x86::Register;
-
 use crate::addr::PhysAddr;
 use crate::expr::{Env, Space};
 use crate::symbols::Operand;
 use crate::value::{Fault, FaultKind, Value};
-use crate::x86::{self, Cpu, Memory, Segment, efer};
+use crate::x86::paging::tests::long_mode;
+use crate::x86::{self, Cpu, Memory};
 
 pub struct Stepper {
     child: Child,
@@ -59,9 +58,7 @@ impl Stepper {
             r.rax, r.rcx, r.rdx, r.rbx, r.rsp, r.rbp, r.rsi, r.rdi, r.r8, r.r9, r.r10, r.r11, r.r12, r.r13, r.r14,
             r.r15,
         ];
-        let mut cpu = Cpu { general, rip: r.rip, efer: efer::LMA, ..Cpu::default() };
-        cpu.set_segment(Register::CS, Segment::from_descriptor(8, 0x00af_9b00_0000_ffff));
-        cpu
+        Cpu { general, rip: r.rip, ..long_mode(3) }
     }
 
     fn xmm(&self, number: usize) -> u128 {

@@ -63,11 +63,8 @@ fn members_have_the_values_that_the_compiler_gave_them() {
             ("req->hidden->code", "long int", Value::Signed(99)),
         ] {
             let compiled = expr::compile(text, &data).unwrap();
-            assert_eq!(
-                (compiled.expr.evaluate(&data), compiled.type_name.as_deref()),
-                (Ok(value), Some(type_name)),
-                "{text}"
-            );
+            assert_eq!(compiled.expr.evaluate(&data), Ok(value), "{text}");
+            assert_eq!(compiled.type_name.as_deref(), Some(type_name), "{text}");
         }
     }
     assert!(shop.gcc("types.c hidden.c").types().is_none());

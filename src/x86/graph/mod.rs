@@ -149,19 +149,14 @@ mod tests {
         let extent =
             Extent { entry: VirtAddr(0x100), ranges: vec![VirtAddr(0x100)..VirtAddr(0x11c)], bitness: Bitness::Bits64 };
         let graph = Graph::recover(extent, &code, &SeenTargets::new());
-        let shape: Vec<_> = graph
-            .blocks
-            .iter()
-            .map(|(start, block)| (start.0, block.instructions.len(), block.successors.len(), block.departure))
-            .collect();
-        assert_eq!(
-            shape,
-            [
-                (0x100, 4, 3, None),
-                (0x110, 1, 0, Some(Departure::Return)),
-                (0x111, 1, 0, None),
-                (0x117, 1, 0, Some(Departure::TailCall(VirtAddr(0x300)))),
-            ]
-        );
+        let shape =
+            |(start, it): (&VirtAddr, &Block)| (start.0, it.instructions.len(), it.successors.len(), it.departure);
+        let expected = [
+            (0x100, 4, 3, None),
+            (0x110, 1, 0, Some(Departure::Return)),
+            (0x111, 1, 0, None),
+            (0x117, 1, 0, Some(Departure::TailCall(VirtAddr(0x300)))),
+        ];
+        assert_eq!(Vec::from_iter(graph.blocks.iter().map(shape)), expected);
     }
 }

@@ -4,32 +4,52 @@ use std::cell::RefCell;
 
 use super::entry::*;
 use super::*;
+use crate::x86::Segment;
 
-pub(crate) struct Ram(pub RefCell<Vec<u8>>);
+/// RAM that starts at `base`.
+pub(crate) struct Ram {
+    pub base: u64,
+    pub bytes: RefCell<Vec<u8>>,
+}
+
+impl Ram {
+    /// 64 KiB at address 0, with `words` of `size` bytes at their addresses and zeros elsewhere.
+    pub fn with(size: usize, words: &[(u64, u64)]) -> Self {
+        let ram = Self { base: 0, bytes: vec![0; 0x10000].into() };
+        for (addr, bits) in words {
+            assert!(ram.write(PhysAddr(*addr), &bits.to_le_bytes()[..size]));
+        }
+        ram
+    }
+
+    fn access(&self, addr: PhysAddr, length: usize, access: impl FnOnce(&mut [u8])) -> bool {
+        let mut bytes = self.bytes.borrow_mut();
+        let rest = bytes.get_mut(addr.0.wrapping_sub(self.base) as usize..);
+        rest.and_then(|rest| rest.get_mut(..length)).map(access).is_some()
+    }
+}
 
 impl Memory for Ram {
     fn read(&self, addr: PhysAddr, bytes: &mut [u8]) -> bool {
-        let ram = self.0.borrow();
-        ram.get(addr.0 as usize..)
-            .and_then(|rest| rest.get(..bytes.len()))
-            .map(|found| bytes.copy_from_slice(found))
-            .is_some()
+        self.access(addr, bytes.len(), |found| bytes.copy_from_slice(found))
     }
 
     fn write(&self, addr: PhysAddr, bytes: &[u8]) -> bool {
-        self.0.borrow_mut()[addr.0 as usize..][..bytes.len()].copy_from_slice(bytes);
-        true
+        self.access(addr, bytes.len(), |found| found.copy_from_slice(bytes))
     }
+}
+
+/// In 64-bit mode with paging off, so that addresses are physical.
+pub(crate) fn long_mode(ring: u16) -> Cpu {
+    let segments = [Segment { selector: 8, attributes: 0xa09b | ring << 5, ..Segment::default() }; 6];
+    Cpu { cr0: cr0::PE, efer: efer::LMA, rflags: flags::FIXED, segments, ..Cpu::default() }
 }
 
 const OPEN: u64 = PRESENT | WRITABLE | USER | ACCESSED;
 
-fn ram(entry_size: usize, entries: &[(u64, u64)]) -> Ram {
-    let ram = Ram(RefCell::new(vec![0; 0x10000]));
-    for (addr, bits) in entries {
-        ram.write(PhysAddr(*addr), &bits.to_le_bytes()[..entry_size]);
-    }
-    ram
+/// Tables whose `entries` of `size` bytes all allow every access.
+fn tables(size: usize, entries: &[(u64, u64)]) -> Ram {
+    Ram::with(size, &Vec::from_iter(entries.iter().map(|(addr, bits)| (*addr, bits | OPEN))))
 }
 
 fn cpu(cr4: u64, efer: u64) -> Cpu {
@@ -42,18 +62,9 @@ fn phys(cpu: &Cpu, ram: &Ram, addr: u64) -> Result<u64, FaultKind> {
 
 #[test]
 fn four_levels_with_every_page_size() {
-    let ram = ram(
-        8,
-        &[
-            (0x1000, 0x2000 | OPEN),
-            (0x1ff8, 0x2000 | OPEN),
-            (0x2000, 0x3000 | OPEN),
-            (0x2008, 0x1_8000_1000 | LARGE | OPEN),
-            (0x3000, 0x4000 | OPEN),
-            (0x3008, 0x60_0000 | LARGE | OPEN),
-            (0x4028, 0x9000 | OPEN),
-        ],
-    );
+    let upper = [(0x1000, 0x2000), (0x1ff8, 0x2000), (0x2000, 0x3000), (0x2008, 0x1_8000_1000 | LARGE)];
+    let lower = [(0x3000, 0x4000), (0x3008, 0x60_0000 | LARGE), (0x4028, 0x9000)];
+    let ram = tables(8, &[&upper[..], &lower].concat());
     let cpu = cpu(cr4::PAE, efer::LMA);
     assert_eq!(phys(&cpu, &ram, 0x5123), Ok(0x9123));
     assert_eq!(phys(&cpu, &ram, 0x3f_f123), Ok(0x7f_f123));
@@ -65,16 +76,7 @@ fn four_levels_with_every_page_size() {
 
 #[test]
 fn five_levels() {
-    let ram = ram(
-        8,
-        &[
-            (0x1018, 0x2000 | OPEN),
-            (0x2800, 0x3000 | OPEN),
-            (0x3000, 0x4000 | OPEN),
-            (0x4000, 0x5000 | OPEN),
-            (0x5008, 0x9000 | OPEN),
-        ],
-    );
+    let ram = tables(8, &[(0x1018, 0x2000), (0x2800, 0x3000), (0x3000, 0x4000), (0x4000, 0x5000), (0x5008, 0x9000)]);
     let cpu = cpu(cr4::PAE | cr4::LA57, efer::LMA);
     assert_eq!(phys(&cpu, &ram, 0x0003_8000_0000_1234), Ok(0x9234));
     assert_eq!(phys(&cpu, &ram, 1 << 56), Err(FaultKind::NonCanonical));
@@ -82,15 +84,8 @@ fn five_levels() {
 
 #[test]
 fn pae() {
-    let ram = ram(
-        8,
-        &[
-            (0x1038, 0x2000 | PRESENT),
-            (0x2000, 0x3000 | OPEN),
-            (0x2008, 0x2_0020_0000 | LARGE | OPEN),
-            (0x3010, 0x9000 | OPEN),
-        ],
-    );
+    let ram = tables(8, &[(0x2000, 0x3000), (0x2008, 0x2_0020_0000 | LARGE), (0x3010, 0x9000)]);
+    ram.write(PhysAddr(0x1038), &(0x2000 | PRESENT).to_le_bytes());
     let cpu = Cpu { cr3: 0x1020, ..cpu(cr4::PAE, 0) };
     assert_eq!(phys(&cpu, &ram, 0xc000_2abc), Ok(0x9abc));
     assert_eq!(phys(&cpu, &ram, 0xc021_2345), Ok(0x2_0021_2345));
@@ -99,7 +94,7 @@ fn pae() {
 
 #[test]
 fn two_levels_with_and_without_large_pages() {
-    let ram = ram(4, &[(0x1c00, 0x2000 | OPEN), (0x2ffc, 0x9000 | OPEN), (0x1004, 0x80_2000 | LARGE | OPEN)]);
+    let ram = tables(4, &[(0x1c00, 0x2000), (0x2ffc, 0x9000), (0x1004, 0x80_2000 | LARGE)]);
     assert_eq!(phys(&cpu(0, 0), &ram, 0xc03f_f004), Ok(0x9004));
     assert_eq!(phys(&cpu(cr4::PSE, 0), &ram, 0x7f_fffe), Ok(0x1_00bf_fffe));
     assert_eq!(phys(&cpu(0, 0), &ram, 0x7f_fffe), Err(FaultKind::NotMapped));
@@ -107,16 +102,9 @@ fn two_levels_with_and_without_large_pages() {
 
 #[test]
 fn a_read_follows_each_page_and_names_the_first_bad_address() {
-    let ram = ram(
-        4,
-        &[
-            (0x1000, 0x2000 | OPEN),
-            (0x2000, 0x9000 | OPEN),
-            (0x2004, 0x7000 | OPEN),
-            (0x9ffc, 0x4433_2211),
-            (0x7000, 0x8877_6655),
-        ],
-    );
+    let ram = tables(4, &[(0x1000, 0x2000), (0x2000, 0x9000), (0x2004, 0x7000)]);
+    ram.write(PhysAddr(0x9ffc), &[0x11, 0x22, 0x33, 0x44]);
+    ram.write(PhysAddr(0x7000), &[0x55, 0x66, 0x77, 0x88]);
     assert_eq!(read_int(&cpu(0, 0), &ram, VirtAddr(0xffe), 4), Some(0x6655_4433));
     assert_eq!(read(&cpu(0, 0), &ram, VirtAddr(0x1ffe), &mut [0; 4]), Err(FaultKind::NotMapped.at(0x2000)));
 }
@@ -124,7 +112,7 @@ fn a_read_follows_each_page_and_names_the_first_bad_address() {
 #[test]
 fn an_access_that_would_fault_or_mark_an_entry_is_not_quiet() {
     let quiet = |leaf: u64, cr4: u64, ring: u16, write: bool| {
-        let ram = ram(4, &[(0x1000, 0x2000 | OPEN), (0x2000, 0x9000 | PRESENT | leaf)]);
+        let ram = Ram::with(4, &[(0x1000, 0x2000 | OPEN), (0x2000, 0x9000 | PRESENT | leaf)]);
         let mut cpu = cpu(cr4, 0);
         cpu.segments[2].attributes = ring << 5;
         walk(&cpu, &ram, VirtAddr(0)).unwrap().allows_quietly(&cpu, write)

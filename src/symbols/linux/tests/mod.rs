@@ -47,7 +47,7 @@ fn build(version: u32) -> Workshop {
 const LIST: &str = "nm -n vmlinux | grep -v ' [Aa] '";
 
 fn load(shop: &Workshop) -> Arc<Program> {
-    Arc::new(Program::load(&shop.guest()).unwrap())
+    Arc::new(shop.load())
 }
 
 fn addr(program: &Program, name: &str) -> VirtAddr {

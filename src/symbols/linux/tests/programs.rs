@@ -1,28 +1,21 @@
 //! Types, graphs and stacks of kernels, modules and user programs.
 
-use std::cell::RefCell;
-
 use iced_x86::Register;
 
 use super::{NEWEST, VERSIONS, addr, build, departures, load};
-use crate::addr::{PhysAddr, VirtAddr};
+use crate::addr::VirtAddr;
 use crate::expr::types::{self, Shape};
 use crate::expr::{Expr, Piece, Storage};
 use crate::symbols::tests::{Workshop, assert_refused};
 use crate::symbols::{Operand, Program, Thunk};
 use crate::x86::graph::Departure::{Return, TailCall, Unknown};
-use crate::x86::paging::tests::Ram;
-use crate::x86::{self, Cpu, Memory, Segment, efer};
+use crate::x86::paging::tests::{Ram, long_mode};
+use crate::x86::{self, Cpu};
 
 fn parameters(program: &Program, function: &str) -> Option<Vec<(String, Storage<Operand>)>> {
     let (signature, types) = (program.signature(addr(program, function))?, program.types()?);
-    Some(
-        signature
-            .parameters
-            .iter()
-            .map(|it| (format!("{}: {}", it.name, types.name(it.ty)), it.storage.clone()))
-            .collect(),
-    )
+    let parameters = signature.parameters.into_iter();
+    Some(parameters.map(|it| (format!("{}: {}", it.name, types.name(it.ty)), it.storage)).collect())
 }
 
 fn home(register: Register) -> Storage<Operand> {
@@ -31,10 +24,7 @@ fn home(register: Register) -> Storage<Operand> {
 
 /// The stack of a vCPU at `pc`, whose memory holds `words`. Its rsp is 0x100 and its rbp 0x200.
 fn unwind(program: &Program, modules: &[&Program], pc: VirtAddr, words: &[(u64, u64)]) -> Vec<VirtAddr> {
-    let ram = Ram(RefCell::new(vec![0; 0x1000]));
-    words.iter().for_each(|(at, word)| _ = ram.write(PhysAddr(*at), &word.to_le_bytes()));
-    let segments = [Segment::from_descriptor(8, 0x00af_9b00_0000_ffff); 6];
-    let mut cpu = Cpu { rip: pc.0, efer: efer::LMA, segments, ..Cpu::default() };
+    let (ram, mut cpu) = (Ram::with(8, words), Cpu { rip: pc.0, ..long_mode(0) });
     cpu.set(Register::RSP, 0x100);
     cpu.set(Register::RBP, 0x200);
     program.unwind_through(modules, &cpu, &ram, 16).frames.iter().map(|frame| frame.addr).collect()
@@ -93,13 +83,8 @@ fn orc_leads_through_interrupts_and_ends_at_user_mode() {
     for version in VERSIONS {
         let program = load(&build(version));
         let at = |name, offset| addr(&program, name) + offset;
-        let stack = [
-            at("vfs_read.cold", 0),
-            at("on_irq_stack", 3),
-            at("asm_interrupt", 6),
-            at("vfs_write", 4),
-            at("asm_interrupt", 6),
-        ];
+        let in_stub = at("asm_interrupt", 6);
+        let stack = [at("vfs_read.cold", 0), at("on_irq_stack", 3), in_stub, at("vfs_write", 4), in_stub];
         #[rustfmt::skip]
         let mut words = vec![
             (0x120, stack[1].0), (0x128, 0x400),                            // 40 bytes, then the old stack

@@ -2,7 +2,6 @@
 
 mod native;
 
-use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 
 use fastrand::Rng;
@@ -10,41 +9,11 @@ use iced_x86::{Decoder, DecoderOptions, RflagsBits};
 
 use self::native::{CODE_SIZE, DATA_SIZE, Native, PAD_SIZE};
 use super::*;
-use crate::addr::PhysAddr;
-use crate::x86::paging::{entry, tests::Ram};
-use crate::x86::{Segment, cr0, decode, disassemble, efer};
+use crate::x86::paging::entry;
+use crate::x86::paging::tests::{Ram, long_mode};
+use crate::x86::{Segment, cr0, decode, disassemble};
 
 const CASES: usize = 300_000;
-
-/// The only RAM there is.
-struct Data(u64, RefCell<[u8; DATA_SIZE]>);
-
-impl Data {
-    fn access(&self, addr: PhysAddr, length: usize, access: impl FnOnce(&mut [u8])) -> bool {
-        let mut bytes = self.1.borrow_mut();
-        bytes
-            .get_mut(addr.0.wrapping_sub(self.0) as usize..)
-            .and_then(|rest| rest.get_mut(..length))
-            .map(access)
-            .is_some()
-    }
-}
-
-impl Memory for Data {
-    fn read(&self, addr: PhysAddr, bytes: &mut [u8]) -> bool {
-        self.access(addr, bytes.len(), |found| bytes.copy_from_slice(found))
-    }
-
-    fn write(&self, addr: PhysAddr, bytes: &[u8]) -> bool {
-        self.access(addr, bytes.len(), |found| found.copy_from_slice(bytes))
-    }
-}
-
-/// In 64-bit mode with paging off, so that addresses are this process's own.
-fn long_mode(ring: u16) -> Cpu {
-    let segments = [Segment { attributes: 0xa09b | ring << 5, ..Segment::default() }; 6];
-    Cpu { cr0: cr0::PE, efer: efer::LMA, rflags: flags::FIXED, segments, ..Cpu::default() }
-}
 
 fn operand(rng: &mut Rng) -> u64 {
     let top = 1u64 << rng.choice([7, 15, 31, 63]).unwrap();
@@ -76,7 +45,7 @@ fn has_memory_operand(instruction: &Instruction) -> bool {
 }
 
 /// An instruction and a machine, steered so that it mostly stays within `native`'s code and data.
-fn random_case(rng: &mut Rng, forms: &[Vec<u8>], native: &Native) -> Option<(Vec<u8>, Cpu, Data)> {
+fn random_case(rng: &mut Rng, forms: &[Vec<u8>], native: &Native) -> Option<(Vec<u8>, Cpu, Ram)> {
     let (mut bytes, rip) = (random_bytes(rng, forms), native.code + CODE_SIZE as u64 / 2);
     let mut decoder = Decoder::with_ip(64, &bytes, rip, DecoderOptions::NONE);
     let instruction = decoder.decode();
@@ -114,11 +83,11 @@ fn random_case(rng: &mut Rng, forms: &[Vec<u8>], native: &Native) -> Option<(Vec
             cpu.set(base.full_register(), cpu.get(base.full_register()).wrapping_add(error));
         } else {
             let field = &mut bytes[constants.displacement_offset()..][..constants.displacement_size()];
-            let old = field.iter().rev().fold(0, |number, byte| number << 8 | u64::from(*byte));
+            let old = crate::bytes::little_endian(field);
             field.copy_from_slice(&old.wrapping_add(error).to_le_bytes()[..field.len()]);
         }
     }
-    Some((bytes, cpu, Data(native.data, data.into())))
+    Some((bytes, cpu, Ram { base: native.data, bytes: data.to_vec().into() }))
 }
 
 fn undefined_flags(instruction: &Instruction) -> u64 {
@@ -144,22 +113,18 @@ fn agrees_with_this_cpu() {
         let case = || {
             format!("{} ({bytes:02x?}) on {:x?}, flags {:#x}", disassemble(&instruction), before.general, before.rflags)
         };
-        let (mut emulated, mut real, mut real_data) = (before.clone(), before.clone(), *data.1.borrow());
+        let (mut emulated, mut real) = (before.clone(), before.clone());
+        let mut real_data: [u8; DATA_SIZE] = data.bytes.borrow()[..].try_into().unwrap();
         let count = compared.entry(form(&instruction)).or_insert(0);
         if emulate(&instruction, &mut emulated, &data).is_none() {
-            assert!(emulated == before && *data.1.borrow() == real_data, "declined but changed: {}", case());
+            assert!(emulated == before && *data.bytes.borrow() == real_data, "declined but changed: {}", case());
             continue;
         }
         let next = instruction.next_ip();
-        let target = if instruction.op0_kind() == OpKind::NearBranch64 {
-            instruction.near_branch_target()
-        } else {
-            emulated.rip
-        };
-        if target != next
-            && (target - native.code >= CODE_SIZE as u64 - PAD_SIZE
-                || (before.rip - PAD_SIZE..next + PAD_SIZE).contains(&target))
-        {
+        let is_direct = instruction.op0_kind() == OpKind::NearBranch64;
+        let target = if is_direct { instruction.near_branch_target() } else { emulated.rip };
+        let is_outside = || target - native.code >= CODE_SIZE as u64 - PAD_SIZE;
+        if target != next && (is_outside() || (before.rip - PAD_SIZE..next + PAD_SIZE).contains(&target)) {
             continue;
         }
         native.run(&bytes, [next, target], &mut real, &mut real_data);
@@ -167,7 +132,7 @@ fn agrees_with_this_cpu() {
             cpu.rflags &= !undefined_flags(&instruction);
         }
         assert!(emulated == real, "{}:\n{emulated:x?}\n{real:x?}", case());
-        assert_eq!(*data.1.borrow(), real_data, "{}", case());
+        assert_eq!(*data.bytes.borrow(), real_data, "{}", case());
         *count += 1;
     }
     let never = BTreeSet::from_iter(compared.iter().filter(|(_, count)| **count == 0).map(|(form, _)| form.0));
@@ -197,15 +162,15 @@ fn accepted_forms() -> BTreeMap<(Code, bool), Vec<u8>> {
 
 /// The machine after `bytes`, or `None` if the emulator declined and changed nothing.
 fn after(bytes: &[u8], before: &Cpu, ram: &Ram) -> Option<(Emulated, Cpu)> {
-    let (mut cpu, memory) = (before.clone(), ram.0.borrow().clone());
+    let (mut cpu, memory) = (before.clone(), ram.bytes.borrow().clone());
     let outcome = emulate(&decode(bytes, cpu.rip, cpu.bitness()), &mut cpu, ram);
-    assert!(outcome.is_some() || cpu == *before && *ram.0.borrow() == memory);
+    assert!(outcome.is_some() || cpu == *before && *ram.bytes.borrow() == memory);
     Some((outcome?, cpu))
 }
 
 #[test]
 fn privileged_instructions_run_in_ring_0() {
-    let (ram, kernel) = (Ram(RefCell::default()), long_mode(0));
+    let (ram, kernel) = (Ram::with(8, &[]), long_mode(0));
     assert_eq!(after(&[0xf4], &kernel, &ram), Some((Emulated::Halted, Cpu { rip: 1, ..kernel.clone() })));
     let (_, enabled) = after(&[0xfb], &kernel, &ram).unwrap();
     assert!(enabled.flag(flags::IF) && enabled.interrupt_shadow);
@@ -216,7 +181,7 @@ fn privileged_instructions_run_in_ring_0() {
 
 #[test]
 fn legacy_jumps_wrap_and_respect_the_limit() {
-    let ram = Ram(RefCell::default());
+    let ram = Ram::with(8, &[]);
     let real_mode = |limit| Cpu { rip: 2, segments: [Segment { limit, ..Segment::default() }; 6], ..Cpu::default() };
     assert_eq!(after(&[0xeb, 0xf0], &real_mode(0xffff), &ram).unwrap().1.rip, 0xfff4);
     assert_eq!(after(&[0xeb, 0xf0], &real_mode(0xfff), &ram), None);
@@ -227,9 +192,7 @@ fn declines_what_would_fault_trap_or_mark_a_page() {
     const OPEN: u64 = entry::PRESENT | entry::WRITABLE | entry::USER | entry::ACCESSED | entry::DIRTY;
     let (push, load) = ([0x50], [0x8b, 0x04, 0x24]);
     let runs = |rights: u64, rsp, rflags| {
-        let ram = Ram(RefCell::new(vec![0; 0x5000]));
-        ram.write(PhysAddr(0x1000), &(0x2000 | OPEN).to_le_bytes());
-        ram.write(PhysAddr(0x2000), &(entry::LARGE | rights).to_le_bytes());
+        let ram = Ram::with(8, &[(0x1000, 0x2000 | OPEN), (0x2000, entry::LARGE | rights)]);
         let mut cpu = Cpu { cr0: cr0::PE | cr0::PG, cr3: 0x1000, cr4: cr4::PAE, rflags, ..long_mode(3) };
         cpu.set(Register::RSP, rsp);
         [&push[..], &load].map(|bytes| after(bytes, &cpu, &ram).is_some())
