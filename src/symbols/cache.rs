@@ -30,7 +30,7 @@ pub(super) struct Cache {
     pub tail_recursion: Memo<VirtAddr, bool>,
     pub rules: Memo<(StackFrame, Bitness), Rule>,
     pub sources: Sources,
-    pub survey: OnceLock<Survey>,
+    pub scan: OnceLock<Scan>,
 }
 
 /// Which bytes of a stretch of code start an instruction.
@@ -54,7 +54,7 @@ impl Boundaries {
 
 /// What one pass over the whole program finds.
 #[derive(Default)]
-pub(super) struct Survey {
+pub(super) struct Scan {
     /// Every address in code that an instruction or an aligned word of data mentions.
     pub mentioned: FxHashSet<VirtAddr>,
     pub switches_stacks: bool,

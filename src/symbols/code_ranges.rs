@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use iced_x86::Instruction;
 
-use super::code::absorb;
+use super::code::merge_if_overlapping;
 use super::{Program, Want};
 use crate::addr::VirtAddr;
 use crate::config::Text;
@@ -23,7 +23,7 @@ impl CodeRange {
     /// `ranges` in order, with those that overlap joined.
     pub fn merge(mut ranges: Vec<Self>) -> Vec<Self> {
         ranges.sort_by_key(|range| range.addrs.start);
-        ranges.dedup_by(|next, kept| absorb(&mut kept.addrs, &next.addrs));
+        ranges.dedup_by(|next, kept| merge_if_overlapping(&mut kept.addrs, &next.addrs));
         ranges
     }
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::path::Path;
 
 use super::cache::Cache;
-use super::code::absorb;
+use super::code::merge_if_overlapping;
 use super::debug_file::DebugFile;
 use super::elf::ElfFile;
 use super::linux::Linux;
@@ -150,6 +150,6 @@ fn text_ranges(image: &Image, files: &[ElfFile], symbols: &[Symbol]) -> Vec<Rang
     ranges.extend(functions.chain(later).map(Symbol::range));
     ranges.retain(|range| !range.is_empty());
     ranges.sort_by_key(|range| range.start);
-    ranges.dedup_by(|next, kept| absorb(kept, next));
+    ranges.dedup_by(|next, kept| merge_if_overlapping(kept, next));
     ranges
 }

@@ -27,7 +27,7 @@ mod types;
 mod unwind;
 mod variables;
 
-pub(crate) use code::survey::switches_stack;
+pub(crate) use code::scan::switches_stack;
 pub(crate) use code_ranges::CodeRange;
 pub(crate) use coverage::LineInBlock;
 pub(crate) use dwarf::Operand;

@@ -41,7 +41,7 @@ impl DwarfFunction<'_> {
 
 impl Program {
     /// The function that `site` is in, the instance that it is of, and the point whose locations hold there.
-    fn viewpoint(&self, site: &Site) -> Option<(DwarfFunction<'_>, Offset, Option<Point>)> {
+    fn scope_at(&self, site: &Site) -> Option<(DwarfFunction<'_>, Offset, Option<Point>)> {
         let function = self.described(site.addr)?;
         let addr = function.unshifted(site.addr);
         let (instance, view) = match site.meaning {
@@ -59,7 +59,7 @@ impl Program {
             let is_entry = !is_later && self.containing(site.addr).is_some_and(|symbol| symbol.addr == site.addr);
             return self.signature_as(Some(site.addr).filter(|_| is_entry)?, site.name.as_deref());
         };
-        let (container, instance, point) = self.viewpoint(site)?;
+        let (container, instance, point) = self.scope_at(site)?;
         let function = container.dwarf.function(instance)?;
         // An optimiser may move the store that fills a parameter's slot past the start of the copy.
         let is_optimised = container.is_optimised();
@@ -88,7 +88,7 @@ impl Program {
 
     /// The variables of the function that `site` is in, the innermost first.
     fn variables(&self, site: &Site) -> Option<(DwarfFunction<'_>, Variables, Option<Point>)> {
-        let (function, instance, point) = self.viewpoint(site)?;
+        let (function, instance, point) = self.scope_at(site)?;
         let variables = function.dwarf.variables(instance, function.unshifted(site.addr));
         Some((function, variables, point))
     }
@@ -99,7 +99,7 @@ impl Program {
     }
 
     pub fn local(&self, site: &Site, name: &str) -> Option<Local> {
-        let (function, instance, _) = self.viewpoint(site)?;
+        let (function, instance, _) = self.scope_at(site)?;
         // Most names are of symbols, and a function may have a site at each instruction.
         let collect_names = || Arc::new(self.local_names(site).into_iter().collect());
         let names = self.cache.local_names.get((function.dwarf.file, instance), collect_names);
@@ -152,7 +152,7 @@ impl Program {
     }
 
     fn by_debug_info(&self, site: &Site, name: &str, symbols: &[&Symbol]) -> Option<VirtAddr> {
-        let (function, instance, _) = symbols.first().and_then(|_| self.viewpoint(site))?;
+        let (function, instance, _) = symbols.first().and_then(|_| self.scope_at(site))?;
         let (unit, statics) = (function.dwarf.unit_of(instance)?, function.dwarf.statics(name));
         let found = statics.iter().find(|it| it.unit == unit).or_else(|| statics.iter().find(|it| it.is_external))?;
         Some(function.shifted(found.addr)).filter(|addr| symbols.iter().any(|symbol| symbol.addr == *addr))

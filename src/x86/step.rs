@@ -102,7 +102,7 @@ fn operand_ends(instruction: &Instruction, cpu: &Cpu, is_wanted: impl Fn(OpAcces
     ends.flatten().collect()
 }
 
-/// Whether `instruction` keeps interrupts away for one more instruction.
+/// Whether `instruction` starts an interrupt shadow: interrupts wait for one more instruction.
 pub(crate) fn casts_shadow(instruction: &Instruction) -> bool {
     matches!(instruction.mnemonic(), Mnemonic::Mov | Mnemonic::Pop) && instruction.op0_register() == Register::SS
 }

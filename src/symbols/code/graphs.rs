@@ -38,13 +38,13 @@ impl Program {
         };
         let bitness = self.bitness_of(&function.range());
         let aliases = self.table.at(function.addr);
-        let cold =
-            aliases.flat_map(|alias| self.table.cold_parts(alias).filter(|part| self.owns(alias, part, bitness)));
+        let cold = aliases
+            .flat_map(|alias| self.table.cold_parts(alias).filter(|part| self.is_own_cold_part(alias, part, bitness)));
         Some(Extent { entry, ranges: std::iter::once(function).chain(cold).map(Symbol::range).collect(), bitness })
     }
 
     /// Static functions in different files may share a name, and so do their cold parts.
-    fn owns(&self, function: &Symbol, part: &Symbol, bitness: Bitness) -> bool {
+    fn is_own_cold_part(&self, function: &Symbol, part: &Symbol, bitness: Bitness) -> bool {
         let branches = |from: &Symbol, to: &Symbol| {
             self.listing(&from.range(), bitness).any(|found| to.range().contains(&VirtAddr(found.near_branch_target())))
         };
@@ -100,7 +100,7 @@ impl Code for Callees<'_> {
         }
         self.program.cache.returns.get(function, || {
             self.open.borrow_mut().push(function);
-            let returns = self.has_way_out(function);
+            let returns = self.has_exit(function);
             self.open.borrow_mut().pop();
             returns
         })
@@ -108,18 +108,18 @@ impl Code for Callees<'_> {
 }
 
 impl Callees<'_> {
-    fn has_way_out(&self, function: VirtAddr) -> bool {
+    fn has_exit(&self, function: VirtAddr) -> bool {
         let Some(extent) = self.program.extent(function) else { return true };
         let is_sized = self.program.sized_function(function).is_some();
         let graph = Graph::recover(extent, self, &SeenTargets::new());
         // A retpoline calls a label just ahead, which replaces the return address.
-        let is_trick = |found: &Instruction| {
+        let is_retpoline = |found: &Instruction| {
             let callee = VirtAddr(found.near_branch_target());
             let is_function = || self.program.table.at(callee).any(|symbol| symbol.kind == SymbolKind::Function);
             found.is_call_near() && (1..32).contains(&(callee - VirtAddr(found.next_ip()))) && !is_function()
         };
         graph.blocks.values().any(|block| match block.departure {
-            _ if block.instructions.iter().any(is_trick) => true,
+            _ if block.instructions.iter().any(is_retpoline) => true,
             Some(Departure::TailCall(target)) => self.may_return(target),
             Some(_) => true,
             // A path that was lost proves nothing.

@@ -4,7 +4,7 @@ pub(super) mod callers;
 mod graphs;
 mod kernel;
 mod overlaps;
-pub(super) mod survey;
+pub(super) mod scan;
 mod tables;
 
 use std::ops::Range;
@@ -19,7 +19,7 @@ use crate::image::Protocol;
 use crate::x86::{self, Bitness};
 
 /// Extends `kept` over `next`, which starts no lower, if the two overlap.
-pub(super) fn absorb(kept: &mut Range<VirtAddr>, next: &Range<VirtAddr>) -> bool {
+pub(super) fn merge_if_overlapping(kept: &mut Range<VirtAddr>, next: &Range<VirtAddr>) -> bool {
     let overlaps = next.start < kept.end;
     if overlaps {
         kept.end = kept.end.max(next.end);

@@ -44,6 +44,7 @@ impl Program {
         found
     }
 
+    /// Whether `lidt` is neither data nor part of a 16-bit instruction.
     fn is_sure(&self, lidt: &Instruction) -> bool {
         let addr = VirtAddr(lidt.ip());
         let is_data = self.containing(addr).is_some_and(|symbol| symbol.kind == SymbolKind::Data);

@@ -99,20 +99,20 @@ fn files(unit: &Unit) -> Vec<Option<Arc<Path>>> {
         let file = header.file(number)?;
         let folder = file.directory(header).filter(|_| file.directory_index() != 0);
         let parts = [header.directory(0), folder, Some(file.path_name())];
-        Some(tidy(&PathBuf::from_iter(parts.into_iter().filter_map(|part| string(unit, part?)))).into())
+        Some(normalise(&PathBuf::from_iter(parts.into_iter().filter_map(|part| string(unit, part?)))).into())
     };
     (0..=header.file_names().len() as u64).map(path).collect()
 }
 
 /// `path` without `.` and `..`.
-pub(in crate::symbols) fn tidy(path: &Path) -> PathBuf {
-    let mut tidy = PathBuf::new();
+pub(in crate::symbols) fn normalise(path: &Path) -> PathBuf {
+    let mut normal = PathBuf::new();
     for part in path.components() {
         match part {
             Component::CurDir => {}
-            Component::ParentDir => _ = tidy.pop(),
-            name => tidy.push(name),
+            Component::ParentDir => _ = normal.pop(),
+            name => normal.push(name),
         }
     }
-    tidy
+    normal
 }

@@ -30,8 +30,8 @@ fn package(image: &Path) -> Option<DwarfPackage<Reader>> {
     DwarfPackage::load(section, file.section("-").1).ok()
 }
 
-/// What `load` gives, if that holds the unit `id`: from that unit on, and whole.
-fn holding(id: DwoId, load: impl Fn() -> Option<Sections>) -> Option<[Sections; 2]> {
+/// What `load` gives, if that holds the unit `id`: once with the entries before that unit cut off, and once whole.
+fn split_unit(id: DwoId, load: impl Fn() -> Option<Sections>) -> Option<[Sections; 2]> {
     let (mut rest, whole) = (load()?, load()?);
     let mut units = whole.units().map_while(Result::ok).filter_map(|header| whole.unit(header).ok());
     let start = units.find(|unit| unit.dwo_id == Some(id))?.header.offset().0;
@@ -88,10 +88,11 @@ impl Dwarf {
         let mut opened = FxHashSet::default();
         for (skeleton, id) in ids {
             let paths = self.dwo_paths(skeleton, image);
-            let packed = package.iter().filter_map(|package| holding(id, || package.find_cu(id, &self.main).ok()?));
+            let packed =
+                package.iter().filter_map(|package| split_unit(id, || package.find_cu(id, &self.main).ok()?));
             let loose = paths.iter().filter(|path| opened.insert((*path).clone())).filter_map(|path| {
                 let file = ElfFile::open(path)?;
-                holding(id, || {
+                split_unit(id, || {
                     let mut sections = sections(&file, gimli::SectionId::dwo_name);
                     sections.make_dwo(&self.main);
                     Some(sections)

@@ -23,7 +23,7 @@ use die::{Die, MAX_CHAIN};
 pub(super) use frames::{CallFrames, Cfa, FrameRules, Saved};
 pub(super) use functions::{Compiler, Convention, Function, Variable};
 pub(super) use inlining::Position;
-pub(super) use lines::tidy;
+pub(super) use lines::normalise;
 pub(super) use location::Location;
 pub(super) use model::{Body, Coordinates, Inlined, Instance, Offset, Passed, Point, Row};
 pub(super) use types::{Passing, file_of};

@@ -191,7 +191,7 @@ impl<'d> Die<'d> {
         let ty = self.target()?;
         let bits = self.number(dw::DW_AT_bit_size);
         let start = match self.computation(dw::DW_AT_data_member_location).map(|it| it.sole_operation()) {
-            // Version 2 gives every offset so.
+            // DWARF 2 gives every offset so.
             Some(Some(Operation::PlusConstant { value })) => value.checked_mul(8)?,
             // A virtual base class has no fixed place.
             Some(_) => return None,
@@ -200,7 +200,7 @@ impl<'d> Die<'d> {
                 None => self.number(dw::DW_AT_data_bit_offset).unwrap_or(0),
             },
         };
-        // Before version 5, a bit field is placed from the top of its storage unit.
+        // Before DWARF 5, a bit field is placed from the top of its storage unit.
         let unit = || self.number(dw::DW_AT_byte_size).or_else(|| ty.clone().resolved()?.size(0, MAX_CHAIN));
         let within = self.number(dw::DW_AT_bit_offset).zip(bits).and_then(|found| Some((found, unit()?)));
         let within =

@@ -22,7 +22,7 @@ pub(super) enum Abi {
     Microsoft,
     /// cdecl and stdcall, with so many registers as `regparm` gives them.
     Regparm(usize),
-    /// Or thiscall, with one register.
+    /// fastcall with two registers, and thiscall with one.
     Fastcall(usize),
     /// cdecl under `-freg-struct-return`.
     StructsInRegisters,

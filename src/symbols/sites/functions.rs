@@ -9,7 +9,7 @@ use wildmatch::WildMatch;
 use super::{Meaning, OPTIMISED, Resolved, Site, Want};
 use crate::addr::VirtAddr;
 use crate::error::{Result, bail};
-use crate::symbols::code::survey::mentions;
+use crate::symbols::code::scan::mentions;
 use crate::symbols::dwarf::{Dwarf, Inlined};
 use crate::symbols::{Program, Symbol, SymbolKind, demangle};
 use crate::text::{self, printable};

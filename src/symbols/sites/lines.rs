@@ -10,7 +10,7 @@ use crate::addr::VirtAddr;
 use crate::error::{Error, Result, bail};
 use crate::symbols::Program;
 use crate::symbols::activation::DwarfFunction;
-use crate::symbols::dwarf::{Coordinates, Instance, Row, tidy};
+use crate::symbols::dwarf::{Coordinates, Instance, Row, normalise};
 use crate::text;
 
 /// A line, in any file whose path ends so.
@@ -27,7 +27,7 @@ impl Line<'_> {
 
 impl Program {
     pub(super) fn line_sites(&self, path: &str, number: u64) -> Result<Resolved> {
-        let line = Line { file: &tidy(Path::new(path)), number };
+        let line = Line { file: &normalise(Path::new(path)), number };
         let mut containers = BTreeMap::new();
         self.for_each_statement(line.file, |at, addr, rows, shift| {
             if line.has(at) {

@@ -146,7 +146,7 @@ impl Program {
         };
         for site in &resolved.sites {
             let is_copy = matches!(site.meaning, Meaning::Copy(_));
-            self.admit(site.addr, Want { functions: want.functions && !is_copy, ..want })?;
+            self.check_site(site.addr, Want { functions: want.functions && !is_copy, ..want })?;
         }
         Ok(resolved)
     }
@@ -161,7 +161,7 @@ impl Program {
         functions.dedup_by_key(|function| function.addr);
         let mut sites = Vec::new();
         for function in functions {
-            self.admit(function.addr, want)?;
+            self.check_site(function.addr, want)?;
             let Some(extent) = self.extent(function.addr) else {
                 let name = text::printable(&function.name);
                 bail!("the code of `{name}` is not known; give its ELF file with --symbols");
@@ -181,7 +181,7 @@ impl Program {
     }
 
     /// Refuses an address at which a probe would harm the guest, or never fire.
-    fn admit(&self, site: VirtAddr, want: Want) -> Result<()> {
+    fn check_site(&self, site: VirtAddr, want: Want) -> Result<()> {
         let addr = self.linked(site);
         let symbol = self.containing(addr);
         let is_code = match symbol {

@@ -64,7 +64,7 @@ fn ask_everything(program: &Program, ram: &Ram) {
 }
 
 /// Damages the file `name` again and again, and calls `load` each time.
-pub(in crate::symbols) fn survive_loading(shop: &Workshop, name: &str, load: impl Fn() -> crate::Result<Program>) {
+pub(in crate::symbols) fn fuzz_loading(shop: &Workshop, name: &str, load: impl Fn() -> crate::Result<Program>) {
     let (intact, ram) = (shop.read(name), Ram::with(8, &[]));
     let mut loaded = 0;
     for seed in 0..ROUNDS {
@@ -88,10 +88,10 @@ fn damaged_images() {
         &multiboot,
     ] {
         shop.run(&format!("gcc -g -nostdlib -fdebug-prefix-map=$PWD=. {build} -o guest"));
-        survive_loading(&shop, "guest", || Program::load(&shop.guest()));
+        fuzz_loading(&shop, "guest", || Program::load(&shop.guest()));
     }
     shop.write("guest", crate::image::tests::with_address_fields());
-    survive_loading(&shop, "guest", || Program::load(&shop.guest()));
+    fuzz_loading(&shop, "guest", || Program::load(&shop.guest()));
 }
 
 #[test]
@@ -99,6 +99,6 @@ fn damaged_symbol_files() {
     let shop = Workshop::new();
     shop.link("-g -fdebug-prefix-map=$PWD=. -O2 flow.c && nm -S guest > map && cp guest full && strip guest");
     for name in ["map", "full"] {
-        survive_loading(&shop, name, || Program::load(&Guest { symbols: Some(shop.path(name)), ..shop.guest() }));
+        fuzz_loading(&shop, name, || Program::load(&Guest { symbols: Some(shop.path(name)), ..shop.guest() }));
     }
 }

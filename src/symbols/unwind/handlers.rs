@@ -14,14 +14,14 @@ const MAX_INSTRUCTIONS: usize = 256;
 
 /// The stack on the way out of a handler, in terms of the registers where that way starts.
 #[derive(Clone, Copy)]
-struct Progress {
+struct StackState {
     base: Base,
     sp: i64,
     /// Where the frame pointer has been restored from.
     saved_bp: Option<i64>,
 }
 
-impl Progress {
+impl StackState {
     /// `None` if the stack pointer is lost by `instruction`.
     fn after(self, instruction: &Instruction, word: i64) -> Option<Self> {
         let sources = [instruction.op1_register(), instruction.memory_base()].map(Register::full_register);
@@ -53,18 +53,18 @@ impl Program {
     pub(super) fn interrupt_return(&self, pc: VirtAddr, bitness: Bitness) -> Option<Offsets> {
         let word = bitness.word() as i64;
         let (mut pending, mut seen) =
-            (vec![(pc, Progress { base: Base::Stack, sp: 0, saved_bp: None })], FxHashSet::default());
-        while let Some((addr, progress)) = pending.pop().filter(|_| seen.len() < MAX_INSTRUCTIONS) {
+            (vec![(pc, StackState { base: Base::Stack, sp: 0, saved_bp: None })], FxHashSet::default());
+        while let Some((addr, stack)) = pending.pop().filter(|_| seen.len() < MAX_INSTRUCTIONS) {
             let instruction = x86::decode(self.code(addr), addr.0, bitness);
             let (next, target) = (VirtAddr(instruction.next_ip()), VirtAddr(instruction.near_branch_target()));
             let is_iret = matches!(instruction.mnemonic(), Mnemonic::Iret | Mnemonic::Iretd | Mnemonic::Iretq);
             let successors = match instruction.flow_control() {
                 _ if !seen.insert(addr) => continue,
                 // Code that pushes a frame of its own uses `iret` as a jump.
-                _ if is_iret && progress.sp >= 0 => {
-                    let frame = progress.sp + word;
-                    let saved_bp = progress.saved_bp.map(|at| at - frame);
-                    return Some(Offsets { base: progress.base, frame, return_address: -word, saved_bp });
+                _ if is_iret && stack.sp >= 0 => {
+                    let frame = stack.sp + word;
+                    let saved_bp = stack.saved_bp.map(|at| at - frame);
+                    return Some(Offsets { base: stack.base, frame, return_address: -word, saved_bp });
                 }
                 FlowControl::Next | FlowControl::Call | FlowControl::IndirectCall => vec![next],
                 FlowControl::ConditionalBranch => vec![target, next],
@@ -75,7 +75,7 @@ impl Program {
             let stays = |to: &VirtAddr| {
                 *to != next || self.sized_function(addr).is_none_or(|function| function.range().contains(to))
             };
-            let after = progress.after(&instruction, word);
+            let after = stack.after(&instruction, word);
             pending.extend(successors.into_iter().filter(stays).filter_map(|to| Some((to, after?))));
         }
         None

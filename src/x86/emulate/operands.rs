@@ -66,7 +66,7 @@ impl<M: Memory> Operands<'_, M> {
     fn locate(&self, addr: VirtAddr, width: Width, write: bool) -> Option<PhysAddr> {
         let mapping = paging::walk(self.cpu, self.memory, addr).ok()?;
         let fits_page = addr.page_offset() + width.0 as u64 <= PAGE_SIZE;
-        (fits_page && mapping.allows_quietly(self.cpu, write)).then_some(mapping.phys)
+        (fits_page && mapping.allows_as_is(self.cpu, write)).then_some(mapping.phys)
     }
 
     fn load(&self, addr: VirtAddr, width: Width) -> Option<u64> {

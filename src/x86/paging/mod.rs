@@ -40,7 +40,7 @@ impl Mapping {
     }
 
     /// Whether the CPU would make this data access without a fault and without marking a table entry.
-    pub fn allows_quietly(&self, cpu: &Cpu, write: bool) -> bool {
+    pub fn allows_as_is(&self, cpu: &Cpu, write: bool) -> bool {
         if cpu.cr0 & cr0::PG == 0 {
             return true;
         }
@@ -56,7 +56,7 @@ impl Mapping {
         reachable && marked && (!write || writable) && !self.has_reserved_bits
     }
 
-    /// Whether the CPU would fetch code here as quietly as it does from `like`.
+    /// Whether the CPU would fetch code here with no more faults or marks than from `like`.
     pub fn fetches_like(&self, like: &Self) -> bool {
         let same_side = self.has(entry::USER) == like.has(entry::USER);
         self.executable && same_side && self.has(entry::ACCESSED) && !self.has_reserved_bits

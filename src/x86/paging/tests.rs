@@ -110,17 +110,17 @@ fn a_read_follows_each_page_and_names_the_first_bad_address() {
 }
 
 #[test]
-fn an_access_that_would_fault_or_mark_an_entry_is_not_quiet() {
-    let quiet = |leaf: u64, cr4: u64, ring: u16, write: bool| {
+fn an_access_that_would_fault_or_mark_an_entry_is_not_allowed_as_is() {
+    let allows = |leaf: u64, cr4: u64, ring: u16, write: bool| {
         let ram = Ram::with(4, &[(0x1000, 0x2000 | OPEN), (0x2000, 0x9000 | PRESENT | leaf)]);
         let mut cpu = cpu(cr4, 0);
         cpu.segments[2].attributes = ring << 5;
-        walk(&cpu, &ram, VirtAddr(0)).unwrap().allows_quietly(&cpu, write)
+        walk(&cpu, &ram, VirtAddr(0)).unwrap().allows_as_is(&cpu, write)
     };
-    assert!(quiet(OPEN | DIRTY, 0, 3, true));
-    assert!(!quiet(OPEN, 0, 3, true), "clean");
-    assert!(!quiet(USER, 0, 3, false), "not accessed");
-    assert!(!quiet(ACCESSED | DIRTY, 0, 0, true), "read-only");
-    assert!(!quiet(ACCESSED, 0, 3, false), "supervisor");
-    assert!(!quiet(OPEN, cr4::SMAP, 0, false), "SMAP");
+    assert!(allows(OPEN | DIRTY, 0, 3, true));
+    assert!(!allows(OPEN, 0, 3, true), "clean");
+    assert!(!allows(USER, 0, 3, false), "not accessed");
+    assert!(!allows(ACCESSED | DIRTY, 0, 0, true), "read-only");
+    assert!(!allows(ACCESSED, 0, 3, false), "supervisor");
+    assert!(!allows(OPEN, cr4::SMAP, 0, false), "SMAP");
 }

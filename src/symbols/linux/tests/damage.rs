@@ -4,13 +4,13 @@ use super::images::{COMPRESSORS, packed};
 use super::{NEWEST, VERSIONS, build, load};
 use crate::config::Guest;
 use crate::symbols::Program;
-use crate::symbols::tests::damage::survive_loading;
+use crate::symbols::tests::damage::fuzz_loading;
 
 #[test]
 fn damaged_kernels() {
     for version in [VERSIONS[1], NEWEST] {
         let shop = build(version);
-        survive_loading(&shop, "guest", || Program::load(&shop.guest()));
+        fuzz_loading(&shop, "guest", || Program::load(&shop.guest()));
     }
 }
 
@@ -19,7 +19,7 @@ fn damaged_payloads() {
     let shop = build(NEWEST);
     for compressor in COMPRESSORS {
         shop.write("vmlinuz", packed(&shop, compressor));
-        survive_loading(&shop, "vmlinuz", || Program::load(&Guest::new(shop.path("vmlinuz"))));
+        fuzz_loading(&shop, "vmlinuz", || Program::load(&Guest::new(shop.path("vmlinuz"))));
     }
 }
 
@@ -27,5 +27,5 @@ fn damaged_payloads() {
 fn damaged_modules() {
     let shop = build(NEWEST);
     let kernel = load(&shop);
-    survive_loading(&shop, "module.ko", || Program::load_module(&shop.path("module.ko"))?.imagine(&kernel));
+    fuzz_loading(&shop, "module.ko", || Program::load_module(&shop.path("module.ko"))?.imagine(&kernel));
 }

@@ -4,7 +4,7 @@ use super::{NEWEST, addr, build, load, tables};
 use crate::addr::VirtAddr;
 use crate::config::Text;
 use crate::expr::types::{self, Shape};
-use crate::symbols::tests::damage::survive_loading;
+use crate::symbols::tests::damage::fuzz_loading;
 use crate::symbols::tests::{Workshop, assert_refused};
 use crate::symbols::{KernelModule, Program, Want};
 
@@ -40,7 +40,7 @@ fn dwarf_follows_each_section_to_its_place() {
 fn damaged_dwarf() {
     let shop = build(NEWEST);
     driver(&shop, "-g");
-    survive_loading(&shop, "driver.ko", || Program::load_module(&shop.path("driver.ko"))?.imagine_alone());
+    fuzz_loading(&shop, "driver.ko", || Program::load_module(&shop.path("driver.ko"))?.imagine_alone());
 }
 
 #[test]

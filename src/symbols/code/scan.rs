@@ -5,7 +5,7 @@ use rustc_hash::FxHashSet;
 
 use crate::addr::VirtAddr;
 use crate::symbols::Program;
-use crate::symbols::cache::Survey;
+use crate::symbols::cache::Scan;
 use crate::x86::graph::{Departure, Graph};
 use crate::x86::{flags, last_immediate};
 
@@ -46,36 +46,36 @@ pub(in crate::symbols) fn mentions(instruction: Instruction) -> impl Iterator<It
 }
 
 impl Program {
-    fn survey(&self) -> &Survey {
-        self.cache.survey.get_or_init(|| {
-            let mut survey = Survey::default();
-            let mut mention = |addr| survey.mentioned.extend(self.is_text(addr).then_some(addr));
+    fn scan(&self) -> &Scan {
+        self.cache.scan.get_or_init(|| {
+            let mut scan = Scan::default();
+            let mut mention = |addr| scan.mentioned.extend(self.is_text(addr).then_some(addr));
             for stretch in self.stretches() {
                 let (mut loads_flags, mut has_trap_flag) = (false, false);
                 for instruction in self.listing(&stretch, self.bitness) {
                     mentions(instruction).for_each(&mut mention);
-                    survey.switches_stacks |= switches_stack(&instruction);
+                    scan.switches_stacks |= switches_stack(&instruction);
                     loads_flags |= matches!(instruction.mnemonic(), Mnemonic::Popf | Mnemonic::Popfq | Mnemonic::Iretq);
                     has_trap_flag |= sets_bit_8(&instruction);
                 }
-                survey.steps_itself |= loads_flags && has_trap_flag;
+                scan.steps_itself |= loads_flags && has_trap_flag;
             }
             for segment in &self.image.segments {
                 let aligned = segment.bytes.get((segment.virt.0.wrapping_neg() % 8) as usize..).unwrap_or_default();
                 aligned.as_chunks().0.iter().for_each(|word| mention(VirtAddr(u64::from_le_bytes(*word))));
             }
-            survey
+            scan
         })
     }
 
     /// Whether a call may end on another vCPU than it began on, with no switch of tasks to show it.
     pub fn switches_stacks(&self) -> bool {
-        self.linux.is_none() && self.survey().switches_stacks
+        self.linux.is_none() && self.scan().switches_stacks
     }
 
     /// Whether some function looks as if it turns single-stepping on.
     pub fn steps_itself(&self) -> bool {
-        self.survey().steps_itself
+        self.scan().steps_itself
     }
 
     /// A test for the addresses in and just after the function of `graph` that something may branch to.
@@ -95,7 +95,7 @@ impl Program {
                 || targets.contains(&addr)
                 || self.table.at(addr).next().is_some()
                 // Linux's build checks that the functions' own branches and its tables are all the ways in.
-                || self.linux.is_none() && self.survey().mentioned.contains(&addr)
+                || self.linux.is_none() && self.scan().mentioned.contains(&addr)
         }
     }
 }
