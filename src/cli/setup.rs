@@ -138,7 +138,7 @@ impl Code {
         match self.kernel {
             Some(kernel) => {
                 let module = Program::load_module(&std::mem::replace(&mut guest.image, kernel))?;
-                module.imagine(&Program::load(&guest)?.into())
+                module.place_anywhere(&Program::load(&guest)?.into())
             }
             None if is_module && guest.symbols.is_some() => {
                 bail!("--symbols is for a module's kernel; add --kernel FILE")

@@ -80,7 +80,7 @@ impl KernelModule {
     }
 
     /// The module at made-up addresses, to check probes against before it is loaded.
-    pub fn imagine(&self, kernel: &Arc<Program>) -> Result<Program> {
+    pub fn place_anywhere(&self, kernel: &Arc<Program>) -> Result<Program> {
         self.link(kernel, |_, offset| Some(PLACEHOLDER_BASE + offset)).context(self.path.display())
     }
 
@@ -95,7 +95,9 @@ impl KernelModule {
             Symbol { is_global: true, ..Symbol::new(name, KERNEL_MAP + index * ROOM, 0, ROOM, SymbolKind::Label) }
         });
         let image = Image::new(Protocol::Linux, 0, Vec::new());
-        self.imagine(&Program::assemble(image, Contents { symbols: symbols.collect(), ..Contents::default() }).into())
+        self.place_anywhere(
+            &Program::assemble(image, Contents { symbols: symbols.collect(), ..Contents::default() }).into(),
+        )
     }
 
     /// The module with each section at its `address`. One that has none is left out, with its symbols.

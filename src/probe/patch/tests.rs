@@ -11,6 +11,8 @@ use crate::x86::Memory;
 const NONE: [&str; 0] = [];
 const STUB: VirtAddr = VirtAddr(0x9000);
 
+type Step = fn(&Fixture);
+
 fn stop(name: &str, number: u64) -> [(Location, StopReason); 1] {
     [(Location::Memory(at(name)), StopReason::Os(number))]
 }
@@ -29,7 +31,6 @@ fn access(guest: &Fixture) -> Access {
 
 #[test]
 fn a_page_follows_what_happens_to_it() {
-    type Step = fn(&Fixture);
     fn page() -> PhysAddr {
         at("leaf").page()
     }
@@ -168,7 +169,7 @@ fn a_jump_gives_way_to_traps_for_a_while_or_for_good() {
         [(Location::DebugRegister(VirtAddr(at("sum").0 + 4)), StopReason::Branch)]
     }
     // The change, then the span's first byte, how a vCPU goes on from there, and whether a jump is allowed.
-    let table: [(fn(&Fixture), u8, SpanEntry, bool); _] = [
+    let table: [(Step, u8, SpanEntry, bool); _] = [
         (|_| {}, JUMP, SpanEntry::Stub(STUB), true),
         (|it| it.patches.add(&it.pause.hold(), stop("outer", 0)).unwrap(), JUMP, SpanEntry::Stub(STUB), true),
         (

@@ -78,7 +78,7 @@ impl<'a> ObjectFiles<'a> {
             let module = Program::load_module(path)?;
             LoadedObject {
                 name: module.name.clone(),
-                program: module.imagine(self.kernel)?.into(),
+                program: module.place_anywhere(self.kernel)?.into(),
                 module: Some(module),
             }
         };

@@ -12,6 +12,8 @@ const TICK: Event = Event::Tick { number: 1, is_idle: false };
 /// Memory that is on no probed page.
 const DATA: u64 = 0x20_0000;
 
+/// Changes the registers or memory before the step.
+type Setup = fn(&mut Cpu, &Fixture);
 /// What the CPU does in one run.
 type Run = fn(&mut Cpu, &Fixture) -> Event;
 
@@ -82,7 +84,7 @@ struct Stepped {
 }
 
 /// Steps the instruction at the label `site`, which has a trap, with rdi pointing at `data`.
-fn step(guest: &Fixture, site: &str, data: u64, adjust: fn(&mut Cpu, &Fixture), script: &[Run]) -> Stepped {
+fn step(guest: &Fixture, site: &str, data: u64, adjust: Setup, script: &[Run]) -> Stepped {
     guest.probe(Probe::at(site).mechanism(Mechanism::Trap));
     guest.fetch(site);
     let mut cpu = guest.cpu(site, &[data]);
@@ -144,8 +146,10 @@ fn an_instruction_is_carried_out_the_cheapest_exact_way() {
     let faults_in_place: Run = |cpu, guest| enter_handler(cpu, guest, &[0]);
     let code = at("leaf").0;
     let (completed, faulted) = (true, false);
+    // The site, where rdi points, the setup and the script; then what the vCPU is asked, the outcome, and where rip is.
+    type Row<'a> = (&'a str, u64, Setup, &'a [Run], &'a str, bool, &'a str);
     #[rustfmt::skip]
-    let table: [(&str, u64, fn(&mut Cpu, &Fixture), &[Run], &str, bool, &str); _] = [
+    let table: [Row<'_>; _] = [
         ("leaf", DATA, as_is, &[], "", completed, "leaf_end"),
         ("halts", DATA, as_is, &[], "halt", completed, "names_pit"),
         ("leaf", DATA, debugging, &[completes], "cli, run with leaf_end, sti", completed, "leaf_end"),
@@ -194,7 +198,7 @@ fn an_interrupt_shadow_survives_the_trap_after_its_instruction() {
         completes(cpu, guest)
     };
     let enabled = |cpu: &mut Cpu, _: &Fixture| cpu.rflags |= flags::AC | flags::IF;
-    let table: [(&str, fn(&mut Cpu, &Fixture), Run, bool); _] = [
+    let table: [(&str, Setup, Run, bool); _] = [
         ("enables", debugging, enables, true),
         ("enables", enabled, enables, false),
         ("loads_ss", as_is, completes, true),

@@ -79,7 +79,7 @@ impl Program {
     }
 
     /// A test for the addresses in and just after the function of `graph` that something may branch to.
-    pub fn landings(&self, graph: &Graph) -> impl Fn(VirtAddr) -> bool + use<'_> {
+    pub fn branch_targets(&self, graph: &Graph) -> impl Fn(VirtAddr) -> bool + use<'_> {
         let is_cold = self.containing(graph.extent.entry).is_some_and(|symbol| symbol.cold_part_of().is_some());
         let (mut targets, mut may_be_anywhere) = (FxHashSet::default(), is_cold);
         for block in graph.blocks.values() {

@@ -66,7 +66,7 @@ pub(super) fn cut(guest: &GuestCode, function: &Symbol) -> Result<Vec<Arc<Span>>
         body,
         reached: reached.collect(),
         shadowed: listing.iter().filter(delays_interrupts).map(Instruction::next_ip).collect(),
-        is_branch_target: &program.landings(&graph),
+        is_branch_target: &program.branch_targets(&graph),
     };
     let runs = listing.chunk_by(|one, next| rules.may_share_span(one, next)).filter(|run| rules.may_move(&run[0]));
     let span = |instructions: &[Instruction]| {

@@ -27,5 +27,5 @@ fn damaged_payloads() {
 fn damaged_modules() {
     let shop = build(NEWEST);
     let kernel = load(&shop);
-    fuzz_loading(&shop, "module.ko", || Program::load_module(&shop.path("module.ko"))?.imagine(&kernel));
+    fuzz_loading(&shop, "module.ko", || Program::load_module(&shop.path("module.ko"))?.place_anywhere(&kernel));
 }

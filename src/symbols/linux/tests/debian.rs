@@ -68,7 +68,7 @@ fn types_agree_with_bpftool() {
         assert_eq!(kernel.member_offset("module", "name"), Some(24));
         for path in find(kernel.image.path.parent().unwrap(), "dummy.ko*") {
             shop.run(&format!("xz -dcf '{}' > module.ko", path.display()));
-            let module = Program::load_module(&path).unwrap().imagine(&kernel).unwrap();
+            let module = Program::load_module(&path).unwrap().place_anywhere(&kernel).unwrap();
             assert!(compare(&module, &list("bpftool -j -B kernel.btf btf dump file module.ko").unwrap(), &base).1 > 5);
         }
     }

@@ -32,7 +32,7 @@ fn dwarf_follows_each_section_to_its_place() {
         let declaration = placed.declaration(placed.named("transmit")[0]);
         assert_eq!(declaration, "transmit(struct card *card, int length) -> long int");
     }
-    let plain = driver(&shop, "").imagine(&kernel).unwrap();
+    let plain = driver(&shop, "").place_anywhere(&kernel).unwrap();
     assert_refused(plain.sites(&Text::new("driver.c:8"), Want::default()), &["-g"]);
 }
 
@@ -58,7 +58,7 @@ fn btf_may_stand_alone_or_on_an_outline_of_the_kernel() {
     for sections in ["--add-section .BTF=whole", "--add-section .BTF=rest --add-section .BTF.base=outline"] {
         driver(&shop, "");
         shop.run(&format!("objcopy {sections} driver.ko"));
-        let module = Program::load_module(&shop.path("driver.ko")).unwrap().imagine(&kernel).unwrap();
+        let module = Program::load_module(&shop.path("driver.ko")).unwrap().place_anywhere(&kernel).unwrap();
         assert_eq!(module.declaration(module.named("transmit")[0]), "transmit(struct card *card) -> int");
         assert_eq!(module.member_offset("card", "speed"), Some(8));
         let (types, signature) = (module.types().unwrap(), module.signature(addr(&module, "start")).unwrap());

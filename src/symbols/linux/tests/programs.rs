@@ -111,12 +111,12 @@ fn a_module_is_linked_where_the_kernel_puts_it() {
         let placed = module.place(&kernel, |name| {
             [TEXT, INIT].into_iter().zip([".text", ".init.text"]).find(|it| it.1 == name).map(|it| it.0)
         });
-        let (placed, imagined) = (placed.unwrap(), module.imagine(&kernel).unwrap());
+        let (placed, anywhere) = (placed.unwrap(), module.place_anywhere(&kernel).unwrap());
         assert_eq!([addr(&placed, "transmit"), addr(&placed, "start")], [TEXT + 16, INIT + 16]);
         assert!(placed.named("table").is_empty());
-        let pointers = [addr(&imagined, "start"), addr(&kernel, "linux_banner")].map(|addr| addr.0.to_le_bytes());
-        assert_eq!(imagined.code(addr(&imagined, "table")), pointers.concat());
-        for program in [&placed, &imagined] {
+        let pointers = [addr(&anywhere, "start"), addr(&kernel, "linux_banner")].map(|addr| addr.0.to_le_bytes());
+        assert_eq!(anywhere.code(addr(&anywhere, "table")), pointers.concat());
+        for program in [&placed, &anywhere] {
             let [start, transmit] = ["start", "transmit"].map(|name| addr(program, name));
             let read = addr(&kernel, "vfs_read");
             assert_eq!(departures(program, transmit), [Unknown, TailCall(addr(&kernel, "vfs_write")), Return]);
@@ -142,7 +142,7 @@ fn modules_may_be_compressed_but_must_fit_the_kernel() {
     }
     assert_refused(Program::load_module(&shop.path("kernel.o")), &["kernel.o", "not a Linux module"]);
     let other = Program::load_module(&shop.path("other.ko")).unwrap();
-    assert_refused(other.imagine(&load(&shop)), &["other.ko", "6.1-test", "6.0-test"]);
+    assert_refused(other.place_anywhere(&load(&shop)), &["other.ko", "6.1-test", "6.0-test"]);
 }
 
 #[test]
