@@ -7,7 +7,7 @@ use super::hook::LiveModule;
 use super::notify::Warnings;
 use super::patch::{Patches, View};
 use super::places::Places;
-use super::plan::{self, JumpAnalysis};
+use super::plan::{self, JumpAnalysis, LoadedObject, ProbePlan};
 use crate::addr::{PhysAddr, VirtAddr};
 use crate::config::{Config, Guest, Module, Probe};
 use crate::recording::{Header, Recorder};
@@ -17,7 +17,7 @@ use crate::vm::{self, GuestTraits, Layout, Pause, Ram, TrapInstruction};
 use crate::x86::{self, Cpu, Memory};
 
 /// Each function, and its instructions.
-const FUNCTIONS: [(&str, &str); 10] = [
+const FUNCTIONS: [(&str, &str); 13] = [
     ("_start", ".globl _start; ret"),
     ("leaf", "lea (%rdi, %rsi), %rax; leaf_end: ret"),
     ("outer", "call leaf; inc %rax; ret"),
@@ -26,6 +26,9 @@ const FUNCTIONS: [(&str, &str); 10] = [
     ("branch", "test %rdi, %rdi; branch_jump: jz branch_end; inc %rsi; branch_end: ret"),
     // With no label inside, a jump can cover it.
     ("sum", "lea (%rdi, %rsi), %rax; ret"),
+    ("passes", "push $9; call spoils; pop %rax; ret"),
+    ("spoils", "movq $0, 8(%rsp); ret"),
+    ("spins", "jmp spins"),
     ("dispatch", "jmp *%rdx"),
     (
         "odd",
@@ -40,7 +43,7 @@ static BUILT: LazyLock<(Arc<Program>, Guest)> = LazyLock::new(|| {
     (Program::load(&shop.guest()).unwrap().into(), Guest { memory: 8 << 20, ..shop.guest() })
 });
 
-pub(super) fn build() -> Workshop {
+fn build() -> Workshop {
     let shop = Workshop::new();
     let define =
         |(name, code)| format!(".balign 16, 0x90; .type {name}, @function; {name}: {code}; .size {name}, . - {name}\n");
@@ -104,6 +107,20 @@ impl Fixture {
 
     pub fn probe(&self, probe: Probe) -> Arc<LiveModule> {
         self.enable(Module::new("test").probe(probe))
+    }
+
+    /// Enables `probe` after a `change` that the planner would make for other code than this.
+    pub fn probe_changed(&self, probe: Probe, change: impl FnOnce(&mut ProbePlan)) {
+        let mut plan = self.plan(&Module::new("test").probe(probe));
+        change(&mut plan.probes[0]);
+        self.arming.enable(&self.pause.hold(), &self.arming.add_module(plan)).unwrap();
+    }
+
+    /// Enables `probe` in the user program `tool`, which has the guest's own code.
+    pub fn probe_in_program(&self, probe: Probe) {
+        let program = Program::load_user(&build().path("guest")).unwrap().into();
+        let object = LoadedObject { name: "tool".into(), program, module: None };
+        self.probe_changed(probe, |plan| plan.object = Some(object.into()));
     }
 
     /// As when the guest first runs the page of `name`.

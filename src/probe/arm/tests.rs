@@ -1,10 +1,9 @@
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use crate::addr::{PhysAddr, VirtAddr};
 use crate::config::{Mechanism, Module, Probe, When};
-use crate::probe::fixture::{Fixture, at, build};
-use crate::probe::plan::{LoadedObject, Role};
+use crate::probe::fixture::{Fixture, at};
+use crate::probe::plan::Role;
 use crate::symbols::tests::assert_refused;
 
 const NONE: [&str; 0] = [];
@@ -41,9 +40,9 @@ fn a_probe_gets_the_patches_and_sites_of_its_kind() {
     for (row, (probe, patches, phases, mechanism)) in table.into_iter().enumerate() {
         let (guest, waits) = (Fixture::new(), probe.arm_at.is_some());
         let module = guest.probe(probe);
+        let account = guest.recorder.snapshot().unwrap().accounts()[0].clone();
         guest.fetch("leaf");
         assert_eq!(guest.changed(), patches, "row {row}");
-        let account = guest.recorder.snapshot().unwrap().accounts()[0].clone();
         let mut found = Vec::from_iter(account.site_hits.iter().map(|site| site.phase.name()));
         let mut expected = Vec::from_iter(phases.split(' '));
         [&mut found, &mut expected].into_iter().for_each(|phases| phases.sort_unstable());
@@ -110,18 +109,21 @@ fn freed_code_loses_its_sites_for_good() {
     assert!(!guest.patches.can_patch(guest.layout.area().start));
 }
 
-/// Adds `probe` as one in a program that has the guest's own code.
-fn in_program(guest: &Fixture, probe: Probe) {
-    let mut plan = guest.plan(&Module::new("m").probe(probe));
-    let program = Arc::new(crate::symbols::Program::load_user(&build().path("guest")).unwrap());
-    plan.probes[0].object = Some(Arc::new(LoadedObject { name: "tool".into(), program, module: None }));
-    guest.arming.enable(&guest.pause.hold(), &guest.arming.add_module(plan)).unwrap();
+#[test]
+fn a_site_outside_the_image_counts_as_armed_once_its_page_runs() {
+    let (guest, addr) = (Fixture::new(), VirtAddr(0x20_0000));
+    guest.probe_changed(trap("leaf"), |plan| (plan.points[0].addr, plan.points[0].stop) = (addr, addr));
+    let (armed, page) = (|| guest.recorder.snapshot().unwrap().accounts()[0].armed, [PhysAddr(addr.0)]);
+    assert_eq!(armed(), 0);
+    assert!((0..30_000).all(|_| guest.patches.pages_due(&[], &page).is_empty()), "the code is being unpacked");
+    guest.arming.mark_armed(&guest.patches.patch_pages(&guest.pause.hold(), &page).unwrap());
+    assert_eq!(armed(), 1);
 }
 
 #[test]
 fn a_program_gets_its_hooks_in_each_frame_that_holds_their_page() {
     let (guest, frames) = (Fixture::new(), [PhysAddr(0x20_0000), PhysAddr(0x30_0000)]);
-    in_program(&guest, trap("dispatch").when(When::Call));
+    guest.probe_in_program(trap("dispatch").when(When::Call));
     let (hold, page) = (guest.pause.hold(), VirtAddr(at("leaf").page().0));
     assert_eq!(Vec::from_iter(guest.arming.probed_pages("tool")), [page]);
     assert!(guest.arming.probed_pages("other").is_empty());

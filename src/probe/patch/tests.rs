@@ -89,6 +89,33 @@ fn a_page_follows_what_happens_to_it() {
 }
 
 #[test]
+fn only_an_unpatched_page_that_is_not_kept_so_gets_patches() {
+    let (guest, page, far) = (patched(), [at("leaf").page()], at("far").page());
+    guest.probe(Probe::at("tail"));
+    let (patches, hold) = (&guest.patches, guest.pause.hold());
+    assert_eq!([patches.has_hooks(at("tail")), patches.has_hooks(at("leaf"))], [true, false]);
+    assert_eq!([page[0], far, page[0] + 64 * 4096].map(|page| patches.may_have_sites(page)), [true, false, false]);
+    patches.keep_unpatched(&hold, &page, true).unwrap();
+    assert!(patches.pages_due(&page, &[]).is_empty() && patches.patch_pages(&hold, &page).unwrap().is_empty());
+    patches.keep_unpatched(&hold, &page, false).unwrap();
+    assert_eq!([patches.is_protected(page[0]), patches.is_protected(far)], [true, false]);
+    assert_eq!(patches.unprotect(&hold, page[0]).unwrap().len(), 1);
+    assert!(patches.patch_pages(&hold, &page).unwrap().is_empty() && !patches.is_protected(page[0]));
+}
+
+#[test]
+fn a_site_at_the_end_of_a_page_has_its_port_hidden_and_is_not_cached() {
+    let (guest, site) = (Fixture::with(TrapInstruction::Out, &[]), at("far").back(1));
+    guest.patches.ram.load(site, &[0x24, 0x40]).unwrap();
+    guest.patches.add(&guest.pause.hold(), [(Location::Memory(site), StopReason::Branch)]).unwrap();
+    guest.fetch("leaf");
+    assert_eq!([guest.byte(site), guest.byte(site + 1)], [[0xe7, 0x24], [0xe7, 0x40]]);
+    let mut cache = SiteCache::new(&guest.patches);
+    let [first, second] = [(); 2].map(|()| cache.site(&guest.cpu("leaf", &[]), site.0).unwrap());
+    assert!(first.bytes.starts_with(&[0x24, 0x40]) && !std::rc::Rc::ptr_eq(&first, &second));
+}
+
+#[test]
 fn busy_data_gets_a_page_its_patches_unless_its_code_was_rewritten() {
     for is_rewritten in [false, true] {
         let (guest, page) = (Fixture::new(), [at("leaf").page()]);

@@ -81,7 +81,7 @@ impl Captures {
     }
 
     /// A parameter may be captured both by `args` and by name; the later, more particular capture wins.
-    fn add(&mut self, name: String, compiled: Compiled<Input>) {
+    pub fn add(&mut self, name: String, compiled: Compiled<Input>) {
         self.values.retain(|capture| capture.name != name);
         self.values.push(Capture { name, compiled, field: OnceLock::new() });
     }

@@ -154,6 +154,7 @@ fn an_instruction_is_carried_out_the_cheapest_exact_way() {
         ("halts", DATA, as_is, &[], "halt", completed, "names_pit"),
         ("leaf", DATA, debugging, &[completes], "cli, run with leaf_end, sti", completed, "leaf_end"),
         ("copied", DATA, as_is, &[completes], "copy", completed, "privileged"),
+        ("spins", DATA, debugging, &[|_, _| TICK], "cli, run with , sti", completed, "spins"),
         ("copied", DATA, as_is, &[faults], "copy, forward", faulted, "copied"),
         ("copied", DATA, as_is, &[|_, _| Event::Breakpoint, completes], "copy, forward, copy", completed, "privileged"),
         ("copied", DATA, as_is, &[blocked, completes], "copy, cli, run with privileged, sti", completed, "privileged"),
@@ -175,6 +176,29 @@ fn an_instruction_is_carried_out_the_cheapest_exact_way() {
             "row {row}"
         );
     }
+}
+
+#[test]
+fn a_vector_is_delivered_with_its_stack_open_and_a_trap_on_its_handler() {
+    let guest = Fixture::new();
+    guest.probe(Probe::at("far").mechanism(Mechanism::Trap));
+    guest.fetch("far");
+    let mut cpu = guest.cpu("leaf", &[]);
+    with_idt(&mut cpu, &guest);
+    cpu.set(RSP, at("far").0 + 4096);
+    let script = [(|cpu, guest| enter_handler(cpu, guest, &[])) as Run].into();
+    let mut vcpu = Scripted { guest: &guest, cpu, script, log: Default::default() };
+    let mut stepper = Stepper::new(&guest.patches, &guest.pause, &guest.layout, &guest.warnings, None, &|_| false);
+    stepper.deliver(&mut vcpu, 13).unwrap();
+    assert_eq!(
+        (vcpu.log.take().join(", "), guest.changed()),
+        ("cli, run with handler, sti".into(), vec!["far".into()])
+    );
+}
+
+#[test]
+fn the_end_of_the_run_ends_a_copy() {
+    assert_eq!(step(&Fixture::new(), "copied", DATA, as_is, &[|_, _| Event::Stop]).outcome, Outcome::Faulted);
 }
 
 #[test]
