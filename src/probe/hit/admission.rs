@@ -86,8 +86,13 @@ impl<'a> Admission<'a> {
             }
             None => {}
         }
-        *self.hits.entry(hook.probe.id).or_default() += 1;
+        self.add_hits(hook.probe.id, 1);
         why_not.is_none()
+    }
+
+    /// Only counts them, for hits whose fate is decided.
+    pub fn add_hits(&mut self, probe: ProbeId, hits: u64) {
+        *self.hits.entry(probe).or_default() += hits;
     }
 
     /// Judges a hit and counts it.

@@ -120,18 +120,20 @@ impl<'a> LogReader<'a> {
             *is_halfway = false;
             open_calls.abandon_all();
         };
+        let mut entry_count = 0;
         for run in &self.runs {
             let kind = &*self.kinds[run.kind];
             if std::mem::replace(&mut end, run.words.end) != run.words.start {
                 skip(time_ns, time_of(&words[run.words.start..]), &mut self.is_halfway);
             }
-            let (entries, probe) =
-                (words[run.words.clone()].chunks_exact(kind.size() as usize / 8), &kind.hooks[0].probe);
-            self.stubs.runs.fetch_add(entries.len() as u64, Relaxed);
-            if let Some(direct) =
-                kind.direct.as_ref().filter(|_| hits.rows.stamp.is_empty() && probe.module.is_enabled())
+            let entries = words[run.words.clone()].chunks_exact(kind.size() as usize / 8);
+            let probe = &kind.hooks[0].probe;
+            entry_count += entries.len() as u64;
+            if let Some(direct) = &kind.direct
+                && hits.rows.stamp.is_empty()
+                && probe.module.is_enabled()
             {
-                self.stubs.hits.add(probe.id, entries.len() as u64);
+                hits.admission.add_hits(probe.id, entries.len() as u64);
                 let rows = entries.map(|entry| {
                     time_ns = time_of(entry).max(time_ns);
                     (time_ns, direct.row(&entry[2..]))
@@ -156,6 +158,7 @@ impl<'a> LogReader<'a> {
                 replay(hits, &mut self.hit, kind, &mut cpu, &logged, vcpu);
             }
         }
+        self.stubs.runs.fetch_add(entry_count, Relaxed);
         if end != words.len() {
             skip(time_ns, reading.ns, &mut self.is_halfway);
         }

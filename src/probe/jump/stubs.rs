@@ -29,7 +29,7 @@ pub(crate) struct Stubs {
     pub(super) ram: Arc<Ram>,
     pub(super) layout: Arc<Layout>,
     pub(super) recorder: Arc<Recorder>,
-    pub(super) hits: Arc<HitCounts>,
+    hits: Arc<HitCounts>,
     /// How often a stub has logged or counted something. Nothing else is ordered by it.
     pub runs: AtomicU64,
     options: Options,
