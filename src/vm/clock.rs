@@ -44,12 +44,8 @@ impl Clock {
     pub(super) fn share(&self, vcpu: &VcpuFd) {
         vmm_sys_util::ioctl_iow_nr!(KVM_SET_DEVICE_ATTR, KVMIO, 0xe1, kvm_device_attr);
         let offset = 0_u64;
-        let attribute = kvm_device_attr {
-            group: KVM_VCPU_TSC_CTRL,
-            attr: KVM_VCPU_TSC_OFFSET.into(),
-            addr: &raw const offset as u64,
-            flags: 0,
-        };
+        let (attr, addr) = (KVM_VCPU_TSC_OFFSET.into(), (&raw const offset).expose_provenance() as u64);
+        let attribute = kvm_device_attr { group: KVM_VCPU_TSC_CTRL, attr, addr, flags: 0 };
         // SAFETY: the request reads the attribute and the eight bytes that it points to, which both outlive the call.
         let status = unsafe { vmm_sys_util::ioctl::ioctl_with_ref(vcpu, KVM_SET_DEVICE_ATTR(), &attribute) };
         self.is_shared.store(status == 0, Relaxed);

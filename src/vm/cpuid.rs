@@ -68,8 +68,8 @@ impl Features {
         const HYPERVISOR: u32 = 1 << 31;
         const MANY_CORES: u32 = 1 << 28;
         let id_bits = count.next_power_of_two().ilog2();
-        let mut leaves =
-            Vec::from_iter(self.leaves.iter().copied().filter(|leaf| !TOPOLOGY_LEAVES.contains(&leaf.function)));
+        let mut leaves = self.leaves.clone();
+        leaves.retain(|leaf| !TOPOLOGY_LEAVES.contains(&leaf.function));
         for leaf in &mut leaves {
             match leaf.function {
                 1 => {
@@ -84,18 +84,10 @@ impl Features {
             }
         }
         for function in TOPOLOGY_LEAVES {
+            let flags = KVM_CPUID_FLAG_SIGNIFCANT_INDEX;
+            let common = kvm_cpuid_entry2 { function, flags, edx: index, ..Default::default() };
             for (level, (eax, ebx, kind)) in (0..).zip([(0, 1, 1), (id_bits, count, 2), (0, 0, 0)]) {
-                let (flags, ecx) = (KVM_CPUID_FLAG_SIGNIFCANT_INDEX, kind << 8 | level);
-                leaves.push(kvm_cpuid_entry2 {
-                    function,
-                    index: level,
-                    flags,
-                    eax,
-                    ebx,
-                    ecx,
-                    edx: index,
-                    ..Default::default()
-                });
+                leaves.push(kvm_cpuid_entry2 { index: level, eax, ebx, ecx: kind << 8 | level, ..common });
             }
         }
         fd.set_cpuid2(&CpuId::from_entries(&leaves).context("too many CPUID leaves")?).context("KVM_SET_CPUID2 failed")

@@ -8,45 +8,31 @@ use crate::addr::PhysAddr;
 pub(crate) enum Event {
     /// rip is at one of the caller's patches or hardware breakpoints, and the instruction there has not run.
     Trap,
+    /// KVM cannot run the instruction at rip.
     Blocked(Blocked),
     /// rip is at an `int3` of the guest's own.
     Breakpoint,
     /// A #DB of the guest's own.
-    Debug {
-        dr6: u64,
-    },
+    Debug { dr6: u64 },
     /// A vector reached the table that the VMM supplied. The registers are those that it interrupted.
-    Exception {
-        vector: u8,
-        error_code: Option<u64>,
-    },
+    Exception { vector: u8, error_code: Option<u64> },
     /// A finished `out` of 2 or 4 bytes to a port below 256. No device has seen it yet.
-    PortWrite {
-        port: u16,
-        size: usize,
-        value: u32,
-    },
+    PortWrite { port: u16, size: usize, value: u32 },
     /// A finished `out` of this value to the marker port.
     Marker(u32),
     /// KVM emulated a store to a protected page, and leaves the write itself to the VMM.
-    RamWrite {
-        addr: PhysAddr,
-        bytes: Vec<u8>,
-    },
+    RamWrite { addr: PhysAddr, bytes: Vec<u8> },
     /// The device at this address is about to access guest memory.
     Dma(Address),
     /// The periodic interruption, counted from 1. An idle vCPU has halted for good, or has not been started.
-    Tick {
-        number: u64,
-        is_idle: bool,
-    },
+    Tick { number: u64, is_idle: bool },
     /// Another thread wants a hold.
     Held,
     /// This vCPU will not run again.
     Stop,
 }
 
-/// KVM cannot run the instruction at rip, which has had no effect yet.
+/// What is known of an instruction that KVM cannot run. It has had no effect yet.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub(crate) struct Blocked {
     /// A protected page may be the cause. KVM does not say which, and not every host says whether.

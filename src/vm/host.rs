@@ -60,24 +60,10 @@ pub(crate) fn behaviour(ring: Ring) -> Result<Behaviour> {
 fn test(ring: Ring) -> Result<Behaviour> {
     const START: u64 = 0x10_0000;
     const BREAKPOINT: u64 = START + 2;
-    let code = vec![0xcc, 0x90, 0x90, 0xcc]; // int3; nop; nop; int3
-    let segment = Segment {
-        virt: VirtAddr(START),
-        phys: PhysAddr(START),
-        size: code.len() as u64,
-        bytes: code,
-        executable: true,
-        file_offset: 0,
-    };
-    let image = Image {
-        path: "self-test".into(),
-        protocol: Protocol::Elf64,
-        entry: START,
-        segments: vec![segment],
-        build_id: None,
-        shift: 0,
-        setup_header: Vec::new(),
-    };
+    let bytes = vec![0xcc, 0x90, 0x90, 0xcc]; // int3; nop; nop; int3
+    let (virt, phys, size) = (VirtAddr(START), PhysAddr(START), bytes.len() as u64);
+    let segment = Segment { virt, phys, size, bytes, executable: true, file_offset: 0 };
+    let image = Image { path: "self-test".into(), ..Image::new(Protocol::Elf64, START, vec![segment]) };
     let guest = Guest { memory: 2 << 20, ring, ..Guest::default() };
     let layout = Layout::new(&guest, &image, GuestTraits::default());
     let vm = Vm::without_vcpus(&guest, layout, Options::default(), Box::new(std::io::sink()))?;
@@ -110,13 +96,11 @@ fn test(ring: Ring) -> Result<Behaviour> {
 pub(crate) fn describe() -> Vec<(String, String)> {
     let system = rustix::system::uname();
     let host = [system.sysname(), system.release(), system.machine()].map(|part| part.to_string_lossy()).join(" ");
-    let brand = (0x8000_0002..=0x8000_0004)
-        .map(std::arch::x86_64::__cpuid)
-        .flat_map(|leaf| [leaf.eax, leaf.ebx, leaf.ecx, leaf.edx]);
+    let leaves = (0x8000_0002..=0x8000_0004).map(std::arch::x86_64::__cpuid);
+    let brand = leaves.flat_map(|leaf| [leaf.eax, leaf.ebx, leaf.ecx, leaf.edx]);
     let brand = Vec::from_iter(brand.flat_map(u32::to_le_bytes).take_while(|byte| *byte != 0));
     let is_loaded = |module: &&str| std::path::Path::new("/sys/module").join(module).exists();
     let module = ["kvm_pvm", "kvm_intel", "kvm_amd"].into_iter().find(is_loaded).unwrap_or("unknown");
-    [("host", host.as_str()), ("cpu", String::from_utf8_lossy(&brand).trim()), ("kvm", module)]
-        .map(|(key, value)| (key.into(), value.into()))
-        .into()
+    let cpu = String::from_utf8_lossy(&brand).trim().into();
+    vec![("host".into(), host), ("cpu".into(), cpu), ("kvm".into(), module.into())]
 }

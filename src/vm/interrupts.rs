@@ -33,9 +33,8 @@ pub(super) fn create_interrupt_controllers(vm: &VmFd) -> Result<()> {
 pub(super) fn inhibit_apic_virtualization(vm: &VmFd, spare: u32) -> Result<()> {
     let blocking = kvm_guest_debug { control: KVM_GUESTDBG_ENABLE | KVM_GUESTDBG_BLOCKIRQ, ..Default::default() };
     // A vCPU lasts as long as its VM, with or without its descriptor.
-    vm.create_vcpu(spare.into())
-        .and_then(|vcpu| vcpu.set_guest_debug(&blocking))
-        .context("KVM cannot create a spare vCPU")
+    let blocked = vm.create_vcpu(spare.into()).and_then(|vcpu| vcpu.set_guest_debug(&blocking));
+    blocked.context("KVM cannot create a spare vCPU")
 }
 
 /// Raises an edge-triggered interrupt.

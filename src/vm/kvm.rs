@@ -26,9 +26,8 @@ pub(super) fn create_vm() -> Result<VmFd> {
     let vm = open()?.create_vm().context("KVM cannot create a VM")?;
     vm.set_tss_address(KVM_TSS).context("KVM_SET_TSS_ADDR failed")?;
     // Without the first, KVM turns its own shortcomings in ring 3 into #UD; the second makes every `out` exit alike.
-    for (cap, argument) in
-        [(KVM_CAP_EXIT_ON_EMULATION_FAILURE, 1), (KVM_CAP_DISABLE_QUIRKS, KVM_X86_QUIRK_OUT_7E_INC_RIP)]
-    {
+    let caps = [(KVM_CAP_EXIT_ON_EMULATION_FAILURE, 1), (KVM_CAP_DISABLE_QUIRKS, KVM_X86_QUIRK_OUT_7E_INC_RIP)];
+    for (cap, argument) in caps {
         let request = kvm_enable_cap { cap, args: [argument.into(), 0, 0, 0], ..Default::default() };
         vm.enable_cap(&request).context(format_args!("KVM lacks capability {cap}"))?;
     }

@@ -82,19 +82,12 @@ pub(crate) struct Layout {
 impl Layout {
     pub fn new(guest: &Guest, image: &Image, traits: GuestTraits) -> Self {
         let text = image.segments.iter().find(|segment| segment.executable);
+        let text = text.map(|segment| segment.virt).unwrap_or_default();
+        let area = PhysAddr(guest.memory.min(LOW_RAM_LIMIT));
         let image_has_page_zero = image.segments.iter().any(|segment| segment.virt.0 < PAGE_SIZE);
-        Self {
-            memory: guest.memory,
-            vcpus: guest.cpus,
-            area: PhysAddr(guest.memory.min(LOW_RAM_LIMIT)),
-            image_has_page_zero,
-            traits,
-            has_page_tables: matches!(
-                image.protocol,
-                Protocol::Elf64 | Protocol::Flat(CpuMode::Long) | Protocol::Linux
-            ),
-            text: text.map(|segment| segment.virt).unwrap_or_default(),
-        }
+        let has_page_tables =
+            matches!(image.protocol, Protocol::Elf64 | Protocol::Flat(CpuMode::Long) | Protocol::Linux);
+        Self { memory: guest.memory, vcpus: guest.cpus, area, image_has_page_zero, traits, has_page_tables, text }
     }
 
     /// The RAM that is the guest's to use.
@@ -157,12 +150,8 @@ impl Layout {
 
     pub(super) fn task_state(&self, vcpu: u32) -> Segment {
         const PRESENT_AND_BUSY: u16 = 0x8b;
-        Segment {
-            selector: TSS_SELECTOR,
-            base: self.gdt(vcpu).0 + 0x100,
-            limit: TSS_SIZE + PORT_BITMAP_SIZE - 1,
-            attributes: PRESENT_AND_BUSY,
-        }
+        let (base, limit) = (self.gdt(vcpu).0 + 0x100, TSS_SIZE + PORT_BITMAP_SIZE - 1);
+        Segment { selector: TSS_SELECTOR, base, limit, attributes: PRESENT_AND_BUSY }
     }
 
     /// A page in which `vcpu` can run a copy of an instruction.

@@ -1,16 +1,14 @@
 //! Putting a machine together, with the guest loaded.
 
-use std::io::Write;
 use std::sync::Arc;
 
 use kvm_ioctls::{VcpuFd, VmFd};
 
 use super::bus::{Bus, Irq};
 use super::control::VcpuControl;
-use super::devices::serial::{self, Serial};
-use super::{
-    Clock, GuestTraits, Layout, Pause, Ram, TrapInstruction, boot, cpuid, devices, interrupts, kvm, registers,
-};
+use super::devices::serial::{self, Console, Serial};
+use super::{Clock, GuestTraits, Layout, Pause, Ram, TrapInstruction};
+use super::{boot, cpuid, devices, interrupts, kvm, registers};
 use crate::config::Guest;
 use crate::error::{Context, Result};
 use crate::image::{Image, Protocol};
@@ -45,7 +43,7 @@ impl Vm {
         image: &Image,
         traits: GuestTraits,
         options: Options,
-        console: Box<dyn Write + Send>,
+        console: Console,
     ) -> Result<(Self, Booted)> {
         let vm = Self::without_vcpus(guest, Layout::new(guest, image, traits), options, console)?;
         interrupts::create_interrupt_controllers(&vm.fd)?;
@@ -54,12 +52,7 @@ impl Vm {
         Ok((vm, booted))
     }
 
-    pub(super) fn without_vcpus(
-        guest: &Guest,
-        layout: Layout,
-        options: Options,
-        console: Box<dyn Write + Send>,
-    ) -> Result<Self> {
+    pub(super) fn without_vcpus(guest: &Guest, layout: Layout, options: Options, console: Console) -> Result<Self> {
         let (fd, ram) = (Arc::new(kvm::create_vm()?), Ram::new(&layout.regions(), layout.write_protected())?);
         ram.attach(&fd)?;
         let irq = |number| {
@@ -67,14 +60,16 @@ impl Vm {
             Irq(Box::new(move || interrupts::pulse(&fd, number)))
         };
         let (serial, pause) = (Arc::new(Serial::new(irq(serial::IRQ), console)), Arc::new(Pause::default()));
+        let bus = devices::attach(guest, serial.clone(), irq)?;
+        let control = VcpuControl::new(pause.clone(), guest.cpus);
         Ok(Self {
-            bus: devices::attach(guest, serial.clone(), irq)?,
+            bus,
             serial,
             fd,
             ram: ram.into(),
             layout: layout.into(),
-            control: VcpuControl::new(pause.clone(), guest.cpus),
             pause,
+            control,
             clock: Clock::new(),
             options,
         })

@@ -54,10 +54,9 @@ impl Alias {
         // SAFETY: with an old size of 0, mremap leaves the shared mapping as it is and maps its pages again elsewhere.
         let address = unsafe { libc::mremap(region.as_ptr().cast(), 0, region.size(), libc::MREMAP_MAYMOVE) };
         if address == libc::MAP_FAILED {
-            Err(io::Error::last_os_error())
-        } else {
-            Ok(Self { range, host_address: address as usize })
+            return Err(io::Error::last_os_error());
         }
+        Ok(Self { range, host_address: address as usize })
     }
 }
 
@@ -118,9 +117,8 @@ impl Ram {
 
     /// Writes any number of bytes.
     pub fn load(&self, addr: PhysAddr, bytes: &[u8]) -> Result<()> {
-        self.memory
-            .write_slice(bytes, GuestAddress(addr.0))
-            .context(format_args!("cannot write guest memory at {addr}"))
+        let written = self.memory.write_slice(bytes, GuestAddress(addr.0));
+        written.context(format_args!("cannot write guest memory at {addr}"))
     }
 
     /// Sets what `reason` lets the guest do with the page at `addr`.

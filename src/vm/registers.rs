@@ -1,8 +1,6 @@
 //! Between KVM's register structures and [`Cpu`].
 
-use kvm_bindings::{
-    KVM_MP_STATE_RUNNABLE, kvm_dtable, kvm_mp_state, kvm_regs, kvm_segment, kvm_sregs, kvm_sync_regs, kvm_xcrs,
-};
+use kvm_bindings::*;
 use kvm_ioctls::VcpuFd;
 
 use crate::addr::VirtAddr;
@@ -10,14 +8,12 @@ use crate::error::{Context, Result};
 use crate::x86::{Cpu, Segment, Table, cr4};
 
 pub(super) fn read(synced: &kvm_sync_regs) -> Cpu {
-    let (r, s) = (&synced.regs, &synced.sregs);
+    let kvm_regs { rax, rbx, rcx, rdx, rsi, rdi, rsp, rbp, r8, r9, r10, r11, r12, r13, r14, r15, .. } = synced.regs;
+    let s = &synced.sregs;
     Cpu {
-        general: [
-            r.rax, r.rcx, r.rdx, r.rbx, r.rsp, r.rbp, r.rsi, r.rdi, r.r8, r.r9, r.r10, r.r11, r.r12, r.r13, r.r14,
-            r.r15,
-        ],
-        rip: r.rip,
-        rflags: r.rflags,
+        general: [rax, rcx, rdx, rbx, rsp, rbp, rsi, rdi, r8, r9, r10, r11, r12, r13, r14, r15],
+        rip: synced.regs.rip,
+        rflags: synced.regs.rflags,
         segments: [&s.es, &s.cs, &s.ss, &s.ds, &s.fs, &s.gs].map(segment),
         cr0: s.cr0,
         cr2: s.cr2,
@@ -34,26 +30,8 @@ pub(super) fn read(synced: &kvm_sync_regs) -> Cpu {
 
 pub(super) fn general(cpu: &Cpu) -> kvm_regs {
     let [rax, rcx, rdx, rbx, rsp, rbp, rsi, rdi, r8, r9, r10, r11, r12, r13, r14, r15] = cpu.general;
-    kvm_regs {
-        rax,
-        rbx,
-        rcx,
-        rdx,
-        rsi,
-        rdi,
-        rsp,
-        rbp,
-        r8,
-        r9,
-        r10,
-        r11,
-        r12,
-        r13,
-        r14,
-        r15,
-        rip: cpu.rip,
-        rflags: cpu.rflags,
-    }
+    let Cpu { rip, rflags, .. } = *cpu;
+    kvm_regs { rax, rbx, rcx, rdx, rsi, rdi, rsp, rbp, r8, r9, r10, r11, r12, r13, r14, r15, rip, rflags }
 }
 
 pub(super) fn write_segments(cpu: &Cpu, sregs: &mut kvm_sregs) {
@@ -121,9 +99,12 @@ pub(super) fn set_like_firmware(fd: &VcpuFd, features: &super::cpuid::Features) 
     if features.has_xsave() {
         set_xcr0(fd, features.vector_state())?;
     }
-    let entries = [MTRRS_ON_WITH_WRITE_BACK, FAST_STRINGS, TSC_AT_FULL_SPEED]
-        .map(|(index, data)| kvm_bindings::kvm_msr_entry { index, data, ..Default::default() });
-    let msrs = kvm_bindings::Msrs::from_entries(&entries).context("too many MSRs")?;
+    let entries = [MTRRS_ON_WITH_WRITE_BACK, FAST_STRINGS, TSC_AT_FULL_SPEED].map(|(index, data)| kvm_msr_entry {
+        index,
+        data,
+        ..Default::default()
+    });
+    let msrs = Msrs::from_entries(&entries).context("too many MSRs")?;
     fd.set_msrs(&msrs).map(drop).context("KVM_SET_MSRS failed")
 }
 

@@ -42,17 +42,9 @@ fn table(signature: &[u8; 4], size: u32, revision: u8) -> Sdt {
 /// Small kernels follow the 32-bit pointer alone, so both are there.
 fn root_pointer(rsdt: u32, xsdt: u32) -> Vec<u8> {
     let checksum = |bytes: &[u8]| bytes.iter().fold(0u8, |sum, byte| sum.wrapping_sub(*byte));
-    let mut bytes = [
-        &b"RSD PTR \0"[..],
-        &OEM,
-        &[2],
-        &rsdt.to_le_bytes(),
-        &36u32.to_le_bytes(),
-        &u64::from(xsdt).to_le_bytes(),
-        &[0; 4],
-    ]
-    .concat();
-    bytes[8] = checksum(&bytes[..20]);
+    let first_version = [&b"RSD PTR \0"[..], &OEM, &[2], &rsdt.to_le_bytes()].concat();
+    let mut bytes = [&first_version[..], &36u32.to_le_bytes(), &u64::from(xsdt).to_le_bytes(), &[0; 4]].concat();
+    bytes[8] = checksum(&first_version);
     bytes[32] = checksum(&bytes);
     bytes
 }
@@ -89,9 +81,8 @@ fn fadt(facs: u32, dsdt: u32) -> Sdt {
     fadt.write_u32(40, dsdt);
     fadt.write_u16(46, SCI_IRQ);
     // Each block's port, and further on its length.
-    for (port_at, port, length_at, length) in
-        [(56, power::EVENT_PORT, 88, 4), (64, power::CONTROL_PORT, 89, 2), (76, power::TIMER_PORT, 91, 4)]
-    {
+    let blocks = [(56, power::EVENT_PORT, 88, 4), (64, power::CONTROL_PORT, 89, 2), (76, power::TIMER_PORT, 91, 4)];
+    for (port_at, port, length_at, length) in blocks {
         fadt.write_u32(port_at, port.into());
         fadt.write_u8(length_at, length);
     }

@@ -85,12 +85,10 @@ pub(super) fn multiboot(guest: &Guest, image: &Image, layout: &Layout, ram: &Ram
     /// Memory sizes, command line, modules, memory map and the loader's name.
     const PRESENT: u64 = 1 | 1 << 2 | 1 << 3 | 1 << 6 | 1 << 9;
     let (modules, mut arena) = load_modules(guest, image, layout, ram)?;
-    let list = modules
-        .iter()
-        .flat_map(|module| pack(&[(module.start, 4), (module.start + module.size, 4), (module.cmdline, 4), (0, 4)]));
-    let map = Vec::from_iter(
-        memory_map(layout).flat_map(|(start, length, kind)| pack(&[(20, 4), (start, 8), (length, 8), (kind, 4)])),
-    );
+    let entry = |it: &Module| pack(&[(it.start, 4), (it.start + it.size, 4), (it.cmdline, 4), (0, 4)]);
+    let list = modules.iter().flat_map(entry);
+    let map = memory_map(layout).flat_map(|(start, length, kind)| pack(&[(20, 4), (start, 8), (length, 8), (kind, 4)]));
+    let map = Vec::from_iter(map);
     let mut words = [0; 29];
     words[..3].copy_from_slice(&[PRESENT, CONVENTIONAL_END.0 >> 10, (layout.area().start - EXTENDED_START) >> 10]);
     // Kernels expect their own name first, as GRUB and QEMU pass it.

@@ -47,9 +47,9 @@ pub(crate) fn load(guest: &Guest, image: &Image, layout: &Layout, ram: &Ram, has
     }
     // The BIOS data area: the serial port, the segment of the extended area, and the KiB below that.
     let conventional = layout::CONVENTIONAL_END.0;
-    for (addr, word) in
-        [(0x400, serial::PORTS.start), (0x40e, (conventional >> 4) as u16), (0x413, (conventional >> 10) as u16)]
-    {
+    let words =
+        [(0x400, serial::PORTS.start), (0x40e, (conventional >> 4) as u16), (0x413, (conventional >> 10) as u16)];
+    for (addr, word) in words {
         firmware(PhysAddr(addr), &word.to_le_bytes())?;
     }
     let mut cpu = match image.protocol {

@@ -33,21 +33,19 @@ pub(super) fn build(image: &Image, layout: &Layout, ram: &Ram, has_jumps: bool) 
         tables.map(code_address, code.start, code.end - code.start, OPEN);
     }
     for segment in image.segments.iter().filter(|segment| segment.virt.0 != segment.phys.0) {
-        let (virt, end) = (segment.virt, segment.virt + segment.size);
-        if virt.page_offset() != segment.phys.page_offset() {
+        let (virt, phys, end) = (segment.virt, segment.phys, segment.virt + segment.size);
+        if virt.page_offset() != phys.page_offset() {
             bail!(
-                "{name} wants {} mapped at {virt}, which lies differently within its page; align the segment to 4K",
-                segment.phys
+                "{name} wants {phys} mapped at {virt}, which lies differently within its page; align the segment to 4K"
             );
         } else if ![virt, end].iter().all(|addr| paging::is_canonical(&Cpu::default(), *addr)) {
             bail!("{name} has a segment at {virt}, which is not a canonical address; link it elsewhere");
         } else if virt.0 < layout.area().end.0 && layout.area().start.0 < end.0 {
             bail!("{name} has a segment at {virt}, where the stacks lie just past the end of RAM; change --memory");
         }
-        tables.map(virt.page(), segment.phys.page(), segment.size + virt.page_offset(), OPEN);
-        if (tables.list.len() as u64 + MAX_TABLES_PER_VCPU * u64::from(layout.vcpus)) * PAGE_SIZE
-            > room.end - room.start
-        {
+        tables.map(virt.page(), phys.page(), segment.size + virt.page_offset(), OPEN);
+        let table_count = tables.list.len() as u64 + MAX_TABLES_PER_VCPU * u64::from(layout.vcpus);
+        if table_count * PAGE_SIZE > room.end - room.start {
             bail!("{name} needs too many page tables; align its large segments to 2M");
         }
     }
@@ -91,9 +89,8 @@ impl Tables {
             let old = self.list[table][index(above)];
             if old & (PRESENT | LARGE) != PRESENT {
                 self.list[table][index(above)] = (self.base.0 + self.list.len() as u64 * PAGE_SIZE) | OPEN;
-                self.list.push(std::array::from_fn(|page| {
-                    if old == 0 { 0 } else { (old & !LARGE) + page as u64 * PAGE_SIZE }
-                }));
+                let part_of_old = |page| if old == 0 { 0 } else { (old & !LARGE) + page as u64 * PAGE_SIZE };
+                self.list.push(std::array::from_fn(part_of_old));
             }
             table = ((PhysAddr(self.list[table][index(above)] & FRAME) - self.base) / PAGE_SIZE) as usize;
         }

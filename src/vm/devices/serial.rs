@@ -14,6 +14,9 @@ use crate::vm::bus::{Device, Irq, Response};
 pub(in crate::vm) const PORTS: Range<u16> = 0x3f8..0x400;
 pub(in crate::vm) const IRQ: u32 = 4;
 
+/// Where the guest's output goes.
+pub(crate) type Console = Box<dyn Write + Send>;
+
 pub(crate) struct Serial(Mutex<vm_superio::Serial<Irq, NoEvents, Output>>);
 
 impl Trigger for Irq {
@@ -25,7 +28,7 @@ impl Trigger for Irq {
 }
 
 /// The device flushes after every byte; this leaves flushing to the ticks, and hides a closed pipe from the guest.
-struct Output(io::LineWriter<Box<dyn Write + Send>>);
+struct Output(io::LineWriter<Console>);
 
 impl Write for Output {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
@@ -52,7 +55,7 @@ impl Device for Serial {
 }
 
 impl Serial {
-    pub(in crate::vm) fn new(irq: Irq, output: Box<dyn Write + Send>) -> Self {
+    pub(in crate::vm) fn new(irq: Irq, output: Console) -> Self {
         Self(vm_superio::Serial::new(irq, Output(io::LineWriter::new(output))).into())
     }
 

@@ -108,12 +108,10 @@ impl Vcpu<'_> {
 fn describe_vector(cpu: &Cpu, vector: u8, error_code: Option<u64>) -> String {
     match (tables::EXCEPTIONS.iter().find(|(known, _)| *known == vector), error_code) {
         (Some((tables::PAGE_FAULT, name)), Some(code)) => {
-            let access = if code & 16 != 0 {
-                "executing"
-            } else if code & 2 != 0 {
-                "writing"
-            } else {
-                "reading"
+            let access = match code {
+                _ if code & 16 != 0 => "executing",
+                _ if code & 2 != 0 => "writing",
+                _ => "reading",
             };
             let why = if code & 1 == 0 { "which is not mapped" } else { "which its page forbids" };
             format!("{name} {access} {:#x}, {why}", cpu.cr2)

@@ -18,17 +18,10 @@ use crate::addr::PhysAddr;
 /// An exit as KVM reports it.
 pub(super) enum Exit<'a> {
     /// `data` holds one item of `size` bytes, or several for a string instruction.
-    Port {
-        port: u16,
-        size: usize,
-        is_write: bool,
-        data: &'a mut [u8],
-    },
-    Mmio {
-        addr: PhysAddr,
-        is_write: bool,
-        data: &'a mut [u8],
-    },
+    Port { port: u16, size: usize, is_write: bool, data: &'a mut [u8] },
+    /// An access to a device's memory, or one to a protected page that KVM has emulated.
+    Mmio { addr: PhysAddr, is_write: bool, data: &'a mut [u8] },
+    /// A #BP or a #DB.
     Debug(kvm_debug_exit_arch),
     /// Any other, by its reason.
     Other(u32),

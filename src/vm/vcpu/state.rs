@@ -40,20 +40,11 @@ impl<'vm> Vcpu<'vm> {
         let page = RunPage::map(&fd, vm.fd.run_size()).context("cannot map the state of a vCPU")?;
         // SAFETY: a `Vcpu` is dropped on this thread, and takes the kicker away then.
         vm.pause.join(index, unsafe { page.kicker() });
-        let vcpu = Self {
-            index,
-            cpu: Cpu::default(),
-            synced: Cpu::default(),
-            vm,
-            fd,
-            page,
-            traps: TrapDecoder::new(vm.options.trap),
-            ticks: 0,
-            was_idle: false,
-            debug: kvm_guest_debug { control: KVM_GUESTDBG_ENABLE | KVM_GUESTDBG_USE_SW_BP, ..Default::default() },
-            defers_interrupts: false,
-        };
-        vcpu.apply_debug().map(|()| vcpu)
+        let traps = TrapDecoder::new(vm.options.trap);
+        let debug = kvm_guest_debug { control: KVM_GUESTDBG_ENABLE, ..Default::default() };
+        let (cpu, synced, ticks, was_idle, defers_interrupts) = Default::default();
+        let mut vcpu = Self { index, cpu, synced, vm, fd, page, traps, ticks, was_idle, debug, defers_interrupts };
+        vcpu.set_debug_control(KVM_GUESTDBG_USE_SW_BP, true).map(|()| vcpu)
     }
 
     /// Ends the run with a crash at the current registers.
@@ -158,10 +149,7 @@ impl<'vm> Vcpu<'vm> {
 
     /// Keeps interrupts pending, unseen by the guest, or lets them through again.
     pub fn block_interrupts(&mut self, block: bool) -> Result<()> {
-        let block = block || self.defers_interrupts;
-        self.debug.control =
-            self.debug.control & !KVM_GUESTDBG_BLOCKIRQ | if block { KVM_GUESTDBG_BLOCKIRQ } else { 0 };
-        self.apply_debug()
+        self.set_debug_control(KVM_GUESTDBG_BLOCKIRQ, block || self.defers_interrupts)
     }
 
     /// As [`Self::block_interrupts`], for longer than a step.
@@ -181,9 +169,7 @@ impl<'vm> Vcpu<'vm> {
             return Ok(());
         }
         self.debug.arch.debugreg = registers;
-        self.debug.control =
-            self.debug.control & !KVM_GUESTDBG_USE_HW_BP | if registers[7] != 0 { KVM_GUESTDBG_USE_HW_BP } else { 0 };
-        self.apply_debug()
+        self.set_debug_control(KVM_GUESTDBG_USE_HW_BP, registers[7] != 0)
     }
 
     pub(super) fn has_breakpoint_at(&self, addr: VirtAddr) -> bool {
@@ -191,7 +177,9 @@ impl<'vm> Vcpu<'vm> {
         (0..4).any(|slot| registers[7] >> (2 * slot) & 2 != 0 && registers[slot] == addr.0)
     }
 
-    fn apply_debug(&self) -> Result<()> {
+    /// Sets or clears one `KVM_GUESTDBG_*` flag, and gives KVM the whole debug state.
+    fn set_debug_control(&mut self, flag: u32, is_set: bool) -> Result<()> {
+        self.debug.control = self.debug.control & !flag | if is_set { flag } else { 0 };
         self.fd.set_guest_debug(&self.debug).context("KVM_SET_GUEST_DEBUG failed")
     }
 
