@@ -72,22 +72,23 @@ fn write_guest(guest: &Guest, program: &Program, out: &mut dyn Write) -> Result<
         };
         writeln!(out, "{key} = {}", quoted(path))?;
     }
-    let settings = [
-        Some(guest.symbols_offset)
-            .filter(|offset| *offset != 0)
-            .map(|offset| format!("symbols_offset = \"{offset:#x}\"")),
-        CpuMode::NAMES.iter().find(|(_, mode)| guest.flat == Some(*mode)).map(|(name, _)| format!("flat = \"{name}\"")),
-        guest.load_address.map(|addr| format!("load_address = \"{addr}\"")),
-        Some("# cpus = 2\n# memory = \"256M\"\n# timeout = \"10s\"".into()),
-        match program.image.protocol {
-            Protocol::Elf64 => Some(
-                "# ring = 3              # far faster where `guestflow doctor` says that ring 0 is emulated".into(),
-            ),
-            Protocol::Linux => Some("# initrd = \"initrd\"\n# cmdline = \"quiet\"".into()),
-            _ => None,
-        },
-    ];
-    Ok(settings.into_iter().flatten().try_for_each(|line| writeln!(out, "{line}"))?)
+    if guest.symbols_offset != 0 {
+        writeln!(out, "symbols_offset = \"{:#x}\"", guest.symbols_offset)?;
+    }
+    if let Some((name, _)) = CpuMode::NAMES.iter().find(|(_, mode)| guest.flat == Some(*mode)) {
+        writeln!(out, "flat = \"{name}\"")?;
+    }
+    if let Some(addr) = guest.load_address {
+        writeln!(out, "load_address = \"{addr}\"")?;
+    }
+    let particular = match program.image.protocol {
+        Protocol::Elf64 => {
+            "# ring = 3              # far faster where `guestflow doctor` says that ring 0 is emulated\n"
+        }
+        Protocol::Linux => "# initrd = \"initrd\"\n# cmdline = \"quiet\"\n",
+        _ => "",
+    };
+    Ok(write!(out, "# cpus = 2\n# memory = \"256M\"\n# timeout = \"10s\"\n{particular}")?)
 }
 
 /// Functions whose calls can be traced, by address. Where there are many, those with types and then the largest win.

@@ -42,10 +42,8 @@ impl Captures {
         };
         // A call's entry decides for its return too, so that pairs stay whole.
         let condition = spec.condition.as_ref().filter(|_| (stage, spec.when) != (Stage::Return, When::Call));
-        let mut captures = Self {
-            condition: condition.map(|text| compile(text, 0)).transpose()?.map(|compiled| compiled.expr),
-            ..Self::default()
-        };
+        let condition = condition.map(|text| compile(text, 0)).transpose()?.map(|compiled| compiled.expr);
+        let mut captures = Self { condition, ..Self::default() };
         let mut written: Vec<(String, &str)> = Vec::new();
         for (index, text) in own.into_iter().flatten().chain(common).enumerate() {
             let (name, start) = split_name(&text.text);
@@ -54,9 +52,8 @@ impl Captures {
                 return Err(text.error(format_args!("a record may have at most {MAX_CAPTURES} captures")));
             } else if name.len() > MAX_NAME {
                 compile(text, start)?;
-                return Err(text.error(format_args!(
-                    "a capture's name may have at most {MAX_NAME} bytes; put a short `name=` before it"
-                )));
+                let why = format!("a capture's name may have at most {MAX_NAME} bytes; put a short `name=` before it");
+                return Err(text.error(why));
             }
             match written.iter().find(|(known, _)| *known == name) {
                 Some((_, known)) if known.eq_ignore_ascii_case(source) => continue,

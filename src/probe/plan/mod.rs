@@ -23,9 +23,8 @@ use rustc_hash::FxHashSet;
 pub(crate) use self::captures::Captures;
 pub(crate) use self::debug_registers::DebugRegisters;
 pub(crate) use self::flow::FlowPlan;
-pub(crate) use self::jumps::{
-    Environment, JUMP_LENGTH, JumpAnalysis, Load, Needs, Obstacle, Span, constant, first_obstacle,
-};
+pub(crate) use self::jumps::{Environment, JumpAnalysis, Obstacle, first_obstacle};
+pub(crate) use self::jumps::{JUMP_LENGTH, Load, Needs, Span, constant};
 use self::mechanism::JumpPlanner;
 pub(crate) use self::objects::LoadedObject;
 use self::objects::ObjectFiles;
@@ -184,9 +183,8 @@ fn reconcile(plans: &mut [ModulePlan]) -> Result<()> {
         let trapped = probe.points.iter().find_map(|point| Some((point.addr, *point.jump.as_ref().err()?)));
         if let Some((addr, obstacle)) = trapped.filter(|_| probe.spec().mechanism == Mechanism::Jump) {
             let place = probe.planner.program.label(addr).unwrap_or_else(|| addr.to_string());
-            return Err(probe.error(&format!(
-                "{place} cannot be a jump, because {obstacle}; with mechanism = \"auto\" it gets a trap"
-            )));
+            let why = format!("{place} cannot be a jump, because {obstacle}; with mechanism = \"auto\" it gets a trap");
+            return Err(probe.error(&why));
         }
     }
     Ok(())

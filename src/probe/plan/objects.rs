@@ -37,21 +37,19 @@ impl<'a> ObjectFiles<'a> {
     /// The object that the probe's sites lie in, if any, and the sites without its name.
     pub fn of(&mut self, spec: &Probe) -> Result<(Option<Arc<LoadedObject>>, Vec<Text>)> {
         let is_linux = self.kernel.image.protocol == Protocol::Linux;
-        let (names, sites): (Vec<_>, Vec<_>) = spec
-            .at
-            .iter()
-            .map(|at| split(at).filter(|_| is_linux).map_or((None, at.clone()), |(name, site)| (Some(name), site)))
-            .unzip();
+        let name_and_site = |at| match split(at) {
+            Some((name, site)) if is_linux => (Some(name), site),
+            _ => (None, at.clone()),
+        };
+        let (names, sites): (Vec<_>, Vec<_>) = spec.at.iter().map(name_and_site).unzip();
         if let Some(stray) = names.iter().position(|name| *name != names[0]) {
-            return Err(
-                spec.at[stray].error("a probe's sites must lie in one kernel, module or program; make it two probes")
-            );
+            let why = "a probe's sites must lie in one kernel, module or program; make it two probes";
+            return Err(spec.at[stray].error(why));
         }
         let Some(name) = names.first().copied().flatten() else { return Ok((None, sites)) };
         if spec.arm_at.is_some() || spec.mechanism == Mechanism::Hardware {
-            return Err(spec.at[0].error(
-                "a probe in a module or program is a trap that arms itself; leave out `arm_at` and `mechanism`",
-            ));
+            let why = "a probe in a module or program is a trap that arms itself; leave out `arm_at` and `mechanism`";
+            return Err(spec.at[0].error(why));
         }
         Ok((Some(self.open(name, &spec.at[0])?), sites))
     }
@@ -66,21 +64,16 @@ impl<'a> ObjectFiles<'a> {
             let mut files = Vec::new();
             self.guest.kernel_modules.iter().try_for_each(|path| list(path, 0, &mut files))?;
             let Some(path) = files.iter().find(|path| module_name(path) == name.replace('-', "_")) else {
-                let known = files
-                    .iter()
-                    .map(|path| module_name(path))
-                    .chain(self.guest.programs.iter().map(|path| file_name(path)));
+                let modules = files.iter().map(|path| module_name(path));
+                let known = modules.chain(self.guest.programs.iter().map(|path| file_name(path)));
                 return Err(at.error(format_args!(
                     "no module or program is called `{name}`; give its file with --kernel-modules or --program{}",
                     text::suggestion(name, known)
                 )));
             };
             let module = Program::load_module(path)?;
-            LoadedObject {
-                name: module.name.clone(),
-                program: module.place_anywhere(self.kernel)?.into(),
-                module: Some(module),
-            }
+            let program = module.place_anywhere(self.kernel)?.into();
+            LoadedObject { name: module.name.clone(), program, module: Some(module) }
         };
         self.opened.push(object.into());
         Ok(self.opened[self.opened.len() - 1].clone())

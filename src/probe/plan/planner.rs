@@ -77,14 +77,12 @@ impl Planner {
         let when = self.spec.when;
         let (role, stage) =
             if when.covers_functions() { (Role::Copy, Stage::Entry) } else { (Role::Instruction, Stage::Instruction) };
-        let point = Point::new(program, site.addr, role, when, self.captures(program, stage, site)?);
-        let point = Point {
-            stop: site.via.unwrap_or(point.stop),
-            is_on_edge: site.via.is_some(),
-            function: site.name.clone(),
-            ..point
-        };
-        Ok(Point { jump: self.jumps.plan(&point, false, self.return_captures()), ..point })
+        let mut point = Point::new(program, site.addr, role, when, self.captures(program, stage, site)?);
+        point.stop = site.via.unwrap_or(point.stop);
+        point.is_on_edge = site.via.is_some();
+        point.function = site.name.clone();
+        point.jump = self.jumps.plan(&point, false, self.return_captures());
+        Ok(point)
     }
 
     /// Plans the probe afresh, now that the kernel has `placed` its module.
@@ -151,8 +149,8 @@ impl Planner {
         let guard = site.chosen_in.filter(|_| (stage, self.spec.when) != (Stage::Return, When::Call)).map(is_chosen);
         let scope = SiteScope::new(program, site, signature, stage, self.spec.when);
         let captures = Arc::new(Captures::compile(&self.spec, &self.common, stage, &scope)?.guarded(guard));
-        self.compiled
-            .insert(if is_plain && !scope.depends_on_site.get() { (stage, None) } else { own_key }, captures.clone());
+        let key = if is_plain && !scope.depends_on_site.get() { (stage, None) } else { own_key };
+        self.compiled.insert(key, captures.clone());
         Ok(captures)
     }
 
@@ -161,10 +159,8 @@ impl Planner {
         let later = self.captures(program, if when == When::Blocks { Stage::Block } else { Stage::Return }, site)?;
         let kept =
             if pairs_calls(&self.spec) { self.captures(program, Stage::Return, site)?.kept } else { Kept::default() };
-        Ok(Point {
-            kept,
-            ..Point::new(program, site.addr, Role::Entry(later), when, self.captures(program, Stage::Entry, site)?)
-        })
+        let captures = self.captures(program, Stage::Entry, site)?;
+        Ok(Point { kept, ..Point::new(program, site.addr, Role::Entry(later), when, captures) })
     }
 
     fn cover(&mut self, program: &Program, mut functions: Vec<VirtAddr>) -> Result<Vec<Point>> {

@@ -29,21 +29,13 @@ pub(crate) struct Point {
 impl Point {
     /// A trap, until the planner finds that it can be a jump.
     pub fn new(program: &Program, addr: VirtAddr, role: Role, when: When, captures: Arc<Captures>) -> Self {
-        let is_first_step = matches!(
-            (&role, when),
-            (Role::Entry(_) | Role::Copy | Role::Trigger, _) | (Role::Instruction, When::Before)
-        );
+        let is_first_step = match role {
+            Role::Instruction => when == When::Before,
+            _ => matches!(role, Role::Entry(_) | Role::Copy | Role::Trigger),
+        };
         let stop = if is_first_step { program.stop_for(addr) } else { addr };
-        Self {
-            addr,
-            stop,
-            is_on_edge: false,
-            function: None,
-            kept: Kept::default(),
-            role,
-            captures,
-            jump: Err("it is one of guestflow's own stops"),
-        }
+        let jump = Err("it is one of guestflow's own stops");
+        Self { addr, stop, is_on_edge: false, function: None, kept: Kept::default(), role, captures, jump }
     }
 }
 

@@ -98,17 +98,14 @@ impl<'a> SiteScope<'a> {
     /// By the usual convention, which passes everything on the stack in 32-bit code. A function that is known not to
     /// follow it has its parameters' bits instead.
     fn argument(&self, index: usize) -> Expr<Input> {
-        let (word, is_changed) =
-            (self.program.bitness().word(), matches!(self.site.meaning, Meaning::Clone | Meaning::Copy(_)));
+        let word = self.program.bitness().word();
+        let is_changed = matches!(self.site.meaning, Meaning::Clone | Meaning::Copy(_));
         let storage = match &self.signature {
             Some(signature) if !signature.is_usual => {
                 let Some(parameter) = signature.parameters.get(index) else { return Expr::unavailable() };
                 let size = self.program.describe(parameter.ty).size.clamp(1, 8);
-                return self
-                    .parameter(parameter.ty, &parameter.storage)
-                    .storage
-                    .integer(size)
-                    .cast(Int::unsigned(size));
+                let storage = self.parameter(parameter.ty, &parameter.storage).storage;
+                return storage.integer(size).cast(Int::unsigned(size));
             }
             None if is_changed => return Expr::unavailable(),
             _ if self.program.bitness() == Bitness::Bits64 => Storage::Bits(general(SYSTEM_V_ARGUMENTS[index])),
@@ -213,9 +210,8 @@ impl Scope for SiteScope<'_> {
             .chain(builtin.map(|name| -> &str { name }))
             .chain(program.symbols().iter().map(|symbol| symbol.name.as_str()));
         let place = program.label(self.site.addr).unwrap_or_else(|| self.site.addr.to_string());
-        let hint = program
-            .missing_debug_info()
-            .map_or_else(|| text::suggestion(name, known), |missing| format!("; {missing}"));
+        let missing = program.missing_debug_info();
+        let hint = missing.map_or_else(|| text::suggestion(name, known), |missing| format!("; {missing}"));
         format!("unknown name `{name}`: it is no register, symbol, parameter or variable at {place}{hint}")
     }
 

@@ -51,10 +51,8 @@ impl Kept {
     fn with_bytes(self, addr: &Expr<Operand>, size: u64) -> Self {
         match addr.base_and_offset() {
             (Expr::Input(Operand::Register(Register::General(Iced::RSP | Iced::ESP))), offset @ 0..) if size > 0 => {
-                Self {
-                    stack: self.stack.max((offset as u64).saturating_add(size).min(Self::MAX_STACK) as usize),
-                    ..self
-                }
+                let end = (offset as u64).saturating_add(size).min(Self::MAX_STACK);
+                Self { stack: self.stack.max(end as usize), ..self }
             }
             _ => self,
         }

@@ -48,13 +48,9 @@ impl GuestCode {
             // The rest is code, or is freed after the boot.
             let bounds = [("__start_rodata", "__end_rodata"), ("_sdata", "_edata"), ("__bss_start", "__bss_stop")];
             let range = |(start, end)| Some(program.address(start)?..program.address(end)?);
+            let known = first_obstacle([(!program.knows_all_edges(), "a table of the kernel's has an unknown layout")]);
             let environment = linux(program).ok_or("the kernel lacks the symbols of its data (CONFIG_KALLSYMS_ALL)");
-            let environment = if program.knows_all_edges() {
-                environment
-            } else {
-                Err("a table of the kernel's has an unknown layout")
-            };
-            (environment, bounds.into_iter().filter_map(range).collect())
+            (known.and(environment), bounds.into_iter().filter_map(range).collect())
         } else {
             let segments = program.image.segments.iter().map(|segment| segment.virt..segment.virt + segment.size);
             (bare_metal(guest, program), segments.collect())

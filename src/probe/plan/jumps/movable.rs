@@ -50,13 +50,9 @@ fn is_plain_arithmetic(instruction: &Instruction) -> bool {
     let is_basic = |feature: &CpuidFeature| {
         matches!(feature, INTEL8086 | INTEL186 | INTEL386 | INTEL486 | X64 | CMOV | MULTIBYTENOP | CET_IBT | PAUSE)
     };
-    let has_plain_registers = (0..instruction.op_count())
-        .map(|index| instruction.op_register(index))
-        .all(|register| register == Register::None || register.is_gpr());
-    instruction.cpuid_features().iter().all(is_basic)
-        && has_plain_registers
-        && !matches!(
-            instruction.mnemonic(),
-            Mnemonic::Div | Mnemonic::Idiv | Mnemonic::Wait | Mnemonic::Pushfq | Mnemonic::Pushf
-        )
+    let mut registers = (0..instruction.op_count()).map(|index| instruction.op_register(index));
+    let has_plain_registers = registers.all(|register| register == Register::None || register.is_gpr());
+    let special = [Mnemonic::Div, Mnemonic::Idiv, Mnemonic::Wait, Mnemonic::Pushfq, Mnemonic::Pushf];
+    let is_special = special.contains(&instruction.mnemonic());
+    instruction.cpuid_features().iter().all(is_basic) && has_plain_registers && !is_special
 }

@@ -33,10 +33,8 @@ impl Needs {
 
     /// How many words that is in a log.
     pub fn words(&self) -> usize {
-        self.registers.count_ones() as usize
-            + usize::from(self.flags)
-            + usize::from(self.top_of_stack)
-            + self.loads.len()
+        let single_words = usize::from(self.flags) + usize::from(self.top_of_stack);
+        self.registers.count_ones() as usize + single_words + self.loads.len()
     }
 
     pub fn merge(&mut self, other: &Self) {

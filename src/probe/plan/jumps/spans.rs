@@ -70,11 +70,8 @@ pub(super) fn cut(guest: &GuestCode, function: &Symbol) -> Result<Vec<Arc<Span>>
     };
     let runs = listing.chunk_by(|one, next| rules.may_share_span(one, next)).filter(|run| rules.may_move(&run[0]));
     let span = |instructions: &[Instruction]| {
-        Some(Arc::new(Span {
-            instructions: instructions.into(),
-            bytes: rules.room_for_jump(instructions)?,
-            switches_stacks,
-        }))
+        let bytes = rules.room_for_jump(instructions)?;
+        Some(Arc::new(Span { instructions: instructions.into(), bytes, switches_stacks }))
     };
     let mut spans = Vec::from_iter(runs.flat_map(|run| rules.divide(run)).filter_map(span));
     // A path that seems to lead into padding must not give it a second jump.
@@ -111,12 +108,8 @@ impl Rules<'_> {
         let is_referred_to = (0..next.len() as u64).any(|offset| (self.is_branch_target)(addr + offset));
         let is_rewritten_at_boot =
             |it| self.guest.program.thunk(VirtAddr(Instruction::near_branch_target(it))).is_some();
-        falls_through(one)
-            && !starts_page
-            && !is_referred_to
-            && [one, next]
-                .into_iter()
-                .all(|instruction| self.may_move(instruction) && !is_rewritten_at_boot(instruction))
+        let may_move = |instruction| self.may_move(instruction) && !is_rewritten_at_boot(instruction);
+        falls_through(one) && !starts_page && !is_referred_to && may_move(one) && may_move(next)
     }
 
     /// The bytes of `instructions`, if they are enough for a jump or are followed by padding that never runs.
