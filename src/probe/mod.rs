@@ -6,8 +6,7 @@
 mod arm;
 #[cfg(feature = "kvm")]
 mod events;
-#[cfg(test)]
-#[cfg(feature = "kvm")]
+#[cfg(all(test, feature = "kvm"))]
 mod fixture;
 #[cfg(feature = "kvm")]
 pub(crate) mod flow;

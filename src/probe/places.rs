@@ -68,10 +68,8 @@ impl Places {
 
     /// The kernel module that has a symbol at `addr`, or else the image.
     fn program_at(&self, addr: VirtAddr) -> Arc<Program> {
-        self.modules()
-            .into_iter()
-            .find(|module| module.containing(addr).is_some())
-            .unwrap_or_else(|| self.program.clone())
+        let module = self.modules().into_iter().find(|module| module.containing(addr).is_some());
+        module.unwrap_or_else(|| self.program.clone())
     }
 
     /// The name of the function around `addr`, unless a probe has `asked_for` another. Failing both, the address.
@@ -82,12 +80,8 @@ impl Places {
 
     /// The name and start of the function around `addr` in `program`, or else in the image, which a module calls into.
     fn function_in(&self, program: &Program, addr: VirtAddr) -> Option<(String, VirtAddr)> {
-        self.generated_at(addr).or_else(|| {
-            program
-                .containing(addr)
-                .or_else(|| self.program.containing(addr))
-                .map(|symbol| (symbol.name.clone(), symbol.addr))
-        })
+        let symbol = || program.containing(addr).or_else(|| self.program.containing(addr));
+        self.generated_at(addr).or_else(|| symbol().map(|symbol| (symbol.name.clone(), symbol.addr)))
     }
 
     /// The code of the function around `addr`.
@@ -130,11 +124,10 @@ impl Places {
             let location = program.locate(addr);
             let source =
                 location.file.as_deref().zip(location.line).and_then(|(file, line)| program.source_line(file, line));
-            let callee = (instruction.is_call_near() || instruction.is_jmp_short_or_near())
-                .then(|| VirtAddr(instruction.near_branch_target()));
-            let text = match callee
-                .and_then(|callee| self.function_in(program, callee).filter(|(_, start)| *start == callee))
-            {
+            let is_direct = instruction.is_call_near() || instruction.is_jmp_short_or_near();
+            let target = VirtAddr(instruction.near_branch_target());
+            let callee = is_direct.then(|| self.function_in(program, target)).flatten();
+            let text = match callee.filter(|(_, start)| *start == target) {
                 Some((name, _)) => format!("{} {name}", if instruction.is_call_near() { "call" } else { "jmp" }),
                 None => x86::disassemble(instruction),
             };
@@ -143,12 +136,10 @@ impl Places {
         for graph in graphs.drain(..) {
             let entry = graph.extent.entry;
             if let Some(lines) = program.lines_in(&graph).map(Vec::from_iter) {
+                let line = |it: &LineInBlock| BlockLine { line: it.line, block: it.block, witness: it.witness };
                 let of_file = |lines: &[LineInBlock]| FileLines {
                     file: lines[0].file.to_string_lossy().into(),
-                    lines: lines
-                        .iter()
-                        .map(|it| BlockLine { line: it.line, block: it.block, witness: it.witness })
-                        .collect(),
+                    lines: lines.iter().map(line).collect(),
                 };
                 self.recorder.add_lines(entry, lines.chunk_by(|a, b| a.file == b.file).map(of_file).collect());
             }

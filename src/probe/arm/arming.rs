@@ -76,15 +76,8 @@ impl Arming {
         has_hardware_breakpoints: bool,
     ) -> Self {
         let maker = HookMaker { recorder: recorder.clone(), places: places.clone() };
-        Self {
-            patches,
-            recorder,
-            places,
-            maker,
-            has_hardware_breakpoints,
-            has_started: false.into(),
-            state: Mutex::default(),
-        }
+        let (has_started, state) = Default::default();
+        Self { patches, recorder, places, maker, has_hardware_breakpoints, has_started, state }
     }
 
     /// The guest is about to run for the first time.
@@ -102,7 +95,7 @@ impl Arming {
         modules.iter().flat_map(|it| it.located.iter().map(|(_, hook)| hook).chain(&it.waiting)).cloned().collect()
     }
 
-    /// The debug registers as they stand.
+    /// The hardware breakpoints that are taken, and whether the host has any.
     pub fn debug_registers(&self) -> DebugRegisters {
         DebugRegisters::new(self.patches.breakpoints(), self.has_hardware_breakpoints)
     }
@@ -255,10 +248,10 @@ impl Arming {
         for probe in self.probes_in(name, true) {
             let points = lock(&probe.planner).start_over(placed.clone());
             let hooks = points.map(|points| self.locate(self.maker.hooks(&probe, points), Some(cpu)));
-            if let Err(error) = hooks.and_then(|hooks| self.extend(hold, &mut lock(&self.state), &probe.module, hooks))
-            {
-                self.recorder
-                    .note(format!("the probe `{}` was not armed when `{name}` was loaded: {error}", probe.name));
+            let armed = hooks.and_then(|hooks| self.extend(hold, &mut lock(&self.state), &probe.module, hooks));
+            if let Err(error) = armed {
+                let note = format!("the probe `{}` was not armed when `{name}` was loaded: {error}", probe.name);
+                self.recorder.note(note);
             }
         }
     }

@@ -10,6 +10,8 @@ use crate::recording::{Phase, ProbeInfo, Recorder};
 use crate::symbols::Program;
 use crate::sync::lock;
 
+type Hooks = Vec<Arc<Hook>>;
+
 pub(super) struct HookMaker {
     pub recorder: Arc<Recorder>,
     pub places: Arc<Places>,
@@ -17,11 +19,7 @@ pub(super) struct HookMaker {
 
 impl HookMaker {
     /// The probe, its triggers, and its own hooks. One in a kernel module gets hooks only when that is loaded.
-    pub fn probe(
-        &self,
-        module: &Arc<LiveModule>,
-        mut plan: ProbePlan,
-    ) -> (Arc<LiveProbe>, Vec<Arc<Hook>>, Vec<Arc<Hook>>) {
+    pub fn probe(&self, module: &Arc<LiveModule>, mut plan: ProbePlan) -> (Arc<LiveProbe>, Hooks, Hooks) {
         if plan.object.as_ref().is_some_and(|object| object.module.is_some()) {
             (plan.points, plan.planner.graphs) = Default::default();
         }
@@ -45,7 +43,7 @@ impl HookMaker {
     }
 
     /// For `points` that the probe's planner has just made.
-    pub fn hooks(&self, probe: &Arc<LiveProbe>, points: Vec<Point>) -> Vec<Arc<Hook>> {
+    pub fn hooks(&self, probe: &Arc<LiveProbe>, points: Vec<Point>) -> Hooks {
         let planner = &mut *lock(&probe.planner);
         self.places.record_graphs(&mut planner.graphs, &planner.program);
         points.into_iter().map(|point| self.hook(probe, &planner.program, point).into()).collect()

@@ -46,12 +46,8 @@ impl PseudoProbes {
         let (&PseudoProbe { name, mechanism, phase }, recorder) = (probe, &self.recorder);
         let (id, site) = *lock(&self.sites).entry(name).or_insert_with(|| {
             let module = *self.module.get_or_init(|| recorder.add_module("guestflow", None));
-            let id = recorder.add_probe(ProbeInfo {
-                module,
-                name: name.into(),
-                when: name.into(),
-                mechanism: mechanism.into(),
-            });
+            let info = ProbeInfo { module, name: name.into(), when: name.into(), mechanism: mechanism.into() };
+            let id = recorder.add_probe(info);
             let site = recorder.add_site(id, VirtAddr(0), None, phase);
             recorder.site_armed(site);
             (id, site)

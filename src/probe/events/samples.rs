@@ -14,7 +14,7 @@ const FRAMES: usize = 64;
 
 pub(super) struct Samples {
     pub stubs: Arc<Stubs>,
-    /// At every how-manieth tick, if at all.
+    /// The number of ticks from one sample to the next, if any are taken.
     pub every: Option<u32>,
 }
 

@@ -57,12 +57,8 @@ impl Code {
             bytes: Mutex::new(bytes(range.addrs.clone()).copied().collect()),
             range,
         };
-        let code = Self {
-            target,
-            regions: ranges.into_iter().map(region).collect(),
-            sections: 0.into(),
-            rewritten_bytes: 0.into(),
-        };
+        let regions = ranges.into_iter().map(region).collect();
+        let code = Self { target, regions, sections: 0.into(), rewritten_bytes: 0.into() };
         let share_a_section = |before: &Region, after: &Region| {
             let (end, start) = (before.range.addrs.end, after.range.addrs.start);
             let starts_function = |addr| program.containing(VirtAddr(addr)).is_some_and(|symbol| symbol.addr.0 == addr);
@@ -84,22 +80,18 @@ impl Code {
     fn publish(&self, start: VirtAddr, bytes: Vec<u8>, time_ns: u64) {
         let (code, size) = (CodeId(self.sections.fetch_add(1, Relaxed)), bytes.len() as u64);
         let limit = self.last_section();
-        let first = start;
-        // The last record maps no code at all, since what the recording has may be wrong from then on.
-        let (start, size) = if code.0 == limit { (VirtAddr(0), u64::MAX) } else { (start, size) };
+        let Target { program, recorder, warnings, .. } = &self.target;
         if code.0 < limit {
-            describe(&self.target.program, start, bytes)
-                .facts(code)
-                .for_each(|fact| self.target.recorder.add_fact(fact));
+            describe(program, start, bytes).facts(code).for_each(|fact| recorder.add_fact(fact));
         } else if code.0 > limit {
             return self.sections.store(limit + 1, Relaxed);
         } else {
-            self.target
-                .warnings
-                .once("the guest rewrote traced code too often, so the rest of its flow has no code", first);
+            warnings.once("the guest rewrote traced code too often, so the rest of its flow has no code", start);
         }
+        // The last record maps no code at all, since what the recording has may be wrong from then on.
+        let (start, size) = if code.0 == limit { (VirtAddr(0), u64::MAX) } else { (start, size) };
         let event = SidebandEvent::Map { space: Space::Shared, start, size, code, offset: 0 };
-        self.target.recorder.add_fact(Fact::Sideband(SidebandRecord { time_ns, event }));
+        recorder.add_fact(Fact::Sideband(SidebandRecord { time_ns, event }));
     }
 
     /// The index of the region in which `cpu` stands. Other code at the same address is in none.
@@ -140,11 +132,11 @@ impl Region {
     fn read(&self, patches: &Patches, addrs: Range<VirtAddr>) -> Vec<u8> {
         let (mut bytes, mut addr) = (vec![0; (addrs.end - addrs.start) as usize], self.physical(addrs.start));
         let mut rest = &mut bytes[..];
-        while let Some(part) =
-            rest.split_off_mut(..rest.len().min((PAGE_SIZE - addr.page_offset()) as usize)).filter(|it| !it.is_empty())
-        {
+        while !rest.is_empty() {
+            let length = rest.len().min((PAGE_SIZE - addr.page_offset()) as usize);
+            let (part, later) = rest.split_at_mut(length);
             View(patches).read(addr, part);
-            addr = addr + part.len() as u64;
+            (addr, rest) = (addr + length as u64, later);
         }
         bytes
     }

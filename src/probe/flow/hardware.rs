@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use iced_x86::Instruction;
 use rustc_hash::FxHashSet;
 
-use super::code::Code;
+use super::code::{Code, Target};
 use super::source::{Collector, SYNC_EVERY, Setting, Settings, Source};
 use crate::addr::{PAGE_SIZE, VirtAddr};
 use crate::config::Text;
@@ -101,13 +101,10 @@ impl HardwareCollector<'_> {
     /// Nothing stops the guest when it rewrites its code, so the change is dated to the last look before it.
     fn compare_code(&self) {
         let since = self.source.compared_ns.swap(self.code.target.recorder.now(), Relaxed);
-        for region in self
-            .code
-            .regions
-            .iter()
-            .filter(|region| region.has_changed(&self.code.target.patches, region.range.addrs.clone()))
-        {
-            self.code.update(region, since);
+        for region in &self.code.regions {
+            if region.has_changed(&self.code.target.patches, region.range.addrs.clone()) {
+                self.code.update(region, since);
+            }
         }
     }
 }
@@ -119,20 +116,17 @@ impl Collector for HardwareCollector<'_> {
     }
 
     fn before(&mut self, cpu: &Cpu, instruction: &Instruction) -> Result<()> {
+        let Target { recorder, warnings, .. } = &self.code.target;
         let is_new = || {
             let mut probed = lock(&self.source.probed);
             if probed.len() == MAX_PROBED {
-                self.code
-                    .target
-                    .warnings
-                    .once("the branch trace puts back only 1,048,576 different probed branches", cpu.pc());
+                warnings.once("the branch trace puts back only 1,048,576 different probed branches", cpu.pc());
             }
             probed.len() < MAX_PROBED && probed.insert(cpu.pc())
         };
         if self.is_on && Branch::of(instruction, 0).exit.is_branch() && is_new() {
-            let record =
-                SidebandRecord { time_ns: self.code.target.recorder.now(), event: SidebandEvent::Probed(cpu.pc()) };
-            self.code.target.recorder.add_fact(Fact::Sideband(record));
+            let record = SidebandRecord { time_ns: recorder.now(), event: SidebandEvent::Probed(cpu.pc()) };
+            recorder.add_fact(Fact::Sideband(record));
         }
         Ok(())
     }

@@ -4,7 +4,7 @@ use iced_x86::Instruction;
 
 use super::code::Code;
 use crate::config::{self, Flow};
-use crate::error::{Error, Result};
+use crate::error::{Result, bail};
 use crate::recording::Chunker;
 use crate::recording::branches::StreamInfo;
 use crate::symbols::{CodeRange, Program};
@@ -90,10 +90,7 @@ pub(super) fn choose(spec: &Flow, mut candidates: Vec<Box<dyn Source>>) -> Resul
     let mut source = candidates.remove(0);
     while let Err(why) = source.check() {
         if candidates.is_empty() {
-            return Err(Error::new(format!(
-                "the {} source does not work here: {why}; leave `source` out",
-                source.name()
-            )));
+            bail!("the {} source does not work here: {why}; leave `source` out", source.name());
         }
         source = candidates.remove(0);
     }

@@ -38,7 +38,7 @@ impl HitCounts {
     }
 }
 
-/// One vCPU's.
+/// Judges and counts the hits of one vCPU.
 pub(crate) struct Admission<'a> {
     vcpu: u32,
     recorder: &'a Recorder,

@@ -160,8 +160,8 @@ impl Env<Input> for HitContext<'_> {
     }
 
     fn read(&self, space: Space, addr: u64, bytes: &mut [u8]) -> Result<(), Fault> {
-        match self.arguments.filter(|_| space == Space::Virtual).and_then(|it| it.on_stack(VirtAddr(addr), bytes.len()))
-        {
+        let arguments = self.arguments.filter(|_| space == Space::Virtual);
+        match arguments.and_then(|it| it.on_stack(VirtAddr(addr), bytes.len())) {
             Some(kept) => bytes.copy_from_slice(kept),
             None => Inspect::read(self, space, addr, bytes)?,
         }

@@ -14,7 +14,7 @@ use super::stamp::Running;
 use crate::config::When;
 use crate::probe::hook::Hook;
 use crate::probe::notify::UserData;
-use crate::probe::plan::{Captures, Role};
+use crate::probe::plan::Role;
 use crate::recording::{Change, Phase, SiteId, Unrecorded};
 use crate::x86::Cpu;
 
@@ -39,7 +39,7 @@ pub(crate) struct Unfinished {
 }
 
 impl Unfinished {
-    /// Valid if it is waiting, or in a user program.
+    /// The registers before the instruction. They are kept only if the hit is waiting, or is in a user program.
     pub fn before(&self) -> &Cpu {
         &self.before
     }
@@ -56,7 +56,7 @@ enum FirstHalf {
     Unrecorded(Unrecorded),
 }
 
-/// Of the record for reaching a point.
+/// The phase of the record for reaching a point with this role.
 fn arrival_phase(role: &Role) -> Phase {
     match role {
         Role::Block => Phase::Block,
@@ -97,9 +97,8 @@ impl<'a> HitHandler<'a> {
             self.calls.open.switch_chain(&mut self.calls.chain, running.identity, next.identity);
         }
         if next != *running {
-            self.rows
-                .recorder
-                .transition(self.guest.vcpu, Change::Switch { task: next.task.clone(), space: next.space });
+            let change = Change::Switch { task: next.task.clone(), space: next.space };
+            self.rows.recorder.transition(self.guest.vcpu, change);
             *running = next;
         }
     }
@@ -112,8 +111,8 @@ impl<'a> HitHandler<'a> {
         for hook in hooks.iter().filter(|hook| hook.probe.module.is_enabled() && !hook.probe.module.is_exhausted()) {
             let first_half = match (&hook.point.role, hook.before) {
                 (_, None) => FirstHalf::NoHit,
-                (Role::Entry(later), Some(site)) => {
-                    self.enter(hook, site, later, now, &mut nesting);
+                (Role::Entry(_), Some(site)) => {
+                    self.enter(hook, site, now, &mut nesting);
                     continue;
                 }
                 (_, Some(_)) if !self.admission.may_fire(hook, now) => continue,
@@ -150,8 +149,7 @@ impl<'a> HitHandler<'a> {
                     Exit::Jumped => {}
                 },
                 (_, Some(site)) if hook.point.is_on_edge => self.take_edge(&hook, site, then, now),
-                (_, Some(site)) => self.complete(&hook, site, first_half, then, now),
-                (_, None) => {}
+                _ => self.complete(&hook, first_half, then, now),
             }
         }
         // The innermost returns first, whichever probe it belongs to.
@@ -188,9 +186,8 @@ impl<'a> HitHandler<'a> {
     fn reach(&mut self, hook: &Hook, site: SiteId, now: HitContext<'_>) -> FirstHalf {
         let why_not = self.admission.judge(hook, &hook.point.captures, now);
         if !self.admission.count(hook, site, why_not) {
-            return FirstHalf::Unrecorded(
-                why_not.filter(|why| *why == Unrecorded::Counted).unwrap_or(Unrecorded::Filtered),
-            );
+            let is_counted = why_not == Some(Unrecorded::Counted);
+            return FirstHalf::Unrecorded(if is_counted { Unrecorded::Counted } else { Unrecorded::Filtered });
         }
         let (id, mut user_data) = (hook.after.map(|_| self.next_id()), UserData::default());
         let request = RecordRequest { id, ..RecordRequest::new(hook, site, arrival_phase(&hook.point.role)) };
@@ -199,14 +196,8 @@ impl<'a> HitHandler<'a> {
     }
 
     /// A hit after an instruction. Under `both`, it fares as the one before did.
-    fn complete(
-        &mut self,
-        hook: &Arc<Hook>,
-        site: SiteId,
-        first: FirstHalf,
-        then: HitContext<'_>,
-        now: HitContext<'_>,
-    ) {
+    fn complete(&mut self, hook: &Arc<Hook>, first: FirstHalf, then: HitContext<'_>, now: HitContext<'_>) {
+        let Some(site) = hook.after else { return };
         let request = RecordRequest::new(hook, site, Phase::After);
         match first {
             FirstHalf::NoHit if self.admission.may_fire(hook, then) => self.single(request, now),
@@ -229,17 +220,11 @@ impl<'a> HitHandler<'a> {
     }
 
     /// A hit at a function's entry. Of several probes there, the first that records it sets `nesting` for all.
-    fn enter(
-        &mut self,
-        hook: &Arc<Hook>,
-        site: SiteId,
-        later: &Captures,
-        now: HitContext<'_>,
-        nesting: &mut Option<Nesting>,
-    ) {
+    fn enter(&mut self, hook: &Arc<Hook>, site: SiteId, now: HitContext<'_>, nesting: &mut Option<Nesting>) {
         let request = RecordRequest::new(hook, site, Phase::Enter);
         let Some(entry) = self.calls.arrive(hook, now) else {
-            if let Some(site) = hook.after.filter(|_| hook.when() == When::Blocks && !hook.probe.spec.once) {
+            let records_loops = hook.when() == When::Blocks && !hook.probe.spec.once;
+            if records_loops && let (Role::Entry(later), Some(site)) = (&hook.point.role, hook.after) {
                 self.single(RecordRequest { site, phase: Phase::Block, captures: later, ..request }, now);
             }
             return;
@@ -274,24 +259,19 @@ impl<'a> HitHandler<'a> {
         let hook = call.entry.clone();
         let (Role::Entry(captures), Some(site)) = (&hook.point.role, hook.after) else { return };
         let is_admitted = self.admission.count(&hook, site, call.recorded.is_none().then_some(Unrecorded::Filtered));
-        self.close(
-            call,
-            is_admitted.then(|| RecordRequest { captures, ..RecordRequest::new(&hook, site, Phase::Return) }),
-            now,
-        );
+        let request = RecordRequest { captures, ..RecordRequest::new(&hook, site, Phase::Return) };
+        self.close(call, is_admitted.then_some(request), now);
     }
 
     /// An exit of a `blocks` probe, which is a hit of its own even if its `call` is not known.
     fn leave_blocks(&mut self, hook: &Arc<Hook>, site: SiteId, call: Option<Call>, then: HitContext<'_>) {
-        let (entry, arguments) =
-            (call.as_ref().map(|call| &call.registers), call.as_ref().and_then(|it| it.arguments.as_deref()));
+        let entry = call.as_ref().map(|call| &call.registers);
+        let arguments = call.as_ref().and_then(|call| call.arguments.as_deref());
         let (request, at) = (RecordRequest::new(hook, site, Phase::Return), HitContext { entry, arguments, ..then });
         let is_admitted = self.admission.may_fire(hook, at) && self.admission.admits(hook, site, request.captures, at);
         match call {
             Some(call) => self.close(call, is_admitted.then_some(request), then),
-            None if is_admitted => {
-                _ = self.rows.record(request, HitContext { entry: None, ..then }, &mut UserData::default())
-            }
+            None if is_admitted => _ = self.rows.record(request, at, &mut UserData::default()),
             None => {}
         }
     }

@@ -151,7 +151,7 @@ impl OpenCalls {
         waiting.extend((!old.is_empty()).then_some((from, old)));
     }
 
-    /// For when the guest has ended, or returns may have been lost.
+    /// Gives up all open calls, for when the guest has ended or returns may have been lost.
     pub fn abandon_all(&self) {
         self.abandon(|_| true);
     }

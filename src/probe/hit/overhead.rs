@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 pub(crate) struct Overhead {
     /// From the guest to the VMM and back.
     exit_cost: Duration,
-    /// Up to the present exit, and when that began.
+    /// The overhead up to the present exit, and when that began.
     total: Duration,
     stopped_at: Instant,
 }
@@ -23,7 +23,7 @@ impl Overhead {
         self.total += self.stopped_at.elapsed() + self.exit_cost;
     }
 
-    /// Up to a hit. One that `is_logged` came before the present exit, and a trap's lies halfway through it.
+    /// The overhead up to a hit. One that `is_logged` came before the present exit, and a trap's lies halfway through it.
     pub(super) fn until(&self, is_logged: bool) -> Duration {
         if is_logged { self.total } else { self.total + self.stopped_at.elapsed() + self.exit_cost / 2 }
     }

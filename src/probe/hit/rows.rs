@@ -45,7 +45,7 @@ impl<'a> RecordRequest<'a> {
     }
 }
 
-/// One vCPU's.
+/// Makes the records of one vCPU.
 pub(crate) struct RowBuilder<'a> {
     pub recorder: &'a Recorder,
     pub places: &'a Places,
@@ -58,8 +58,8 @@ pub(crate) struct RowBuilder<'a> {
     pub(super) user: Option<(Arc<Program>, u64)>,
     /// The last row, kept for its memory.
     spare: Row,
-    cached_places: FxHashMap<(VirtAddr, bool), Option<PlaceId>>,
-    cached_at_change: u64,
+    /// [`Places::changes`] when the cache was begun, and the places found since.
+    place_cache: (u64, FxHashMap<(VirtAddr, bool), Option<PlaceId>>),
 }
 
 impl<'a> RowBuilder<'a> {
@@ -69,19 +69,8 @@ impl<'a> RowBuilder<'a> {
         warnings: &'a Warnings,
         subscribers: SubscriberList,
     ) -> Self {
-        let (stamp, flow_switches, user, spare, cached_places, cached_at_change) = Default::default();
-        Self {
-            recorder,
-            places,
-            warnings,
-            subscribers,
-            stamp,
-            flow_switches,
-            user,
-            spare,
-            cached_places,
-            cached_at_change,
-        }
+        let (stamp, flow_switches, user, spare, place_cache) = Default::default();
+        Self { recorder, places, warnings, subscribers, stamp, flow_switches, user, spare, place_cache }
     }
 
     /// Returns the record's time.
@@ -172,37 +161,27 @@ impl<'a> RowBuilder<'a> {
             return;
         }
         let (modules, memory) = (self.places.modules(), &at.guest.memory);
+        let modules = Vec::from_iter(modules.iter().map(Arc::as_ref));
         let stack = match &self.user {
             Some((program, slide)) => program.unwind_moved(*slide, at.cpu, memory, depth),
-            None => self.places.program.unwind_through(
-                &Vec::from_iter(modules.iter().map(Arc::as_ref)),
-                at.cpu,
-                memory,
-                depth,
-            ),
+            None => self.places.program.unwind_through(&modules, at.cpu, memory, depth),
         };
         let frames = Vec::from_iter(stack.frames.iter().map(|it| (it.addr, self.place(it.addr, it.is_return_address))));
-        match self.recorder.stack(&frames) {
-            Some(id) => {
-                row.details.extend([Detail::Stack(id)].into_iter().chain(stack.is_cut.then_some(Detail::StackCut)))
-            }
-            None => self.warnings.once("there are too many different stacks, and later ones are left out", row.addr),
-        }
+        let Some(id) = self.recorder.stack(&frames) else {
+            return self.warnings.once("there are too many different stacks, and later ones are left out", row.addr);
+        };
+        row.details.push(Detail::Stack(id));
+        row.details.extend(stack.is_cut.then_some(Detail::StackCut));
     }
 
     pub fn place(&mut self, addr: VirtAddr, is_return_address: bool) -> Option<PlaceId> {
         if let Some((program, slide)) = &self.user {
             return self.places.place_in(program, addr.back(*slide), is_return_address);
         }
-        let changes = self.places.changes();
-        if std::mem::replace(&mut self.cached_at_change, changes) != changes
-            || self.cached_places.len() > MAX_CACHED_PLACES
-        {
-            self.cached_places.clear();
+        let (changes, (cached_at, cache)) = (self.places.changes(), &mut self.place_cache);
+        if std::mem::replace(cached_at, changes) != changes || cache.len() > MAX_CACHED_PLACES {
+            cache.clear();
         }
-        *self
-            .cached_places
-            .entry((addr, is_return_address))
-            .or_insert_with(|| self.places.place(addr, is_return_address))
+        *cache.entry((addr, is_return_address)).or_insert_with(|| self.places.place(addr, is_return_address))
     }
 }

@@ -9,7 +9,7 @@ use crate::probe::hook::Hook;
 use crate::probe::plan::Needs;
 use crate::recording::{ProbeId, SiteId, Unrecorded};
 
-/// Each by its number in a log.
+/// A log names each kind and each counter by its index here.
 #[derive(Default)]
 pub(super) struct Catalog {
     pub kinds: Vec<Arc<EntryKind>>,

@@ -99,17 +99,11 @@ impl Promoter<'_> {
         let physical = |addr: VirtAddr| self.stubs.layout.generated_code().start + (addr - region.code.start);
         let entries = Vec::from_iter(stub.instructions.iter().map(|relocated| (relocated.original, relocated.entry)));
         let fallbacks = stub.instructions.iter().enumerate().filter_map(|(index, relocated)| {
-            Some((
-                physical(relocated.fallback?),
-                Fallback { site: relocated.original, next: entries.get(index + 1).copied() },
-            ))
+            let next = entries.get(index + 1).copied();
+            Some((physical(relocated.fallback?), Fallback { site: relocated.original, next }))
         });
-        Ok(JumpPatch {
-            original: stub.span.bytes.clone(),
-            jump: [0xe9, a, b, c, d],
-            fallbacks: fallbacks.collect(),
-            entries,
-        })
+        let fallbacks = fallbacks.collect();
+        Ok(JumpPatch { original: stub.span.bytes.clone(), jump: [0xe9, a, b, c, d], entries, fallbacks })
     }
 
     /// The stubs' region, if `vcpu` can run a stub there as it stands.

@@ -24,7 +24,7 @@ pub(crate) struct LogReader<'a> {
     handled: u64,
     /// When the vCPU entered the guest, if it has since the log was read.
     entered_ns: Option<u64>,
-    /// Traps may come between the two halves of a logged hit, so that is kept apart from theirs.
+    /// A logged hit that waits for its second half. Traps may come in between, so they have their own.
     hit: Unfinished,
     /// The last entry was a first half.
     is_halfway: bool,
@@ -37,19 +37,8 @@ pub(crate) struct LogReader<'a> {
 impl<'a> LogReader<'a> {
     pub fn new(stubs: &'a Stubs, clock: &'a Clock, vcpu: u32) -> Self {
         let (handled, entered_ns, hit, is_halfway, kinds, buffer, runs) = Default::default();
-        Self {
-            stubs,
-            clock,
-            vcpu,
-            start: stubs.layout.log(vcpu),
-            handled,
-            entered_ns,
-            hit,
-            is_halfway,
-            kinds,
-            buffer,
-            runs,
-        }
+        let start = stubs.layout.log(vcpu);
+        Self { stubs, clock, vcpu, start, handled, entered_ns, hit, is_halfway, kinds, buffer, runs }
     }
 
     /// The vCPU is about to run, so later records of other vCPUs have to wait for what it logs.

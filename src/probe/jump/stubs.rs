@@ -58,17 +58,8 @@ impl Stubs {
         hits: Arc<HitCounts>,
     ) -> Self {
         let logs = (0..layout.vcpus).map(|_| (Instant::now(), 0).into()).collect();
-        Self {
-            ram,
-            layout,
-            recorder,
-            hits,
-            runs: 0.into(),
-            options,
-            region: OnceLock::new(),
-            built: Mutex::default(),
-            logs,
-        }
+        let (runs, region, built) = Default::default();
+        Self { ram, layout, recorder, hits, runs, options, region, built, logs }
     }
 
     pub fn are_in_use(&self) -> bool {
@@ -98,9 +89,8 @@ impl Stubs {
         let offset = built.stubs.last().map_or(0, |last| last.code.end - region.code.start).next_multiple_of(ALIGNMENT);
         let (trap, fences) = (self.options.trap, self.layout.vcpus > 1 && !self.options.is_emulated);
         let builder = Builder { region, catalog: &mut built.catalog, trap, fences, code: Assembler::default() };
-        let (stub, code) = builder
-            .build(span, region.code.start + offset)
-            .ok_or("an operand is too far away, or a hit too large for a log")?;
+        let outcome = builder.build(span, region.code.start + offset);
+        let (stub, code) = outcome.ok_or("an operand is too far away, or a hit too large for a log")?;
         if !region.code.contains(&stub.code.end) {
             return Err("the room for generated code is used up");
         }
@@ -119,13 +109,12 @@ impl Stubs {
     pub fn tally(&self, vcpu: u32) {
         let (counters, start) = (&lock(&self.built).catalog.counters, self.layout.log(vcpu) + COUNTERS);
         let since = std::mem::replace(&mut lock(&self.logs[vcpu as usize]).0, Instant::now());
-        let (most, mut words, mut damaged) =
-            (since.elapsed().as_nanos() * HITS_PER_NS, vec![[0; 8]; counters.len()], 0);
+        let most = since.elapsed().as_nanos() * HITS_PER_NS;
+        let (mut words, mut damaged) = (vec![[0; 8]; counters.len()], 0);
         self.ram.read(start, words.as_flattened_mut());
         let counts = words.into_iter().map(|word| u64::from_le_bytes(word).wrapping_sub(NO_HITS));
-        for (index, (count, &(probe, site, why))) in
-            (0..).zip(counts.zip(counters)).filter(|(_, (count, _))| *count > 0)
-        {
+        let changed = (0..).zip(counts.zip(counters)).filter(|(_, (count, _))| *count > 0);
+        for (index, (count, &(probe, site, why))) in changed {
             if u128::from(count) <= most {
                 self.hits.add(probe, count);
                 self.runs.fetch_add(count, Relaxed);

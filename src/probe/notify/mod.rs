@@ -33,7 +33,7 @@ impl Warnings {
     }
 }
 
-/// Code coming and going.
+/// Tells the recording and the subscribers when code is loaded or unloaded.
 #[derive(Clone)]
 pub(crate) struct Images {
     pub recorder: Arc<Recorder>,

@@ -67,8 +67,8 @@ impl<'a> SiteCache<'a> {
             fallback: patches.fallback(phys),
         });
         // Only writes to the bytes of a patched instruction on its own page start a new generation.
-        if site.is_patched && !instruction.is_invalid() && (addr + (instruction.len() as u64 - 1)).page() == addr.page()
-        {
+        let is_on_one_page = || (addr + (instruction.len() as u64 - 1)).page() == addr.page();
+        if site.is_patched && !instruction.is_invalid() && is_on_one_page() {
             self.sites.insert(key, site.clone());
         }
         Some(site)

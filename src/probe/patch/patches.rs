@@ -48,7 +48,7 @@ impl Patches {
         lock(&self.table)
     }
 
-    /// It grows with each change that outlasts its hold.
+    /// A number that grows with each change to the table that outlasts its hold.
     pub fn generation(&self) -> u64 {
         self.generation.load(Relaxed)
     }
@@ -127,9 +127,8 @@ impl Patches {
     pub fn remove_within(&self, hold: &Hold<'_>, memory: Range<PhysAddr>) -> Result<()> {
         let mut table = self.change(hold);
         table.displaced.retain(|site| !memory.contains(site));
-        Vec::from_iter(table.sites(memory))
-            .into_iter()
-            .try_for_each(|site| table.remove(Location::Memory(site), |_| true))
+        let sites = Vec::from_iter(table.sites(memory));
+        sites.into_iter().try_for_each(|site| table.remove(Location::Memory(site), |_| true))
     }
 
     /// Puts the guest's own bytes in place of the patches in `bytes`, which were read from `addr`.
@@ -202,8 +201,10 @@ impl Patches {
         Ok(())
     }
 
-    /// With some `sites`, takes their traps away and lets the guest write to all pages but those that are kept unpatched.
-    /// It must spare the other sites. `None` ends that.
+    /// Begins a time in which the guest's kernel rewrites many places, or with `None` ends it.
+    ///
+    /// Meanwhile `sites` have no traps, and all pages but those that are kept unpatched are writable. The guest must not
+    /// write over any other site.
     pub fn set_bulk_rewrite(&self, hold: &Hold<'_>, sites: Option<BTreeSet<PhysAddr>>) -> Result<()> {
         let mut table = self.change(hold);
         table.bulk_rewrite = sites;

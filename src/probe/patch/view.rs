@@ -24,7 +24,7 @@ impl Memory for View<'_> {
     }
 }
 
-/// For a vCPU that has the hold.
+/// For a vCPU within a step, whose temporary traps must not get into its cache. It has the hold.
 impl PatchSet for View<'_> {
     fn memory(&self) -> impl Memory {
         *self

@@ -43,7 +43,7 @@ pub(crate) struct Session {
 }
 
 impl Session {
-    /// With `sample_every`, it takes a sample at every so-manieth tick.
+    /// `sample_every` is the number of ticks from one sample to the next, if any are taken.
     pub fn new(
         vm: Arc<Vm>,
         analysis: Arc<JumpAnalysis>,
@@ -154,7 +154,7 @@ impl Session {
         View(&self.patches)
     }
 
-    /// The same for the registers, as far as they can be told.
+    /// The registers as they would be without jump probes, as far as they can be told.
     pub fn registers(&self, cpu: &Cpu) -> Cpu {
         self.stubs.unwind(cpu).unwrap_or_else(|| cpu.clone())
     }

@@ -28,7 +28,7 @@ struct VcpuLoop<'a> {
     hit: Unfinished,
     log: LogReader<'a>,
     stream: Option<Stream<'a>>,
-    /// The generation of the site table whose hardware breakpoints this vCPU has, and whose jumps it is not under.
+    /// The generation of the site table for which this vCPU has its hardware breakpoints, and its rip outside any jump.
     generation: Option<u64>,
     /// The guest's handler that has a patch for this vCPU's sake.
     user_trap_handler: Option<PhysAddr>,
@@ -41,18 +41,14 @@ pub(crate) fn run_vcpu(session: &Session, vcpu: Vcpu<'_>) -> Result<()> {
     let defers =
         &|event: &Event| matches!(event, Event::Tick { .. }) || session.event_kinds.iter().any(|it| it.wants(event));
     let scratch = (!strategy.has_own_idt).then(|| vm.layout.scratch(vcpu.index));
-    let hits = HitHandler::new(
-        guest,
-        Admission::new(vcpu.index, recorder, &session.hits),
-        CallTracker::new(&session.calls, &session.program),
-        RowBuilder::new(recorder, &session.places, warnings, session.images.subscribers.list()),
-        Overhead::new(strategy.host.exit_cost),
-    );
+    let admission = Admission::new(vcpu.index, recorder, &session.hits);
+    let calls = CallTracker::new(&session.calls, &session.program);
+    let rows = RowBuilder::new(recorder, &session.places, warnings, session.images.subscribers.list());
     let mut vcpu_loop = VcpuLoop {
         session,
         sites: SiteCache::new(patches),
         stepper: Stepper::new(patches, &vm.pause, &vm.layout, warnings, scratch, defers),
-        hits,
+        hits: HitHandler::new(guest, admission, calls, rows, Overhead::new(strategy.host.exit_cost)),
         hit: Unfinished::default(),
         log: LogReader::new(&session.stubs, &vm.clock, vcpu.index),
         stream: session.flow.as_ref().map(|flow| Stream::new(flow, &vcpu)).transpose()?,
@@ -166,7 +162,7 @@ impl VcpuLoop<'_> {
         Ok(())
     }
 
-    /// Tells the operating system's follower and the triggers of `site`, and then carries its instruction out.
+    /// Tells [`Os`](crate::probe::os::Os) of `site` and pulls its triggers, and then carries its instruction out.
     fn trap(&mut self, mut site: Rc<DecodedSite>) -> Result<()> {
         let (session, mut next_task) = (self.session, None);
         if site.concerns_os {
@@ -303,8 +299,8 @@ impl VcpuLoop<'_> {
         if handler.is_none() || handler == self.user_trap_handler {
             return Ok(());
         }
-        let (hold, stop) =
-            (vm.pause.hold(), |addr| (Location::Memory(addr), StopReason::UserTrapHandler(self.vcpu.index)));
+        let hold = vm.pause.hold();
+        let stop = |addr| (Location::Memory(addr), StopReason::UserTrapHandler(self.vcpu.index));
         patches.remove(&hold, std::mem::replace(&mut self.user_trap_handler, handler).map(stop))?;
         patches.add(&hold, handler.map(stop))
     }

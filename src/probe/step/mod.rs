@@ -33,7 +33,7 @@ pub(crate) enum Outcome {
     Faulted,
 }
 
-/// One vCPU's.
+/// Carries out instructions for one vCPU.
 pub(crate) struct Stepper<'a> {
     patches: &'a Patches,
     pause: &'a Pause,
@@ -68,7 +68,8 @@ impl<'a> Stepper<'a> {
         std::mem::take(&mut self.deferred)
     }
 
-    /// Whether it has since this was last asked. That clears the vCPU's hardware breakpoints, and may leave it under a jump.
+    /// Whether an instruction has run in place since the last call. That clears the vCPU's hardware breakpoints, and may
+    /// leave rip within the bytes of a jump.
     pub fn has_run_in_place(&mut self) -> bool {
         std::mem::take(&mut self.has_run_in_place)
     }
@@ -263,11 +264,11 @@ fn rearm_for_retry(cpu: &Cpu, memory: &impl Memory, faulted_at: u64) {
     let word = cpu.bitness().word();
     let slot = |index: usize| cpu.stack_top() + (index * word) as u64;
     // The saved rip comes first, or second after an error code; the flags are two slots on.
-    if let Some(rip) =
-        [1, 0].into_iter().find(|index| paging::read_int(cpu, memory, slot(*index), word) == Some(faulted_at))
-        && let Some(saved) = paging::read_int(cpu, memory, slot(rip + 2), word)
-        && let Some(addr) =
-            paging::translate(cpu, memory, slot(rip + 2)).filter(|addr| addr.0.is_multiple_of(word as u64))
+    let read = |index| paging::read_int(cpu, memory, slot(index), word);
+    if let Some(rip) = [1, 0].into_iter().find(|index| read(*index) == Some(faulted_at))
+        && let Some(saved) = read(rip + 2)
+        && let Some(addr) = paging::translate(cpu, memory, slot(rip + 2))
+        && addr.0.is_multiple_of(word as u64)
     {
         memory.write(addr, &(saved & !flags::RF).to_le_bytes()[..word]);
     }

@@ -65,10 +65,8 @@ impl<'e> SoftwareCollector<'e> {
         let region = self.code.locate(cpu);
         let origin = region.and_then(|region| self.origin(region, cpu));
         if origin.is_none() && self.encoder.position().is_some() {
-            self.code
-                .target
-                .warnings
-                .once("a vCPU left the branch trace unseen, which shows there as an overflow", cpu.pc());
+            let warning = "a vCPU left the branch trace unseen, which shows there as an overflow";
+            self.code.target.warnings.once(warning, cpu.pc());
             self.encoder.overflow();
         }
         let Some(region) = region else { return Ok(()) };
@@ -119,9 +117,9 @@ impl<'e> SoftwareCollector<'e> {
     }
 
     fn watch_handlers(&mut self, cpu: &Cpu) -> Result<()> {
-        self.handlers
-            .update(&View(&self.code.target.patches), &self.code.target.program, cpu)
-            .map_or(Ok(()), |handlers| self.traps.watch_handlers(&self.code.target, handlers))
+        let target = &self.code.target;
+        let handlers = self.handlers.update(&View(&target.patches), &target.program, cpu);
+        handlers.map_or(Ok(()), |handlers| self.traps.watch_handlers(target, handlers))
     }
 }
 
@@ -168,8 +166,8 @@ impl Collector for SoftwareCollector<'_> {
 
     fn finish(&mut self, cpu: &Cpu) -> Result<()> {
         self.catch_up();
-        if let Some(suspended) = self.handlers.interrupted(&View(&self.code.target.patches), cpu).filter(|_| self.is_on)
-        {
+        let interrupted = self.handlers.interrupted(&View(&self.code.target.patches), cpu);
+        if let Some(suspended) = interrupted.filter(|_| self.is_on) {
             self.interrupt(suspended, cpu)?;
         }
         // The registers may be lost, as after a triple fault on AMD. The trace then ends at the last stop.

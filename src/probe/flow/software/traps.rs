@@ -81,11 +81,8 @@ impl Traps {
             return Ok(());
         }
         let only_in = |these: &[VirtAddr], those: &[VirtAddr]| {
-            sites(
-                patches,
-                region,
-                &Vec::from_iter(these.iter().copied().filter(|stop| those.binary_search(stop).is_err())),
-            )
+            let stops = these.iter().copied().filter(|stop| those.binary_search(stop).is_err());
+            sites(patches, region, &Vec::from_iter(stops))
         };
         patches.add(hold, only_in(&new, &old))?;
         patches.remove(hold, only_in(&old, &new))

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
-use iced_x86::Code;
+use iced_x86::{Code, Instruction};
 
 use super::stopped::Stopped;
 use crate::addr::{PhysAddr, VirtAddr};
@@ -130,9 +130,8 @@ impl Guards {
         let length = (code.end - code.start).clamp(BRANCH, MAX_LENGTH);
         let bytes = at.bytes(code.start, length as usize + MAX_INSTRUCTION);
         let instructions = x86::sweep(&bytes, code.start, at.cpu.bitness());
-        for instruction in
-            instructions.take_while(|it| VirtAddr(it.ip()) - code.start < length && it.code() != Code::Int3)
-        {
+        let is_rewritten = |it: &Instruction| VirtAddr(it.ip()) - code.start < length && it.code() != Code::Int3;
+        for instruction in instructions.take_while(is_rewritten) {
             for (addr, site) in at.sites(VirtAddr(instruction.ip())..VirtAddr(instruction.next_ip())) {
                 let is_inside = addr.0 != instruction.ip();
                 self.patches.set_displaced(hold, site, is_inside);

@@ -111,8 +111,8 @@ impl Linux {
     }
 
     fn note_what_is_missing(&self) {
-        let (kernel, note) =
-            (&self.places.program, |text: &str| self.images.recorder.note(format!("this kernel{text}")));
+        let kernel = &self.places.program;
+        let note = |text: &str| self.images.recorder.note(format!("this kernel{text}"));
         if self.stops.is_empty() {
             note(" has no symbols, so probes may disturb its patching of itself");
         } else if let Some(name) = patchers::ESSENTIAL.iter().find(|name| kernel.address(name).is_none()) {
@@ -153,8 +153,8 @@ impl Linux {
 
 impl Tasks for Linux {
     fn running(&self, vcpu: u32, cpu: &Cpu) -> Running {
-        let known =
-            self.tasks.as_ref().and_then(|tasks| tasks.current(Stopped { vcpu, cpu, memory: View(&self.patches) }));
+        let at = Stopped { vcpu, cpu, memory: View(&self.patches) };
+        let known = self.tasks.as_ref().and_then(|tasks| tasks.current(at));
         known.unwrap_or_else(|| Running::without_task(cpu))
     }
 }
@@ -196,8 +196,8 @@ impl Os for Linux {
             Some(Stop::FreeInit) => self.free_init_text()?,
             // A breakpoint on an instruction would miss its copy.
             Some(Stop::Debug) if !self.may_debug.swap(true, Relaxed) => self.patches.remove_jumps(&self.pause.hold()),
-            Some(Stop::ShowCode) => {
-                _ = oops::describe_patches(at, &self.places.program).map(|it| self.images.recorder.note(it))
+            Some(Stop::ShowCode) if let Some(note) = oops::describe_patches(at, &self.places.program) => {
+                self.images.recorder.note(note)
             }
             Some(Stop::Panic) => {
                 let advice = Some("The kernel's own report is at the end of its console output.");
@@ -205,7 +205,7 @@ impl Os for Linux {
                 lock(&self.panic).get_or_insert(crash);
             }
             Some(Stop::Restart) => _ = lock(&self.panic).take().map(|crash| vcpu.end_with(crash)),
-            Some(Stop::Rename | Stop::Debug) | None => {}
+            Some(Stop::Rename | Stop::Debug | Stop::ShowCode) | None => {}
         }
         Ok(None)
     }

@@ -106,18 +106,18 @@ impl Patcher {
         match self {
             Patcher::Table(first, entries) => table(at, kernel, at.argument(first)..at.argument(first + 1), entries),
             // An entry is two offsets. The second leads to data, where there is no site.
-            Patcher::StaticCalls => kernel
-                .address("__start_static_call_sites")
-                .zip(kernel.address("__stop_static_call_sites"))
-                .and_then(|(start, end)| table(at, kernel, start..end, Entries::Offsets)),
+            Patcher::StaticCalls => {
+                let sites = kernel.address("__start_static_call_sites")?..kernel.address("__stop_static_call_sites")?;
+                table(at, kernel, sites, Entries::Offsets)
+            }
             Patcher::Branch => Some(vec![span(at.argument(0), BRANCH)]),
             Patcher::Branches => Some(vec![span(at.argument(0), BRANCH), span(at.argument(1), BRANCH)]),
             Patcher::JumpLabel => at.relative(at.argument(0)).map(|code| vec![span(code, 1)]),
             Patcher::Poke => Some(vec![span(at.argument(1), at.argument(3).0)]),
-            Patcher::Kprobe(index) => kernel
-                .member_offset("kprobe", "addr")
-                .and_then(|offset| at.pointer(at.argument(index) + offset))
-                .and_then(|addr| Some(vec![places.extent_of(addr)?])),
+            Patcher::Kprobe(index) => {
+                let addr = at.pointer(at.argument(index) + kernel.member_offset("kprobe", "addr")?)?;
+                Some(vec![places.extent_of(addr)?])
+            }
         }
     }
 }

@@ -90,12 +90,7 @@ pub(super) struct Programs {
 
 impl Programs {
     /// Fails with the name of a symbol or a member that is needed, and that the kernel lacks.
-    pub fn new(
-        kernel: &Program,
-        pause: Arc<Pause>,
-        arming: Arc<Arming>,
-        images: Images,
-    ) -> std::result::Result<Self, String> {
+    pub fn new(kernel: &Program, pause: Arc<Pause>, arming: Arc<Arming>, images: Images) -> Result<Self, String> {
         let address = |name: &str| kernel.address(name).ok_or_else(|| name.to_owned());
         let member =
             |structure, path| kernel.member_offset(structure, path).ok_or_else(|| format!("{structure}.{path}"));
@@ -220,9 +215,9 @@ impl Programs {
             if lock(&self.frames).contains_key(&frame) {
                 continue;
             } else if at.bytes(addr, code.len()) != code {
-                self.images.recorder.note(format!(
-                    "the guest ran a `{name}` that differs from the file given; such code was not probed"
-                ));
+                let note =
+                    format!("the guest ran a `{name}` that differs from the file given; such code was not probed");
+                self.images.recorder.note(note);
                 continue;
             }
             let is_first = self.frames_where(|_, frame| frame.name == *name).is_empty();
