@@ -53,7 +53,8 @@ impl Vm {
     }
 
     pub(super) fn without_vcpus(guest: &Guest, layout: Layout, options: Options, console: Console) -> Result<Self> {
-        let (fd, ram) = (Arc::new(kvm::create_vm()?), Ram::new(&layout.regions(), layout.write_protected())?);
+        let fd = Arc::new(kvm::create_vm()?);
+        let ram = Arc::new(Ram::new(&layout.regions(), layout.write_protected())?);
         ram.attach(&fd)?;
         let irq = |number| {
             let fd = fd.clone();
@@ -62,17 +63,7 @@ impl Vm {
         let (serial, pause) = (Arc::new(Serial::new(irq(serial::IRQ), console)), Arc::new(Pause::default()));
         let bus = devices::attach(guest, serial.clone(), irq)?;
         let control = VcpuControl::new(pause.clone(), guest.cpus);
-        Ok(Self {
-            bus,
-            serial,
-            fd,
-            ram: ram.into(),
-            layout: layout.into(),
-            pause,
-            control,
-            clock: Clock::new(),
-            options,
-        })
+        Ok(Self { bus, serial, fd, ram, layout: layout.into(), pause, control, clock: Clock::new(), options })
     }
 
     pub(super) fn boot(&self, guest: &Guest, image: &Image) -> Result<Booted> {

@@ -98,8 +98,8 @@ impl Code {
     pub(super) fn locate(&self, cpu: &Cpu) -> Option<usize> {
         let index = self.regions.partition_point(|region| region.range.addrs.end <= cpu.pc());
         let region = self.regions.get(index).filter(|region| region.range.addrs.contains(&cpu.pc()))?;
-        (paging::translate(cpu, &View(&self.target.patches), cpu.pc()) == Some(region.physical(cpu.pc())))
-            .then_some(index)
+        let phys = paging::translate(cpu, &View(&self.target.patches), cpu.pc())?;
+        (phys == region.physical(cpu.pc())).then_some(index)
     }
 
     /// Tells the recording that `region` has been as it is now since `time_ns`.

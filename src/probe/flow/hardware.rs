@@ -79,13 +79,9 @@ impl Source for Hardware {
         event.switch(true).and(event.switch(false))?;
         let (processor, crystal_ratio) = PerfEvent::processor();
         let (guest_offset, nominal_ratio) = (vcpu.tsc_offset()?, pmu.nominal_ratio());
-        let info = StreamInfo {
-            processor,
-            timing: Timing { guest_offset, crystal_ratio, nominal_ratio, ..event.timing(code.target.recorder.now()) },
-            has_host: true,
-            filters: self.filters.iter().map(|filter| (filter.start.0, filter.end.0 - 1)).collect(),
-            ..StreamInfo::default()
-        };
+        let timing = Timing { guest_offset, crystal_ratio, nominal_ratio, ..event.timing(code.target.recorder.now()) };
+        let filters = self.filters.iter().map(|filter| (filter.start.0, filter.end.0 - 1)).collect();
+        let info = StreamInfo { processor, timing, has_host: true, filters, ..StreamInfo::default() };
         Ok((info, Box::new(HardwareCollector { source: self, code, event, is_on: false })))
     }
 }

@@ -101,8 +101,8 @@ pub(super) fn choose(spec: &Flow, mut candidates: Vec<Box<dyn Source>>) -> Resul
         match source.schema().iter().find(|setting| setting.name.eq_ignore_ascii_case(name)) {
             Some(&Setting { name, range: (least, most), .. }) if !(least..=most).contains(&value) => {
                 let [least, most] = [least, most].map(units::size);
-                return Err(text
-                    .error(format_args!("`{name}` must be from {least} to {most} for the {} source", source.name())));
+                let why = format!("`{name}` must be from {least} to {most} for the {} source", source.name());
+                return Err(text.error(why));
             }
             Some(setting) => settings.push((setting.name, value)),
             None if is_chosen => {

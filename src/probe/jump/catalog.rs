@@ -25,6 +25,7 @@ pub(super) enum Half {
 }
 
 /// An entry's words are the TSC, its kind's tag, and what `needs` lists, in that order.
+#[derive(Clone)]
 pub(super) struct EntryKind {
     pub instruction: Instruction,
     pub hooks: Vec<Arc<Hook>>,

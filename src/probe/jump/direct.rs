@@ -9,6 +9,7 @@ use crate::probe::plan::{Input, Load, Needs, Role, constant};
 use crate::recording::Slim;
 use crate::x86::Register;
 
+#[derive(Clone)]
 pub(super) struct DirectRow {
     blank: Slim,
     /// For each value, its word among those that `Needs` lists, and how much of that counts.

@@ -128,24 +128,21 @@ impl Builder<'_> {
         let has_two_halves = waits && instruction.flow_control() == FlowControl::Next;
         needs.flags |= waits && instruction.is_jcc_short_or_near();
         needs.top_of_stack |= waits && instruction.flow_control() == FlowControl::Return;
-        let kind = |half, direct| EntryKind {
-            instruction: *instruction,
-            hooks: hooks.into(),
-            needs: needs.clone(),
-            half,
-            direct,
-        };
+        let whole =
+            EntryKind { instruction: *instruction, hooks: hooks.into(), needs, half: Half::Whole, direct: None };
+        let needs = &whole.needs;
 
         frame.open(&mut self.code, needs.flags, fallbacks.log_is_unusable);
         let done = self.code.label();
         let filtered = hooks.first().filter(|hook| hooks.len() == 1 && self.filter(hook, done));
         if !filtered.is_some_and(|hook| hook.probe.spec.count_only) {
-            (2 * kind(Half::Whole, None).size() <= SLACK).then_some(())?;
+            (2 * whole.size() <= SLACK).then_some(())?;
             emit!(self.code, Mov_r64_rm64, RCX, at(RBX, CURSOR));
             emit!(self.code, Cmp_rm64_imm32, RCX, -(self.region.room() as i32));
             self.code.branch(Code::Jb_rel32_64, fallbacks.log_is_full);
-            let direct = filtered.and_then(|hook| DirectRow::of(hook, &needs));
-            self.log(kind(if has_two_halves { Half::First } else { Half::Whole }, direct))?;
+            let direct = filtered.and_then(|hook| DirectRow::of(hook, needs));
+            let half = if has_two_halves { Half::First } else { Half::Whole };
+            self.log(EntryKind { half, direct, ..whole.clone() })?;
         }
         let mut copy = None;
         if has_two_halves {
@@ -153,7 +150,7 @@ impl Builder<'_> {
             copy = Some(self.copy(instruction));
             frame.resume(&mut self.code, needs.flags);
             emit!(self.code, Mov_r64_rm64, RCX, at(RBX, CURSOR));
-            self.log(kind(Half::Second, None))?;
+            self.log(EntryKind { half: Half::Second, ..whole })?;
         }
         self.code.bind(done);
         frame.release(&mut self.code);

@@ -136,8 +136,8 @@ impl Guards {
                 let is_inside = addr.0 != instruction.ip();
                 self.patches.set_displaced(hold, site, is_inside);
                 if is_inside && self.patches.has_hooks(site) {
-                    self.warnings
-                        .once("the kernel wrote another instruction over a site, which cannot fire meanwhile", addr);
+                    let warning = "the kernel wrote another instruction over a site, which cannot fire meanwhile";
+                    self.warnings.once(warning, addr);
                 }
             }
         }

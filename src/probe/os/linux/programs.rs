@@ -186,13 +186,9 @@ impl Programs {
         let name = at.text(at.pointer(at.pointer(file + layout.file_entry)? + layout.entry_name)?, MAX_FILE_NAME);
         self.arming.object(&name, false)?;
         let start = at.pointer(area + layout.area_start)?;
-        Some(Mapping {
-            name,
-            cache: at.pointer(file + layout.file_cache)?,
-            start,
-            size: at.pointer(area + layout.area_end)? - start,
-            file_offset: at.number(area + layout.area_page, 8)?.wrapping_mul(PAGE_SIZE),
-        })
+        let size = at.pointer(area + layout.area_end)? - start;
+        let file_offset = at.number(area + layout.area_page, 8)?.wrapping_mul(PAGE_SIZE);
+        Some(Mapping { name, cache: at.pointer(file + layout.file_cache)?, start, size, file_offset })
     }
 
     /// Arms the pages of `mapping` that are mapped by now.

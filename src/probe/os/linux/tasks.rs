@@ -35,14 +35,10 @@ struct Seen {
 impl TaskReader {
     pub fn new(kernel: &Program, vcpus: u32) -> Option<Self> {
         let member = |name| kernel.member_offset("task_struct", name);
-        Some(Self {
-            // Where there is a `pcpu_hot`, the pointer is its first member.
-            current: kernel.address("current_task").or_else(|| kernel.address("pcpu_hot"))?.0,
-            tgid: member("tgid")?,
-            pid: member("pid")?,
-            comm: member("comm")?,
-            vcpus: (0..vcpus).map(|_| Mutex::default()).collect(),
-        })
+        // Where there is a `pcpu_hot`, the pointer is its first member.
+        let current = kernel.address("current_task").or_else(|| kernel.address("pcpu_hot"))?.0;
+        let vcpus = (0..vcpus).map(|_| Mutex::default()).collect();
+        Some(Self { current, tgid: member("tgid")?, pid: member("pid")?, comm: member("comm")?, vcpus })
     }
 
     pub fn current(&self, at: Stopped<'_>) -> Option<Running> {
@@ -68,11 +64,9 @@ impl TaskReader {
     fn describe(&self, at: Stopped<'_>, task: VirtAddr) -> Option<Running> {
         let id = |offset| at.number(task + offset, 4).map(|id| id as u32);
         let (pid, tid) = (id(self.tgid)?, id(self.pid)?);
-        Some(Running {
-            task: Some(Task { pid, tid, comm: at.text(task + self.comm, COMM_LENGTH) }),
-            // A later task may get the same memory.
-            identity: task.0 ^ u64::from(tid) << 42,
-            space: at.cpu.page_table_root().page(),
-        })
+        // A later task may get the same memory.
+        let identity = task.0 ^ u64::from(tid) << 42;
+        let comm = at.text(task + self.comm, COMM_LENGTH);
+        Some(Running { task: Some(Task { pid, tid, comm }), identity, space: at.cpu.page_table_root().page() })
     }
 }

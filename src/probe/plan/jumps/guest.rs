@@ -92,9 +92,6 @@ fn bare_metal(guest: &Guest, program: &Program) -> Result<Environment, Obstacle>
 fn linux(kernel: &Program) -> Option<Environment> {
     let in_hot_data = || Some(kernel.address("pcpu_hot")? + kernel.member_offset("pcpu_hot", "cpu_number")?);
     let physical = |name| kernel.physical(kernel.address(name)?);
-    Some(Environment::Linux {
-        cpu_number: kernel.address("cpu_number").or_else(in_hot_data)?.0,
-        root: physical("init_top_pgt")?,
-        last_table: physical("level2_fixmap_pgt")?,
-    })
+    let cpu_number = kernel.address("cpu_number").or_else(in_hot_data)?.0;
+    Some(Environment::Linux { cpu_number, root: physical("init_top_pgt")?, last_table: physical("level2_fixmap_pgt")? })
 }

@@ -61,13 +61,9 @@ pub(super) fn cut(guest: &GuestCode, function: &Symbol) -> Result<Vec<Arc<Span>>
 
     let reached = graph.blocks.values().flat_map(|block| &block.instructions).map(Instruction::ip);
     let delays_interrupts = |it: &&Instruction| it.mnemonic() == Mnemonic::Sti || x86::step::casts_shadow(it);
-    let rules = Rules {
-        guest,
-        body,
-        reached: reached.collect(),
-        shadowed: listing.iter().filter(delays_interrupts).map(Instruction::next_ip).collect(),
-        is_branch_target: &program.branch_targets(&graph),
-    };
+    let shadowed = listing.iter().filter(delays_interrupts).map(Instruction::next_ip).collect();
+    let is_branch_target = &program.branch_targets(&graph);
+    let rules = Rules { guest, body, reached: reached.collect(), shadowed, is_branch_target };
     let runs = listing.chunk_by(|one, next| rules.may_share_span(one, next)).filter(|run| rules.may_move(&run[0]));
     let span = |instructions: &[Instruction]| {
         let bytes = rules.room_for_jump(instructions)?;

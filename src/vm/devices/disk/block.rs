@@ -59,11 +59,9 @@ impl Block {
 
     pub fn description(&self) -> Description {
         let limits = [MAX_SEGMENT, MAX_SEGMENTS].map(u32::to_le_bytes);
-        Description {
-            id: DEVICE_ID,
-            features: FEATURE_LIMITS | if self.is_writable { FEATURE_FLUSH } else { FEATURE_READ_ONLY },
-            configuration: [&(self.size / SECTOR).to_le_bytes(), limits.as_flattened()].concat(),
-        }
+        let configuration = [&(self.size / SECTOR).to_le_bytes(), limits.as_flattened()].concat();
+        let features = FEATURE_LIMITS | if self.is_writable { FEATURE_FLUSH } else { FEATURE_READ_ONLY };
+        Description { id: DEVICE_ID, features, configuration }
     }
 
     /// Carries out a request, and returns how many bytes it stored. The last writable byte takes the status.
