@@ -24,7 +24,7 @@ pub(crate) struct LogReader<'a> {
     handled: u64,
     /// When the vCPU entered the guest, if it has since the log was read.
     entered_ns: Option<u64>,
-    /// Traps may come between the two halves of a logged hit, so that is kept apart from theirs.
+    /// A logged hit that waits for its second half. Traps may come in between, so they have their own.
     hit: Unfinished,
     /// The last entry was a first half.
     is_halfway: bool,
@@ -37,19 +37,8 @@ pub(crate) struct LogReader<'a> {
 impl<'a> LogReader<'a> {
     pub fn new(stubs: &'a Stubs, clock: &'a Clock, vcpu: u32) -> Self {
         let (handled, entered_ns, hit, is_halfway, kinds, buffer, runs) = Default::default();
-        Self {
-            stubs,
-            clock,
-            vcpu,
-            start: stubs.layout.log(vcpu),
-            handled,
-            entered_ns,
-            hit,
-            is_halfway,
-            kinds,
-            buffer,
-            runs,
-        }
+        let start = stubs.layout.log(vcpu);
+        Self { stubs, clock, vcpu, start, handled, entered_ns, hit, is_halfway, kinds, buffer, runs }
     }
 
     /// The vCPU is about to run, so later records of other vCPUs have to wait for what it logs.
@@ -120,18 +109,20 @@ impl<'a> LogReader<'a> {
             *is_halfway = false;
             open_calls.abandon_all();
         };
+        let mut entry_count = 0;
         for run in &self.runs {
             let kind = &*self.kinds[run.kind];
             if std::mem::replace(&mut end, run.words.end) != run.words.start {
                 skip(time_ns, time_of(&words[run.words.start..]), &mut self.is_halfway);
             }
-            let (entries, probe) =
-                (words[run.words.clone()].chunks_exact(kind.size() as usize / 8), &kind.hooks[0].probe);
-            self.stubs.runs.fetch_add(entries.len() as u64, Relaxed);
-            if let Some(direct) =
-                kind.direct.as_ref().filter(|_| hits.rows.stamp.is_empty() && probe.module.is_enabled())
+            let entries = words[run.words.clone()].chunks_exact(kind.size() as usize / 8);
+            let probe = &kind.hooks[0].probe;
+            entry_count += entries.len() as u64;
+            if let Some(direct) = &kind.direct
+                && hits.rows.stamp.is_empty()
+                && probe.module.is_enabled()
             {
-                self.stubs.hits.add(probe.id, entries.len() as u64);
+                hits.admission.add_hits(probe.id, entries.len() as u64);
                 let rows = entries.map(|entry| {
                     time_ns = time_of(entry).max(time_ns);
                     (time_ns, direct.row(&entry[2..]))
@@ -156,6 +147,7 @@ impl<'a> LogReader<'a> {
                 replay(hits, &mut self.hit, kind, &mut cpu, &logged, vcpu);
             }
         }
+        self.stubs.runs.fetch_add(entry_count, Relaxed);
         if end != words.len() {
             skip(time_ns, reading.ns, &mut self.is_halfway);
         }

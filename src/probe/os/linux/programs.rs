@@ -90,12 +90,7 @@ pub(super) struct Programs {
 
 impl Programs {
     /// Fails with the name of a symbol or a member that is needed, and that the kernel lacks.
-    pub fn new(
-        kernel: &Program,
-        pause: Arc<Pause>,
-        arming: Arc<Arming>,
-        images: Images,
-    ) -> std::result::Result<Self, String> {
+    pub fn new(kernel: &Program, pause: Arc<Pause>, arming: Arc<Arming>, images: Images) -> Result<Self, String> {
         let address = |name: &str| kernel.address(name).ok_or_else(|| name.to_owned());
         let member =
             |structure, path| kernel.member_offset(structure, path).ok_or_else(|| format!("{structure}.{path}"));
@@ -191,13 +186,9 @@ impl Programs {
         let name = at.text(at.pointer(at.pointer(file + layout.file_entry)? + layout.entry_name)?, MAX_FILE_NAME);
         self.arming.object(&name, false)?;
         let start = at.pointer(area + layout.area_start)?;
-        Some(Mapping {
-            name,
-            cache: at.pointer(file + layout.file_cache)?,
-            start,
-            size: at.pointer(area + layout.area_end)? - start,
-            file_offset: at.number(area + layout.area_page, 8)?.wrapping_mul(PAGE_SIZE),
-        })
+        let size = at.pointer(area + layout.area_end)? - start;
+        let file_offset = at.number(area + layout.area_page, 8)?.wrapping_mul(PAGE_SIZE);
+        Some(Mapping { name, cache: at.pointer(file + layout.file_cache)?, start, size, file_offset })
     }
 
     /// Arms the pages of `mapping` that are mapped by now.
@@ -220,9 +211,9 @@ impl Programs {
             if lock(&self.frames).contains_key(&frame) {
                 continue;
             } else if at.bytes(addr, code.len()) != code {
-                self.images.recorder.note(format!(
-                    "the guest ran a `{name}` that differs from the file given; such code was not probed"
-                ));
+                let note =
+                    format!("the guest ran a `{name}` that differs from the file given; such code was not probed");
+                self.images.recorder.note(note);
                 continue;
             }
             let is_first = self.frames_where(|_, frame| frame.name == *name).is_empty();
