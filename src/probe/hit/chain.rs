@@ -32,7 +32,8 @@ impl Chain {
 
     /// `shares_slot` says that the innermost call at this slot is still open, as when it has tail-called this one.
     pub fn enter(&mut self, id: u64, slot: VirtAddr, shares_slot: bool) -> Nesting {
-        let previous = self.0.last().copied();
+        // A call whose slot is used afresh can never go on.
+        let previous = self.0.last().copied().filter(|link| link.slot != slot || shares_slot);
         while self.0.pop_if(|link| link.slot < slot || link.slot == slot && !shares_slot).is_some() {}
         let parent = self.0.last().copied();
         let own = Link { id, depth: parent.map_or(0, |parent| parent.depth.saturating_add(1)), slot };
