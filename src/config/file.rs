@@ -2,7 +2,6 @@
 
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
 
 use toml::de::{DeTable, DeValue};
 
@@ -26,8 +25,8 @@ impl Config {
 
 fn parse(source: Arc<ProbeFile>) -> Result<Config> {
     let root = DeTable::parse(&source.text).map_err(|error| syntax_error(&source, &error))?;
-    let mut config =
-        Config { source: Some(source.clone()), modules: vec![Module::new(DEFAULT_MODULE)], ..Config::default() };
+    let modules = vec![Module::new(DEFAULT_MODULE)];
+    let mut config = Config { source: Some(source.clone()), modules, ..Config::default() };
     let mut probes = Vec::new();
     for entry in entries(root.get_ref(), &source) {
         match entry.key {
@@ -57,12 +56,10 @@ fn syntax_error(source: &ProbeFile, error: &toml::de::Error) -> Error {
     let start = before.trim_end_matches(is_part).len();
     let end = before.len() + after.len() - after.trim_start_matches(is_part).len();
     let word = &source.text[start..end];
-    match units::parse_number(word).filter(|_| DeValue::parse(word).is_err()) {
-        Some(number) => {
-            source.error(start..end, &format!("TOML does not take `{word}`; write {number:#x} or {number}"))
-        }
-        None => source.error(span, error.message()),
+    if let Some(number) = units::parse_number(word).filter(|_| DeValue::parse(word).is_err()) {
+        return source.error(start..end, &format!("TOML does not take `{word}`; write {number:#x} or {number}"));
     }
+    source.error(span, error.message())
 }
 
 /// Puts each probe in the module that it names.
@@ -80,15 +77,10 @@ fn assign(probes: Vec<(Probe, Option<Text>)>, modules: &mut Vec<Module>) -> Resu
         modules[index].probes.push(probe);
     }
     // A module needs no table. But a name without a table beside a table without probes is a typo.
-    let unused = Vec::from_iter(
-        modules[1..declared].iter().filter(|module| module.probes.is_empty()).map(|module| &module.name),
-    );
-    match first_undeclared {
-        Some(name) if !unused.is_empty() => {
-            Err(name.error(format_args!("unknown module `{}`{}", name.text, text::suggestion(&name.text, unused))))
-        }
-        _ => Ok(()),
-    }
+    let unused = modules[1..declared].iter().filter(|module| module.probes.is_empty());
+    let unused = Vec::from_iter(unused.map(|module| &module.name));
+    let Some(name) = first_undeclared.filter(|_| !unused.is_empty()) else { return Ok(()) };
+    Err(name.error(format_args!("unknown module `{}`{}", name.text, text::suggestion(&name.text, unused))))
 }
 
 fn guest(table: &Entry<'_>) -> Result<Guest> {
@@ -100,18 +92,16 @@ fn guest(table: &Entry<'_>) -> Result<Guest> {
             "memory" => guest.memory = entry.parsed(units::parse_size)?,
             "ring" => guest.ring = entry.choice(Ring::NAMES)?,
             "cmdline" => guest.cmdline = entry.text()?.text,
-            "initrd" => guest.initrd = entry.items().iter().map(Entry::path).collect::<Result<_>>()?,
-            "kernel_modules" => guest.kernel_modules = entry.items().iter().map(Entry::path).collect::<Result<_>>()?,
-            "programs" => guest.programs = entry.items().iter().map(Entry::path).collect::<Result<_>>()?,
+            "initrd" => guest.initrd = entry.paths()?,
+            "kernel_modules" => guest.kernel_modules = entry.paths()?,
+            "programs" => guest.programs = entry.paths()?,
             "disk" => guest.disk = Some(entry.path()?),
             "disk_writable" => guest.disk_writable = entry.flag()?,
             "symbols" => guest.symbols = Some(entry.path()?),
             "symbols_offset" => guest.symbols_offset = entry.parsed(units::parse_offset)?,
             "flat" => guest.flat = Some(entry.choice(CpuMode::NAMES)?),
             "load_address" => guest.load_address = Some(PhysAddr(entry.number()?)),
-            "timeout" => {
-                guest.timeout = Some(entry.parsed(|text| units::parse_duration(text, Duration::from_secs(1)))?)
-            }
+            "timeout" => guest.timeout = Some(entry.parsed(super::parse_timeout)?),
             _ => return Err(entry.unknown_key("in [guest]", "/definitions/guest")),
         }
         guest.check_limits().map_err(|error| entry.error(error))?;

@@ -108,10 +108,8 @@ impl Guest {
         if !(1..=64).contains(&self.cpus) {
             bail!("a guest has 1 to 64 vCPUs, not {}", self.cpus);
         } else if !(2 << 20..=256 << 30).contains(&self.memory) || !self.memory.is_multiple_of(4096) {
-            bail!(
-                "a guest has 2M to 256G of memory in whole 4K pages, not {}; write a size like 256M",
-                units::size(self.memory)
-            );
+            let size = units::size(self.memory);
+            bail!("a guest has 2M to 256G of memory in whole 4K pages, not {size}; write a size like 256M");
         } else if self.cmdline.len() > 4096 {
             bail!("a guest's command line may have at most 4096 bytes");
         } else if self.initrd.len() > 64 {
@@ -119,4 +117,9 @@ impl Guest {
         }
         Ok(())
     }
+}
+
+/// A bare number is in seconds.
+pub(crate) fn parse_timeout(text: &str) -> Result<Duration> {
+    units::parse_duration(text, Duration::from_secs(1))
 }

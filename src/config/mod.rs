@@ -16,6 +16,7 @@ use std::sync::Arc;
 pub(crate) use callback::Inspect;
 pub use callback::{CallbackResult, Hit};
 pub use flow::Flow;
+pub(crate) use guest::parse_timeout;
 pub use guest::{CpuMode, Guest, Ring};
 pub use probe::{Mechanism, Module, Probe, When};
 pub(crate) use source::{ProbeFile, Text};
@@ -50,14 +51,8 @@ impl Config {
 
     /// The files that a run reads, and so must not overwrite.
     pub(crate) fn inputs(&self) -> impl Iterator<Item = &PathBuf> {
-        let guest = &self.guest;
-        [&guest.image]
-            .into_iter()
-            .chain(&guest.symbols)
-            .chain(&guest.initrd)
-            .chain(&guest.kernel_modules)
-            .chain(&guest.programs)
-            .chain(&guest.disk)
-            .chain(self.source.as_ref().map(|source| &source.path))
+        let Guest { image, symbols, initrd, kernel_modules, programs, disk, .. } = &self.guest;
+        let guest_files = [image].into_iter().chain(symbols).chain(initrd).chain(kernel_modules).chain(programs);
+        guest_files.chain(disk).chain(self.source.as_ref().map(|source| &source.path))
     }
 }

@@ -81,10 +81,6 @@ pub struct Probe {
     pub(crate) callback: Option<Callback>,
 }
 
-fn texts(items: impl IntoIterator<Item = impl Into<String>>) -> impl Iterator<Item = Text> {
-    items.into_iter().map(Text::new)
-}
-
 impl Probe {
     /// A probe at a symbol, `symbol+offset`, an address, `file:line` or a glob.
     pub fn at(site: impl Into<String>) -> Self {
@@ -93,7 +89,7 @@ impl Probe {
 
     /// One probe with several sites.
     pub fn at_each(sites: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        Self { at: texts(sites).collect(), ..Self::default() }
+        Self { at: sites.into_iter().map(Text::new).collect(), ..Self::default() }
     }
 
     /// Names the probe; by default it is named by its sites.
@@ -113,19 +109,19 @@ impl Probe {
 
     /// Adds expressions to capture, each with an optional `name=` before it.
     pub fn capture(mut self, captures: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        self.capture.extend(texts(captures));
+        self.capture.extend(captures.into_iter().map(Text::new));
         self
     }
 
     /// Adds captures for a function's entry.
     pub fn capture_entry(mut self, captures: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        self.capture_entry.extend(texts(captures));
+        self.capture_entry.extend(captures.into_iter().map(Text::new));
         self
     }
 
     /// Adds captures for a function's return.
     pub fn capture_return(mut self, captures: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        self.capture_return.extend(texts(captures));
+        self.capture_return.extend(captures.into_iter().map(Text::new));
         self
     }
 
@@ -213,13 +209,13 @@ impl Module {
 
     /// Adds captures that each of the module's probes makes.
     pub fn common(mut self, captures: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        self.common.extend(texts(captures));
+        self.common.extend(captures.into_iter().map(Text::new));
         self
     }
 
     /// Records on these vCPUs alone.
     pub fn vcpus(self, vcpus: impl IntoIterator<Item = u32>) -> Self {
-        Self { vcpus: Some(texts(vcpus.into_iter().map(|vcpu| vcpu.to_string())).collect()), ..self }
+        Self { vcpus: Some(vcpus.into_iter().map(|vcpu| Text::new(vcpu.to_string())).collect()), ..self }
     }
 
     /// Disables the module after this many records.

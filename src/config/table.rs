@@ -34,12 +34,8 @@ pub(super) struct Entry<'a> {
 
 /// The entries of `table`, in the file's order.
 pub(super) fn entries<'a>(table: &'a DeTable<'a>, source: &'a Arc<ProbeFile>) -> Vec<Entry<'a>> {
-    let mut entries = Vec::from_iter(table.iter().map(|(key, value)| Entry {
-        key: key.get_ref(),
-        key_span: key.span(),
-        value,
-        source,
-    }));
+    let entries = table.iter().map(|(key, value)| Entry { key: key.get_ref(), key_span: key.span(), value, source });
+    let mut entries = Vec::from_iter(entries);
     entries.sort_by_key(|entry| entry.key_span.start);
     entries
 }
@@ -96,12 +92,8 @@ impl<'a> Entry<'a> {
     pub fn number<T: TryFrom<u64>>(&self) -> Result<T> {
         let text = self.text().map_err(|_| self.wrong_type("a number"))?.text;
         let number = units::parse_number(&text).and_then(|number| number.try_into().ok());
-        number.ok_or_else(|| {
-            self.error(format_args!(
-                "`{text}` is out of range for `{}`, which takes a whole number from 0 up",
-                self.key
-            ))
-        })
+        let refusal = || format!("`{text}` is out of range for `{}`, which takes a whole number from 0 up", self.key);
+        number.ok_or_else(|| self.error(refusal()))
     }
 
     pub fn flag(&self) -> Result<bool> {
@@ -115,5 +107,9 @@ impl<'a> Entry<'a> {
     /// A path, relative to the probe file.
     pub fn path(&self) -> Result<PathBuf> {
         Ok(self.source.path.parent().unwrap_or(Path::new("")).join(self.text()?.text))
+    }
+
+    pub fn paths(&self) -> Result<Vec<PathBuf>> {
+        self.items().iter().map(Self::path).collect()
     }
 }

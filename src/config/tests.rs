@@ -70,9 +70,8 @@ fn a_mistake_gets_its_file_line_text_and_fix() {
         ("= \"heap\"", "= \"haep\"", 25, "`heap`"),
     ] {
         for newline in ["\n", "\r\n"] {
-            let message = parse(&format!("\u{feff}{}", FILE.replace(right, wrong).replace('\n', newline)))
-                .unwrap_err()
-                .to_string();
+            let text = format!("\u{feff}{}", FILE.replace(right, wrong).replace('\n', newline));
+            let message = parse(&text).unwrap_err().to_string();
             assert!(message.starts_with(&format!("folder/probes.toml:{line}:")), "{message}");
             assert!(message.contains(wrong) && message.contains(fix) && !message.contains(['\r', '\\']), "{message}");
         }
@@ -102,32 +101,15 @@ fn refuses_files_that_are_not_text_or_too_large_or_too_deep() {
 #[test]
 fn mutated_files_are_read_or_refused_with_a_line() {
     const ROUNDS: u64 = 5000;
-    let pieces = [
-        "\"",
-        "'''",
-        "[",
-        "]]",
-        "{",
-        "=",
-        ".",
-        ",",
-        "\n",
-        "\r",
-        "\0",
-        "\\u001b",
-        "é",
-        "漢",
-        "-",
-        "0X",
-        "1e999",
-        "99999999999999999999",
-    ];
+    let syntax = ["\"", "'''", "[", "]]", "{", "=", ".", ",", "\n", "\r"];
+    let values = ["\0", "\\u001b", "é", "漢", "-", "0X", "1e999", "99999999999999999999"];
+    let pieces = [&syntax[..], &values].concat();
     let mut accepted = 0;
     for seed in 0..ROUNDS {
         let (mut rng, mut chars) = (Rng::with_seed(seed), Vec::from_iter(FILE.chars()));
         for _ in 0..rng.u32(1..4) {
             let start = rng.usize(..chars.len());
-            let piece = if rng.bool() { rng.choice(pieces).unwrap() } else { "" };
+            let piece = if rng.bool() { *rng.choice(&pieces).unwrap() } else { "" };
             chars.splice(start..chars.len().min(start + rng.usize(..6)), piece.chars());
         }
         match parse(&String::from_iter(chars)) {
