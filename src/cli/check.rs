@@ -13,7 +13,7 @@ use crate::text::{self, printable};
 use crate::x86;
 use crate::x86::graph::Departure;
 
-/// Of continuation lines.
+/// How far a wrapped line is indented.
 const INDENT: usize = 6;
 
 const EXAMPLES: &str = "Examples:
@@ -43,7 +43,7 @@ impl Args {
             }
             for module in &plans {
                 for probe in &module.probes {
-                    list(&module.spec.name, probe, &probe.planner.program, out)?;
+                    list(&module.spec.name, probe, out)?;
                 }
             }
             let probes = plans.iter().map(|module| module.probes.len() as u64).sum();
@@ -52,7 +52,7 @@ impl Args {
     }
 }
 
-fn list(module: &str, probe: &ProbePlan, program: &Program, out: &mut dyn Write) -> Result<()> {
+fn list(module: &str, probe: &ProbePlan, out: &mut dyn Write) -> Result<()> {
     let spec = probe.spec();
     let waits = spec.arm_at.as_ref().map(|at| format!(", armed at {}", at.text)).unwrap_or_default();
     let chosen = if spec.mechanism == Mechanism::Auto { "chosen by auto" } else { "as asked" };
@@ -60,9 +60,9 @@ fn list(module: &str, probe: &ProbePlan, program: &Program, out: &mut dyn Write)
         format!("{}: module {module}, {}, {} {chosen}{waits}", probe.name, spec.when.name(), probe.mechanism());
     let width = print::width();
     columns::wrap(&printable(&heading), width, INDENT, out)?;
-    let rows = Vec::from_iter(probe.points.iter().map(|point| row(probe, point, program)));
-    let widths =
-        [0, 1, 2, 3].map(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0).min(40));
+    let rows = Vec::from_iter(probe.points.iter().map(|point| row(probe, point)));
+    let widest = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let widths = [0, 1, 2, 3].map(|column| widest(column).min(40));
     for row in &rows {
         let padded = row.iter().zip(widths).map(|(cell, width)| format!("  {cell:<width$}"));
         let (site, cost) = (printable(&String::from_iter(padded)).into_owned(), &row[4]);
@@ -77,7 +77,8 @@ fn list(module: &str, probe: &ProbePlan, program: &Program, out: &mut dyn Write)
 }
 
 /// Address, symbol, role, instruction, and the mechanism with its cost.
-fn row(probe: &ProbePlan, point: &Point, program: &Program) -> [String; 5] {
+fn row(probe: &ProbePlan, point: &Point) -> [String; 5] {
+    let program = &probe.planner.program;
     let role = match point.role {
         Role::Entry(_) => "entry",
         Role::Copy => "inlined entry",

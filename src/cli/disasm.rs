@@ -65,8 +65,8 @@ fn list(program: &Program, entry: VirtAddr, marked: &BTreeSet<VirtAddr>, out: &m
         let own = program.containing(target).and_then(|_| name(target));
         let remark = own.or_else(|| program.kernel().label(target)).filter(|_| target.0 != 0);
         let remark = remark.map(|name| format!("  <{name}>")).unwrap_or_default();
-        let (mark, offset) =
-            (if addr != entry && marked.contains(&addr) { "=>" } else { "" }, name(addr).unwrap_or_default());
+        let mark = if addr != entry && marked.contains(&addr) { "=>" } else { "" };
+        let offset = name(addr).unwrap_or_default();
         let line = format!("{mark:>4} {addr}  {offset:<6}  {}{remark}", x86::disassemble(&instruction));
         writeln!(out, "{}", printable(&line))?;
     }

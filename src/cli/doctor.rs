@@ -58,10 +58,8 @@ fn print_text(found: &Result<[Behaviour; 2]>, out: &mut dyn Write) -> Result<()>
     let rings = match found {
         Ok(rings) => rings,
         Err(error) => {
-            return Ok(writeln!(
-                out,
-                "\nThis host cannot run guests: {error}.\nIt can still read, filter and export recordings."
-            )?);
+            writeln!(out, "\nThis host cannot run guests: {error}.")?;
+            return Ok(writeln!(out, "It can still read, filter and export recordings.")?);
         }
     };
     for (ring, behaviour) in [0, 3].into_iter().zip(rings) {

@@ -47,8 +47,8 @@ impl Args {
             _ if self.compact => bail!("--compact is for --format lldb; leave it out"),
             format => format,
         };
-        let (to_stdout, is_profile) =
-            (self.output.as_os_str() == "-", matches!(format, Format::Folded | Format::Flamegraph));
+        let to_stdout = self.output.as_os_str() == "-";
+        let is_profile = matches!(format, Format::Folded | Format::Flamegraph);
         if to_stdout && !format.is_text() && io::stdout().is_terminal() {
             bail!("this format is not text; name a file with -o");
         } else if self.weight.is_some() && !is_profile {

@@ -76,10 +76,8 @@ fn range(text: &str, parse: impl Fn(&str) -> Result<u64>) -> Result<RangeInclusi
 }
 
 fn numbers(text: &str) -> Result<RangeInclusive<u64>> {
-    range(text, |end| {
-        units::parse_number(end)
-            .ok_or_else(|| Error::new(format!("`{end}` is not a number; write 7, 7..9, 7.. or ..9")))
-    })
+    let refusal = |end: &str| Error::new(format!("`{end}` is not a number; write 7, 7..9, 7.. or ..9"));
+    range(text, |end| units::parse_number(end).ok_or_else(|| refusal(end)))
 }
 
 fn times(text: &str) -> Result<RangeInclusive<u64>> {

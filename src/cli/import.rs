@@ -49,8 +49,9 @@ impl Args {
         let mut import = self.image.into_iter().fold(Import::new(self.source), Import::image);
         import = self.load_address.map(VirtAddr).into_iter().fold(import, Import::load_address);
         import = self.sysroot.into_iter().fold(import, Import::sysroot);
-        import =
-            self.cpu.into_iter().fold(import, |import, (family, model, stepping)| import.cpu(family, model, stepping));
+        if let Some((family, model, stepping)) = self.cpu {
+            import = import.cpu(family, model, stepping);
+        }
         let recording = import.write(&self.output)?;
         recording.notes().iter().for_each(|note| print::say(&format!("note: {note}")));
         let trace = recording.branch_trace()?;

@@ -12,7 +12,7 @@ pub(super) fn whole(path: &Path) -> Result<Recording> {
     for_filter(path, &Filter::new())
 }
 
-/// The same, but quick for a narrow range, since damage outside the range goes unnoticed.
+/// As [`whole`], but quick for a narrow range, since damage outside the range goes unnoticed.
 pub(super) fn for_filter(path: &Path, filter: &Filter) -> Result<Recording> {
     let mut recording = Recording::open_as(path, false, &|summary| filter.may_reach(summary))?;
     print::warnings(&recording);

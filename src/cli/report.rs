@@ -69,8 +69,8 @@ impl Args {
             bail!("CSV cannot gain the columns of later probes; follow with --format jsonl");
         }
         let (filter, table) = (self.input.filters.into(), Table::new(print::width()));
-        let (mut output, mut is_whole) =
-            (Output { filter, format, table, remaining, listed: 0, has_match: false }, true);
+        let mut output = Output { filter, format, table, remaining, listed: 0, has_match: false };
+        let mut is_whole = true;
         let outcome = print::to_stdout(|out| {
             if self.follow {
                 let recording = recording::follow(&self.input.recording, |batch, is_last| {

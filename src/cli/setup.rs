@@ -73,7 +73,7 @@ struct Machine {
     #[command(flatten)]
     layout: Layout,
     /// End the run after this long, such as 10s
-    #[arg(long, value_name = "TIME", value_parser = |text: &str| units::parse_duration(text, Duration::from_secs(1)))]
+    #[arg(long, value_name = "TIME", value_parser = config::parse_timeout)]
     timeout: Option<Duration>,
 }
 

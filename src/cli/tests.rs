@@ -37,8 +37,8 @@ fn the_examples_in_the_help_parse() {
 #[test]
 fn the_commands_in_the_manual_parse() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
-    let pages =
-        fs::read_dir(root.join("docs")).unwrap().map(|page| page.unwrap().path()).chain([root.join("README.md")]);
+    let docs = fs::read_dir(root.join("docs")).unwrap().map(|page| page.unwrap().path());
+    let pages = docs.chain([root.join("README.md")]);
     let mut count = 0;
     for page in pages.filter(|page| page.extension().is_some_and(|extension| extension == "md")) {
         for block in fs::read_to_string(&page).unwrap().split("```").skip(1).step_by(2) {
@@ -61,8 +61,8 @@ fn rust_log_combines_with_verbose() {
         ("a=loud,guestflow::vm=debug,,info", 0, [debug, info]),
         ("a=loud", 0, [warn, warn]),
     ] {
-        let (filter, levels) =
-            (log_filter(rust_log, verbosity), [Level::TRACE, Level::DEBUG, Level::INFO, Level::WARN]);
+        let filter = log_filter(rust_log, verbosity);
+        let levels = [Level::TRACE, Level::DEBUG, Level::INFO, Level::WARN];
         let finest = |target| levels.into_iter().find(|level| filter.would_enable(target, level));
         assert_eq!(["guestflow::vm::host", "guestflow::probe"].map(finest), expected, "{rust_log} {verbosity}");
     }
