@@ -16,6 +16,7 @@ use crate::{files, text};
 
 pub(super) struct Actions {
     tracer: Arc<Tracer>,
+    /// The files that no snapshot may replace.
     inputs: Vec<PathBuf>,
     /// Changes to the guest take turns.
     turn: Mutex<()>,

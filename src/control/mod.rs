@@ -21,38 +21,22 @@ use crate::error::{Context, Error, Result, bail};
 const MAX_MESSAGE: u64 = 64 << 20;
 
 /// Paths are absolute, since the two sides may be in different folders.
+///
+/// `Add` carries the text of the probe file `path`, whose default module becomes `module`.
+/// `Flow` is for one vCPU, or for all that have a branch trace.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "do", rename_all = "lowercase", deny_unknown_fields)]
 pub(crate) enum Request {
     Status,
     Pause,
     Resume,
-    /// The text of the probe file `path`, whose default module becomes `module`.
-    Add {
-        path: PathBuf,
-        text: String,
-        module: String,
-    },
-    Enable {
-        module: String,
-    },
-    Disable {
-        module: String,
-    },
-    Clear {
-        module: String,
-    },
-    /// For one vCPU, or for all that have a branch trace.
-    Flow {
-        on: bool,
-        vcpu: Option<u32>,
-    },
-    Marker {
-        text: String,
-    },
-    Snapshot {
-        path: PathBuf,
-    },
+    Add { path: PathBuf, text: String, module: String },
+    Enable { module: String },
+    Disable { module: String },
+    Clear { module: String },
+    Flow { on: bool, vcpu: Option<u32> },
+    Marker { text: String },
+    Snapshot { path: PathBuf },
     Stop,
 }
 

@@ -25,20 +25,18 @@ impl Server {
     /// No snapshot will replace one of `inputs`.
     pub fn start(socket: Socket, tracer: Arc<Tracer>, inputs: Vec<PathBuf>) -> Result<Self> {
         const ATTEMPT: &str = "cannot serve the control socket";
-        let (listener, actions) =
-            (socket.listener.try_clone().context(ATTEMPT)?, Arc::new(Actions::new(tracer, inputs)));
+        let listener = socket.listener.try_clone().context(ATTEMPT)?;
+        let actions = Arc::new(Actions::new(tracer, inputs));
         let server = Self { _socket: socket, busy: Arc::default() };
         let busy = server.busy.clone();
-        thread::Builder::new()
-            .name("control".into())
-            .spawn(move || {
-                for stream in listener.incoming().map_while(Result::ok) {
-                    let (actions, busy) = (actions.clone(), busy.clone());
-                    // A thread each, so that no silent client or slow request stands in the way of `stop`.
-                    let _ = thread::Builder::new().spawn(move || answer(&stream, &actions, &busy));
-                }
-            })
-            .context(ATTEMPT)?;
+        let serve = move || {
+            for stream in listener.incoming().map_while(Result::ok) {
+                let (actions, busy) = (actions.clone(), busy.clone());
+                // A thread each, so that no silent client or slow request stands in the way of `stop`.
+                let _ = thread::Builder::new().spawn(move || answer(&stream, &actions, &busy));
+            }
+        };
+        thread::Builder::new().name("control".into()).spawn(serve).context(ATTEMPT)?;
         Ok(server)
     }
 }

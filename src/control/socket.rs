@@ -13,7 +13,7 @@ use crate::error::{Context, Result, bail};
 
 const BACKLOG: i32 = 64;
 
-/// Its name goes when it does.
+/// Dropping it removes its file.
 pub(crate) struct Socket {
     pub(super) listener: UnixListener,
     path: PathBuf,
