@@ -66,10 +66,9 @@ impl BackgroundWriter {
     /// Writers stop waiting for the reader of `sink`, which messages call `name`, once `shutdown` is on.
     pub fn new(sink: impl Write + Send + 'static, name: &'static str, shutdown: Arc<Shutdown>) -> Result<Self> {
         let shared = Arc::new(Shared { state: Mutex::default(), changed: Condvar::new(), shutdown });
-        let (for_thread, thread) = (shared.clone(), std::thread::Builder::new().name("output".into()));
-        thread
-            .spawn(move || for_thread.write_out(sink, name))
-            .context(format_args!("cannot start a thread for {name}"))?;
+        let for_thread = shared.clone();
+        let thread = std::thread::Builder::new().name("output".into()).spawn(move || for_thread.write_out(sink, name));
+        thread.context(format_args!("cannot start a thread for {name}"))?;
         Ok(Self(Sender(shared).into()))
     }
 
@@ -108,8 +107,8 @@ impl Shared {
 
     fn write_out(&self, mut sink: impl Write, name: &str) {
         loop {
-            let ready =
-                self.changed.wait_while(lock(&self.state), |state| state.waiting.is_empty() && !state.is_closed);
+            let is_idle = |state: &mut State| state.waiting.is_empty() && !state.is_closed;
+            let ready = self.changed.wait_while(lock(&self.state), is_idle);
             let bytes = std::mem::take(&mut ready.unwrap_or_else(PoisonError::into_inner).waiting);
             if bytes.is_empty() {
                 return;

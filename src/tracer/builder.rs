@@ -51,58 +51,52 @@ impl TracerBuilder<'_> {
 
     /// Checks the probes against the image, loads the guest and arms the probes.
     pub fn build(self) -> Result<Tracer> {
-        let (config, guest) = (self.config, &self.config.guest);
+        let Self { config, output, serial, shutdown } = self;
+        let guest = &config.guest;
         let program = Arc::new(Program::load(guest)?);
-        if program.image.protocol == Protocol::Linux && host::behaviour(Ring::Kernel)?.emulates_guest() {
+        let is_linux = program.image.protocol == Protocol::Linux;
+        if is_linux && host::behaviour(Ring::Kernel)?.emulates_guest() {
             bail!(
                 "this host's KVM emulates ring 0, and cannot run Linux; use a host with VT-x or AMD-V, or put `scripts/rigs/on-kvm-amd` before this command"
             );
         }
         let analysis = Arc::new(plan::JumpAnalysis::new(config, &program));
         let plans = plan::plan(config, &analysis)?;
-        let flow =
-            plan::FlowPlan::new(config, &program)?.map(|plan| flow::Prepared::new(plan, &program)).transpose()?;
-        for (input, output) in config.inputs().filter_map(|input| Some(input).zip(self.output.as_ref())) {
-            files::keep_input(input, output)?;
+        let flow_plan = plan::FlowPlan::new(config, &program)?;
+        let flow = flow_plan.map(|plan| flow::Prepared::new(plan, &program)).transpose()?;
+        if let Some(output) = &output {
+            config.inputs().try_for_each(|input| files::keep_input(input, output))?;
         }
         let strategy = TrapStrategy::choose(guest, &program, host::behaviour(guest.ring)?);
         plan::DebugRegisters::new([], strategy.host.has_hardware_breakpoints).claim_for(&plans)?;
         tracing::info!(protocol = ?program.image.protocol, route = strategy.route(), "loading {}", guest.image.display());
-        let (serial, stdout): (Box<dyn Write + Send>, _) = match self.serial {
+        let (serial, stdout): (Box<dyn Write + Send>, _) = match serial {
             Some(serial) => (serial, None),
             None => {
-                let stdout = BackgroundWriter::new(std::io::stdout(), files::STDOUT, self.shutdown.clone())?;
+                let stdout = BackgroundWriter::new(std::io::stdout(), files::STDOUT, shutdown.clone())?;
                 (Box::new(stdout.clone()), Some(stdout))
             }
         };
         let (traits, options) = strategy.machine(analysis.guest.environment.is_ok());
         let (vm, booted) = Vm::new(guest, &program.image, traits, options, serial)?;
-        let (vm, images) = (Arc::new(vm), vec![program.image.describe()]);
+        let (vm, image) = (Arc::new(vm), program.image.describe());
 
-        let (stopped, shutdown) = (vm.clone(), self.shutdown.clone());
+        let (vm_to_stop, shutdown_to_start) = (vm.clone(), shutdown.clone());
         let stop = Box::new(move || {
-            stopped.control.end(Ending::Stopped);
-            shutdown.start();
+            vm_to_stop.control.end(Ending::Stopped);
+            shutdown_to_start.start();
         });
-        let recorder = Recorder::create(self.output.as_deref(), header(config, &strategy, images.clone()), stop)?;
-        recorder.add_symbols(
-            program.symbols().iter().map(|symbol| (symbol.name.clone(), symbol.addr, symbol.size)).collect(),
-        );
-        recorder.add_mangled(program.symbols().iter().filter_map(|it| Some((it.mangled.clone()?, it.addr))).collect());
+        let recorder = Recorder::create(output.as_deref(), header(config, &strategy, &image), stop)?;
+        let symbols = program.symbols();
+        recorder.add_symbols(symbols.iter().map(|symbol| (symbol.name.clone(), symbol.addr, symbol.size)).collect());
+        recorder.add_mangled(symbols.iter().filter_map(|it| Some((it.mangled.clone()?, it.addr))).collect());
         // Linux needs ticks for little but flushing its console.
-        let slowest = if program.image.protocol == Protocol::Linux { 20 } else { 100 };
-        let (tick, sample_every) = tick_schedule(config.sample_rate, slowest);
-        let session =
-            Session::new(vm, analysis, recorder.into(), strategy, flow, config.sample_rate.map(|_| sample_every))?;
-        let tracer = Tracer {
-            session: session.into(),
-            booted: Some(booted).into(),
-            images,
-            tick,
-            guest: guest.clone(),
-            shutdown: self.shutdown,
-            stdout,
-        };
+        let slowest = if is_linux { 20 } else { 100 };
+        let (tick, ticks_per_sample) = tick_schedule(config.sample_rate, slowest);
+        let sample_every = config.sample_rate.map(|_| ticks_per_sample);
+        let session = Arc::new(Session::new(vm, analysis, recorder.into(), strategy, flow, sample_every)?);
+        let booted = Some(booted).into();
+        let tracer = Tracer { session, booted, image, tick, guest: guest.clone(), shutdown, stdout };
         for plan in plans {
             tracer.install(plan)?;
         }
@@ -110,7 +104,7 @@ impl TracerBuilder<'_> {
     }
 }
 
-fn header(config: &Config, strategy: &TrapStrategy, images: Vec<ImageInfo>) -> Header {
+fn header(config: &Config, strategy: &TrapStrategy, image: &ImageInfo) -> Header {
     let own = [("version", env!("CARGO_PKG_VERSION")), ("route", &strategy.route()), ("clock", "CLOCK_MONOTONIC")];
     Header {
         probe_file: config.source.as_ref().map(|source| (source.path.display().to_string(), source.text.clone())),
@@ -118,13 +112,13 @@ fn header(config: &Config, strategy: &TrapStrategy, images: Vec<ImageInfo>) -> H
         cpus: config.guest.cpus,
         memory: config.guest.memory,
         properties: host::describe().into_iter().chain(own.map(|(key, value)| (key.into(), value.into()))).collect(),
-        images,
+        images: vec![image.clone()],
         exit_cost_ns: strategy.host.exit_cost.as_nanos() as u64,
         ..Header::of_this_process()
     }
 }
 
-/// How often to interrupt the vCPUs, and on every how-manieth of those ticks to take a sample.
+/// How often to interrupt the vCPUs, at least `slowest` times a second, and how many of those ticks make one sample.
 fn tick_schedule(sample_rate: Option<u32>, slowest: u32) -> (Duration, u32) {
     let rate = sample_rate.unwrap_or(slowest);
     let ticks_per_sample = slowest.div_ceil(rate);

@@ -29,32 +29,32 @@ pub(super) fn describe(session: &Session, ending: &Ending) -> End {
 }
 
 fn report(session: &Session, crash: &vm::Crash) -> Crash {
-    let cpu = crash.cpu.as_ref().map(|cpu| session.registers(cpu));
-    let (program, cpu) = (&session.program, cpu.as_ref());
+    let (vcpu, advice) = (crash.vcpu, crash.advice.map(String::from));
+    let Some(cpu) = &crash.cpu else {
+        let cause = format!("{} (on AMD, KVM discards the registers)", crash.cause);
+        return Crash { cause, vcpu, advice, ..Crash::default() };
+    };
+    let (program, cpu) = (&session.program, &session.registers(cpu));
     let source = |addr| {
         let location = program.locate(addr);
         location.file.zip(location.line).map(|(file, line)| format!("{file}:{line}"))
     };
     let frame = |(index, addr): (usize, VirtAddr)| {
-        let parts =
-            [Some(addr.to_string()), program.label(addr), source(VirtAddr(addr.0.saturating_sub((index > 0).into())))];
+        // A return address lies just past its call.
+        let within = VirtAddr(addr.0.saturating_sub((index > 0).into()));
+        let parts = [Some(addr.to_string()), program.label(addr), source(within)];
         Vec::from_iter(parts.into_iter().flatten()).join(" ")
     };
-    let stack = cpu.map(|cpu| stack(session, cpu)).unwrap_or_default();
     Crash {
-        cause: if cpu.is_some() {
-            crash.cause.clone()
-        } else {
-            format!("{} (on AMD, KVM discards the registers)", crash.cause)
-        },
-        vcpu: crash.vcpu,
-        addr: cpu.map(Cpu::pc).unwrap_or_default(),
-        symbol: cpu.and_then(|cpu| program.label(cpu.pc())),
-        location: cpu.and_then(|cpu| source(cpu.pc())),
-        registers: cpu.map(registers).unwrap_or_default(),
-        disassembly: cpu.map(|cpu| disassembly(session, cpu)).unwrap_or_default(),
-        stack: stack.into_iter().enumerate().map(frame).collect(),
-        advice: crash.advice.map(String::from),
+        cause: crash.cause.clone(),
+        vcpu,
+        addr: cpu.pc(),
+        symbol: program.label(cpu.pc()),
+        location: source(cpu.pc()),
+        registers: registers(cpu),
+        disassembly: disassembly(session, cpu),
+        stack: stack(session, cpu).into_iter().enumerate().map(frame).collect(),
+        advice,
     }
 }
 
@@ -87,12 +87,8 @@ fn disassembly(session: &Session, cpu: &Cpu) -> Vec<String> {
             let bytes = text::hex(&code[(addr - start) as usize..][..instruction.len()]);
             format!("{mark} {addr}  {bytes:<20} {}", x86::disassemble(instruction))
         };
-        Some(
-            instructions[at.saturating_sub(CONTEXT)..instructions.len().min(at + CONTEXT + 1)]
-                .iter()
-                .map(line)
-                .collect(),
-        )
+        let shown = at.saturating_sub(CONTEXT)..instructions.len().min(at + CONTEXT + 1);
+        Some(instructions[shown].iter().map(line).collect())
     };
     function.and_then(listing).or_else(|| listing(pc)).unwrap_or_default()
 }

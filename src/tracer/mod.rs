@@ -13,7 +13,7 @@ pub(crate) use self::background_writer::{BackgroundWriter, Shutdown};
 pub use self::builder::TracerBuilder;
 pub use self::module::ModuleHandle;
 use crate::config::Guest;
-use crate::error::{Error, Result};
+use crate::error::{Result, bail};
 use crate::image::Protocol;
 use crate::probe::notify::{Event, Kind, Subscription};
 use crate::probe::session::{Session, run_vcpu};
@@ -28,7 +28,7 @@ use crate::vm::{self, Booted, Ending};
 pub struct Tracer {
     session: Arc<Session>,
     booted: Mutex<Option<Booted>>,
-    images: Vec<ImageInfo>,
+    image: ImageInfo,
     tick: Duration,
     guest: Guest,
     shutdown: Arc<Shutdown>,
@@ -99,22 +99,20 @@ impl Tracer {
     /// Runs the guest to its end, and returns the finished recording. A crash of the guest is not an error.
     pub fn run(&self) -> Result<Recording> {
         let session = &*self.session;
-        let booted =
-            lock(&self.booted).take().ok_or_else(|| Error::new("a tracer runs its guest once; build another"))?;
-        self.images.iter().for_each(|image| session.images.loaded(0, image));
+        let Some(booted) = lock(&self.booted).take() else { bail!("a tracer runs its guest once; build another") };
+        session.images.loaded(0, &self.image);
         session.recorder.start_clock();
         session.arming.start();
         self.guest.timeout.inspect(|timeout| self.shutdown.start_after(*timeout));
         let ending = vm::run(&session.vm, booted, self.tick, self.guest.timeout, |vcpu| run_vcpu(session, vcpu));
         session.vm.serial.flush();
         session.finish();
-        self.images.iter().for_each(|image| session.images.unloaded(0, image));
+        session.images.unloaded(0, &self.image);
         let unanswered = session.vm.bus.unanswered();
         // Linux looks for many a device that it can do without.
         if !unanswered.is_empty() && session.program.image.protocol != Protocol::Linux {
-            session
-                .recorder
-                .note(format!("the guest touched {}, where this machine has no device", unanswered.join(", ")));
+            let places = unanswered.join(", ");
+            session.recorder.note(format!("the guest touched {places}, where this machine has no device"));
         }
         let recording = session.recorder.finish(ending::describe(session, &ending)).inspect(|it| session.log_hits(it));
         if let Some(Err(error)) = self.stdout.as_ref().map(BackgroundWriter::finish) {
