@@ -33,9 +33,8 @@ impl ElfFile {
         out.reserve_file_header();
         out.reserve_program_headers(code.len() as u32);
         out.reserve_until(out.reserved_len().next_multiple_of(PAGE_SIZE as usize));
-        let segments = Vec::from_iter(
-            code.iter().map(|(addr, code)| (*addr, code.len() as u64, out.reserve(code.len(), 1) as u64)),
-        );
+        let segments = code.iter().map(|(addr, code)| (*addr, code.len() as u64, out.reserve(code.len(), 1) as u64));
+        let segments = Vec::from_iter(segments);
         let sections = Vec::from_iter(code.iter().map(|_| out.reserve_section_index()));
         // Its string table is quicksorted with the first name as pivot. A random order keeps the recursion shallow.
         let names: HashSet<_> = functions.values().map(|(name, _)| *name).collect();

@@ -53,18 +53,17 @@ impl Memory {
             let known = (0..).zip(*page).filter_map(|(offset, byte)| Some((start + offset, byte?)));
             known.for_each(|(addr, byte)| kernel.fill(addr, byte));
         }
-        kernel
-            .mappings
-            .extend(self.mappings.extract_if(.., |id| spaces.mapping(*id).is_some_and(|it| it.start >= MIDDLE)));
+        let is_upper = |id: &u32| spaces.mapping(*id).is_some_and(|mapping| mapping.start >= MIDDLE);
+        kernel.mappings.extend(self.mappings.extract_if(.., is_upper));
     }
 
     /// A copy that also has the code of each mapping that did not run.
     pub fn completed(&self, spaces: &Spaces) -> Self {
         let mut whole = self.clone();
         for mapping in self.mappings.iter().rev().filter_map(|id| spaces.mapping(*id)) {
-            (0..)
-                .zip(mapping.bytes(mapping.start))
-                .for_each(|(offset, byte)| whole.fill(mapping.start + offset, *byte));
+            for (offset, byte) in (0..).zip(mapping.bytes(mapping.start)) {
+                whole.fill(mapping.start + offset, *byte);
+            }
         }
         whole
     }

@@ -30,6 +30,9 @@ const BUFFER: usize = 64 << 10;
 /// Whether to export code at this address, which this vCPU ran at this time.
 pub(crate) type Wanted<'a> = &'a dyn Fn(u32, u64, VirtAddr) -> bool;
 
+/// The newest exported process for each traced pid and bitness.
+type NewestProcesses = FxHashMap<(Option<u32>, u8), usize>;
+
 /// The program that will read the export.
 #[derive(Clone, Copy)]
 pub(crate) enum Reader {
@@ -64,14 +67,8 @@ struct Thread {
 
 impl<'t> Export<'t> {
     pub fn new(trace: &'t BranchTrace<'t>, reader: Reader, wanted: Wanted<'_>) -> Result<Self> {
-        let mut export = Self {
-            trace,
-            processes: Vec::new(),
-            threads: Vec::new(),
-            scratch: Scratch::new()?,
-            reader,
-            instructions: 0,
-        };
+        let scratch = Scratch::new()?;
+        let mut export = Self { trace, processes: Vec::new(), threads: Vec::new(), scratch, reader, instructions: 0 };
         let mut processes = FxHashMap::default();
         trace.streams().try_for_each(|stream| export.add_stream(stream, wanted, &mut processes))?;
         (0..export.threads.len()).try_for_each(|thread| export.flush(thread))?;
@@ -81,13 +78,7 @@ impl<'t> Export<'t> {
         Ok(export)
     }
 
-    /// `processes` maps a traced pid and a bitness to the newest exported process for them.
-    fn add_stream(
-        &mut self,
-        stream: Stream<'_>,
-        wanted: Wanted<'_>,
-        processes: &mut FxHashMap<(Option<u32>, u8), usize>,
-    ) -> Result<()> {
+    fn add_stream(&mut self, stream: Stream<'_>, wanted: Wanted<'_>, processes: &mut NewestProcesses) -> Result<()> {
         let (mut decoder, mut threads, mut current) = (stream.decoder(), FxHashMap::default(), None::<usize>);
         // A branch is written once it is known where, and in which mode, it led.
         let mut open = None::<(Run, Option<u64>, u64)>;

@@ -79,11 +79,8 @@ impl Export<'_> {
 
         let size = |thread: &Thread| thread.pieces.iter().map(|place| place.end - place.start).sum::<u64>();
         let auxtrace = |index: usize, size: u64| {
-            record(
-                record::AUXTRACE,
-                0,
-                &words(&[size.next_multiple_of(8), 0, REFERENCE_TSC, pair(index as u32, Self::tid(index)), ANY.into()]),
-            )
+            let owner = pair(index as u32, Self::tid(index));
+            record(record::AUXTRACE, 0, &words(&[size.next_multiple_of(8), 0, REFERENCE_TSC, owner, ANY.into()]))
         };
         let traces = self.threads.iter().map(|thread| auxtrace(0, 0).len() as u64 + size(thread).next_multiple_of(8));
         let data_size = records.len() as u64 + traces.sum::<u64>();
@@ -102,15 +99,8 @@ impl Export<'_> {
 /// The header, the id of the one event, and that event.
 fn head(data_size: u64) -> Vec<u8> {
     let (ids_at, attr_at, entry_size) = (FILE_HEADER_SIZE, FILE_HEADER_SIZE + 8, ATTR_SIZE + 16);
-    let mut header = words(&[
-        u64::from_le_bytes(*MAGIC),
-        FILE_HEADER_SIZE,
-        entry_size,
-        attr_at,
-        entry_size,
-        attr_at + entry_size,
-        data_size,
-    ]);
+    let (magic, data_at) = (u64::from_le_bytes(*MAGIC), attr_at + entry_size);
+    let mut header = words(&[magic, FILE_HEADER_SIZE, entry_size, attr_at, entry_size, data_at, data_size]);
     header.resize(FILE_HEADER_SIZE as usize, 0);
     let sample_type = sample::IP | sample::TID | sample::TIME | sample::IDENTIFIER;
     let mut attr = words(&[ATTR_SIZE << 32 | PMU_TYPE, TSC | CYC, 1, sample_type, 0, SAMPLE_ID_ALL]);
@@ -120,18 +110,14 @@ fn head(data_size: u64) -> Vec<u8> {
 
 fn trace_info() -> Vec<u8> {
     let mut values = [0; info::WORDS];
-    for (index, value) in [
-        (info::PMU_TYPE, PMU_TYPE),
-        (info::TIME_MULT, 1),
-        (info::HAS_TIME_ZERO, 1),
-        (info::TSC_BIT, TSC),
-        (info::NORETCOMP_BIT, NORETCOMP),
-        (info::MTC_BIT, MTC),
-        (info::MTC_FREQ_BITS, MTC_FREQ),
-        (info::CYC_BIT, CYC),
-        (info::NOMINAL_RATIO, Encoder::TIMING.nominal_ratio.into()),
-    ] {
-        values[index] = value;
-    }
+    values[info::PMU_TYPE] = PMU_TYPE;
+    values[info::TIME_MULT] = 1;
+    values[info::HAS_TIME_ZERO] = 1;
+    values[info::TSC_BIT] = TSC;
+    values[info::NORETCOMP_BIT] = NORETCOMP;
+    values[info::MTC_BIT] = MTC;
+    values[info::MTC_FREQ_BITS] = MTC_FREQ;
+    values[info::CYC_BIT] = CYC;
+    values[info::NOMINAL_RATIO] = Encoder::TIMING.nominal_ratio.into();
     record(record::AUXTRACE_INFO, 0, &[words(&[info::INTEL_PT]), words(&values)].concat())
 }

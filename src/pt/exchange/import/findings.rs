@@ -4,19 +4,15 @@ use std::io::Read;
 use std::ops::Range;
 
 use super::binary::Binaries;
-use crate::addr::VirtAddr;
 use crate::error::Result;
-use crate::pt::SidebandLog;
 use crate::pt::exchange::scratch::Scratch;
 use crate::recording::branches::StreamInfo;
 
 pub(super) struct Findings {
     pub streams: Vec<FoundStream>,
     pub scratch: Scratch,
-    pub log: SidebandLog,
     pub binaries: Binaries,
-    /// The name and address of a symbol of the traced kernel, if the source has one.
-    pub kernel: Option<(String, VirtAddr)>,
+    pub notes: Vec<String>,
 }
 
 pub(super) struct FoundStream {

@@ -33,11 +33,8 @@ impl<'a> Field<'a> {
     }
 
     fn expected(&self, what: &str) -> Error {
-        self.error(if self.value.is_null() {
-            format!("it is missing; give {what}")
-        } else {
-            format!("it must be {what}")
-        })
+        let problem = if self.value.is_null() { "it is missing; give" } else { "it must be" };
+        self.error(format_args!("{problem} {what}"))
     }
 
     fn get(&self, key: &str) -> Result<Self> {
@@ -51,9 +48,8 @@ impl<'a> Field<'a> {
 
     fn items(&self) -> Result<Vec<Self>> {
         let items = self.value.as_array().ok_or_else(|| self.expected("a list"))?.iter().enumerate();
-        Ok(items
-            .map(|(index, value)| Self { value, path: format!("{}[{index}]", self.path), folder: self.folder })
-            .collect())
+        let item = |(index, value)| Self { value, path: format!("{}[{index}]", self.path), folder: self.folder };
+        Ok(items.map(item).collect())
     }
 
     fn text(&self) -> Result<&'a str> {
@@ -80,15 +76,15 @@ impl<'a> Field<'a> {
 pub(super) fn read(description: &Path, found: &mut Findings) -> Result<()> {
     found.binaries.inputs.push(description.into());
     let text = files::read(description, MAX_DESCRIPTION)?;
-    let value =
-        serde_json::from_slice(text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&text)).context("it is not JSON")?;
+    let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&text);
+    let value = serde_json::from_slice(text).context("it is not JSON")?;
     let root = Field { value: &value, path: String::new(), folder: description.parent().unwrap_or(Path::new("")) };
     if root.get("type")?.text()? != "intel-pt" {
         return Err(root.get("type")?.expected("\"intel-pt\""));
     }
     let (cpus, clock) = (root.optional("cpus")?, root.get("tscPerfZeroConversion")?);
-    let mut info =
-        StreamInfo { source: "lldb".into(), processor: processor(&root.get("cpuInfo")?)?, ..StreamInfo::default() };
+    let processor = processor(&root.get("cpuInfo")?)?;
+    let mut info = StreamInfo { source: "lldb".into(), processor, ..StreamInfo::default() };
     if cpus.is_some() || !clock.value.is_null() {
         let (mult, shift, zero) = (clock.get("timeMult")?, clock.get("timeShift")?, clock.get("timeZero")?);
         info.timing = Timing { mult: mult.number()?, shift: shift.number()?, zero: zero.number()?, ..Timing::TICKS };
@@ -111,10 +107,9 @@ pub(super) fn read(description: &Path, found: &mut Findings) -> Result<()> {
         read_switches(&cpu.get("contextSwitchTrace")?, vcpu, found)?;
     }
     if found.streams.is_empty() {
-        Err(root.error("it has no trace; give `cpus`, or a thread with an `iptTrace`"))
-    } else {
-        Ok(())
+        return Err(root.error("it has no trace; give `cpus`, or a thread with an `iptTrace`"));
     }
+    Ok(())
 }
 
 fn processor(cpu: &Field<'_>) -> Result<Processor> {
@@ -131,14 +126,12 @@ fn read_process(process: &Field<'_>, has_cpus: bool, info: &StreamInfo, found: &
     let pid = process.get("pid")?.number()?;
     for thread in process.get("threads")?.items()? {
         let tid = thread.get("tid")?.number()?;
-        match thread.optional("iptTrace")? {
-            Some(trace) if has_cpus => return Err(trace.error("a bundle with `cpus` has no trace per thread")),
-            Some(trace) => {
-                let (vcpu, trace) = (found.streams.len() as u32, trace.open(found)?);
-                found.add_stream(StreamInfo { vcpu, thread: Some((pid, tid)), ..info.clone() }, trace)?;
-            }
-            None => {}
+        let Some(trace) = thread.optional("iptTrace")? else { continue };
+        if has_cpus {
+            return Err(trace.error("a bundle with `cpus` has no trace per thread"));
         }
+        let (vcpu, trace) = (found.streams.len() as u32, trace.open(found)?);
+        found.add_stream(StreamInfo { vcpu, thread: Some((pid, tid)), ..info.clone() }, trace)?;
     }
     for module in process.get("modules")?.items()? {
         let (system_path, start) = (module.get("systemPath")?, module.get("loadAddress")?.number()?);
@@ -146,7 +139,7 @@ fn read_process(process: &Field<'_>, has_cpus: bool, info: &StreamInfo, found: &
         match module.optional("file")? {
             Some(file) => map(&file, Space::Process(pid), start, found)?,
             // The trace may come from another machine.
-            None if system_path.file().is_err() => found.binaries.notes.push(format!("there is no code for {name}")),
+            None if system_path.file().is_err() => found.notes.push(format!("there is no code for {name}")),
             None => map(&system_path, Space::Process(pid), start, found)?,
         }
     }
@@ -154,8 +147,8 @@ fn read_process(process: &Field<'_>, has_cpus: bool, info: &StreamInfo, found: &
 }
 
 fn map(file: &Field<'_>, space: Space, start: u64, found: &mut Findings) -> Result<()> {
-    let binary = found.binaries.elf(&file.file()?, &mut found.log).map_err(|error| file.error(error))?;
-    binary.map(space, Some(VirtAddr(start)), &mut found.log);
+    let binary = found.binaries.elf(&file.file()?).map_err(|error| file.error(error))?;
+    found.binaries.map(&binary, space, Some(VirtAddr(start)));
     Ok(())
 }
 

@@ -12,6 +12,7 @@ use std::io::{self, BufReader, Read};
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
+use self::binary::Binaries;
 use self::findings::{Findings, FoundStream};
 use super::perf_format;
 use super::scratch::Scratch;
@@ -76,12 +77,12 @@ impl Import {
     }
 
     fn read_with_inputs(&self) -> Result<(Recording, Vec<PathBuf>)> {
-        let (log, binaries) = Default::default();
-        let mut found = Findings { streams: Vec::new(), scratch: Scratch::new()?, log, binaries, kernel: None };
+        let scratch = Scratch::new()?;
+        let mut found = Findings { streams: Vec::new(), scratch, binaries: Binaries::default(), notes: Vec::new() };
         found.binaries.inputs.push(self.source.clone());
         self.read_source(&mut found).context(format_args!("cannot import {}", self.source.display()))?;
         if let Some(image) = &self.image {
-            found.binaries.load_image(image, self.load_address, found.kernel.take(), &mut found.log)?;
+            found.binaries.load_image(image, self.load_address)?;
         }
         let inputs = std::mem::take(&mut found.binaries.inputs);
         Ok((self.compose(found)?, inputs))
@@ -99,8 +100,8 @@ impl Import {
             if self.source == Path::new("-") { Box::new(io::stdin()) } else { Box::new(File::open(&self.source)?) };
         let (mut file, mut start) = (BufReader::new(file), Vec::new());
         file.by_ref().take(64).read_to_end(&mut start)?;
-        let is_json =
-            str::from_utf8(&start).is_ok_and(|text| text.trim_start_matches('\u{feff}').trim_start().starts_with('{'));
+        let text = str::from_utf8(&start).unwrap_or_default();
+        let is_json = text.trim_start_matches('\u{feff}').trim_start().starts_with('{');
         if start.starts_with(perf_format::MAGIC) {
             return perf_file::read(start.chain(file), &self.sysroot, found);
         } else if is_json || self.source.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json")) {
@@ -127,8 +128,8 @@ impl Import {
             ..Header::of_this_process()
         };
         let mut composer = Composer::new(header)?;
-        found.binaries.notes.into_iter().for_each(|note| composer.note(note));
-        found.log.facts().try_for_each(|fact| composer.fact(fact))?;
+        found.notes.into_iter().for_each(|note| composer.note(note));
+        found.binaries.log.facts().try_for_each(|fact| composer.fact(fact))?;
         for (id, stream) in (0..).zip(found.streams) {
             let has_host = self.image.is_some() && scan(&stream, &found.scratch)?.enters_guest();
             let processor = self.processor.unwrap_or(stream.info.processor);

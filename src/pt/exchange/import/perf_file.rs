@@ -84,8 +84,8 @@ impl PerfFile {
             bail!("its list of events is damaged or cut off");
         };
         for (index, entry) in entries.chunks_exact(entry_size).enumerate() {
-            let ids = section(head, head.u64(24) as usize + (index + 1) * entry_size - 16, 0)
-                .filter(|ids| ids.len() <= unclaimed);
+            let ids_entry = head.u64(24) as usize + (index + 1) * entry_size - 16;
+            let ids = section(head, ids_entry, 0).filter(|ids| ids.len() <= unclaimed);
             unclaimed -= ids.map_or(0, <[u8]>::len);
             self.events.add(&Fields(entry.into()), ids.unwrap_or_default());
         }
@@ -101,8 +101,8 @@ impl PerfFile {
     fn read_feature(&mut self, feature: u64, mut bytes: &[u8]) {
         if feature == FEATURE_CPUID {
             let text = Fields(bytes.into()).text(4);
-            let numbers =
-                text.strip_prefix("GenuineIntel").unwrap_or_default().split(',').filter_map(|it| it.parse().ok());
+            let version = text.strip_prefix("GenuineIntel").unwrap_or_default();
+            let numbers = version.split(',').filter_map(|it| it.parse().ok());
             if let [family, model, stepping] = Vec::<u16>::from_iter(numbers)[..] {
                 self.processor = Processor { family, model: model as u8, stepping: stepping as u8 };
             }
@@ -124,7 +124,7 @@ impl PerfFile {
                 Ok(Some(record)) => record,
                 Ok(None) if input.limit() == 0 || input.limit() > u64::MAX / 2 => return Ok(()),
                 _ => {
-                    found.binaries.notes.push("the file is damaged or cut off, and was read up to there".into());
+                    found.notes.push("the file is damaged or cut off, and was read up to there".into());
                     return Ok(());
                 }
             };
@@ -138,8 +138,8 @@ impl PerfFile {
                 record::AUXTRACE_INFO if u64::from(body.u32(0)) == info::INTEL_PT => self.info = Some(record.body),
                 record::AUXTRACE => {
                     let (reference, tid, cpu) = (body.u64(16), body.u32(28), body.u32(32));
-                    let queue =
-                        self.queues.entry(body.u32(24)).or_insert(Queue { cpu, tid, reference, buffers: Vec::new() });
+                    let empty = Queue { cpu, tid, reference, buffers: Vec::new() };
+                    let queue = self.queues.entry(body.u32(24)).or_insert(empty);
                     queue.buffers.push((body.u64(8), found.scratch.add(input.take(body.u64(0)))?));
                 }
                 record::AUX if body.u64(16) & AUX_TRUNCATED != 0 => {
@@ -151,14 +151,8 @@ impl PerfFile {
                     self.pids.insert(body.u32(4), body.u32(0));
                     self.sideband.push((sample_id, record));
                 }
-                record::MMAP
-                | record::MMAP2
-                | record::FORK
-                | record::LOST
-                | record::SWITCH
-                | record::SWITCH_CPU_WIDE => {
-                    self.sideband.push((sample_id, record));
-                }
+                record::MMAP | record::MMAP2 | record::FORK | record::LOST => self.sideband.push((sample_id, record)),
+                record::SWITCH | record::SWITCH_CPU_WIDE => self.sideband.push((sample_id, record)),
                 _ => {}
             }
         }
@@ -171,23 +165,23 @@ impl PerfFile {
         let word = |index: usize| words.u64(8 + 8 * index);
         let attr = self.events.attrs.iter().find(|attr| u64::from(attr.kind) == word(info::PMU_TYPE));
         let mtc_bits = word(info::MTC_FREQ_BITS);
+        let mtc_shift = attr.and_then(|attr| (attr.config & mtc_bits).checked_shr(mtc_bits.trailing_zeros()));
         let mut timing = Timing {
             crystal_ratio: (word(info::CRYSTAL_NUMERATOR) as u32, word(info::CRYSTAL_DENOMINATOR) as u32),
-            mtc_shift: attr
-                .and_then(|attr| (attr.config & mtc_bits).checked_shr(mtc_bits.trailing_zeros()))
-                .unwrap_or(0) as u8,
+            mtc_shift: mtc_shift.unwrap_or(0) as u8,
             nominal_ratio: word(info::NOMINAL_RATIO) as u8,
             ..Timing::TICKS
         };
         if word(info::HAS_TIME_ZERO) == 0 {
             self.sideband.iter_mut().for_each(|(sample_id, _)| sample_id.time_ns = 0);
         } else {
-            (timing.mult, timing.shift, timing.zero) =
-                (word(info::TIME_MULT) as u32, word(info::TIME_SHIFT) as u16, word(info::TIME_ZERO));
+            timing.mult = word(info::TIME_MULT) as u32;
+            timing.shift = word(info::TIME_SHIFT) as u16;
+            timing.zero = word(info::TIME_ZERO);
         }
         for (index, queue) in self.queues {
-            let thread =
-                (queue.cpu == ANY).then(|| (self.pids.get(&queue.tid).copied().unwrap_or(queue.tid), queue.tid));
+            let pid = self.pids.get(&queue.tid).copied().unwrap_or(queue.tid);
+            let thread = (queue.cpu == ANY).then_some((pid, queue.tid));
             let info = StreamInfo {
                 vcpu: if thread.is_some() { index } else { queue.cpu },
                 source: "perf".into(),
@@ -196,9 +190,9 @@ impl PerfFile {
                 timing: Timing { reference: queue.reference, ..timing },
                 ..StreamInfo::default()
             };
-            let truncations =
-                self.truncations.remove(&thread.map_or(Ring::Cpu(queue.cpu), |(_, tid)| Ring::Thread(tid)));
-            found.streams.push(FoundStream { info, pieces: join(&queue.buffers, truncations.unwrap_or_default()) });
+            let ring = if thread.is_some() { Ring::Thread(queue.tid) } else { Ring::Cpu(queue.cpu) };
+            let pieces = join(&queue.buffers, self.truncations.remove(&ring).unwrap_or_default());
+            found.streams.push(FoundStream { info, pieces });
         }
         PerfSideband { sysroot, build_ids: self.build_ids, found }.add(self.sideband);
         Ok(())

@@ -41,16 +41,13 @@ impl PerfSideband<'_> {
                 record::LOST => Some(SidebandEvent::Lost),
                 _ => None,
             };
-            event.into_iter().for_each(|event| self.found.log.push(sample_id.time_ns, event));
+            event.into_iter().for_each(|event| self.found.binaries.log.push(sample_id.time_ns, event));
         }
         missing.sort();
         missing.dedup();
         if let Some(first) = missing.first() {
             let files = text::count(missing.len() as u64, "mapped file");
-            self.found
-                .binaries
-                .notes
-                .push(format!("there is no code for {files} ({first}); --sysroot says where to look"));
+            self.found.notes.push(format!("there is no code for {files} ({first}); --sysroot says where to look"));
         }
     }
 
@@ -64,7 +61,7 @@ impl PerfSideband<'_> {
             _ => return Ok(()),
         };
         if let Some(symbol) = name.strip_prefix(KERNEL_NAME) {
-            self.found.kernel = Some((symbol.into(), VirtAddr(file_offset)));
+            self.found.binaries.kernel = Some((symbol.into(), VirtAddr(file_offset)));
             return Ok(());
         }
         let has_own_id = record.kind == record::MMAP2 && record.misc & misc::HAS_BUILD_ID != 0;
@@ -77,10 +74,11 @@ impl PerfSideband<'_> {
                 .then(|| (start + (first - file_offset), end - first, segment.code, first - segment.file_offset))
         });
         let segments = Vec::from_iter(segments);
+        let log = &mut self.found.binaries.log;
         // A mapping whose code is unknown must still replace the code that was mapped there before.
-        let blank = segments.is_empty().then(|| (start, size, self.found.log.add_code(name, Vec::new()), 0));
+        let blank = segments.is_empty().then(|| (start, size, log.add_code(name, Vec::new()), 0));
         for (start, size, code, offset) in segments.into_iter().chain(blank) {
-            self.found.log.push(sample_id.time_ns, SidebandEvent::Map { space, start, size, code, offset });
+            log.push(sample_id.time_ns, SidebandEvent::Map { space, start, size, code, offset });
         }
         binary.map(drop)
     }
@@ -92,7 +90,7 @@ impl PerfSideband<'_> {
             bail!("{name} is no file");
         };
         let path = self.sysroot.join(within);
-        let binary = self.found.binaries.elf(&path, &mut self.found.log)?;
+        let binary = self.found.binaries.elf(&path)?;
         match (own_id.as_ref().or(self.build_ids.get(name)), &binary.build_id) {
             // perf may pad an id with zeros, or cut it to 20 bytes.
             (Some(traced), Some(found)) if !traced.starts_with(found) && !found.starts_with(traced) => {
