@@ -16,13 +16,12 @@ impl FlowGraph {
         writeln!(out, "digraph \"{}\" {{", escape(&self.name))?;
         writeln!(out, "  node [shape=box, style=filled, fontname=monospace, fontsize=10];")?;
         for block in &self.blocks {
-            let heading = format!("{}  {}", block.title, block.hits_label());
-            let lines = block
-                .lines
-                .iter()
-                .map(|line| format!("{}{}", if line.kind == LineKind::Code { "" } else { "; " }, line.text));
-            let label: String =
-                [heading].into_iter().chain(lines).map(|line| escape(line.trim_end()) + "\\l").collect();
+            let label_line = |text: &str| escape(text.trim_end()) + "\\l";
+            let mut label = label_line(&format!("{}  {}", block.title, block.hits_label()));
+            for line in &block.lines {
+                let prefix = if line.kind == LineKind::Code { "" } else { "; " };
+                label += &label_line(&format!("{prefix}{}", line.text));
+            }
             let border = if block.exits { ", peripheries=2" } else { "" };
             writeln!(out, "  \"{}\" [label=\"{label}\", fillcolor=\"{}\"{border}];", block.start, self.fill(block))?;
             for successor in &block.successors {

@@ -17,7 +17,7 @@ const LINE_MARGIN: f64 = 6.0;
 #[derive(Default)]
 pub(super) struct Node {
     pub row: usize,
-    /// Of the centre.
+    /// Where its centre is.
     pub x: f64,
     /// Zero for a dummy node.
     pub width: f64,
@@ -30,6 +30,8 @@ pub(super) struct Node {
 pub(super) struct Link {
     pub from: usize,
     pub to: usize,
+    /// The same two nodes, the upper one first.
+    pub ends: [usize; 2],
     /// The edge that it belongs to, as source and target. It is the first, if several share the link.
     pub edge: (usize, usize),
 }
@@ -45,8 +47,8 @@ pub(super) struct Layout {
 pub(super) fn arrange(widths: &[f64], successors: &[&[usize]]) -> Option<Layout> {
     let Ranking { order, rows } = rank(successors);
     let nodes = widths.iter().zip(&rows).map(|(&width, &row)| Node { row, width, ..Node::default() }).collect();
-    let mut layout =
-        Layout { nodes, links: Vec::new(), rows: vec![Vec::new(); rows.iter().max().map_or(0, |last| last + 1)] };
+    let row_count = rows.iter().max().map_or(0, |last| last + 1);
+    let mut layout = Layout { nodes, links: Vec::new(), rows: vec![Vec::new(); row_count] };
     let mut dummies = FxHashMap::default();
     for &source in &order {
         layout.rows[rows[source]].push(source);
@@ -78,7 +80,7 @@ impl Layout {
             let (upper, lower) = if downward { (from, to) } else { (to, from) };
             self.nodes[upper].below.push(lower);
             self.nodes[lower].above.push(upper);
-            self.links.push(Link { from, to, edge });
+            self.links.push(Link { from, to, ends: [upper, lower], edge });
             if known.is_some() {
                 return;
             }
@@ -99,13 +101,12 @@ impl Layout {
                 let row = &mut self.rows[if downward { index } else { count - 1 - index }];
                 // A node without neighbours on that side stays beside the one before it.
                 let mut key = 0;
-                let keyed = row.iter().map(|&node| {
+                let mut keyed = Vec::from_iter(row.iter().map(|&node| {
                     let neighbours = if downward { &self.nodes[node].above } else { &self.nodes[node].below };
                     let sum: usize = neighbours.iter().map(|other| place[*other] << 10).sum();
                     key = sum.checked_div(neighbours.len()).unwrap_or(key);
                     (key, node)
-                });
-                let mut keyed: Vec<_> = keyed.collect();
+                }));
                 keyed.sort_by_key(|(key, _)| *key);
                 *row = keyed.into_iter().map(|(_, node)| node).collect();
                 number(row, &mut place);
@@ -122,8 +123,8 @@ impl Layout {
         let (mut earlier, mut crossings) = (Vec::new(), 0);
         for node in row {
             let ends = self.nodes[*node].below.iter().map(|other| place[*other]);
-            crossings +=
-                ends.clone().map(|end| earlier.len() - earlier.partition_point(|other| *other <= end)).sum::<usize>();
+            let crossed = |end| earlier.len() - earlier.partition_point(|other| *other <= end);
+            crossings += ends.clone().map(crossed).sum::<usize>();
             ends.for_each(|end| earlier.insert(earlier.partition_point(|other| *other <= end), end));
         }
         crossings
@@ -162,11 +163,9 @@ impl Layout {
                 group.pull += weight * (other.x - packed);
             }
             while let Some(left) = groups.pop_if(|left| left.pull / left.weight > group.pull / group.weight) {
-                group = Group {
-                    members: left.members + group.members,
-                    weight: left.weight + group.weight,
-                    pull: left.pull + group.pull,
-                };
+                group.members += left.members;
+                group.weight += left.weight;
+                group.pull += left.pull;
             }
             groups.push(group);
             (self.nodes[index].x, edge) = (packed, packed + half);

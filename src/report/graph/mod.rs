@@ -84,11 +84,9 @@ fn find<'a>(catalog: &'a Catalog, function: &str) -> Result<&'a FunctionGraph> {
         ),
         [first, second, ..] => {
             let overloads = Overloads::new(catalog);
-            let [first, second] =
-                [first, second].map(|it| format!("{} for `{}`", it.entry, overloads.at(it.entry, &it.name)));
-            bail!(
-                "several functions are named `{function}`; give a signature or an address, such as {first} or {second}"
-            )
+            let describe = |it: &FunctionGraph| format!("{} for `{}`", it.entry, overloads.at(it.entry, &it.name));
+            let examples = [first, second].map(describe).join(" or ");
+            bail!("several functions are named `{function}`; give a signature or an address, such as {examples}")
         }
     }
 }
@@ -100,6 +98,7 @@ fn label(text: &str) -> String {
 
 impl FlowGraph {
     pub(super) fn new(graph: &FunctionGraph, arrivals: &Arrivals) -> Self {
+        let name = label(&graph.name);
         let mut sorted: Vec<_> = graph.blocks.iter().collect();
         sorted.sort_by_key(|block| block.start - graph.entry);
         let index: FxHashMap<_, _> = sorted.iter().enumerate().map(|(index, block)| (block.start, index)).collect();
@@ -109,9 +108,10 @@ impl FlowGraph {
             successors.dedup();
             Block {
                 start: block.start,
-                title: match block.start - graph.entry {
-                    0 => format!("{} {}", label(&graph.name), block.start),
-                    _ => block.start.to_string(),
+                title: if block.start == graph.entry {
+                    format!("{name} {}", block.start)
+                } else {
+                    block.start.to_string()
                 },
                 count: arrivals.of_block(block),
                 lines: lines(block),
@@ -121,12 +121,8 @@ impl FlowGraph {
             }
         });
         let blocks: Vec<_> = blocks.collect();
-        Self {
-            name: label(&graph.name),
-            hottest: blocks.iter().filter_map(|block| block.count).max().unwrap_or(0),
-            folded: 0,
-            blocks,
-        }
+        let hottest = blocks.iter().filter_map(|block| block.count).max().unwrap_or(0);
+        Self { name, blocks, hottest, folded: 0 }
     }
 
     /// Each block's address, and how often it ran if a probe watched it.
@@ -156,10 +152,8 @@ fn lines(block: &GraphBlock) -> Vec<Line> {
         let position = instruction.file.as_deref().zip(instruction.line);
         if let Some((file, line)) = position.filter(|_| position != previous) {
             let (file, source) = (text::file_name(file), instruction.source.as_deref().unwrap_or(""));
-            lines.push(Line {
-                text: label(format!("{file}:{line} {}", source.trim()).trim_end()),
-                kind: LineKind::Source,
-            });
+            let text = label(format!("{file}:{line} {}", source.trim()).trim_end());
+            lines.push(Line { text, kind: LineKind::Source });
             previous = position;
         }
         lines.push(Line { text: label(&instruction.text), kind: LineKind::Code });

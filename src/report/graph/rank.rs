@@ -45,9 +45,8 @@ fn walk(successors: &[&[usize]]) -> (Vec<usize>, Vec<Option<usize>>) {
         let (mut path, mut next) = (Vec::new(), Some(root));
         loop {
             if let Some(node) = next.filter(|node| !mem::replace(&mut seen[*node], true)) {
-                for &case in
-                    successors[node].iter().filter(|case| successors[node].len() > BRANCH_WAYS && !seen[**case])
-                {
+                let is_table = successors[node].len() > BRANCH_WAYS;
+                for &case in successors[node].iter().filter(|case| is_table && !seen[**case]) {
                     tables[case].get_or_insert(node);
                 }
                 path.push((node, successors[node].iter().copied()));

@@ -28,16 +28,18 @@ const STYLE: &str = "text{font:12px 'DejaVu Sans Mono',Menlo,Consolas,monospace;
     .edge{fill:none;stroke:#333;stroke-width:1.4}.back{stroke:#1f6fd0}.falls{stroke-dasharray:5 3}.unused{opacity:.3}";
 
 fn width(block: &Block) -> f64 {
-    let columns = block
-        .lines
-        .iter()
-        .map(|line| line.text.width())
-        .fold(block.title.width() + 2 + block.hits_label().len(), usize::max);
+    let heading = block.title.width() + 2 + block.hits_label().len();
+    let columns = block.lines.iter().map(|line| line.text.width()).fold(heading, usize::max);
     columns as f64 * GLYPH_WIDTH + 2.0 * PADDING
 }
 
 fn height(block: &Block) -> f64 {
     (block.lines.len() + 1) as f64 * LINE_HEIGHT + 2.0 * PADDING
+}
+
+/// Those of the CSS classes that apply, joined.
+fn classes(candidates: &[(bool, &str)]) -> String {
+    candidates.iter().filter_map(|(applies, class)| applies.then_some(*class)).collect()
 }
 
 struct Picture<'a> {
@@ -54,12 +56,9 @@ impl FlowGraph {
     pub fn write_svg(&self, out: &mut dyn Write) -> Result<()> {
         let widths: Vec<_> = self.blocks.iter().map(width).collect();
         let successors: Vec<_> = self.blocks.iter().map(|block| &block.successors[..]).collect();
-        let Some(layout) = (widths.len() <= MAX_BLOCKS).then(|| layout::arrange(&widths, &successors)).flatten() else {
-            bail!(
-                "the {} blocks of `{}` are too many or too tangled to draw; use --format dot",
-                widths.len(),
-                self.name
-            );
+        let count = self.blocks.len();
+        let Some(layout) = (count <= MAX_BLOCKS).then(|| layout::arrange(&widths, &successors)).flatten() else {
+            bail!("the {count} blocks of `{}` are too many or too tangled to draw; use --format dot", self.name);
         };
         let mut picture = Picture { graph: self, layout, bands: Vec::new(), ports: Vec::new() };
         picture.spread_ports();
@@ -69,25 +68,13 @@ impl FlowGraph {
 }
 
 impl Picture<'_> {
-    /// The upper and the lower node.
-    fn ends(&self, link: &Link) -> [usize; 2] {
-        if self.layout.nodes[link.from].row < self.layout.nodes[link.to].row {
-            [link.from, link.to]
-        } else {
-            [link.to, link.from]
-        }
-    }
-
     /// Spreads the links along the top and bottom of each box, in the order of their other ends.
     fn spread_ports(&mut self) {
         let (nodes, links) = (&self.layout.nodes, &self.layout.links);
         let mut ports = vec![[0.0; 2]; links.len()];
         for side in 0..2 {
-            let mut ends: Vec<_> = links
-                .iter()
-                .enumerate()
-                .map(|(index, link)| (self.ends(link)[side], nodes[self.ends(link)[1 - side]].x, index))
-                .collect();
+            let end = |(index, link): (usize, &Link)| (link.ends[side], nodes[link.ends[1 - side]].x, index);
+            let mut ends = Vec::from_iter(links.iter().enumerate().map(end));
             ends.sort_by(|a, b| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1)));
             for shared in ends.chunk_by(|a, b| a.0 == b.0) {
                 for (position, (node, _, link)) in shared.iter().enumerate() {
@@ -103,13 +90,13 @@ impl Picture<'_> {
     fn stack_rows(&mut self) {
         let mut gaps = vec![34.0f64; self.layout.rows.len()];
         for (link, [upper, lower]) in self.layout.links.iter().zip(&self.ports) {
-            let gap = &mut gaps[self.layout.nodes[self.ends(link)[0]].row];
+            let gap = &mut gaps[self.layout.nodes[link.ends[0]].row];
             *gap = gap.max((34.0 + (upper - lower).abs() / 14.0).min(260.0));
         }
         let mut top = LEGEND_HEIGHT;
         for (row, gap) in self.layout.rows.iter().zip(gaps) {
-            let bottom =
-                top + row.iter().filter_map(|node| self.graph.blocks.get(*node)).map(height).fold(0.0, f64::max);
+            let blocks = row.iter().filter_map(|node| self.graph.blocks.get(*node));
+            let bottom = top + blocks.map(height).fold(0.0, f64::max);
             self.bands.push((top, bottom));
             top = bottom + gap;
         }
@@ -118,14 +105,12 @@ impl Picture<'_> {
     fn write(&self, out: &mut dyn Write) -> Result<()> {
         let legend = LEGEND.iter().map(|line| line.len() as f64 * GLYPH_WIDTH);
         let right = self.layout.nodes.iter().map(|node| node.x + node.width / 2.0).chain(legend).fold(0.0, f64::max);
-        let [width, height] =
-            [right, self.bands.last().map_or(0.0, |band| band.1)].map(|extent| (extent + 2.0 * MARGIN).ceil());
+        let bottom = self.bands.last().map_or(0.0, |band| band.1);
+        let [width, height] = [right, bottom].map(|extent| (extent + 2.0 * MARGIN).ceil());
         let scale = (MAX_PIXELS / width.max(height)).min(1.0);
         let size = format!(r#"width="{:.0}" height="{:.0}""#, (width * scale).ceil(), (height * scale).ceil());
-        writeln!(
-            out,
-            r#"<svg xmlns="http://www.w3.org/2000/svg" {size} viewBox="-{MARGIN} -{MARGIN} {width} {height}">"#
-        )?;
+        let view = format!("-{MARGIN} -{MARGIN} {width} {height}");
+        writeln!(out, r#"<svg xmlns="http://www.w3.org/2000/svg" {size} viewBox="{view}">"#)?;
         writeln!(out, "<title>{}</title>\n<style>{STYLE}</style>", escape(&self.graph.name))?;
         for (id, colour) in [("down", "#333"), ("up", "#1f6fd0")] {
             let shape =
@@ -159,36 +144,33 @@ impl Picture<'_> {
     }
 
     fn write_link(&self, link: &Link, [x1, x2]: [f64; 2], is_used: bool, out: &mut dyn Write) -> Result<()> {
-        let ([upper, lower], blocks) = (self.ends(link), &self.graph.blocks);
+        let ([upper, lower], blocks) = (link.ends, &self.graph.blocks);
         let ((top, y1), (y2, _)) = (self.bands[self.layout.nodes[upper].row], self.bands[self.layout.nodes[lower].row]);
         // A link starts at the bottom of a box, or runs through the row of a dummy node, and bends only between rows.
         let (start, middle) = (top + blocks.get(upper).map_or(0.0, height), (y1 + y2) / 2.0);
         let is_back = link.from == lower;
+        // The curve ends early, upwards or downwards, so that an arrowhead lies on a straight piece.
+        let (up_end, down_end) = (y1 + 8.0, y2 - 8.0);
         let path = if is_back {
-            format!("M{x2:.0} {y2:.0}C{x2:.0} {middle:.0} {x1:.0} {middle:.0} {x1:.0} {:.0}V{start:.0}", y1 + 8.0)
+            format!("M{x2:.0} {y2:.0}C{x2:.0} {middle:.0} {x1:.0} {middle:.0} {x1:.0} {up_end:.0}V{start:.0}")
         } else {
-            format!(
-                "M{x1:.0} {start:.0}V{y1:.0}C{x1:.0} {middle:.0} {x2:.0} {middle:.0} {x2:.0} {:.0}V{y2:.0}",
-                y2 - 8.0
-            )
+            format!("M{x1:.0} {start:.0}V{y1:.0}C{x1:.0} {middle:.0} {x2:.0} {middle:.0} {x2:.0} {down_end:.0}V{y2:.0}")
         };
         let falls = blocks.get(link.from).is_some_and(|block| block.falls_to == Some(link.edge.1));
-        let classes = [(true, "edge"), (is_back, " back"), (falls, " falls"), (!is_used, " unused")];
-        let class: String = classes.into_iter().filter_map(|(applies, class)| applies.then_some(class)).collect();
+        let class = classes(&[(is_back, " back"), (falls, " falls"), (!is_used, " unused")]);
         let arrow = match (link.to < blocks.len(), is_back) {
             (false, _) => "",
             (true, false) => r#" marker-end="url(#down)""#,
             (true, true) => r#" marker-end="url(#up)""#,
         };
-        Ok(writeln!(out, r#"<path class="{class}" d="{path}"{arrow}/>"#)?)
+        Ok(writeln!(out, r#"<path class="edge{class}" d="{path}"{arrow}/>"#)?)
     }
 
     fn write_block(&self, index: usize, out: &mut dyn Write) -> Result<()> {
         let (block, node) = (&self.graph.blocks[index], &self.layout.nodes[index]);
         let (left, top, width, height) = (node.x - node.width / 2.0, self.bands[node.row].0, node.width, height(block));
-        let class = [(block.count == Some(0), " idle"), (block.exits, " exit")]
-            .map(|(applies, class)| if applies { class } else { "" });
-        writeln!(out, r#"<g class="block{}" transform="translate({left:.0} {top:.0})">"#, class.concat())?;
+        let class = classes(&[(block.count == Some(0), " idle"), (block.exits, " exit")]);
+        writeln!(out, r#"<g class="block{class}" transform="translate({left:.0} {top:.0})">"#)?;
         if block.successors.contains(&index) {
             let path = format!("M{width:.0} {:.0}h14V8h-14", height - 8.0);
             writeln!(out, r#"<path class="edge back" d="{path}" marker-end="url(#up)"/>"#)?;
@@ -196,11 +178,8 @@ impl Picture<'_> {
         writeln!(out, r#"<rect width="{width:.0}" height="{height}" rx="4" fill="{}"/>"#, self.graph.fill(block))?;
         let (baseline, right) = (PADDING + LINE_HEIGHT - 4.0, width - PADDING);
         writeln!(out, r#"<text class="title" x="{PADDING}" y="{baseline}">{}</text>"#, escape(&block.title))?;
-        writeln!(
-            out,
-            r#"<text class="title" x="{right:.0}" y="{baseline}" text-anchor="end">{}</text>"#,
-            block.hits_label()
-        )?;
+        let hits = block.hits_label();
+        writeln!(out, r#"<text class="title" x="{right:.0}" y="{baseline}" text-anchor="end">{hits}</text>"#)?;
         for (number, line) in block.lines.iter().enumerate() {
             let y = baseline + (number + 1) as f64 * LINE_HEIGHT;
             let class = match line.kind {

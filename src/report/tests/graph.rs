@@ -4,22 +4,30 @@ use crate::recording::fixture::Fixture;
 use crate::recording::{FunctionGraph, GraphBlock, GraphInstruction, Header, Phase};
 use crate::report::{Filter, FlowGraph};
 
+/// A block of one instruction.
+fn block(start: u64, successors: &[u64], exits: bool, text: &str) -> GraphBlock {
+    let start = VirtAddr(start);
+    let instruction = GraphInstruction { addr: start, text: text.into(), file: None, line: None, source: None };
+    let successors = successors.iter().copied().map(VirtAddr).collect();
+    GraphBlock { start, successors, exits, instructions: vec![instruction] }
+}
+
+fn finish(mut fixture: Fixture, blocks: Vec<GraphBlock>) -> FlowGraph {
+    fixture.graph(FunctionGraph { name: "f".into(), entry: VirtAddr(0), blocks });
+    fixture.finish().flow_graph("f", &Filter::new()).unwrap()
+}
+
 /// Block `n` has one record and `n` counted hits.
 fn graph(successors: &[Vec<u64>], text: &str) -> FlowGraph {
     let mut fixture = Fixture::new(Header::default());
     let probe = fixture.probe("f");
-    let blocks = (0..).zip(successors).map(|(number, successors)| {
+    let blocks = Vec::from_iter((0..).zip(successors).map(|(number, successors)| {
         let row = fixture.site(probe, number, "f", Phase::Block);
         fixture.counted(row.site, number);
         fixture.row(0, row);
-        let start = VirtAddr(number);
-        let instruction = GraphInstruction { addr: start, text: text.into(), file: None, line: None, source: None };
-        let (exits, successors) = (successors.is_empty(), successors.iter().copied().map(VirtAddr).collect());
-        GraphBlock { start, successors, exits, instructions: vec![instruction] }
-    });
-    let graph = FunctionGraph { name: "f".into(), entry: VirtAddr(0), blocks: blocks.collect() };
-    fixture.graph(graph);
-    fixture.finish().flow_graph("f", &Filter::new()).unwrap()
+        block(number, successors, successors.is_empty(), text)
+    }));
+    finish(fixture, blocks)
 }
 
 /// Left, top, right and bottom of each block in the picture.
@@ -79,26 +87,15 @@ fn folding_keeps_the_shape_of_what_ran() {
     // A straight way through the even blocks, each of which could also have gone to an odd one. Block 20 loops.
     let mut fixture = Fixture::new(Header::default());
     let probe = fixture.probe("f");
-    let blocks = (0..=60).map(|number| {
+    let blocks = Vec::from_iter((0..=60).map(|number| {
         let site = fixture.site(probe, number, "f", Phase::Block).site;
         fixture.counted(site, if number == 20 { 7 } else { 1 - number % 2 });
         let ways = [number + 1, number + 2].into_iter().chain((number == 20).then_some(20));
-        let start = VirtAddr(number);
-        let instruction = GraphInstruction { addr: start, text: "nop".into(), file: None, line: None, source: None };
-        GraphBlock {
-            start,
-            successors: ways.map(VirtAddr).collect(),
-            exits: number == 60,
-            instructions: vec![instruction],
-        }
-    });
-    let graph = FunctionGraph { name: "f".into(), entry: VirtAddr(0), blocks: blocks.collect() };
-    fixture.graph(graph);
-    let folded = fixture.finish().flow_graph("f", &Filter::new()).unwrap().folded();
-    assert_eq!(
-        Vec::from_iter(folded.counts()),
-        [(0, 1), (20, 7), (22, 1)].map(|(at, hits)| (VirtAddr(at), Some(hits)))
-    );
+        block(number, &Vec::from_iter(ways), number == 60, "nop")
+    }));
+    let folded = finish(fixture, blocks).folded();
+    let expected = [(0, 1), (20, 7), (22, 1)].map(|(at, hits)| (VirtAddr(at), Some(hits)));
+    assert_eq!(Vec::from_iter(folded.counts()), expected);
     let svg = written(|out| folded.write_svg(out));
     assert!(svg.contains("30 blocks that never ran") && svg.contains("… 6 more lines"));
     assert_eq!(svg.matches("marker-end").count(), 3);
