@@ -17,6 +17,11 @@ impl Error {
         Self { message: message.into(), broken_pipe: false }
     }
 
+    /// The same, followed by what to do about it.
+    pub(crate) fn with_fix(self, fix: &str) -> Self {
+        Self { message: format!("{}; {fix}", self.message), ..self }
+    }
+
     /// Whether the reader of the output went away, as `head` does.
     pub fn is_broken_pipe(&self) -> bool {
         self.broken_pipe

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use toml::de::{DeTable, DeValue};
 
 use super::table::{Entry, entries};
-use super::{Config, CpuMode, DEFAULT_MODULE, Guest, MAX_STACK, Mechanism, Module, Probe, ProbeFile, Ring, Text, When};
+use super::{Config, CpuMode, DEFAULT_MODULE, DiskBus, Firmware, Guest, MAX_STACK, Machine, Mechanism, Module, Probe};
+use super::{ProbeFile, Ring, Text, When};
 use crate::addr::PhysAddr;
 use crate::error::{Error, Result};
 use crate::{text, units};
@@ -88,6 +89,8 @@ fn guest(table: &Entry<'_>) -> Result<Guest> {
     for entry in table.table()? {
         match entry.key {
             "image" => guest.image = entry.path()?,
+            "machine" => guest.machine = Some(entry.choice(Machine::NAMES)?),
+            "firmware" => guest.firmware = Some(Firmware::parse(&entry.text()?.text, entry.folder())),
             "cpus" => guest.cpus = entry.number()?,
             "memory" => guest.memory = entry.parsed(units::parse_size)?,
             "ring" => guest.ring = entry.choice(Ring::NAMES)?,
@@ -95,13 +98,20 @@ fn guest(table: &Entry<'_>) -> Result<Guest> {
             "initrd" => guest.initrd = entry.paths()?,
             "kernel_modules" => guest.kernel_modules = entry.paths()?,
             "programs" => guest.programs = entry.paths()?,
-            "disk" => guest.disk = Some(entry.path()?),
+            "disk" => guest.set_disks(entry.paths()?),
             "disk_writable" => guest.disk_writable = entry.flag()?,
-            "symbols" => guest.symbols = Some(entry.path()?),
+            "disk_bus" => guest.disk_bus = Some(entry.choice(DiskBus::NAMES)?),
+            "cdrom" => guest.cdroms = entry.paths()?,
+            "share" => guest.share = entry.paths()?,
+            "share_writable" => guest.share_writable = entry.paths()?,
+            "command" => guest.command = entry.texts()?.into_iter().map(|word| word.text).collect(),
+            "symbols" => guest.set_symbol_files(entry.paths()?),
             "symbols_offset" => guest.symbols_offset = entry.parsed(units::parse_offset)?,
             "flat" => guest.flat = Some(entry.choice(CpuMode::NAMES)?),
             "load_address" => guest.load_address = Some(PhysAddr(entry.number()?)),
             "timeout" => guest.timeout = Some(entry.parsed(super::parse_timeout)?),
+            "until" => guest.until = Some(entry.text()?.text),
+            "screen" => guest.screen = Some(entry.path()?),
             _ => return Err(entry.unknown_key("in [guest]", "/definitions/guest")),
         }
         guest.check_limits().map_err(|error| entry.error(error))?;

@@ -4,6 +4,7 @@ mod callback;
 mod file;
 mod flow;
 mod guest;
+mod machine;
 mod probe;
 mod source;
 mod table;
@@ -16,8 +17,9 @@ use std::sync::Arc;
 pub(crate) use callback::Inspect;
 pub use callback::{CallbackResult, Hit};
 pub use flow::Flow;
-pub(crate) use guest::parse_timeout;
+pub(crate) use guest::{ScreenFormat, parse_timeout};
 pub use guest::{CpuMode, Guest, Ring};
+pub use machine::{DiskBus, Firmware, Machine};
 pub use probe::{Mechanism, Module, Probe, When};
 pub(crate) use source::{ProbeFile, Text};
 pub(crate) use table::{SCHEMA, choose};
@@ -51,8 +53,10 @@ impl Config {
 
     /// The files that a run reads, and so must not overwrite.
     pub(crate) fn inputs(&self) -> impl Iterator<Item = &PathBuf> {
-        let Guest { image, symbols, initrd, kernel_modules, programs, disk, .. } = &self.guest;
-        let guest_files = [image].into_iter().chain(symbols).chain(initrd).chain(kernel_modules).chain(programs);
-        guest_files.chain(disk).chain(self.source.as_ref().map(|source| &source.path))
+        let Guest { image, firmware, initrd, kernel_modules, programs, cdroms, .. } = &self.guest;
+        let firmware = firmware.iter().filter_map(|it| if let Firmware::File(path) = it { Some(path) } else { None });
+        let lists = [initrd, kernel_modules, programs, cdroms].into_iter().flatten();
+        let guest_files = [image].into_iter().chain(firmware).chain(lists).chain(self.guest.symbol_files());
+        guest_files.chain(self.guest.disks()).chain(self.source.as_ref().map(|source| &source.path))
     }
 }

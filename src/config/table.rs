@@ -104,9 +104,13 @@ impl<'a> Entry<'a> {
         self.parsed(|name| choose(&format!("`{}`", self.key), name, choices))
     }
 
-    /// A path, relative to the probe file.
+    /// The folder of the probe file, which its paths are relative to.
+    pub fn folder(&self) -> &Path {
+        self.source.path.parent().unwrap_or(Path::new(""))
+    }
+
     pub fn path(&self) -> Result<PathBuf> {
-        Ok(self.source.path.parent().unwrap_or(Path::new("")).join(self.text()?.text))
+        Ok(self.folder().join(self.text()?.text))
     }
 
     pub fn paths(&self) -> Result<Vec<PathBuf>> {

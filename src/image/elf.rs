@@ -120,6 +120,12 @@ impl Elf {
         self.segments.iter().find_map(physical).unwrap_or(self.entry)
     }
 
+    pub(super) fn virtual_entry(&self) -> u64 {
+        let is_virtual = self.segments.iter().any(|segment| segment.offset_of(VirtAddr(self.entry)).is_some());
+        let linked = |segment: &Segment| Some(segment.virt.0 + segment.physical_offset_of(PhysAddr(self.entry))?);
+        self.segments.iter().find_map(linked).filter(|_| !is_virtual).unwrap_or(self.entry)
+    }
+
     pub(super) fn dynamic(&self, tag: u32) -> Option<u64> {
         self.dynamic.iter().find(|(found, _)| *found == u64::from(tag)).map(|(_, value)| *value)
     }
@@ -129,7 +135,7 @@ impl Image {
     /// The image that is started by `protocol` at `entry`.
     pub(super) fn from_elf(protocol: Protocol, entry: u64, elf: Elf) -> Result<Self> {
         let holds_entry = |segment: &Segment| {
-            let start = if protocol == Protocol::Elf64 { segment.virt.0 } else { segment.phys.0 };
+            let start = if protocol.has_virtual_entry() { segment.virt.0 } else { segment.phys.0 };
             entry.wrapping_sub(start) < segment.bytes.len() as u64
         };
         if !elf.segments.iter().any(holds_entry) {

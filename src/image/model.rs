@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::path::PathBuf;
 
 use crate::addr::{PhysAddr, VirtAddr};
-use crate::config::CpuMode;
+use crate::config::{CpuMode, Guest, Machine};
 use crate::error::{Result, bail};
 use crate::recording::ImageInfo;
 use crate::x86::Bitness;
@@ -14,7 +14,7 @@ use crate::x86::Bitness;
 pub(crate) struct Image {
     pub path: PathBuf,
     pub protocol: Protocol,
-    /// Virtual for [`Protocol::Elf64`], else physical.
+    /// Physical, unless [`Protocol::has_virtual_entry`].
     pub entry: u64,
     pub segments: Vec<Segment>,
     /// In hex.
@@ -23,16 +23,69 @@ pub(crate) struct Image {
     pub shift: u64,
     /// A bzImage's setup header, which belongs at [`SETUP_HEADER`] in the zero page. Empty for any other image.
     pub setup_header: Vec<u8>,
+    /// The image's own ELF file, for the protocols that show it to the kernel.
+    pub file: Vec<u8>,
+    /// The graphics that its Multiboot header asks for.
+    pub video_mode: Option<VideoMode>,
+    /// Set for firmware.
+    pub startup: Option<Startup>,
+}
+
+/// What goes with a firmware's ROM.
+#[derive(Debug, Clone)]
+pub(crate) struct Startup {
+    pub target: Target,
+    pub vga_bios: Option<Vec<u8>>,
+    /// It is the distribution's, and not what the user is working on.
+    pub is_stock: bool,
+}
+
+/// What firmware is to boot.
+#[derive(Debug, Clone)]
+pub(crate) enum Target {
+    /// Whatever it finds. If that is nothing, it stays at its prompt.
+    Anything,
+    /// The first of the guest's CDs, or else of its disks.
+    FirstDrive,
+    Cdrom(PathBuf),
+    Disk(PathBuf),
+    /// An EFI application.
+    Application(Vec<u8>),
+    /// A file in Linux's boot format, which starts at its real-mode setup code.
+    Setup(Vec<u8>),
+}
+
+/// The size of a frame buffer of 32-bit pixels.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct VideoMode {
+    pub width: u16,
+    pub height: u16,
+}
+
+impl VideoMode {
+    pub const DEFAULT: Self = Self { width: 1024, height: 768 };
+
+    /// That size, if there is one and the display can show it.
+    pub(super) fn near(width: u32, height: u32) -> Self {
+        let fits = (8..=2560).contains(&width) && (8..=1600).contains(&height);
+        if fits { Self { width: width as u16, height: height as u16 } } else { Self::DEFAULT }
+    }
 }
 
 /// How an image expects to be started.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Protocol {
     Elf64,
+    /// From the reset vector.
+    Firmware,
     Flat(CpuMode),
+    Limine,
     /// The 64-bit boot protocol, entered at the unpacked kernel's `startup_64`.
     Linux,
+    /// Linux's 32-bit boot protocol, for a program that is not Linux.
+    LinuxFormat,
     Multiboot,
+    Multiboot2,
     Pvh,
 }
 
@@ -40,16 +93,32 @@ impl Protocol {
     /// The bitness of the first instruction.
     pub fn bitness(self) -> Bitness {
         match self {
-            Self::Flat(CpuMode::Real) => Bitness::Bits16,
-            Self::Flat(CpuMode::Protected) | Self::Multiboot | Self::Pvh => Bitness::Bits32,
-            Self::Flat(CpuMode::Long) | Self::Elf64 | Self::Linux => Bitness::Bits64,
+            Self::Flat(CpuMode::Real) | Self::Firmware => Bitness::Bits16,
+            Self::Flat(CpuMode::Long) | Self::Elf64 | Self::Limine | Self::Linux => Bitness::Bits64,
+            _ => Bitness::Bits32,
         }
+    }
+
+    pub fn has_virtual_entry(self) -> bool {
+        matches!(self, Self::Elf64 | Self::Limine)
     }
 }
 
 impl Image {
     pub fn new(protocol: Protocol, entry: u64, segments: Vec<Segment>) -> Self {
-        Self { path: PathBuf::new(), protocol, entry, segments, build_id: None, shift: 0, setup_header: Vec::new() }
+        let (path, build_id, shift, setup_header, file, video_mode, startup) = Default::default();
+        Self { path, protocol, entry, segments, build_id, shift, setup_header, file, video_mode, startup }
+    }
+
+    /// The machine that `guest` asks for, or else the smallest that can run it with this image.
+    pub fn machine(&self, guest: &Guest) -> Result<Machine> {
+        let needs_pc = matches!(self.protocol, Protocol::Limine | Protocol::LinuxFormat | Protocol::Multiboot2);
+        let firmware = (self.protocol == Protocol::Firmware).then_some("firmware");
+        match (guest.machine, firmware.or(guest.pc_feature())) {
+            (Some(Machine::Micro), Some(feature)) => bail!("the machine `micro` has no {feature}; use --machine pc"),
+            (Some(machine), _) => Ok(machine),
+            (None, feature) => Ok(if needs_pc || feature.is_some() { Machine::Pc } else { Machine::Micro }),
+        }
     }
 
     /// The virtual address that the byte at `addr` was linked for.

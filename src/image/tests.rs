@@ -1,7 +1,9 @@
 //! Images from the real linker, checked against binutils.
 
 use super::*;
-use crate::addr::VirtAddr;
+use crate::addr::{PhysAddr, VirtAddr};
+use crate::config::{CpuMode, Guest};
+use crate::error::Result;
 use crate::symbols::tests::{Workshop, assert_refused};
 
 /// An input for gcc that makes a program a Multiboot image.

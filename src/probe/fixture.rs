@@ -72,9 +72,9 @@ impl Fixture {
 
     pub fn with(trap: TrapInstruction, idt_loads: &[&str]) -> Self {
         let (program, guest) = (BUILT.0.clone(), &BUILT.1);
-        let layout = Arc::new(Layout::new(guest, &program.image, GuestTraits::default()));
+        let layout = Arc::new(Layout::new(guest, &program.image, GuestTraits::default()).unwrap());
         let ram = Arc::new(Ram::new(&layout.regions(), layout.write_protected()).unwrap());
-        let start = vm::load(guest, &program.image, &layout, &ram, false).unwrap().remove(0);
+        let start = vm::load(guest, &program.image, &layout, &ram, false).unwrap().cpus.remove(0);
         let idt_loads = idt_loads.iter().map(|name| at(name)).collect();
         let patches = Arc::new(Patches::new(ram, layout.clone(), trap, idt_loads));
         let recorder =

@@ -1,13 +1,13 @@
 //! How the guest reaches a device, and how a device reaches the guest.
 
-use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use super::Ending;
-use crate::addr::PhysAddr;
+use crate::addr::{PAGE_SIZE, PhysAddr};
 use crate::error::Result;
 use crate::sync::lock;
+use crate::text;
 use crate::x86::Memory;
 
 const MAX_UNANSWERED: usize = 16;
@@ -18,11 +18,11 @@ pub(crate) enum Address {
     Memory(PhysAddr),
 }
 
-/// An access has at least one byte, and its offset counts from the start of the device's range.
+/// An access has 1 to 8 bytes, and its offset counts from the start of the device's range.
 pub(super) trait Device: Send + Sync {
-    /// False if there is no register to read there. `bytes` start out as all ones.
-    fn read(&self, _offset: u64, _bytes: &mut [u8]) -> bool {
-        false
+    /// `bytes` start out as all ones.
+    fn read(&self, _offset: u64, _bytes: &mut [u8]) -> Response {
+        Response::Unanswered
     }
 
     fn write(&self, offset: u64, bytes: &[u8]) -> Response;
@@ -33,20 +33,53 @@ pub(super) trait Device: Send + Sync {
     }
 }
 
-/// What a device makes of a write.
+/// What a device makes of an access.
 pub(super) enum Response {
     Done,
+    /// There is no register there.
     Unanswered,
+    /// The guest has read the last bytes that it asked a drive for.
+    Delivered,
     StartDma,
     End(Ending),
 }
 
-/// An edge-triggered interrupt line.
-pub(super) struct Irq(pub Box<dyn Fn() -> Result<()> + Send + Sync>);
+impl Response {
+    /// Answers a read with the low bytes of `value`.
+    pub fn with(bytes: &mut [u8], value: impl Into<u64>) -> Self {
+        bytes.copy_from_slice(&value.into().to_le_bytes()[..bytes.len()]);
+        Self::Done
+    }
+}
+
+/// A further range of a device, whose offsets start at this number.
+pub(super) struct Shifted(pub u64, pub Arc<dyn Device>);
+
+impl Device for Shifted {
+    fn read(&self, offset: u64, bytes: &mut [u8]) -> Response {
+        self.1.read(self.0 + offset, bytes)
+    }
+
+    fn write(&self, offset: u64, bytes: &[u8]) -> Response {
+        self.1.write(self.0 + offset, bytes)
+    }
+
+    fn transfer(&self, dma: &Dma<'_>) -> Result<()> {
+        self.1.transfer(dma)
+    }
+}
+
+/// An interrupt line, as the function that sets its level.
+pub(super) struct Irq(pub Box<dyn Fn(bool) + Send + Sync>);
 
 impl Irq {
-    pub fn pulse(&self) -> Result<()> {
-        self.0()
+    pub fn set(&self, is_raised: bool) {
+        self.0(is_raised);
+    }
+
+    pub fn pulse(&self) {
+        self.set(true);
+        self.set(false);
     }
 }
 
@@ -55,6 +88,27 @@ pub(super) struct Dma<'a> {
     pub memory: &'a dyn Memory,
     /// Writes within one page, whatever that holds. It may wait for the other vCPUs, so no lock may be held.
     pub store: &'a dyn Fn(PhysAddr, &[u8]) -> bool,
+}
+
+/// Cuts the `length` bytes from `start` where pages end.
+fn pieces(start: PhysAddr, length: usize) -> impl Iterator<Item = (PhysAddr, Range<usize>)> {
+    let piece = move |done: usize| {
+        let addr = start + done as u64;
+        (done < length).then(|| (addr, done..length.min(done + (PAGE_SIZE - addr.page_offset()) as usize)))
+    };
+    std::iter::successors(piece(0), move |(_, last)| piece(last.end))
+}
+
+impl Dma<'_> {
+    /// Reads any number of bytes.
+    pub fn fetch(&self, start: PhysAddr, bytes: &mut [u8]) -> bool {
+        pieces(start, bytes.len()).all(|(addr, piece)| self.memory.read(addr, &mut bytes[piece]))
+    }
+
+    /// Stores any number of bytes.
+    pub fn deliver(&self, start: PhysAddr, bytes: &[u8]) -> bool {
+        pieces(start, bytes.len()).all(|(addr, piece)| (self.store)(addr, &bytes[piece]))
+    }
 }
 
 impl Memory for Dma<'_> {
@@ -67,36 +121,64 @@ impl Memory for Dma<'_> {
     }
 }
 
+/// The start of a range that the guest can move or switch off.
+#[derive(Clone, Default)]
+pub(super) struct Window(Arc<Mutex<Option<Address>>>);
+
+impl Window {
+    pub fn place(&self, start: Option<Address>) {
+        *lock(&self.0) = start;
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Bus {
-    devices: Vec<(Range<Address>, Arc<dyn Device>)>,
-    /// The ports and pages at which no device answered, and their descriptions in order of time.
-    unanswered: Mutex<(BTreeSet<Address>, Vec<String>)>,
+    /// Each with its start and its size. Where ranges overlap, the first counts.
+    fixed: Vec<(Address, u64, Arc<dyn Device>)>,
+    movable: Vec<(Window, u64, Arc<dyn Device>)>,
+    /// The first ports and pages at which no device answered, each with its count, and the count of all others.
+    unanswered: Mutex<(Vec<(Address, u64)>, u64)>,
 }
 
 impl Bus {
     pub(super) fn add_ports(&mut self, ports: Range<u16>, device: Arc<dyn Device>) {
-        self.devices.push((Address::Port(ports.start)..Address::Port(ports.end), device));
+        self.fixed.push((Address::Port(ports.start), ports.len() as u64, device));
     }
 
     pub(super) fn add_memory(&mut self, range: Range<PhysAddr>, device: Arc<dyn Device>) {
-        self.devices.push((Address::Memory(range.start)..Address::Memory(range.end), device));
+        self.fixed.push((Address::Memory(range.start), range.end - range.start, device));
+    }
+
+    /// The range is switched off until it is placed.
+    pub(super) fn add_window(&mut self, size: u64, device: Arc<dyn Device>) -> Window {
+        let window = Window::default();
+        self.movable.push((window.clone(), size, device));
+        window
     }
 
     fn find(&self, address: Address) -> Option<(&dyn Device, u64)> {
-        let number = |address| match address {
-            Address::Port(port) => port.into(),
-            Address::Memory(addr) => addr.0,
+        let offset = |start: Address, size: u64| match (start, address) {
+            (Address::Port(start), Address::Port(port)) => port.checked_sub(start).map(u64::from).filter(|it| *it < size),
+            (Address::Memory(start), Address::Memory(addr)) => Some(addr - start).filter(|it| *it < size),
+            _ => None,
         };
-        let (range, device) = self.devices.iter().find(|(range, _)| range.contains(&address))?;
-        Some((&**device, number(address) - number(range.start)))
+        let fixed = self.fixed.iter().find_map(|(start, size, device)| Some((&**device, offset(*start, *size)?)));
+        let mut movable = self.movable.iter();
+        fixed.or_else(|| movable.find_map(|(start, size, device)| Some((&**device, offset((*lock(&start.0))?, *size)?))))
     }
 
-    pub(super) fn read(&self, address: Address, bytes: &mut [u8]) {
+    /// Reads `bytes` in items of `size`, as a string instruction does. True if a drive has delivered its last bytes.
+    pub(super) fn read(&self, address: Address, bytes: &mut [u8], size: usize) -> bool {
+        let (found, mut has_delivered) = (self.find(address), false);
         bytes.fill(0xff);
-        if !self.find(address).is_some_and(|(device, offset)| device.read(offset, bytes)) {
-            self.note_unanswered(address);
+        for item in bytes.chunks_mut(size) {
+            match found.map_or(Response::Unanswered, |(device, offset)| device.read(offset, item)) {
+                Response::Unanswered => self.note_unanswered(address),
+                Response::Delivered => has_delivered = true,
+                _ => {}
+            }
         }
+        has_delivered
     }
 
     pub(super) fn write(&self, address: Address, bytes: &[u8]) -> Response {
@@ -112,35 +194,44 @@ impl Bus {
     }
 
     fn note_unanswered(&self, address: Address) {
-        let (seen, descriptions) = &mut *lock(&self.unanswered);
-        let place = if let Address::Memory(addr) = address { Address::Memory(addr.page()) } else { address };
-        if seen.len() <= MAX_UNANSWERED && seen.insert(place) {
-            let description = match address {
-                _ if seen.len() > MAX_UNANSWERED => "more".into(),
-                Address::Port(port) => format!("port {port:#x}{}", usual_device(port)),
-                Address::Memory(addr) => format!("address {addr}"),
-            };
-            tracing::info!(target: "guestflow::vm::devices", "no device answers at {description}");
-            descriptions.push(description);
+        let (places, elsewhere) = &mut *lock(&self.unanswered);
+        let place = |it: Address| if let Address::Memory(addr) = it { Address::Memory(addr.page()) } else { it };
+        if let Some((_, count)) = places.iter_mut().find(|(first, _)| place(*first) == place(address)) {
+            *count += 1;
+        } else if places.len() < MAX_UNANSWERED {
+            tracing::info!(target: "guestflow::vm::devices", "no device answers at {}", describe(address));
+            places.push((address, 1));
+        } else {
+            *elsewhere += 1;
         }
     }
 
-    /// The first ports and addresses that the guest touched where there is no device.
+    /// The first ports and addresses that the guest touched where there is no device, and how often if more than once.
     pub fn unanswered(&self) -> Vec<String> {
-        lock(&self.unanswered).1.clone()
+        let (places, elsewhere) = &*lock(&self.unanswered);
+        let times = |count: u64| if count > 1 { format!(" {}", text::count(count, "time")) } else { String::new() };
+        let named = places.iter().map(|(address, count)| describe(*address) + &times(*count));
+        named.chain((*elsewhere > 0).then(|| format!("more{}", times(*elsewhere)))).collect()
     }
 }
 
-/// What a PC has at `port`.
-fn usual_device(port: u16) -> &'static str {
-    match port {
+/// With the name of what a PC has there.
+fn describe(address: Address) -> String {
+    let port = match address {
+        Address::Port(port) => port,
+        Address::Memory(addr) => return format!("address {addr}"),
+    };
+    let usual_device = match port {
         0x60 | 0x64 => " (PS/2)",
         0x70 | 0x71 => " (CMOS clock)",
         0xe9 => " (debug console)",
         0x170..=0x177 | 0x1f0..=0x1f7 => " (IDE)",
         0x2f8..=0x2ff => " (second serial port)",
+        0x378..=0x37a => " (parallel port)",
         0x3b0..=0x3df => " (VGA)",
+        0x3f0..=0x3f7 => " (floppy)",
         0xcf8..=0xcff => " (PCI)",
         _ => "",
-    }
+    };
+    format!("port {port:#x}{usual_device}")
 }

@@ -1,4 +1,4 @@
-//! What the guest learns from `cpuid`: the host's features, on one package of single-threaded cores.
+//! What the guest learns from `cpuid`: the host's features, on packages of single-threaded cores.
 
 use kvm_bindings::{CpuId, KVM_CPUID_FLAG_SIGNIFCANT_INDEX, KVM_MAX_CPUID_ENTRIES, kvm_cpuid_entry2};
 use kvm_ioctls::{Cap, VcpuFd};
@@ -64,6 +64,7 @@ impl Features {
         self.hide(7, 0, [0, PKU, 0]);
     }
 
+    /// `count` is the number of cores in a package.
     pub fn apply(&self, fd: &VcpuFd, index: u32, count: u32) -> Result<()> {
         const HYPERVISOR: u32 = 1 << 31;
         const MANY_CORES: u32 = 1 << 28;

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
-use super::{Event, GuestTraits, Layout, Options, TrapInstruction, Vcpu, Vm};
+use super::{Console, Event, GuestTraits, Options, TrapInstruction, Vcpu, Vm};
 use crate::addr::{PhysAddr, VirtAddr};
 use crate::config::{Guest, Ring};
 use crate::error::{Result, bail};
@@ -65,8 +65,8 @@ fn test(ring: Ring) -> Result<Behaviour> {
     let segment = Segment { virt, phys, size, bytes, executable: true, file_offset: 0 };
     let image = Image { path: "self-test".into(), ..Image::new(Protocol::Elf64, START, vec![segment]) };
     let guest = Guest { memory: 2 << 20, ring, ..Guest::default() };
-    let layout = Layout::new(&guest, &image, GuestTraits::default());
-    let vm = Vm::without_vcpus(&guest, layout, Options::default(), Box::new(std::io::sink()))?;
+    let console = Console::new(std::io::sink());
+    let vm = Vm::without_vcpus(&guest, &image, GuestTraits::default(), Options::default(), console)?;
     let mut vcpu = Vcpu::new(&vm, vm.boot(&guest, &image)?.0.remove(0), 0)?;
     let run_from = |vcpu: &mut Vcpu<'_>, rip: u64| {
         let started = Instant::now();

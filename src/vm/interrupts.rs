@@ -37,9 +37,14 @@ pub(super) fn inhibit_apic_virtualization(vm: &VmFd, spare: u32) -> Result<()> {
     blocked.context("KVM cannot create a spare vCPU")
 }
 
-/// Raises an edge-triggered interrupt.
-pub(super) fn pulse(vm: &VmFd, irq: u32) -> Result<()> {
-    vm.set_irq_line(irq, true).and_then(|()| vm.set_irq_line(irq, false)).context("KVM_IRQ_LINE failed")
+/// Masks every line of both PICs, as a loader may have to.
+pub(super) fn mask_pics(vm: &VmFd) -> Result<()> {
+    [KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE].into_iter().try_for_each(|chip_id| {
+        let mut chip = kvm_irqchip { chip_id, ..Default::default() };
+        vm.get_irqchip(&mut chip).context("KVM_GET_IRQCHIP failed")?;
+        chip.chip.pic.imr = 0xff;
+        vm.set_irqchip(&chip).context("KVM_SET_IRQCHIP failed")
+    })
 }
 
 /// Whether KVM answers an access of `size` bytes at `port` itself, which it does if one of its devices spans it all.

@@ -3,7 +3,8 @@
 use kvm_bindings::*;
 use kvm_ioctls::{Cap, Kvm, VmFd};
 
-use super::layout::KVM_TSS;
+use super::layout::KVM_PAGES;
+use crate::addr::PAGE_SIZE;
 use crate::error::{Context, Error, Result, bail};
 
 pub(super) fn open() -> Result<Kvm> {
@@ -24,7 +25,8 @@ pub(super) fn open() -> Result<Kvm> {
 
 pub(super) fn create_vm() -> Result<VmFd> {
     let vm = open()?.create_vm().context("KVM cannot create a VM")?;
-    vm.set_tss_address(KVM_TSS).context("KVM_SET_TSS_ADDR failed")?;
+    vm.set_identity_map_address(KVM_PAGES.start.0).context("KVM_SET_IDENTITY_MAP_ADDR failed")?;
+    vm.set_tss_address((KVM_PAGES.start + PAGE_SIZE).0 as usize).context("KVM_SET_TSS_ADDR failed")?;
     // Without the first, KVM turns its own shortcomings in ring 3 into #UD; the second makes every `out` exit alike.
     let caps = [(KVM_CAP_EXIT_ON_EMULATION_FAILURE, 1), (KVM_CAP_DISABLE_QUIRKS, KVM_X86_QUIRK_OUT_7E_INC_RIP)];
     for (cap, argument) in caps {

@@ -5,17 +5,20 @@
 //! end of RAM   the VMM's area: a gap of 2 MiB, stubs, IDT, page tables,
 //!              and per vCPU a GDT and TSS, a scratch page and two stacks
 //!              then, at a multiple of 2 MiB, the code of jump probes and a log per vCPU
-//! 0xfe000000   the disk's registers
+//! 0xfd000000   on a PC the frame buffer, and below it the other PCI devices, until firmware moves them
+//! 0xfe000000   on `micro`, the disk's registers
 //! 0xfec00000   I/O APIC, local APIC, KVM's own pages
+//! below 4 GiB  the firmware's ROM
 //! 4 GiB        the rest of the guest's RAM
 //! ```
 //! The VMM's area is not part of the RAM that the guest is told of, yet a guest that maps low memory keeps it in reach.
-//! Only the stacks are the guest's to write.
+//! Only the stacks are the guest's to write. Firmware needs nothing of that area, and so its machine has none.
 
 use std::ops::Range;
 
 use crate::addr::{PAGE_SIZE, PhysAddr, VirtAddr};
-use crate::config::{CpuMode, Guest};
+use crate::config::{CpuMode, Guest, Machine};
+use crate::error::Result;
 use crate::image::{Image, Protocol};
 use crate::x86::{Cpu, Segment};
 
@@ -23,11 +26,14 @@ pub(super) const BOOT_INFO: PhysAddr = PhysAddr(0x9000);
 pub(super) const CONVENTIONAL_END: PhysAddr = PhysAddr(0x9_fc00);
 pub(super) const ACPI_TABLES: PhysAddr = PhysAddr(0xe_0000);
 pub(super) const REAL_MODE_STUBS: PhysAddr = PhysAddr(0xf_0000);
+pub(super) const MP_TABLE: PhysAddr = PhysAddr(0xf_8000);
 pub(super) const EXTENDED_START: PhysAddr = PhysAddr(0x10_0000);
 const LOW_RAM_LIMIT: u64 = 0xc000_0000;
+pub(super) const FRAME_BUFFER: PhysAddr = PhysAddr(0xfd00_0000);
 pub(super) const IO_APIC: u32 = 0xfec0_0000;
 pub(super) const LOCAL_APIC: u32 = 0xfee0_0000;
-pub(super) const KVM_TSS: usize = 0xfffb_d000;
+/// A page table and a TSS, with which some hosts run real mode.
+pub(super) const KVM_PAGES: Range<PhysAddr> = PhysAddr(0xfeff_c000)..PhysAddr(0xff00_0000);
 pub(super) const HIGH_RAM: PhysAddr = PhysAddr(1 << 32);
 
 const GAP_SIZE: u64 = LARGE_PAGE;
@@ -69,6 +75,8 @@ pub(crate) struct GuestTraits {
 pub(crate) struct Layout {
     memory: u64,
     pub vcpus: u32,
+    pub machine: Machine,
+    pub(super) rom: Option<Range<PhysAddr>>,
     /// Where the guest's low RAM ends.
     area: PhysAddr,
     pub(super) image_has_page_zero: bool,
@@ -80,14 +88,16 @@ pub(crate) struct Layout {
 }
 
 impl Layout {
-    pub fn new(guest: &Guest, image: &Image, traits: GuestTraits) -> Self {
+    pub fn new(guest: &Guest, image: &Image, traits: GuestTraits) -> Result<Self> {
         let text = image.segments.iter().find(|segment| segment.executable);
         let text = text.map(|segment| segment.virt).unwrap_or_default();
         let area = PhysAddr(guest.memory.min(LOW_RAM_LIMIT));
         let image_has_page_zero = image.segments.iter().any(|segment| segment.virt.0 < PAGE_SIZE);
         let has_page_tables =
             matches!(image.protocol, Protocol::Elf64 | Protocol::Flat(CpuMode::Long) | Protocol::Linux);
-        Self { memory: guest.memory, vcpus: guest.cpus, area, image_has_page_zero, traits, has_page_tables, text }
+        let rom = image.segments.last().filter(|_| image.protocol == Protocol::Firmware).map(|it| it.phys..HIGH_RAM);
+        let (memory, vcpus, machine) = (guest.memory, guest.cpus, image.machine(guest)?);
+        Ok(Self { memory, vcpus, machine, rom, area, image_has_page_zero, traits, has_page_tables, text })
     }
 
     /// The RAM that is the guest's to use.
@@ -96,15 +106,16 @@ impl Layout {
         ranges.into_iter().filter(|range| !range.is_empty()).collect()
     }
 
-    /// All memory, with the VMM's area.
+    /// All memory, with the VMM's area or the ROM.
     pub fn regions(&self) -> Vec<Range<PhysAddr>> {
         let mut regions = self.guest_ram();
         regions[0].end = self.area().end;
+        regions.splice(1..1, self.rom.clone());
         regions
     }
 
     pub fn area(&self) -> Range<PhysAddr> {
-        self.area..self.generated_code().end + LARGE_PAGE
+        self.area..if self.rom.is_some() { self.area } else { self.generated_code().end + LARGE_PAGE }
     }
 
     pub fn generated_code(&self) -> Range<PhysAddr> {
@@ -193,7 +204,7 @@ impl Layout {
     /// Page tables that are in use cannot be among it, since nested paging counts every walk as a write.
     pub fn write_protected(&self) -> Vec<Range<PhysAddr>> {
         let open = [self.has_page_tables.then(|| self.page_tables()), self.traits.has_jumps.then(|| self.logs())];
-        self.area_without(open.into_iter().flatten())
+        if self.rom.is_some() { Vec::new() } else { self.area_without(open.into_iter().flatten()) }
     }
 
     /// What the VMM's page tables map read-only at its own address. Stubs reach their log by another.
@@ -209,9 +220,10 @@ impl Layout {
         unprotected.into_iter().flatten().collect()
     }
 
-    /// Whether `addr` lies in the RAM that the guest is told of.
+    /// Whether `addr` lies in the RAM that the guest is told of, or in its ROM.
     pub fn is_guest_ram(&self, addr: PhysAddr) -> bool {
-        addr < self.area || (HIGH_RAM..HIGH_RAM + (self.memory - self.area.0)).contains(&addr)
+        let high_start = self.rom.as_ref().map_or(HIGH_RAM, |rom| rom.start);
+        addr < self.area || (high_start..HIGH_RAM + (self.memory - self.area.0)).contains(&addr)
     }
 
     /// What lies at `addr`, if that is not the guest's to write.
@@ -245,6 +257,7 @@ impl Layout {
     pub(super) fn stub_at(&self, cpu: &Cpu, addr: VirtAddr) -> Option<Stub> {
         let stubs = if cpu.is_protected() { self.stubs() } else { REAL_MODE_STUBS };
         match (addr - VirtAddr(stubs.0)) / STUB_SIZE {
+            _ if self.rom.is_some() => None,
             RETURN_STUB => Some(Stub::Return),
             index => index.try_into().ok().map(Stub::Vector),
         }
@@ -260,7 +273,7 @@ mod tests {
         for (protocol, has_jumps) in [(Protocol::Elf64, true), (Protocol::Linux, true), (Protocol::Multiboot, false)] {
             let guest = Guest { cpus: 3, memory: (5 << 20) + PAGE_SIZE, ..Guest::default() };
             let traits = GuestTraits { has_jumps, has_own_idt: true, edits_page_tables: false };
-            let layout = Layout::new(&guest, &Image::new(protocol, 0, Vec::new()), traits);
+            let layout = Layout::new(&guest, &Image::new(protocol, 0, Vec::new()), traits).unwrap();
             let (protected, read_only) = (layout.write_protected(), layout.mapped_read_only());
             let mut open_pages = 0;
             for page in (guest.memory..layout.area().end.0).step_by(PAGE_SIZE as usize).map(PhysAddr) {

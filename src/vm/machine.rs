@@ -4,18 +4,16 @@ use std::sync::Arc;
 
 use kvm_ioctls::{VcpuFd, VmFd};
 
-use super::bus::{Bus, Irq};
 use super::control::VcpuControl;
-use super::devices::serial::{self, Console, Serial};
-use super::{Clock, GuestTraits, Layout, Pause, Ram, TrapInstruction};
-use super::{boot, cpuid, devices, interrupts, kvm, registers};
-use crate::config::Guest;
+use super::platform::{self, Devices, Wiring};
+use super::{Clock, Console, GuestTraits, Layout, Pause, Ram, TrapInstruction};
+use super::{boot, cpuid, interrupts, kvm, registers};
+use crate::config::{Guest, Machine};
 use crate::error::{Context, Result};
 use crate::image::{Image, Protocol};
 
 pub(crate) struct Vm {
-    pub bus: Bus,
-    pub serial: Arc<Serial>,
+    pub devices: Devices,
     pub(super) fd: Arc<VmFd>,
     pub ram: Arc<Ram>,
     pub layout: Arc<Layout>,
@@ -45,43 +43,58 @@ impl Vm {
         options: Options,
         console: Console,
     ) -> Result<(Self, Booted)> {
-        let vm = Self::without_vcpus(guest, Layout::new(guest, image, traits), options, console)?;
+        let vm = Self::without_vcpus(guest, image, traits, options, console)?;
         interrupts::create_interrupt_controllers(&vm.fd)?;
+        if image.protocol == Protocol::Limine {
+            interrupts::mask_pics(&vm.fd)?;
+        }
         let booted = vm.boot(guest, image)?;
         interrupts::inhibit_apic_virtualization(&vm.fd, guest.cpus)?;
         Ok((vm, booted))
     }
 
-    pub(super) fn without_vcpus(guest: &Guest, layout: Layout, options: Options, console: Console) -> Result<Self> {
-        let fd = Arc::new(kvm::create_vm()?);
+    pub(super) fn without_vcpus(
+        guest: &Guest,
+        image: &Image,
+        traits: GuestTraits,
+        options: Options,
+        console: Console,
+    ) -> Result<Self> {
+        let (layout, fd) = (Layout::new(guest, image, traits)?, Arc::new(kvm::create_vm()?));
         let ram = Arc::new(Ram::new(&layout.regions(), layout.write_protected())?);
         ram.attach(&fd)?;
-        let irq = |number| {
-            let fd = fd.clone();
-            Irq(Box::new(move || interrupts::pulse(&fd, number)))
+        let (for_irqs, for_video) = (fd.clone(), fd.clone());
+        let wiring = Wiring {
+            console,
+            // It fails only for a VM without interrupt controllers.
+            set_irq: Arc::new(move |number, is_raised| _ = for_irqs.set_irq_line(number, is_raised)),
+            // SAFETY: the memory is the display's, which lasts as long as the `Vm` that every running vCPU borrows.
+            place_video: Box::new(move |memory, start| unsafe { memory.place(&for_video, start) }),
         };
-        let (serial, pause) = (Arc::new(Serial::new(irq(serial::IRQ), console)), Arc::new(Pause::default()));
-        let bus = devices::attach(guest, serial.clone(), irq)?;
+        let (devices, pause) = (platform::build(guest, image, &layout, wiring)?, Arc::new(Pause::default()));
         let control = VcpuControl::new(pause.clone(), guest.cpus);
-        Ok(Self { bus, serial, fd, ram, layout: layout.into(), pause, control, clock: Clock::new(), options })
+        Ok(Self { devices, fd, ram, layout: layout.into(), pause, control, clock: Clock::new(), options })
     }
 
     pub(super) fn boot(&self, guest: &Guest, image: &Image) -> Result<Booted> {
         let mut features = cpuid::Features::of_host()?;
-        if image.protocol == Protocol::Linux {
+        if matches!(image.protocol, Protocol::Linux | Protocol::Firmware) {
             features.hide_protection_keys();
         }
         let start = boot::load(guest, image, &self.layout, &self.ram, features.has_xsave())?;
+        self.devices.display.iter().zip(start.video_mode).for_each(|(display, mode)| display.set_mode(mode));
+        // SeaBIOS lists only the first core of each package in the MP table.
+        let cores = if self.layout.machine == Machine::Pc { 1 } else { guest.cpus };
         let create = |index: u32| {
             let fd = self.fd.create_vcpu(index.into()).context(format_args!("KVM cannot create vCPU {index}"))?;
-            features.apply(&fd, index, guest.cpus)?;
+            features.apply(&fd, index, cores)?;
             if self.layout.traits.has_jumps {
                 self.clock.share(&fd);
             }
             if image.protocol == Protocol::Linux {
                 registers::set_like_firmware(&fd, &features)?;
             }
-            if let Some(cpu) = start.get(index as usize) {
+            if let Some(cpu) = start.cpus.get(index as usize) {
                 registers::start(&fd, cpu, self.layout.task_state(index), features.vector_state())?;
             }
             Ok(fd)

@@ -8,6 +8,7 @@
 mod boot;
 mod bus;
 mod clock;
+mod console;
 mod control;
 mod cpuid;
 mod devices;
@@ -20,20 +21,26 @@ mod layout;
 mod machine;
 mod memory;
 mod pause;
+mod platform;
 mod registers;
+mod screen;
 mod threads;
 mod trap;
 mod vcpu;
+mod video_memory;
 
 #[cfg(test)]
 pub(crate) use self::boot::load;
 pub(crate) use self::clock::{Clock, Reading};
+pub(crate) use self::console::Console;
+pub(crate) use self::devices::Key;
 pub(crate) use self::ending::{Crash, Ending};
 pub(crate) use self::event::{Blocked, Event};
 pub(crate) use self::layout::{GuestTraits, LARGE_PAGE, Layout, OWN_LOG};
 pub(crate) use self::machine::{Booted, Options, Vm};
 pub(crate) use self::memory::{Access, Ram, Reason};
 pub(crate) use self::pause::{Hold, Pause};
+pub(crate) use self::platform::{Devices, share_tag};
 pub(crate) use self::threads::run;
 pub(crate) use self::trap::{PatchSet, TrapInstruction};
 pub(crate) use self::vcpu::{Store, Vcpu};

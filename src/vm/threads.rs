@@ -6,12 +6,14 @@ use std::time::{Duration, Instant};
 use super::{Booted, Ending, Vcpu, Vm};
 use crate::error::{Error, Result};
 
-/// Runs `drive` on a thread per vCPU until the guest ends. Each vCPU gets a tick every `tick`.
+/// Runs `drive` on a thread per vCPU until the guest ends. Each vCPU gets a tick every `tick`, and `watch` may
+/// end the run then.
 pub(crate) fn run(
     vm: &Vm,
     booted: Booted,
     tick: Duration,
     timeout: Option<Duration>,
+    watch: impl Fn() -> Option<Ending>,
     drive: impl Fn(Vcpu<'_>) -> Result<()> + Sync,
 ) -> Ending {
     let (started, control, drive) = (Instant::now(), &vm.control, &drive);
@@ -34,6 +36,8 @@ pub(crate) fn run(
             next_tick = (next_tick + tick).max(Instant::now() + tick / 2);
             if let Some(ending) = control.wait_for_end(next_tick) {
                 return ending;
+            } else if let Some(ending) = watch() {
+                control.end(ending);
             } else if timeout.is_some_and(|timeout| started.elapsed() >= timeout) {
                 control.end(Ending::Timeout);
             }

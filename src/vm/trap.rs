@@ -168,9 +168,9 @@ mod tests {
         ];
         for (row, (instruction, ring, byte, event, past, expected)) in table.into_iter().enumerate() {
             let (guest, image) = (Guest { ring, ..Guest::default() }, Image::new(Protocol::Elf64, SITE + past, vec![]));
-            let layout = Layout::new(&guest, &image, GuestTraits::default());
+            let layout = Layout::new(&guest, &image, GuestTraits::default()).unwrap();
             let ram = Ram::new(&layout.regions(), Vec::new()).unwrap();
-            let start = boot::load(&guest, &image, &layout, &ram, false).unwrap().remove(0);
+            let start = boot::load(&guest, &image, &layout, &ram, false).unwrap().cpus.remove(0);
             ram.write(PhysAddr(SITE), &[byte, 0xcc, 0xcc]);
             let (mut decoder, mut patches) =
                 (TrapDecoder::new(instruction), OnePatch(&ram, byte == instruction.opcode()));

@@ -15,7 +15,6 @@ use iced_x86::Instruction;
 use super::cache::Boundaries;
 use super::{Program, Symbol, SymbolKind};
 use crate::addr::{PhysAddr, VirtAddr};
-use crate::image::Protocol;
 use crate::x86::{self, Bitness};
 
 /// Extends `kept` over `next`, which starts no lower, if the two overlap.
@@ -49,7 +48,7 @@ impl Program {
     /// The entry point, as it was linked.
     pub(super) fn entry(&self) -> VirtAddr {
         let linked = self.image.linked_at(PhysAddr(self.image.entry));
-        linked.filter(|_| self.image.protocol != Protocol::Elf64).unwrap_or(VirtAddr(self.image.entry))
+        linked.filter(|_| !self.image.protocol.has_virtual_entry()).unwrap_or(VirtAddr(self.image.entry))
     }
 
     /// The bitnesses that code in this guest may have, the likeliest first.

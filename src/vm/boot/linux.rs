@@ -1,14 +1,16 @@
-//! Linux's 64-bit boot protocol. The unpacked kernel is entered where it was linked, so it has no slide.
+//! Linux's boot protocol. The unpacked kernel is entered where it was linked, in 64-bit mode, so it has no slide. Any
+//! other program in its format is entered in 32-bit mode.
 
 use iced_x86::Register;
 
-use super::handover::{memory_map, pack};
+use super::arena::memory_map;
 use super::start;
 use crate::addr::{PAGE_SIZE, PhysAddr};
-use crate::config::Guest;
+use crate::bytes::pack;
+use crate::config::{Guest, Machine};
 use crate::error::{Result, bail};
 use crate::files;
-use crate::image::{Image, SETUP_HEADER};
+use crate::image::{Image, Protocol, SETUP_HEADER};
 use crate::vm::Ram;
 use crate::vm::layout::{ACPI_TABLES, BOOT_INFO, Layout};
 use crate::x86::Cpu;
@@ -21,6 +23,7 @@ const MAX_CMDLINE: usize = 2048;
 const HEADROOM: u64 = 16 << 20;
 
 // Offsets in the zero page.
+const SCREEN_INFO: u64 = 6;
 const ACPI_RSDP_ADDR: u64 = 0x70;
 const E820_ENTRIES: u64 = 0x1e8;
 const BOOT_FLAG: u64 = 0x1fe;
@@ -35,7 +38,8 @@ const E820_TABLE: u64 = 0x2d0;
 /// The registers of the first vCPU.
 pub(super) fn load(guest: &Guest, image: &Image, layout: &Layout, ram: &Ram) -> Result<Cpu> {
     let (zero_page, cmdline_at) = (BOOT_INFO, BOOT_INFO + PAGE_SIZE);
-    let cmdline = format!("{DEFAULTS} {}", guest.cmdline);
+    let is_linux = image.protocol == Protocol::Linux;
+    let cmdline = if is_linux { format!("{DEFAULTS} {}", guest.cmdline) } else { guest.cmdline.clone() };
     if cmdline.len() >= MAX_CMDLINE {
         bail!("Linux takes a command line of at most {} bytes; shorten it", MAX_CMDLINE - DEFAULTS.len() - 2);
     }
@@ -57,9 +61,17 @@ pub(super) fn load(guest: &Guest, image: &Image, layout: &Layout, ram: &Ram) -> 
     set(E820_ENTRIES, memory_map(layout).count() as u64, 1)?;
     ram.load(zero_page + E820_TABLE, &Vec::from_iter(map))?;
 
+    if layout.machine == Machine::Pc {
+        // The text mode and its columns; its rows, that it is a VGA's, and the height of a character.
+        ram.load(zero_page + SCREEN_INFO, &[3, 80, 0, 0, 3, 0, 0, 0, 25, 1, 16])?;
+    }
+
     // The protocol asks for an identity mapping alone.
     let unmapped = Image { path: image.path.clone(), ..Image::new(image.protocol, image.entry, Vec::new()) };
-    let mut cpu = start::long_mode(guest, &unmapped, layout, ram, false)?.swap_remove(0);
+    let mut cpu = match is_linux {
+        true => start::long_mode(guest, &unmapped, layout, ram, false)?.swap_remove(0),
+        false => start::protected_mode_for_linux(image.entry, layout, ram)?,
+    };
     cpu.set(Register::RSI, zero_page.0);
     Ok(cpu)
 }

@@ -17,7 +17,7 @@ const READ_ONLY: u64 = OPEN & !WRITABLE;
 /// Maps the low 4 GiB and all RAM to themselves and each segment at its virtual address, and returns each vCPU's root.
 pub(super) fn build(image: &Image, layout: &Layout, ram: &Ram, has_jumps: bool) -> Result<Vec<PhysAddr>> {
     let (room, name) = (layout.page_tables(), image.path.display());
-    let mut tables = Tables { base: room.start, list: vec![[0; 512]], root: 0 };
+    let mut tables = Tables::new(room.start);
     tables.map(VirtAddr(0), PhysAddr(0), ram.end().max(HIGH_RAM).0, OPEN);
     for range in layout.mapped_read_only() {
         tables.map(VirtAddr(range.start.0), range.start, range.end - range.start, READ_ONLY);
@@ -60,18 +60,27 @@ pub(super) fn build(image: &Image, layout: &Layout, ram: &Ram, has_jumps: bool) 
         tables.map(OWN_LOG, layout.log(vcpu), layout.log_size(), OPEN);
         roots[vcpu as usize] = room.start + tables.root as u64 * PAGE_SIZE;
     }
-    ram.load(room.start, &Vec::from_iter(tables.list.as_flattened().iter().flat_map(|entry| entry.to_le_bytes())))?;
+    ram.load(room.start, &tables.bytes())?;
     Ok(roots)
 }
 
-struct Tables {
+/// Tables that lie one after another, the first root first.
+pub(super) struct Tables {
     base: PhysAddr,
     list: Vec<[u64; 512]>,
     root: usize,
 }
 
 impl Tables {
-    fn map(&mut self, virt: VirtAddr, phys: PhysAddr, size: u64, rights: u64) {
+    pub fn new(base: PhysAddr) -> Self {
+        Self { base, list: vec![[0; 512]], root: 0 }
+    }
+
+    pub fn bytes(&self) -> Vec<u8> {
+        self.list.as_flattened().iter().flat_map(|entry| entry.to_le_bytes()).collect()
+    }
+
+    pub fn map(&mut self, virt: VirtAddr, phys: PhysAddr, size: u64, rights: u64) {
         let mut done = 0;
         while done < size {
             let (virt, phys) = (virt + done, phys + done);

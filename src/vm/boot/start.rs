@@ -48,7 +48,7 @@ fn load_gdt(addr: PhysAddr, ram: &Ram, descriptors: &[u64]) -> Result<Table> {
     ram.load(addr, &bytes).map(|()| table(addr, bytes.len()))
 }
 
-fn flat_segments(gdt: &[u64], code: u16, data: u16) -> [Segment; 6] {
+pub(super) fn flat_segments(gdt: &[u64], code: u16, data: u16) -> [Segment; 6] {
     [data, code, data, data, data, data]
         .map(|selector| Segment::from_descriptor(selector, gdt[usize::from(selector / 8)]))
 }
@@ -85,6 +85,12 @@ pub(super) fn protected_mode(entry: u64, layout: &Layout, ram: &Ram) -> Result<C
     };
     cpu.set(Register::RSP, layout.stack_top(0).0);
     Ok(cpu)
+}
+
+/// The same with the selectors that Linux's protocol names. The IDT's gates lead to the same code by the usual one.
+pub(super) fn protected_mode_for_linux(entry: u64, layout: &Layout, ram: &Ram) -> Result<Cpu> {
+    let (cpu, gdt) = (protected_mode(entry, layout, ram)?, [0, GDT_32[1], GDT_32[1], GDT_32[2]]);
+    Ok(Cpu { segments: flat_segments(&gdt, 0x10, 0x18), gdt: load_gdt(layout.gdt(0), ram, &gdt)?, ..cpu })
 }
 
 /// Every vCPU, as if `entry(cpu, cpu_count)` had just been called on it.

@@ -15,7 +15,7 @@ pub(super) const PORTS: Range<u16> = EVENT_PORT..TIMER_PORT + 4;
 
 const TIMER_HZ: u128 = 3_579_545;
 
-pub(super) struct Power {
+pub(in crate::vm) struct Power {
     created: Instant,
     /// Guests read it back, but no event is ever raised, so nothing is ordered by it.
     enabled_events: AtomicU16,
@@ -28,7 +28,7 @@ impl Power {
 }
 
 impl Device for Power {
-    fn read(&self, offset: u64, bytes: &mut [u8]) -> bool {
+    fn read(&self, offset: u64, bytes: &mut [u8]) -> Response {
         const IN_ACPI_MODE: u32 = 1;
         let value = match PORTS.start + offset as u16 {
             ENABLE_PORT => self.enabled_events.load(Relaxed).into(),
@@ -36,8 +36,7 @@ impl Device for Power {
             TIMER_PORT => (self.created.elapsed().as_nanos() * TIMER_HZ / 1_000_000_000) as u32 & 0xff_ffff,
             _ => 0,
         };
-        bytes.copy_from_slice(&value.to_le_bytes()[..bytes.len()]);
-        true
+        Response::with(bytes, value)
     }
 
     fn write(&self, offset: u64, bytes: &[u8]) -> Response {

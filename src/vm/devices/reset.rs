@@ -1,13 +1,15 @@
-//! The PC's two ways to reset.
+//! The PC's ways to reset.
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
 use crate::vm::Ending;
 use crate::vm::bus::{Device, Response};
 
 pub(in crate::vm) const CHIPSET_PORT: u16 = 0xcf9;
 pub(in crate::vm) const RESET_BIT: u8 = 4;
-pub(super) const KEYBOARD_PORTS: Range<u16> = 0x64..0x65;
+pub(in crate::vm) const KEYBOARD_PORTS: Range<u16> = 0x64..0x65;
+pub(in crate::vm) const SYSTEM_CONTROL_PORTS: Range<u16> = 0x92..0x93;
 
 pub(super) struct Chipset;
 
@@ -18,11 +20,31 @@ impl Device for Chipset {
 }
 
 /// It knows only the command that pulses the reset line.
-pub(super) struct KeyboardController;
+pub(in crate::vm) struct KeyboardController;
 
 impl Device for KeyboardController {
     fn write(&self, _: u64, bytes: &[u8]) -> Response {
         reset_if(bytes == [0xfe])
+    }
+}
+
+/// Its first bit resets. The second is the A20 gate, which reads back as written, though KVM keeps the gate open.
+pub(in crate::vm) struct SystemControl(AtomicU8);
+
+impl Default for SystemControl {
+    fn default() -> Self {
+        Self(AtomicU8::new(2))
+    }
+}
+
+impl Device for SystemControl {
+    fn read(&self, _: u64, bytes: &mut [u8]) -> Response {
+        Response::with(bytes, self.0.load(Relaxed))
+    }
+
+    fn write(&self, _: u64, bytes: &[u8]) -> Response {
+        self.0.store(bytes[0], Relaxed);
+        if bytes[0] & 1 == 1 { Response::End(Ending::Reset) } else { Response::Done }
     }
 }
 

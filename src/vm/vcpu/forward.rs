@@ -53,7 +53,7 @@ impl Vcpu<'_> {
                 self.crash(self.describe_stray_write(addr).unwrap_or_default(), Some(EMULATED_STRAY_WRITE));
             }
             Event::Dma(device) => return self.transfer(device, memory, store),
-            Event::Trap | Event::Marker(_) | Event::Tick { .. } | Event::Held | Event::Stop => {}
+            Event::Trap | Event::Loaded | Event::Marker(_) | Event::Tick { .. } | Event::Held | Event::Stop => {}
         }
         Ok(None)
     }
@@ -67,7 +67,7 @@ impl Vcpu<'_> {
             }
             !is_stray && vm.ram.contains(addr) && store(addr, bytes).is_ok()
         };
-        vm.bus.transfer(device, &Dma { memory, store }).map(|()| warning.get())
+        vm.devices.bus.transfer(device, &Dma { memory, store }).map(|()| warning.get())
     }
 
     fn describe_stray_write(&self, addr: PhysAddr) -> Option<String> {

@@ -37,7 +37,7 @@ impl Vcpu<'_> {
                 return Ok(Event::Stop);
             }
             // These go through KVM too, which first finishes any port or MMIO access that is half done.
-            if is_held || control.tick_due(self.index).load(SeqCst) {
+            if is_held || self.is_loading || control.tick_due(self.index).load(SeqCst) {
                 self.page.set_immediate_exit(true);
             }
             self.store();
@@ -51,7 +51,7 @@ impl Vcpu<'_> {
         let vm = self.vm;
         let event = match self.page.run(&self.fd) {
             Ok(Exit::Port { port, size, is_write: false, data }) => {
-                data.chunks_mut(size).for_each(|item| vm.bus.read(Address::Port(port), item));
+                self.is_loading |= vm.devices.bus.read(Address::Port(port), data, size) && vm.ram.logs_writes();
                 None
             }
             Ok(Exit::Port { port, size, data, .. }) if data.len() == size => {
@@ -62,8 +62,10 @@ impl Vcpu<'_> {
                 data.chunks(size).filter_map(|item| write_device(vm, Address::Port(port), item)).last()
             }
             Ok(Exit::Mmio { addr, is_write: false, data }) => {
-                if !vm.ram.read(addr, data) {
-                    vm.bus.read(Address::Memory(addr), data);
+                if vm.ram.read(addr, data) {
+                    self.is_loading |= vm.ram.logs_writes();
+                } else {
+                    vm.devices.bus.read(Address::Memory(addr), data, data.len());
                 }
                 None
             }
@@ -78,6 +80,7 @@ impl Vcpu<'_> {
             }
             Ok(Exit::Other(reason)) => Some(self.give_up(reason)),
             Err(error) => match error.raw_os_error() {
+                Some(libc::EINTR) if std::mem::take(&mut self.is_loading) => Some(Event::Loaded),
                 Some(libc::EINTR) if vm.control.tick_due(self.index).swap(false, SeqCst) => Some(self.tick()?),
                 Some(libc::EINTR) if is_held => Some(Event::Held),
                 Some(libc::EINTR | libc::EAGAIN) => None,
@@ -118,7 +121,7 @@ impl Vcpu<'_> {
     }
 
     fn tick(&mut self) -> Result<Event> {
-        self.vm.serial.flush();
+        self.vm.devices.console.flush_line();
         let state = || self.fd.get_mp_state().context("KVM_GET_MP_STATE failed").map(|state| state.mp_state);
         let is_idle = self.page.registers().regs.rflags & flags::IF == 0 && state()? != KVM_MP_STATE_RUNNABLE;
         self.vm.control.report_halt(self.index, is_idle, std::mem::replace(&mut self.was_idle, is_idle));
@@ -174,10 +177,10 @@ impl Vcpu<'_> {
 
 /// Gives the event that the write leads to, if any.
 pub(super) fn write_device(vm: &Vm, address: Address, bytes: &[u8]) -> Option<Event> {
-    match vm.bus.write(address, bytes) {
+    match vm.devices.bus.write(address, bytes) {
         Response::StartDma => return Some(Event::Dma(address)),
         Response::End(ending) => vm.control.end(ending),
-        Response::Done | Response::Unanswered => {}
+        Response::Done | Response::Delivered | Response::Unanswered => {}
     }
     None
 }

@@ -24,6 +24,8 @@ pub(crate) struct Vcpu<'vm> {
     pub(super) traps: TrapDecoder,
     pub(super) ticks: u64,
     pub(super) was_idle: bool,
+    /// An [`Event::Loaded`](crate::vm::Event::Loaded) is due once KVM has completed the present instruction.
+    pub(super) is_loading: bool,
     debug: kvm_guest_debug,
     defers_interrupts: bool,
 }
@@ -42,8 +44,8 @@ impl<'vm> Vcpu<'vm> {
         vm.pause.join(index, unsafe { page.kicker() });
         let traps = TrapDecoder::new(vm.options.trap);
         let debug = kvm_guest_debug { control: KVM_GUESTDBG_ENABLE, ..Default::default() };
-        let (cpu, synced, ticks, was_idle, defers_interrupts) = Default::default();
-        let mut vcpu = Self { index, cpu, synced, vm, fd, page, traps, ticks, was_idle, debug, defers_interrupts };
+        let (cpu, synced, ticks, was_idle, is_loading, defers_interrupts) = Default::default();
+        let mut vcpu = Self { index, cpu, synced, vm, fd, page, traps, ticks, was_idle, is_loading, debug, defers_interrupts };
         vcpu.set_debug_control(KVM_GUESTDBG_USE_SW_BP, true).map(|()| vcpu)
     }
 

@@ -6,11 +6,10 @@ use std::sync::mpsc::{Receiver, channel};
 use fastrand::Rng;
 use tempfile::NamedTempFile;
 
-use super::Disk;
+use super::{Block, Mmio};
 use crate::addr::{PAGE_SIZE, PhysAddr};
-use crate::error::Context;
-use crate::symbols::tests::assert_refused;
 use crate::vm::bus::{Device, Dma, Irq, Response};
+use crate::vm::devices::storage::{Activity, Storage, Writes};
 use crate::x86::Memory;
 
 const SIZE: u64 = 8;
@@ -42,7 +41,7 @@ impl Memory for Ram {
 }
 
 struct Driver {
-    disk: Disk,
+    disk: Mmio,
     file: NamedTempFile,
     ram: Ram,
     sent: u16,
@@ -59,8 +58,9 @@ impl Driver {
         let file = NamedTempFile::new().unwrap();
         std::fs::write(&file, contents()).unwrap();
         let (line, interrupts) = channel();
-        let irq = Irq(Box::new(move || line.send(()).context("the test has ended")));
-        let disk = Disk::open(file.path(), is_writable, irq).unwrap();
+        let irq = Irq(Box::new(move |is_raised| _ = is_raised.then(|| line.send(()))));
+        let writes = if is_writable { Writes::Kept } else { Writes::Refused };
+        let disk = Mmio::new(Block(Storage::open(file.path(), writes, Activity::default()).unwrap()), irq);
         let mut driver = Self { disk, file, ram: Ram(RefCell::new(vec![0; RAM])), sent: 0, interrupts };
         driver.start();
         driver

@@ -20,8 +20,8 @@ const ENTRIES: u64 = 4;
 #[derive(Debug)]
 pub(super) struct Broken;
 
-#[derive(Default)]
 pub(super) struct Queue {
+    pub is_ready: bool,
     pub size: u32,
     /// The descriptors, the ring of available chains, and the ring of used ones.
     pub parts: [PhysAddr; 3],
@@ -31,7 +31,7 @@ pub(super) struct Queue {
 
 /// One request: what the device may read, and what it may write.
 #[derive(Default)]
-pub(super) struct Chain {
+pub(in crate::vm) struct Chain {
     head: u16,
     pub readable: Buffers,
     pub writable: Buffers,
@@ -39,7 +39,7 @@ pub(super) struct Chain {
 
 /// Stretches of memory, by start and length, that count as one.
 #[derive(Default)]
-pub(super) struct Buffers(Vec<(PhysAddr, usize)>);
+pub(in crate::vm) struct Buffers(Vec<(PhysAddr, usize)>);
 
 impl Buffers {
     pub fn len(&self) -> usize {
@@ -84,6 +84,17 @@ fn write(memory: &impl Memory, addr: PhysAddr, bytes: &[u8]) -> Result<(), Broke
 }
 
 impl Queue {
+    pub fn new() -> Self {
+        Self { is_ready: false, size: MAX_SIZE.into(), parts: Default::default(), taken: 0, used: 0 }
+    }
+
+    /// With its parts one after another from `start`, which is 0 to switch it off.
+    pub fn legacy(start: PhysAddr) -> Self {
+        let available = start + u64::from(MAX_SIZE) * DESCRIPTOR_SIZE as u64;
+        let used = PhysAddr((available + ENTRIES + 2 * u64::from(MAX_SIZE) + 2).0.next_multiple_of(PAGE_SIZE));
+        Self { is_ready: start.0 != 0, parts: [start, available, used], ..Self::new() }
+    }
+
     fn size(&self) -> Result<u16, Broken> {
         u16::try_from(self.size).ok().filter(|size| size.is_power_of_two() && *size <= MAX_SIZE).ok_or(Broken)
     }
