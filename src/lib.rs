@@ -51,7 +51,9 @@ mod vm;
 mod x86;
 
 pub use addr::{PhysAddr, VirtAddr};
-pub use config::{CallbackResult, Config, CpuMode, DiskBus, Firmware, Flow, Guest, Hit, Machine, Mechanism, Module, Probe, Ring, When};
+pub use config::{
+    CallbackResult, Config, CpuMode, DiskBus, Firmware, Flow, Guest, Hit, Machine, Mechanism, Module, Probe, Ring, When,
+};
 pub use error::{Error, Result};
 #[cfg(feature = "kvm")]
 pub use probe::notify::{Event, Kind, Subscription};

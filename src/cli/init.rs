@@ -34,7 +34,7 @@ impl Args {
         let program = Arc::new(Program::load(&guest)?);
         // Paths in a probe file are relative to it.
         if let Some(folder) = self.output.parent().filter(|folder| !["", "."].map(Path::new).contains(folder)) {
-            for path in [&mut guest.image].into_iter().chain(&mut guest.symbols) {
+            for path in [&mut guest.image].into_iter().chain(&mut guest.symbols).chain(&mut guest.more_symbols) {
                 *path = path.strip_prefix(folder).map_or_else(|_| std::path::absolute(&path), |it| Ok(it.into()))?;
             }
         }

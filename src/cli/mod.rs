@@ -35,6 +35,8 @@ mod report;
 #[cfg(feature = "kvm")]
 mod run;
 #[cfg(feature = "kvm")]
+mod screen;
+#[cfg(feature = "kvm")]
 mod session;
 mod setup;
 mod stats;

@@ -7,7 +7,9 @@ use std::thread;
 
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
 use signal_hook::iterator::Signals;
+use terminal_size::terminal_size_of;
 
+use super::screen::ScreenView;
 use super::terminal::{self, GuestOutput, RawInput};
 use super::{print, stderr};
 use crate::config::Config;
@@ -27,7 +29,7 @@ type Epilogue = fn(&Recording, &mut dyn Write) -> Result<()>;
 
 #[derive(Default)]
 pub(super) struct Session<'a> {
-    /// Puts standard input on the guest's serial port.
+    /// Puts standard input on the guest's serial port or keyboard.
     pub interactive: bool,
     pub live: bool,
     pub control: Option<&'a Path>,
@@ -46,7 +48,8 @@ impl Session<'_> {
         let mut stdout = BackgroundWriter::new(io::stdout(), files::STDOUT, builder.shutdown.clone())?;
         let stderr = BackgroundWriter::new(io::stderr(), "standard error", builder.shutdown.clone())?;
 
-        let mut tracer = builder.serial(GuestOutput::new(stdout.clone())).build()?;
+        let mut screen = ScreenView::new(stdout.clone());
+        let mut tracer = builder.serial(GuestOutput::new(screen.clone())).build()?;
         if self.live {
             let (mut table, mut out) = (Table::new(print::width_of(io::stderr())), BufWriter::new(stderr.clone()));
             tracer.subscribe_buffered(move |records| {
@@ -62,8 +65,13 @@ impl Session<'_> {
         let inputs = config.inputs().cloned().collect();
         let server = socket.map(|socket| Server::start(socket, tracer.clone(), inputs)).transpose()?;
         let raw_input = (self.interactive && terminal::may_read_input()).then(|| forward_input(&tracer)).transpose()?;
+        if let Some((_, rows)) = terminal_size_of(io::stdout()).filter(|_| !self.live && tracer.screen_text().is_some())
+        {
+            screen.follow(tracer.clone(), rows.0.into()).context("cannot start a thread for the screen")?;
+        }
         let recording = tracer.run();
         drop((server, raw_input));
+        screen.finish(&tracer.screen_text().unwrap_or_default());
 
         terminal::reset_colours(&mut stdout);
         if let Ok(unread @ 1..) = stdout.finish() {
@@ -90,7 +98,7 @@ fn forward_input(tracer: &Arc<Tracer>) -> Result<Option<RawInput>> {
     let forward = move || {
         let mut bytes = [0; 64];
         while let Ok(count @ 1..) = io::stdin().read(&mut bytes)
-            && tracer.send_serial(&bytes[..count])
+            && tracer.send_input(&bytes[..count])
         {}
     };
     thread::Builder::new().spawn(forward).context("cannot start a thread for standard input")?;

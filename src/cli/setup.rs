@@ -1,6 +1,7 @@
 //! The arguments that say what to boot and probe, which several commands share.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use crate::addr::PhysAddr;
@@ -184,20 +185,22 @@ pub(super) struct Code {
 }
 
 impl Code {
-    pub fn load(self) -> Result<Program> {
+    pub fn load(self) -> Result<Arc<Program>> {
         let mut guest = self.image.into_guest();
         let name = guest.image.file_name().unwrap_or_default().to_string_lossy();
         let is_module = name.ends_with(".ko") || name.contains(".ko.");
         match self.kernel {
             Some(kernel) => {
                 let module = Program::load_module(&std::mem::replace(&mut guest.image, kernel))?;
-                module.place_anywhere(&Program::load(&guest)?.into())
+                module.place_anywhere(&Program::load(&guest)?.into()).map(Arc::new)
             }
             None if is_module && guest.symbols.is_some() => {
                 bail!("--symbols is for a module's kernel; add --kernel FILE")
             }
-            None if is_module && guest.flat.is_none() => Program::load_module(&guest.image)?.imagine_alone(),
-            None => Program::load(&guest),
+            None if is_module && guest.flat.is_none() => {
+                Program::load_module(&guest.image)?.imagine_alone().map(Arc::new)
+            }
+            None => Ok(Arc::new(Program::load(&guest)?).principal().clone()),
         }
     }
 }

@@ -1,8 +1,8 @@
 //! What an ELF file's program headers say.
 
-use object::LittleEndian as LE;
 use object::elf::{self, FileHeader32, FileHeader64};
 use object::read::elf::{Dyn, FileHeader, ProgramHeader};
+use object::{LittleEndian as LE, Object, ObjectSymbol};
 
 use super::{Image, Protocol, Segment};
 use crate::addr::{PhysAddr, VirtAddr};
@@ -124,6 +124,12 @@ impl Elf {
         let is_virtual = self.segments.iter().any(|segment| segment.offset_of(VirtAddr(self.entry)).is_some());
         let linked = |segment: &Segment| Some(segment.virt.0 + segment.physical_offset_of(PhysAddr(self.entry))?);
         self.segments.iter().find_map(linked).filter(|_| !is_virtual).unwrap_or(self.entry)
+    }
+
+    /// Whether `file`, which this is parsed from, has a function of a known size there, as compiled code does.
+    pub(super) fn has_function_at_entry(&self, file: &[u8]) -> bool {
+        let is_entry = |symbol: object::Symbol| symbol.address() == self.entry && symbol.size() != 0;
+        object::File::parse(file).is_ok_and(|file| file.symbols().any(is_entry))
     }
 
     pub(super) fn dynamic(&self, tag: u32) -> Option<u64> {

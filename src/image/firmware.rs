@@ -34,7 +34,13 @@ const VGA_BIOS: Stock = Stock {
 const OVMF: Stock = Stock {
     name: "OVMF",
     packages: "ovmf (edk2-ovmf on Fedora and Arch)",
-    paths: &["ovmf/OVMF.fd", "OVMF/OVMF_CODE_4M.fd", "OVMF/OVMF_CODE.fd", "edk2/x64/OVMF.4m.fd", "qemu/ovmf-x86_64.bin"],
+    paths: &[
+        "ovmf/OVMF.fd",
+        "OVMF/OVMF_CODE_4M.fd",
+        "OVMF/OVMF_CODE.fd",
+        "edk2/x64/OVMF.4m.fd",
+        "qemu/ovmf-x86_64.bin",
+    ],
 };
 
 impl Stock {
@@ -71,7 +77,8 @@ pub(super) fn open(firmware: &Firmware, target: Target) -> Result<Image> {
         Firmware::Uefi => OVMF.find()?,
         Firmware::File(path) => path.clone(),
     };
-    let rom = files::read(&path, MAX_ROM).map_err(|error| error.with_fix("--firmware takes bios, uefi or a ROM image"))?;
+    let rom =
+        files::read(&path, MAX_ROM).map_err(|error| error.with_fix("--firmware takes bios, uefi or a ROM image"))?;
     let vga_bios = match firmware {
         Firmware::Bios => Some(VGA_BIOS.find()?),
         Firmware::Uefi => None,

@@ -31,7 +31,9 @@ pub(super) fn load(mut elf: Elf) -> Result<Image> {
     }
     let base = lowest(&elf);
     if base < VirtAddr(HIGHER_HALF) {
-        bail!("a Limine kernel lies at or above {HIGHER_HALF:#x}, and this starts at {base}; link it there, or as a PIE");
+        bail!(
+            "a Limine kernel lies at or above {HIGHER_HALF:#x}, and this starts at {base}; link it there, or as a PIE"
+        );
     }
     elf.segments.iter_mut().for_each(|segment| segment.phys = PhysAddr(LOAD_ADDRESS) + (segment.virt - base));
     Image::from_elf(Protocol::Limine, elf.entry, elf)

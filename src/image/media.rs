@@ -35,7 +35,9 @@ impl Bootable {
     pub fn choose(self, asked: Option<&Firmware>) -> Result<Firmware> {
         match asked {
             Some(Firmware::Bios) if !self.by_bios => bail!("it has no boot code for a BIOS; use --firmware uefi"),
-            Some(Firmware::Uefi) if !self.by_uefi => bail!("it has no EFI system partition or image; use --firmware bios"),
+            Some(Firmware::Uefi) if !self.by_uefi => {
+                bail!("it has no EFI system partition or image; use --firmware bios")
+            }
             Some(firmware) => Ok(firmware.clone()),
             None => Ok(if self.by_bios { Firmware::Bios } else { Firmware::Uefi }),
         }
@@ -91,7 +93,9 @@ impl Medium {
             }
         }
         if !bootable.by_bios && !bootable.by_uefi {
-            bail!("this ISO has nothing to boot on a PC; make it with grub-mkrescue, or add a boot image with xorriso -b or -e");
+            bail!(
+                "this ISO has nothing to boot on a PC; make it with grub-mkrescue, or add a boot image with xorriso -b or -e"
+            );
         }
         Ok(bootable)
     }

@@ -33,7 +33,9 @@ fn search<const N: usize>(file: &[u8], magic: u32, within: usize) -> Option<(usi
 }
 
 fn required<const N: usize>(file: &[u8], offset: usize) -> Result<[u32; N]> {
-    let Some(words) = words(file, offset) else { bail!("its Multiboot header is truncated; copy or build the image again") };
+    let Some(words) = words(file, offset) else {
+        bail!("its Multiboot header is truncated; copy or build the image again")
+    };
     Ok(words)
 }
 
@@ -70,9 +72,14 @@ impl Header {
                 _ if size < 8 => bail!("a tag of its Multiboot 2 header is damaged; align each tag to 8 bytes"),
                 2 => header.addresses = Some(required(file, tag + 8)?),
                 3 => header.entry = Some(required::<1>(file, tag + 8)?[0]),
-                5 => header.video_mode = Some(required(file, tag + 8).map(|[width, height]| VideoMode::near(width, height))?),
+                5 => {
+                    header.video_mode =
+                        Some(required(file, tag + 8).map(|[width, height]| VideoMode::near(width, height))?)
+                }
                 other if other > LAST_KNOWN_TAG && kind & IS_OPTIONAL == 0 => {
-                    bail!("its Multiboot 2 header requires the unknown tag {other}; align each tag to 8 bytes, or mark it optional")
+                    bail!(
+                        "its Multiboot 2 header requires the unknown tag {other}; align each tag to 8 bytes, or mark it optional"
+                    )
                 }
                 _ => {}
             }
@@ -91,7 +98,9 @@ impl Header {
             (Some(addresses), Some(entry)) => self.load_by(addresses, entry.into(), file)?,
             (Some(_), None) => bail!("its Multiboot 2 header has an address tag but no entry address tag; add one"),
             _ if !Elf::is_elf(file) => {
-                bail!("its Multiboot header has no address fields and it is not ELF; set bit 16 of the flags and add them, or in version 2 an address tag")
+                bail!(
+                    "its Multiboot header has no address fields and it is not ELF; set bit 16 of the flags and add them, or in version 2 an address tag"
+                )
             }
             (None, entry) => {
                 let mut elf = Elf::parse(file)?;

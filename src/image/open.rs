@@ -43,8 +43,17 @@ impl Image {
             _ if linux::is_vmlinux(&elf) => return linux::from_vmlinux(elf, file),
             // A kernel may have a header for one loader, and be started at its ELF entry point by another.
             Some(header) if !limine::is_kernel(&elf) => header.load(&file)?,
-            _ if elf.is_64 => Self::from_elf(Protocol::Elf64, elf.virtual_entry(), elf)?,
-            _ => Self::from_elf(Protocol::Flat(CpuMode::Protected), elf.physical_entry(), elf)?,
+            // A library or a driver may have no entry point.
+            _ => {
+                let (protocol, entry) = match elf.physical_entry() {
+                    0x500..0x1_0000 if !elf.is_position_independent && !elf.has_function_at_entry(&file) => {
+                        (Protocol::Flat(CpuMode::Real), elf.physical_entry())
+                    }
+                    _ if elf.is_64 => (Protocol::Elf64, elf.virtual_entry()),
+                    entry => (Protocol::Flat(CpuMode::Protected), entry),
+                };
+                Self { build_id: elf.build_id, ..Self::new(protocol, entry, elf.segments) }
+            }
         };
         Ok((image, file))
     }
@@ -110,7 +119,9 @@ fn recognise(guest: &Guest, file: Vec<u8>) -> Result<(Image, Vec<u8>)> {
             firmware::open(asked.unwrap_or(&Firmware::Uefi), Target::Application(file.clone()))?
         }
         (_, Some(_)) => {
-            bail!("firmware boots an ISO, a disk, an EFI application or a bzImage, and this is none; leave out --firmware, or put it on an ISO with grub-mkrescue")
+            bail!(
+                "firmware boots an ISO, a disk, an EFI application or a bzImage, and this is none; leave out --firmware, or put it on an ISO with grub-mkrescue"
+            )
         }
         (None, None) if Elf::is_elf(&file) => return recognise_elf(file),
         (None, None) => recognise_raw(&guest.image, &file)?,
@@ -126,7 +137,9 @@ fn recognise_raw(path: &Path, file: &[u8]) -> Result<Image> {
     } else if file.starts_with(b"QFI\xfb") {
         bail!("this is a qcow2 disk; convert it with `qemu-img convert -O raw`")
     } else {
-        bail!("it has nothing to boot: no ELF, PE, Linux or Multiboot header, no ISO volume, and no 55 AA at the end of its first sector; for a flat binary, add --flat real|protected|long")
+        bail!(
+            "it has nothing to boot: no ELF, PE, Linux or Multiboot header, no ISO volume, and no 55 AA at the end of its first sector; for a flat binary, add --flat real|protected|long"
+        )
     }
 }
 

@@ -53,7 +53,9 @@ pub(super) fn check_application(file: &[u8], is_for_ovmf: bool) -> Result<()> {
     if !(pe::IMAGE_SUBSYSTEM_EFI_APPLICATION..=pe::IMAGE_SUBSYSTEM_EFI_RUNTIME_DRIVER).contains(&subsystem) {
         bail!("this PE file is not for EFI; link it with /subsystem:efi_application");
     } else if is_for_ovmf && image.protocol != Protocol::Elf64 {
-        bail!("it was built for another architecture, 32-bit x86; build it for x86-64, or give 32-bit firmware with --firmware FILE");
+        bail!(
+            "it was built for another architecture, 32-bit x86; build it for x86-64, or give 32-bit firmware with --firmware FILE"
+        );
     }
     Ok(())
 }

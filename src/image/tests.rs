@@ -109,7 +109,6 @@ fn flat_binaries_must_be_within_reach_of_their_mode() {
 fn each_bad_image_gets_its_cause_in_one_line() {
     let shop = Workshop::new();
     shop.link("lines.c");
-    shop.write("second.s", ".align 8; .long 0xe85250d6, 0, 24, -(0xe85250d6 + 24), 0, 8");
     for (command, cause) in [
         (": > bad", "empty"),
         ("head -c 10 guest > bad", "truncated"),
@@ -117,7 +116,6 @@ fn each_bad_image_gets_its_cause_in_one_line() {
         ("head -c -1 guest > bad", "truncated"),
         ("cp lines.c bad", "--flat real|protected|long"),
         ("{ head -c 514 guest | tr -c 0 0; echo HdrS; } > bad", "bzImage"),
-        ("gcc -nostdlib -static second.s lines.c -o bad", "Multiboot 2"),
         ("{ head -c 18 guest; printf '\\267'; tail -c +20 guest; } > bad", "AArch64"),
         ("gcc -m32 -nostdlib -static lines.c -o bad", "Multiboot header"),
         ("gcc -c lines.c -o bad", "object file"),

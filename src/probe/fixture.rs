@@ -81,7 +81,7 @@ impl Fixture {
             Arc::new(Recorder::create(None, Header { cpus: 1, ..Header::default() }, Box::new(|| ())).unwrap());
         recorder.start_clock();
         let places = Arc::new(Places::new(program.clone(), recorder.clone()));
-        let warnings = Warnings::new(recorder.clone(), program.clone());
+        let warnings = Warnings::new(recorder.clone(), places.clone());
         let arming = Arming::new(patches.clone(), recorder.clone(), places.clone(), true);
         Self { program, layout, pause: Pause::default(), recorder, patches, places, warnings, arming, start }
     }
@@ -119,7 +119,7 @@ impl Fixture {
     /// Enables `probe` in the user program `tool`, which has the guest's own code.
     pub fn probe_in_program(&self, probe: Probe) {
         let program = Program::load_user(&build().path("guest")).unwrap().into();
-        let object = LoadedObject { name: "tool".into(), program, module: None };
+        let object = LoadedObject { name: "tool".into(), program, kind: plan::ObjectKind::UserProgram };
         self.probe_changed(probe, |plan| plan.object = Some(object.into()));
     }
 

@@ -6,6 +6,8 @@
 mod arm;
 #[cfg(feature = "kvm")]
 mod events;
+#[cfg(feature = "kvm")]
+mod find;
 #[cfg(all(test, feature = "kvm"))]
 mod fixture;
 #[cfg(feature = "kvm")]

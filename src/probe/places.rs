@@ -8,9 +8,10 @@ use crate::addr::VirtAddr;
 use crate::recording::{
     BlockLine, FileLines, FunctionGraph, GraphBlock, GraphInstruction, ImageInfo, Inlined, Place, PlaceId, Recorder,
 };
-use crate::symbols::{LineInBlock, Program};
+use crate::symbols::{LineInBlock, Program, Stack};
 use crate::sync::lock;
 use crate::x86::graph::Graph;
+use crate::x86::{Cpu, Memory};
 use crate::{text, x86};
 
 const MAX_NAMINGS: u64 = 65_536;
@@ -19,7 +20,7 @@ pub(crate) struct Places {
     pub program: Arc<Program>,
     recorder: Arc<Recorder>,
     generated: Mutex<BTreeMap<VirtAddr, ImageInfo>>,
-    /// The probed modules that the kernel has loaded.
+    /// The probed modules that the kernel has loaded, and the programs that have been found in ring 0.
     modules: Mutex<BTreeMap<String, Arc<Program>>>,
     /// How often either has changed. A vCPU that sees it late only uses an older name for a moment.
     changes: AtomicU64,
@@ -45,6 +46,13 @@ impl Places {
         lock(&self.modules).values().cloned().collect()
     }
 
+    /// Puts the symbols of `program` in the recording.
+    pub fn record_symbols(&self, program: &Program) {
+        let symbols = program.symbols();
+        self.recorder.add_symbols(symbols.iter().map(|it| (it.name.clone(), it.addr, it.size)).collect());
+        self.recorder.add_mangled(symbols.iter().filter_map(|it| Some((it.mangled.clone()?, it.addr))).collect());
+    }
+
     /// Names code that the guest has generated. False once it has named too much code.
     pub fn name_generated(&self, code: ImageInfo) -> bool {
         let has_room = self.changes.fetch_add(1, Relaxed) < MAX_NAMINGS;
@@ -66,10 +74,24 @@ impl Places {
         Some((code.name.clone(), *base))
     }
 
-    /// The kernel module that has a symbol at `addr`, or else the image.
-    fn program_at(&self, addr: VirtAddr) -> Arc<Program> {
+    /// The module or loaded program that has a symbol at `addr`, or else the image.
+    pub fn program_at(&self, addr: VirtAddr) -> Arc<Program> {
         let module = self.modules().into_iter().find(|module| module.containing(addr).is_some());
         module.unwrap_or_else(|| self.program.clone())
+    }
+
+    /// `f` or `f+0x12`.
+    pub fn label(&self, addr: VirtAddr) -> Option<String> {
+        self.program_at(addr).label(addr)
+    }
+
+    /// Up to `depth` frames of the stack of `cpu`.
+    pub fn unwind(&self, cpu: &Cpu, memory: &impl Memory, depth: usize) -> Stack {
+        let modules = self.modules();
+        let (modules, own) = (Vec::from_iter(modules.iter().map(Arc::as_ref)), self.program_at(cpu.pc()));
+        // Linux's tables also cover code that has no symbol.
+        let kernel = [&*self.program].into_iter().chain(modules.iter().copied()).find(|program| program.is_linux());
+        kernel.unwrap_or(&own).unwind_through(&modules, cpu, memory, depth)
     }
 
     /// The name of the function around `addr`, unless a probe has `asked_for` another. Failing both, the address.

@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 use std::io::Write;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::plan;
@@ -30,7 +31,7 @@ pub(crate) fn write(guest: &Guest, program: &Arc<Program>, out: &mut dyn Write) 
     write_guest(guest, program, out)?;
     writeln!(out, "\n[trace]\nmax_hits = 100_000      # the probes switch off after this many records")?;
     writeln!(out, "# max_records = 10_000  # keep only the newest")?;
-    let functions = choose(guest, program);
+    let (functions, program) = (choose(guest, program), program.principal());
     for function in &functions {
         let source = program.short_source(function.addr).map(|source| format!(", at {source}")).unwrap_or_default();
         writeln!(out, "\n# {}", printable(&(program.declaration(function) + &source)))?;
@@ -66,11 +67,15 @@ pub(crate) fn write(guest: &Guest, program: &Arc<Program>, out: &mut dyn Write) 
 
 fn write_guest(guest: &Guest, program: &Program, out: &mut dyn Write) -> Result<()> {
     writeln!(out, "[guest]")?;
-    for (key, path) in [("image", &guest.image)].into_iter().chain(guest.symbols.iter().map(|path| ("symbols", path))) {
-        let Some(path) = path.to_str() else {
-            bail!("a probe file cannot name {}; give it a name in UTF-8", path.display())
-        };
-        writeln!(out, "{key} = {}", quoted(path))?;
+    let name = |path: &PathBuf| match path.to_str() {
+        Some(path) => Ok(quoted(path)),
+        None => bail!("a probe file cannot name {}; give it a name in UTF-8", path.display()),
+    };
+    writeln!(out, "image = {}", name(&guest.image)?)?;
+    match &guest.symbol_files().map(name).collect::<Result<Vec<_>>>()?[..] {
+        [] => {}
+        [only] => writeln!(out, "symbols = {only}")?,
+        all => writeln!(out, "symbols = [{}]", all.join(", "))?,
     }
     if guest.symbols_offset != 0 {
         writeln!(out, "symbols_offset = \"{:#x}\"", guest.symbols_offset)?;
@@ -92,7 +97,8 @@ fn write_guest(guest: &Guest, program: &Program, out: &mut dyn Write) -> Result<
 }
 
 /// Functions whose calls can be traced, by address. Where there are many, those with types and then the largest win.
-fn choose<'p>(guest: &Guest, program: &'p Arc<Program>) -> Vec<&'p Symbol> {
+fn choose<'p>(guest: &Guest, image: &'p Arc<Program>) -> Vec<&'p Symbol> {
+    let program = image.principal();
     let has_functions = program.symbols().iter().any(|symbol| symbol.kind == SymbolKind::Function);
     let mut functions = Vec::from_iter(program.symbols().iter().filter(|symbol| {
         let name = symbol.name.as_str();
@@ -106,7 +112,7 @@ fn choose<'p>(guest: &Guest, program: &'p Arc<Program>) -> Vec<&'p Symbol> {
     functions.sort_by_cached_key(|symbol| (program.short_source(symbol.addr).is_none(), Reverse(symbol.size)));
     let mut names = std::collections::BTreeSet::new();
     functions.retain(|symbol| names.insert(&symbol.name));
-    let analysis = Arc::new(plan::JumpAnalysis::new(&Config::new(guest.clone()), program));
+    let analysis = Arc::new(plan::JumpAnalysis::new(&Config::new(guest.clone()), image));
     let can_trace = |symbol: &&Symbol| {
         let probe = Probe::at(&symbol.name).when(When::Call).capture(["args"]);
         plan::plan_module(&Module::new(DEFAULT_MODULE).probe(probe), &analysis, guest).is_ok()

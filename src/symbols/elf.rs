@@ -1,4 +1,4 @@
-//! An ELF file's sections and symbol table.
+//! The sections and the symbol table of an ELF file, or of a PE file.
 
 use std::borrow::Cow;
 use std::ffi::OsStr;
@@ -8,7 +8,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use object::{
-    Architecture, Object, ObjectSection, ObjectSymbol, SectionFlags, SectionIndex, SymbolFlags, SymbolSection, elf,
+    Architecture, BinaryFormat, Object, ObjectSection, ObjectSymbol, SectionFlags, SectionIndex, SymbolFlags,
+    SymbolSection, elf,
 };
 use rustc_hash::FxHashMap;
 
@@ -27,10 +28,12 @@ pub(super) type Reader = gimli::EndianArcSlice<gimli::LittleEndian>;
 pub(super) struct ElfFile {
     /// Where it was read from, and so where to look for the files that it refers to.
     pub path: PathBuf,
-    bytes: Vec<u8>,
+    pub bytes: Vec<u8>,
     /// Turns the file's addresses into the guest's.
     pub shift: u64,
     pub bitness: Bitness,
+    /// It was linked as a PE file, and not converted from ELF.
+    pub uses_microsoft_abi: bool,
     /// The sections with code.
     pub text: Vec<Range<VirtAddr>>,
     /// Sections that stand in for those in `bytes`, by name.
@@ -46,13 +49,18 @@ impl ElfFile {
         });
         let text = text.collect();
         let bitness = if file.architecture() == Architecture::I386 { Bitness::Bits32 } else { Bitness::Bits64 };
-        let symbols = symbols(&file, |_| Some(shift), bytes.len());
-        Some((Self { path: path.into(), bytes, shift, bitness, text, relocated: FxHashMap::default() }, symbols))
+        // The addresses of Linux's per-CPU variables may be offsets, which stay as they are.
+        let offsets = file.section_by_name(".data..percpu").filter(|it| it.address() == 0).map(|it| it.index());
+        let symbols = symbols(&file, |section| Some(if Some(section) == offsets { 0 } else { shift }), bytes.len());
+        let uses_microsoft_abi = file.format() == BinaryFormat::Pe && file.section_by_name(".dynamic").is_none();
+        let (path, relocated) = (path.into(), FxHashMap::default());
+        Some((Self { path, bytes, shift, bitness, uses_microsoft_abi, text, relocated }, symbols))
     }
 
     /// A 64-bit object file whose code lies at `text`, given by its debug sections with their relocations applied.
     pub fn relocated(text: Vec<Range<VirtAddr>>, relocated: FxHashMap<String, Arc<[u8]>>) -> Self {
-        Self { path: PathBuf::new(), bytes: Vec::new(), shift: 0, bitness: Bitness::Bits64, text, relocated }
+        let (path, bytes, shift, uses_microsoft_abi) = Default::default();
+        Self { path, bytes, shift, bitness: Bitness::Bits64, uses_microsoft_abi, text, relocated }
     }
 
     /// A file that an image refers to. A device or a pipe, which could block, is none.
@@ -145,7 +153,9 @@ pub(super) fn has_flag(section: &object::Section, flag: u32) -> bool {
 /// Boot code in assembly often has a section of its own that nobody marked as executable.
 fn is_code(file: &object::File, section: &object::Section) -> bool {
     let holds_entry = file.entry().wrapping_sub(section.address()) < section.size();
-    has_flag(section, elf::SHF_EXECINSTR) || holds_entry && has_flag(section, elf::SHF_ALLOC)
+    section.kind() == object::SectionKind::Text
+        || has_flag(section, elf::SHF_EXECINSTR)
+        || holds_entry && has_flag(section, elf::SHF_ALLOC)
 }
 
 /// The symbols of the sections that have a `shift`.
@@ -176,6 +186,10 @@ pub(super) fn symbols(
                 let room = section.size().saturating_sub(symbol.address().wrapping_sub(section.address()));
                 let kind = match symbol.kind() {
                     object::SymbolKind::Text => SymbolKind::Function,
+                    // COFF has one type for functions, and none for all else.
+                    object::SymbolKind::Data if file.format() == BinaryFormat::Pe && is_code(file, &section) => {
+                        SymbolKind::Label
+                    }
                     object::SymbolKind::Data => SymbolKind::Data,
                     _ if room != 0 && is_code(file, &section) => SymbolKind::Label,
                     _ => SymbolKind::Data,

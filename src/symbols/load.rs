@@ -1,7 +1,8 @@
-//! Putting a [`Program`] together from the image and the symbol file.
+//! Putting a [`Program`] together from the image and the symbol files.
 
 use std::ops::Range;
 use std::path::Path;
+use std::sync::Arc;
 
 use super::cache::Cache;
 use super::code::merge_if_overlapping;
@@ -11,10 +12,10 @@ use super::linux::Linux;
 use super::table::{Symbol, SymbolKind, Table};
 use super::{Program, nm};
 use crate::addr::VirtAddr;
-use crate::config::Guest;
+use crate::config::{Guest, Machine};
 use crate::error::{Context, Result, bail};
 use crate::files;
-use crate::image::{self, Elf, Image, Protocol, Segment};
+use crate::image::{self, Elf, Image, Protocol, Segment, Startup, Target};
 use crate::x86::Bitness;
 
 /// What the files say, before it is indexed.
@@ -27,28 +28,91 @@ pub(super) struct Contents {
     pub linux: Option<Linux>,
 }
 
+impl Contents {
+    /// Adds what a symbol file says.
+    fn add(&mut self, more: Self) {
+        self.symbols.extend(more.symbols.into_iter().map(|symbol| Symbol { is_from_symbol_file: true, ..symbol }));
+        self.described.extend(more.described);
+        self.files.extend(more.files);
+    }
+
+    /// Adds what `image`'s own file says, if that is ELF or PE.
+    fn add_own_file(&mut self, path: &Path, bytes: Vec<u8>, image: &Image) {
+        let Some((files, symbols)) = ElfFile::with_debug_file(path, bytes, image.shift) else { return };
+        self.symbols.extend(symbols);
+        if image.protocol == Protocol::Linux {
+            self.linux = Some(Linux::of_kernel(image, &files[0], &mut self.symbols));
+        }
+        self.files.extend(files);
+    }
+}
+
+enum SymbolFile {
+    OfImage(Box<Contents>),
+    GuestLoaded(Arc<Program>),
+}
+
 impl Program {
-    /// Reads the guest's image and symbol file.
+    /// Reads the guest's image and symbol files.
     pub fn load(guest: &Guest) -> Result<Self> {
         let (image, bytes) = Image::open(guest)?;
-        let mut contents = Contents::default();
-        if let Some(path) = &guest.symbols {
+        let (mut contents, mut guest_loaded) = (Contents::default(), Vec::new());
+        for (index, path) in guest.symbol_files().enumerate() {
             // Unless told otherwise, the symbols move with a position-independent image.
-            let offset = Some(guest.symbols_offset).filter(|offset| *offset != 0);
-            contents =
-                read_symbols(path, files::read(path, image::MAX_FILE)?, offset, &image).context(path.display())?;
-            contents.symbols.iter_mut().for_each(|symbol| symbol.is_from_symbol_file = true);
-        }
-        if guest.flat.is_none()
-            && let Some((files, symbols)) = ElfFile::with_debug_file(&guest.image, bytes, image.shift)
-        {
-            contents.symbols.extend(symbols);
-            if image.protocol == Protocol::Linux {
-                contents.linux = Some(Linux::of_kernel(&image, &files[0], &mut contents.symbols));
+            let offset = Some(guest.symbols_offset).filter(|offset| *offset != 0 && index == 0);
+            // Without firmware or drives of its own, a guest is taken to put that code where it was linked.
+            let is_placed = offset.is_some() || index == 0 && image.machine(guest)? == Machine::Micro;
+            let file = files::read(path, image::MAX_FILE)?;
+            match read_symbol_file(path, file, offset, is_placed, &image).context(path.display())? {
+                SymbolFile::OfImage(more) => contents.add(*more),
+                SymbolFile::GuestLoaded(program) => guest_loaded.push(program),
             }
-            contents.files.extend(files);
         }
-        Ok(Self::assemble(image, contents))
+        if let Some(Startup { target: Target::Application(file) | Target::Setup(file), .. }) = &image.startup {
+            let own = Self::load_linked(&guest.image, file.clone()).ok().filter(|own| !own.symbols().is_empty());
+            // A symbol file with the same code says more about it.
+            let is_covered = |own: &Self| guest_loaded.iter().any(|other| other.first_code() == own.first_code());
+            guest_loaded.extend(own.filter(|own| !is_covered(own)).map(Arc::new));
+        }
+        if guest.flat.is_none() {
+            contents.add_own_file(&guest.image, bytes, &image);
+        }
+        Ok(Self { guest_loaded, ..Self::assemble(image, contents) })
+    }
+
+    /// Reads a program that the guest loads by itself, at the addresses that it was linked for.
+    fn load_linked(path: &Path, file: Vec<u8>) -> Result<Self> {
+        let (image, file) = Image::as_linked(file)?;
+        Ok(Self::of_own_file(Image { path: path.into(), ..image }, file))
+    }
+
+    fn of_own_file(image: Image, file: Vec<u8>) -> Self {
+        let mut contents = Contents::default();
+        contents.add_own_file(&image.path, file, &image);
+        Self::assemble(image, contents)
+    }
+
+    /// The bytes that its entry point starts with.
+    fn first_code(&self) -> Option<&[u8; 32]> {
+        self.code(self.entry()).first_chunk()
+    }
+
+    /// This program as the guest has loaded it: `slide` bytes from its addresses, and `shift` from its physical ones.
+    ///
+    /// `read` is given each segment as it was linked, and makes its bytes the guest's, which have their relocations.
+    pub fn placed(&self, slide: u64, shift: u64, read: impl Fn(&mut Segment)) -> Result<Self> {
+        let (mut image, mut file) =
+            (self.image.clone(), self.files.first().map(|it| it.elf.bytes.clone()).unwrap_or_default());
+        for segment in &mut image.segments {
+            read(segment);
+            // The kernel's tables are read from its sections.
+            let in_file = file.iter_mut().skip(segment.file_offset as usize).filter(|_| self.is_linux());
+            in_file.zip(&segment.bytes).for_each(|(old, new)| *old = *new);
+            (segment.virt, segment.phys) = (segment.virt + slide, segment.phys + shift);
+        }
+        image.segments = image.segments.into_iter().map(Segment::checked).collect::<Result<_>>()?;
+        image.entry = image.entry.wrapping_add(if image.protocol.has_virtual_entry() { slide } else { shift });
+        Ok(Self::of_own_file(Image { shift: slide, ..image }, file))
     }
 
     /// Reads a program or library that runs in the guest's user space, at the addresses that it was linked for.
@@ -73,6 +137,7 @@ impl Program {
             bitness: image.protocol.bitness(),
             table: Table::new(symbols),
             is_user: false,
+            guest_loaded: Vec::new(),
             image,
             described,
             files: files.into_iter().zip(0..).map(|(elf, number)| DebugFile::new(elf, number)).collect(),
@@ -101,6 +166,48 @@ impl Program {
             (start, None) => start,
         }
     }
+}
+
+/// `is_placed` says that code which the image lacks will lie where the file has it.
+fn read_symbol_file(
+    path: &Path,
+    file: Vec<u8>,
+    offset: Option<u64>,
+    is_placed: bool,
+    image: &Image,
+) -> Result<SymbolFile> {
+    let is_elf = Elf::is_elf(&file);
+    let of_image = |file| read_symbols(path, file, offset, image).map(|contents| SymbolFile::OfImage(contents.into()));
+    if is_elf && is_placed || !(is_elf || image::is_pe(&file) || image::is_bzimage(&file)) {
+        return of_image(file);
+    } else if is_elf {
+        let elf = Elf::parse(&file)?;
+        let code = || elf.segments.iter().filter(|segment| segment.executable);
+        let start = code().next().map(|first| first.virt + if elf.is_position_independent { image.shift } else { 0 });
+        let overlaps = start.is_some_and(|start| image.executable_ranges().any(|range| range.contains(&start)));
+        let has_code = elf
+            .segments
+            .iter()
+            .any(|segment| segment.offset_of(VirtAddr(elf.entry)).is_some() && !segment.bytes.is_empty());
+        let is_firmware = image.protocol == Protocol::Firmware;
+        match (has_code || code().any(|segment| segment.bytes.len() as u64 == segment.size), overlaps) {
+            (false, false) if is_firmware => {
+                bail!("it has debug information but no code, so it cannot be found in memory; give the program itself")
+            }
+            (false, _) => return of_image(file),
+            // Firmware may give its place to a program.
+            (true, true) => match of_image(file.clone()) {
+                Err(_) if is_firmware => {}
+                described => return described,
+            },
+            (true, false) => {}
+        }
+    }
+    let program = Program::load_linked(path, file)?;
+    if program.symbols().is_empty() {
+        bail!("it has no symbols; give the file from before it was stripped");
+    }
+    Ok(SymbolFile::GuestLoaded(program.into()))
 }
 
 fn read_symbols(path: &Path, bytes: Vec<u8>, offset: Option<u64>, image: &Image) -> Result<Contents> {

@@ -9,7 +9,7 @@ use super::dwarf::Dwarf;
 use super::linux::Linux;
 use super::table::{Symbol, Table};
 use crate::addr::{PhysAddr, VirtAddr};
-use crate::image::{self, Image, Segment};
+use crate::image::{self, Image, Protocol, Segment};
 use crate::text;
 use crate::x86::Bitness;
 
@@ -18,6 +18,8 @@ pub(crate) struct Program {
     pub image: Image,
     /// It runs in a Linux guest's user space, perhaps away from the addresses that it was linked for.
     pub is_user: bool,
+    /// The programs that the guest brings into memory by itself, each where it was linked.
+    pub guest_loaded: Vec<Arc<Program>>,
     /// The segments of the symbol file, if it is ELF.
     pub(super) described: Vec<Segment>,
     /// Where there are instructions, sorted and disjoint.
@@ -36,6 +38,35 @@ impl Program {
     /// Of the code that the symbols describe.
     pub fn bitness(&self) -> Bitness {
         self.bitness
+    }
+
+    pub fn is_linux(&self) -> bool {
+        self.image.protocol == Protocol::Linux
+    }
+
+    /// Whether its functions follow Microsoft's calling convention unless they say otherwise.
+    pub fn uses_microsoft_abi(&self) -> bool {
+        self.files.first().is_some_and(|file| file.elf.uses_microsoft_abi)
+    }
+
+    /// The name of its file.
+    pub fn file_name(&self) -> String {
+        self.image.path.file_name().unwrap_or_default().to_string_lossy().into()
+    }
+
+    /// The Linux kernel that the guest runs, whether directly or through a boot loader.
+    pub fn linux_kernel(self: &Arc<Self>) -> Option<&Arc<Self>> {
+        [self].into_iter().chain(&self.guest_loaded).find(|program| program.is_linux())
+    }
+
+    /// The program that a user most likely means: the image, unless only one that the guest loads has symbols.
+    pub fn principal(self: &Arc<Self>) -> &Arc<Self> {
+        self.guest_loaded.first().filter(|_| self.symbols().is_empty()).unwrap_or(self)
+    }
+
+    /// Where there are instructions, in order.
+    pub fn text(&self) -> &[Range<VirtAddr>] {
+        &self.text
     }
 
     /// Where the image's segments put `addr`. An address that is only in a physical range maps to itself.

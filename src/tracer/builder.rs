@@ -5,16 +5,16 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use super::watch::{Watch, Watched};
 use super::{BackgroundWriter, Shutdown, Tracer};
 use crate::config::{Config, Ring};
 use crate::error::{Result, bail};
 use crate::files;
-use crate::image::Protocol;
 use crate::probe::session::{Session, TrapStrategy};
 use crate::probe::{flow, plan};
 use crate::recording::{Header, ImageInfo, Recorder};
 use crate::symbols::Program;
-use crate::vm::{Ending, Vm, host};
+use crate::vm::{Console, Ending, Vm, host};
 
 /// Chooses where a [`Tracer`]'s output goes.
 #[must_use]
@@ -54,10 +54,14 @@ impl TracerBuilder<'_> {
         let Self { config, output, serial, shutdown } = self;
         let guest = &config.guest;
         let program = Arc::new(Program::load(guest)?);
-        let is_linux = program.image.protocol == Protocol::Linux;
-        if is_linux && host::behaviour(Ring::Kernel)?.emulates_guest() {
+        let is_linux = program.is_linux();
+        let is_stock_uefi = program.image.startup.as_ref().is_some_and(|it| it.is_stock && it.vga_bios.is_none());
+        let too_much = if program.linux_kernel().is_some() { Some("Linux") } else { is_stock_uefi.then_some("OVMF") };
+        if let Some(name) = too_much
+            && host::behaviour(Ring::Kernel)?.emulates_guest()
+        {
             bail!(
-                "this host's KVM emulates ring 0, and cannot run Linux; use a host with VT-x or AMD-V, or put `scripts/rigs/on-kvm-amd` before this command"
+                "this host's KVM emulates ring 0, and cannot run {name}; use a host with VT-x or AMD-V, or put `scripts/rigs/on-kvm-amd` before this command"
             );
         }
         let analysis = Arc::new(plan::JumpAnalysis::new(config, &program));
@@ -66,6 +70,9 @@ impl TracerBuilder<'_> {
         let flow = flow_plan.map(|plan| flow::Prepared::new(plan, &program)).transpose()?;
         if let Some(output) = &output {
             config.inputs().try_for_each(|input| files::keep_input(input, output))?;
+        }
+        if let Some(screen) = &guest.screen {
+            config.inputs().try_for_each(|input| files::keep_input(input, screen))?;
         }
         let strategy = TrapStrategy::choose(guest, &program, host::behaviour(guest.ring)?);
         plan::DebugRegisters::new([], strategy.host.has_hardware_breakpoints).claim_for(&plans)?;
@@ -78,7 +85,9 @@ impl TracerBuilder<'_> {
             }
         };
         let (traits, options) = strategy.machine(analysis.guest.environment.is_ok());
-        let (vm, booted) = Vm::new(guest, &program.image, traits, options, serial)?;
+        let watch = Arc::new(Watch::new(guest, &program.image));
+        let (vm, booted) =
+            Vm::new(guest, &program.image, traits, options, Console::new(Watched(serial, watch.clone())))?;
         let (vm, image) = (Arc::new(vm), program.image.describe());
 
         let (vm_to_stop, shutdown_to_start) = (vm.clone(), shutdown.clone());
@@ -87,16 +96,23 @@ impl TracerBuilder<'_> {
             shutdown_to_start.start();
         });
         let recorder = Recorder::create(output.as_deref(), header(config, &strategy, &image), stop)?;
-        let symbols = program.symbols();
-        recorder.add_symbols(symbols.iter().map(|symbol| (symbol.name.clone(), symbol.addr, symbol.size)).collect());
-        recorder.add_mangled(symbols.iter().filter_map(|it| Some((it.mangled.clone()?, it.addr))).collect());
         // Linux needs ticks for little but flushing its console.
         let slowest = if is_linux { 20 } else { 100 };
         let (tick, ticks_per_sample) = tick_schedule(config.sample_rate, slowest);
         let sample_every = config.sample_rate.map(|_| ticks_per_sample);
         let session = Arc::new(Session::new(vm, analysis, recorder.into(), strategy, flow, sample_every)?);
         let booted = Some(booted).into();
-        let tracer = Tracer { session, booted, image, tick, guest: guest.clone(), shutdown, stdout };
+        let tracer = Tracer {
+            session,
+            booted,
+            image,
+            tick,
+            guest: guest.clone(),
+            shutdown,
+            stdout,
+            watch,
+            last_request: Default::default(),
+        };
         for plan in plans {
             tracer.install(plan)?;
         }

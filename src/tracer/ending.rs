@@ -34,22 +34,22 @@ fn report(session: &Session, crash: &vm::Crash) -> Crash {
         let cause = format!("{} (on AMD, KVM discards the registers)", crash.cause);
         return Crash { cause, vcpu, advice, ..Crash::default() };
     };
-    let (program, cpu) = (&session.program, &session.registers(cpu));
+    let (places, cpu) = (&session.places, &session.registers(cpu));
     let source = |addr| {
-        let location = program.locate(addr);
+        let location = places.program_at(addr).locate(addr);
         location.file.zip(location.line).map(|(file, line)| format!("{file}:{line}"))
     };
     let frame = |(index, addr): (usize, VirtAddr)| {
         // A return address lies just past its call.
         let within = VirtAddr(addr.0.saturating_sub((index > 0).into()));
-        let parts = [Some(addr.to_string()), program.label(addr), source(within)];
+        let parts = [Some(addr.to_string()), places.label(addr), source(within)];
         Vec::from_iter(parts.into_iter().flatten()).join(" ")
     };
     Crash {
         cause: crash.cause.clone(),
         vcpu,
         addr: cpu.pc(),
-        symbol: program.label(cpu.pc()),
+        symbol: places.label(cpu.pc()),
         location: source(cpu.pc()),
         registers: registers(cpu),
         disassembly: disassembly(session, cpu),
@@ -59,11 +59,12 @@ fn report(session: &Session, crash: &vm::Crash) -> Crash {
 }
 
 fn stack(session: &Session, cpu: &Cpu) -> Vec<VirtAddr> {
-    let mut frames = session.program.unwind(cpu, &session.memory(), STACK_FRAMES);
+    let mut frames =
+        Vec::from_iter(session.places.unwind(cpu, &session.memory(), STACK_FRAMES).frames.iter().map(|it| it.addr));
     // Unknown code cannot be unwound, but after a wild call the return address is still on top.
     let top = paging::read_int(cpu, &session.memory(), cpu.stack_top(), cpu.bitness().word()).map(VirtAddr);
-    let is_wild = frames.len() == 1 && session.program.containing(cpu.pc()).is_none();
-    frames.extend(top.filter(|addr| is_wild && session.program.containing(*addr).is_some()));
+    let is_wild = frames.len() == 1 && session.places.extent_of(cpu.pc()).is_none();
+    frames.extend(top.filter(|addr| is_wild && session.places.extent_of(*addr).is_some()));
     frames
 }
 
@@ -76,7 +77,7 @@ fn disassembly(session: &Session, cpu: &Cpu) -> Vec<String> {
     const MAX_LEAD_IN: u64 = 1 << 16;
     let (pc, view) = (cpu.pc(), session.memory());
     // Code decodes only forwards, so what comes before is found from the start of the function.
-    let function = session.program.containing(pc).map(|symbol| symbol.addr).filter(|start| pc - *start < MAX_LEAD_IN);
+    let function = session.places.extent_of(pc).map(|extent| extent.start).filter(|start| pc - *start < MAX_LEAD_IN);
     let listing = |start: VirtAddr| {
         let mut code = vec![0; (pc - start) as usize + (CONTEXT + 1) * MAX_INSTRUCTION];
         let readable = paging::read_some(cpu, &view, start, &mut code);

@@ -3,18 +3,21 @@
 mod background_writer;
 mod builder;
 mod ending;
+mod input;
 mod module;
+mod screen;
 mod steering;
+mod watch;
 
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 pub(crate) use self::background_writer::{BackgroundWriter, Shutdown};
 pub use self::builder::TracerBuilder;
 pub use self::module::ModuleHandle;
-use crate::config::Guest;
+use self::watch::Watch;
+use crate::config::{Guest, Machine};
 use crate::error::{Result, bail};
-use crate::image::Protocol;
 use crate::probe::notify::{Event, Kind, Subscription};
 use crate::probe::session::{Session, run_vcpu};
 use crate::recording::{ImageInfo, Record, Recording};
@@ -34,6 +37,9 @@ pub struct Tracer {
     shutdown: Arc<Shutdown>,
     /// The way to standard output, if the guest prints there.
     stdout: Option<BackgroundWriter>,
+    watch: Arc<Watch>,
+    /// How many requests the guest's drives had had when input last looked, and since when.
+    last_request: Mutex<Option<(u64, Instant)>>,
 }
 
 impl Tracer {
@@ -72,24 +78,6 @@ impl Tracer {
         self.session.add_marker(text);
     }
 
-    /// Sends `input` to the guest's serial port, waiting while its FIFO is full. False if the run ended first.
-    pub fn send_serial(&self, mut input: &[u8]) -> bool {
-        const BRIEF: Duration = Duration::from_millis(1);
-        const LONGEST: Duration = Duration::from_millis(200);
-        let (vm, mut pause) = (&self.session.vm, BRIEF);
-        loop {
-            let is_ready = self.session.program.image.protocol != Protocol::Linux || vm.serial.is_open();
-            let taken = if is_ready { vm.serial.receive(input) } else { 0 };
-            input = &input[taken..];
-            if input.is_empty() || vm.pause.has_ended() {
-                return input.is_empty();
-            }
-            // Waking often would slow a guest that shares its CPU with this thread.
-            pause = if taken > 0 { BRIEF } else { LONGEST.min(pause + pause / 2) };
-            std::thread::sleep(pause);
-        }
-    }
-
     /// The recording so far.
     pub fn snapshot(&self) -> Result<Recording> {
         self.session.collect_logs();
@@ -104,20 +92,46 @@ impl Tracer {
         session.recorder.start_clock();
         session.arming.start();
         self.guest.timeout.inspect(|timeout| self.shutdown.start_after(*timeout));
-        let ending = vm::run(&session.vm, booted, self.tick, self.guest.timeout, |vcpu| run_vcpu(session, vcpu));
-        session.vm.serial.flush();
+        let watch = || self.watch.has_phrases().then(|| self.watch.ending(self.screen_text().as_deref()))?;
+        let mut ending =
+            vm::run(&session.vm, booted, self.tick, self.guest.timeout, watch, |vcpu| run_vcpu(session, vcpu));
+        session.vm.devices.console.flush_line();
+        // The guest may have ended in some other way before the next tick.
+        let has_shown_text = matches!(watch(), Some(Ending::Stopped));
+        if has_shown_text && !matches!(ending, Ending::Failed(_)) {
+            ending = Ending::Stopped;
+        }
         session.finish();
         session.images.unloaded(0, &self.image);
-        let unanswered = session.vm.bus.unanswered();
-        // Linux looks for many a device that it can do without.
-        if !unanswered.is_empty() && session.program.image.protocol != Protocol::Linux {
-            let places = unanswered.join(", ");
-            session.recorder.note(format!("the guest touched {places}, where this machine has no device"));
+        self.note_unanswered_accesses();
+        if let Some(Err(error)) = self.guest.screen.as_ref().map(|path| self.save_screen(path)) {
+            session.recorder.note(format!("the screen was not saved: {error}"));
         }
-        let recording = session.recorder.finish(ending::describe(session, &ending)).inspect(|it| session.log_hits(it));
+        let mut end = ending::describe(session, &ending);
+        if let Some(text) = self.guest.until.as_ref().filter(|_| !has_shown_text && !matches!(ending, Ending::Stopped))
+        {
+            session.recorder.note(format!("the guest never showed `{text}`"));
+            end.code = end.code.max(1);
+        }
+        let recording = session.recorder.finish(end).inspect(|it| session.log_hits(it));
         if let Some(Err(error)) = self.stdout.as_ref().map(BackgroundWriter::finish) {
             tracing::warn!("{error}");
         }
         if let (Ok(_), Ending::Failed(error)) = (&recording, ending) { Err(error) } else { recording }
+    }
+
+    fn note_unanswered_accesses(&self) {
+        let Session { vm, recorder, .. } = &*self.session;
+        let unanswered = vm.devices.bus.unanswered();
+        // Linux looks for many a device that it can do without.
+        if !unanswered.is_empty() && !self.session.runs_linux() {
+            let places = unanswered.join(", ");
+            let is_pc_device = |place: &String| {
+                ["(PS/2)", "(CMOS", "(debug", "(IDE)", "(VGA)", "(PCI)"].iter().any(|it| place.contains(it))
+            };
+            let would_help = vm.layout.machine == Machine::Micro && unanswered.iter().any(is_pc_device);
+            let hint = if would_help { "; --machine pc has more" } else { "" };
+            recorder.note(format!("the guest touched {places}, where this machine has no device{hint}"));
+        }
     }
 }

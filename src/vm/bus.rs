@@ -158,13 +158,16 @@ impl Bus {
 
     fn find(&self, address: Address) -> Option<(&dyn Device, u64)> {
         let offset = |start: Address, size: u64| match (start, address) {
-            (Address::Port(start), Address::Port(port)) => port.checked_sub(start).map(u64::from).filter(|it| *it < size),
+            (Address::Port(start), Address::Port(port)) => {
+                port.checked_sub(start).map(u64::from).filter(|it| *it < size)
+            }
             (Address::Memory(start), Address::Memory(addr)) => Some(addr - start).filter(|it| *it < size),
             _ => None,
         };
         let fixed = self.fixed.iter().find_map(|(start, size, device)| Some((&**device, offset(*start, *size)?)));
         let mut movable = self.movable.iter();
-        fixed.or_else(|| movable.find_map(|(start, size, device)| Some((&**device, offset((*lock(&start.0))?, *size)?))))
+        fixed
+            .or_else(|| movable.find_map(|(start, size, device)| Some((&**device, offset((*lock(&start.0))?, *size)?))))
     }
 
     /// Reads `bytes` in items of `size`, as a string instruction does. True if a drive has delivered its last bytes.

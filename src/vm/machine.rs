@@ -6,7 +6,7 @@ use kvm_ioctls::{VcpuFd, VmFd};
 
 use super::control::VcpuControl;
 use super::platform::{self, Devices, Wiring};
-use super::{Clock, Console, GuestTraits, Layout, Pause, Ram, TrapInstruction};
+use super::{Clock, Console, GuestTraits, Layout, Pause, Ram, TrapInstruction, WriteLog};
 use super::{boot, cpuid, interrupts, kvm, registers};
 use crate::config::{Guest, Machine};
 use crate::error::{Context, Result};
@@ -29,6 +29,8 @@ pub(crate) struct Options {
     pub trap: TrapInstruction,
     /// KVM runs the guest's ring 0 in its instruction emulator.
     pub is_emulated: bool,
+    /// Its [`WriteLog`] starts out on.
+    pub logs_writes: bool,
 }
 
 /// The vCPUs of a [`Vm`], set to their first instruction.
@@ -53,6 +55,10 @@ impl Vm {
         Ok((vm, booted))
     }
 
+    pub fn write_log(&self) -> WriteLog {
+        WriteLog { vm: self.fd.clone(), ram: self.ram.clone() }
+    }
+
     pub(super) fn without_vcpus(
         guest: &Guest,
         image: &Image,
@@ -62,7 +68,7 @@ impl Vm {
     ) -> Result<Self> {
         let (layout, fd) = (Layout::new(guest, image, traits)?, Arc::new(kvm::create_vm()?));
         let ram = Arc::new(Ram::new(&layout.regions(), layout.write_protected())?);
-        ram.attach(&fd)?;
+        ram.attach(&fd, options.logs_writes)?;
         let (for_irqs, for_video) = (fd.clone(), fd.clone());
         let wiring = Wiring {
             console,

@@ -3,12 +3,13 @@
 //! It is mapped twice: once for the VMM and once for KVM. Taking rights away from KVM's mapping stops the guest before it
 //! touches a page, whatever the instruction, while the VMM's own view stays open.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::ops::Range;
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use kvm_bindings::kvm_userspace_memory_region;
+use kvm_bindings::{KVM_MEM_LOG_DIRTY_PAGES, kvm_userspace_memory_region};
 use kvm_ioctls::VmFd;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestRegionMmap, MmapRegion};
 
@@ -31,6 +32,8 @@ pub(crate) enum Access {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Reason {
     ProbedCode,
+    /// It holds a copy of the start of a program that the guest is expected to run.
+    AwaitedCode,
 }
 
 pub(crate) struct Ram {
@@ -40,7 +43,24 @@ pub(crate) struct Ram {
     low: (usize, u64),
     /// The VMM's own memory, which the guest can never write. In order.
     read_only: Vec<Range<PhysAddr>>,
-    restrictions: Mutex<BTreeMap<PhysAddr, BTreeMap<Reason, Access>>>,
+    restrictions: Mutex<BTreeMap<PhysAddr, Restrictions>>,
+    /// Nothing is ordered by it: a write that is noted after the log has stopped does no harm.
+    logs_writes: AtomicBool,
+    /// The pages that the VMM has written, which KVM's log leaves out.
+    own_writes: Mutex<BTreeSet<PhysAddr>>,
+}
+
+#[derive(Default)]
+struct Restrictions {
+    by_reason: BTreeMap<Reason, Access>,
+    /// None of them applies for the moment.
+    are_lifted: bool,
+}
+
+impl Restrictions {
+    fn least(&self) -> Access {
+        self.by_reason.values().copied().filter(|_| !self.are_lifted).fold(Access::All, Access::min)
+    }
 }
 
 /// KVM's mapping of one region.
@@ -80,17 +100,19 @@ impl Ram {
         }
         let low = regions.first().map_or((0, 0), |region| (region.as_ptr() as usize, region.size() as u64));
         let memory = GuestMemoryMmap::from_regions(regions).context(MAPPING_FAILED)?;
-        let ram = Self { low, memory, aliases, read_only, restrictions: Mutex::default() };
+        let (restrictions, logs_writes, own_writes) = Default::default();
+        let ram = Self { low, memory, aliases, read_only, restrictions, logs_writes, own_writes };
         ram.read_only.iter().try_for_each(|range| ram.protect(range, Access::Read)).context(MAPPING_FAILED)?;
         Ok(ram)
     }
 
     /// Makes it the memory of `vm`.
-    pub(super) fn attach(&self, vm: &VmFd) -> Result<()> {
+    pub(super) fn attach(&self, vm: &VmFd, logs_writes: bool) -> Result<()> {
+        self.logs_writes.store(logs_writes, Relaxed);
         (0..).zip(&self.aliases).try_for_each(|(slot, Alias { range, host_address })| {
             let region = kvm_userspace_memory_region {
                 slot,
-                flags: 0,
+                flags: if logs_writes { KVM_MEM_LOG_DIRTY_PAGES } else { 0 },
                 guest_phys_addr: range.start.0,
                 memory_size: range.end - range.start,
                 userspace_addr: *host_address as u64,
@@ -98,6 +120,26 @@ impl Ram {
             // SAFETY: the alias is this large, and lasts as long as the `Vm` that every running vCPU borrows.
             unsafe { vm.set_user_memory_region(region) }.context(MAPPING_FAILED)
         })
+    }
+
+    /// In the order of their slots in KVM.
+    pub(super) fn ranges(&self) -> impl Iterator<Item = &Range<PhysAddr>> {
+        self.aliases.iter().map(|alias| &alias.range)
+    }
+
+    pub fn logs_writes(&self) -> bool {
+        self.logs_writes.load(Relaxed)
+    }
+
+    pub(super) fn take_own_writes(&self) -> BTreeSet<PhysAddr> {
+        std::mem::take(&mut lock(&self.own_writes))
+    }
+
+    fn note_write(&self, addr: PhysAddr, length: usize) {
+        if self.logs_writes() {
+            let pages = (addr.page().0..addr.0 + length as u64).step_by(PAGE_SIZE as usize);
+            lock(&self.own_writes).extend(pages.map(PhysAddr));
+        }
     }
 
     /// Whether a write to `addr` must not be made on the guest's behalf.
@@ -118,27 +160,45 @@ impl Ram {
     /// Writes any number of bytes.
     pub fn load(&self, addr: PhysAddr, bytes: &[u8]) -> Result<()> {
         let written = self.memory.write_slice(bytes, GuestAddress(addr.0));
-        written.context(format_args!("cannot write guest memory at {addr}"))
+        written
+            .context(format_args!("cannot write guest memory at {addr}"))
+            .map(|()| self.note_write(addr, bytes.len()))
     }
 
     /// Sets what `reason` lets the guest do with the page at `addr`.
     pub fn restrict(&self, addr: PhysAddr, reason: Reason, access: Access) -> Result<()> {
-        let (page, mut restrictions) = (addr.page(), lock(&self.restrictions));
-        let reasons = restrictions.entry(page).or_default();
-        reasons.insert(reason, access);
-        let least = reasons.values().copied().fold(Access::All, Access::min);
-        if least == Access::All {
-            restrictions.remove(&page);
+        self.change_restrictions(addr.page(), |restrictions| match access {
+            Access::All => _ = restrictions.by_reason.remove(&reason),
+            _ => _ = restrictions.by_reason.insert(reason, access),
+        })
+    }
+
+    /// Lifts all restrictions of `page`, or puts them back.
+    pub fn lift(&self, page: PhysAddr, is_lifted: bool) -> Result<()> {
+        self.change_restrictions(page, |restrictions| restrictions.are_lifted = is_lifted)
+    }
+
+    fn change_restrictions(&self, page: PhysAddr, change: impl FnOnce(&mut Restrictions)) -> Result<()> {
+        let mut all = lock(&self.restrictions);
+        let restrictions = all.entry(page).or_default();
+        let before = restrictions.least();
+        change(restrictions);
+        let least = restrictions.least();
+        if restrictions.by_reason.is_empty() && !restrictions.are_lifted {
+            all.remove(&page);
         }
         let access = if self.is_read_only(page) { least.min(Access::Read) } else { least };
-        self.protect(&(page..page + PAGE_SIZE), access)
-            .context("cannot protect a probed page; probe fewer pages or raise vm.max_map_count")
+        let protected = if least == before { Ok(()) } else { self.protect(&(page..page + PAGE_SIZE), access) };
+        protected.context("cannot protect a probed page; probe fewer pages or raise vm.max_map_count")
     }
 
     /// What all reasons together let the guest do with the page at `addr`.
     pub fn allowed(&self, addr: PhysAddr) -> Access {
-        let restrictions = lock(&self.restrictions);
-        restrictions.get(&addr.page()).into_iter().flat_map(BTreeMap::values).copied().fold(Access::All, Access::min)
+        lock(&self.restrictions).get(&addr.page()).map_or(Access::All, Restrictions::least)
+    }
+
+    pub fn restricted_pages(&self) -> Vec<PhysAddr> {
+        lock(&self.restrictions).keys().copied().collect()
     }
 
     fn protect(&self, pages: &Range<PhysAddr>, access: Access) -> io::Result<()> {
@@ -174,6 +234,10 @@ impl Memory for Ram {
     }
 
     fn write(&self, addr: PhysAddr, bytes: &[u8]) -> bool {
-        self.memory.get_slice(GuestAddress(addr.0), bytes.len()).is_ok_and(|slice| slice.write_slice(bytes, 0).is_ok())
+        let slice = self.memory.get_slice(GuestAddress(addr.0), bytes.len());
+        slice
+            .is_ok_and(|slice| slice.write_slice(bytes, 0).is_ok())
+            .then(|| self.note_write(addr, bytes.len()))
+            .is_some()
     }
 }

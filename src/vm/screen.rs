@@ -18,8 +18,14 @@ pub(super) type Rgb = [u8; 3];
 /// It has at least one whole row.
 pub(crate) enum Screen {
     /// Each cell is a character and its colours.
-    Text { columns: usize, cells: Vec<[u8; 2]> },
-    Pixels { width: usize, pixels: Vec<Rgb> },
+    Text {
+        columns: usize,
+        cells: Vec<[u8; 2]>,
+    },
+    Pixels {
+        width: usize,
+        pixels: Vec<Rgb>,
+    },
 }
 
 fn character(code: u8) -> char {
@@ -42,7 +48,8 @@ impl Screen {
     /// Its lines, without spaces at their ends or empty ones at the bottom. `None` for graphics.
     pub fn text(&self) -> Option<String> {
         let Self::Text { columns, cells } = self else { return None };
-        let line = |row: &[[u8; 2]]| String::from_iter(row.iter().map(|[code, _]| character(*code))).trim_end().to_owned();
+        let line =
+            |row: &[[u8; 2]]| String::from_iter(row.iter().map(|[code, _]| character(*code))).trim_end().to_owned();
         let text = Vec::from_iter(cells.chunks(*columns).map(line)).join("\n");
         Some(String::from_iter(text.trim_end().lines().flat_map(|line| [line, "\n"])))
     }
@@ -89,7 +96,8 @@ mod tests {
 
     #[test]
     fn text_is_trimmed_and_drawn_in_its_colours() {
-        let screen = Screen::Text { columns: 2, cells: vec![[0, 7], [0, 7], [0xdb, 0x1e], [b' ', 0x1e], [0, 7], [0, 7]] };
+        let screen =
+            Screen::Text { columns: 2, cells: vec![[0, 7], [0, 7], [0xdb, 0x1e], [b' ', 0x1e], [0, 7], [0, 7]] };
         assert_eq!(screen.text().unwrap(), "\n█\n");
         let mut file = Vec::new();
         screen.write_png(&mut file).unwrap();

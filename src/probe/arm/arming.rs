@@ -24,31 +24,31 @@ use crate::x86::{Cpu, paging};
 type Located = (Location, Arc<Hook>);
 
 pub(crate) struct Arming {
-    patches: Arc<Patches>,
-    recorder: Arc<Recorder>,
+    pub(super) patches: Arc<Patches>,
+    pub(super) recorder: Arc<Recorder>,
     places: Arc<Places>,
-    maker: HookMaker,
+    pub(super) maker: HookMaker,
     has_hardware_breakpoints: bool,
     /// Set before the vCPUs' threads start.
     has_started: AtomicBool,
     /// Its lock is never kept while waiting for a hold.
-    state: Mutex<State>,
+    pub(super) state: Mutex<State>,
 }
 
 #[derive(Default)]
-struct State {
-    modules: Vec<ModuleState>,
+pub(super) struct State {
+    pub(super) modules: Vec<ModuleState>,
     /// The probes in kernel modules and programs, and the hooks of the latter, which may be located any number of times.
-    in_objects: Vec<Arc<LiveProbe>>,
-    in_programs: Vec<Arc<Hook>>,
+    pub(super) in_objects: Vec<Arc<LiveProbe>>,
+    pub(super) in_programs: Vec<Arc<Hook>>,
 }
 
-struct ModuleState {
+pub(super) struct ModuleState {
     module: Arc<LiveModule>,
     /// Hooks whose location is known. They are in the site table while the module is enabled and they are not spent.
-    located: Vec<Located>,
+    pub(super) located: Vec<Located>,
     /// Hooks that wait for their probe's `arm_at`.
-    waiting: Vec<Arc<Hook>>,
+    pub(super) waiting: Vec<Arc<Hook>>,
 }
 
 impl State {
@@ -58,7 +58,7 @@ impl State {
 }
 
 /// A hook that can be a jump starts with a trap on each instruction of its span.
-fn stops(hooks: &[Located]) -> impl Iterator<Item = (Location, StopReason)> {
+pub(super) fn stops(hooks: &[Located]) -> impl Iterator<Item = (Location, StopReason)> {
     hooks.iter().flat_map(|(location, hook)| {
         let span = hook.point.jump.iter().flat_map(|jump| jump.span.addrs());
         let span = span.filter_map(|addr| Some(Location::Memory(location.in_memory()? + (addr - hook.point.stop))));
@@ -181,7 +181,14 @@ impl Arming {
         let (hooks, state) = (self.maker.hooks(probe, points), &mut *lock(&self.state));
         Ok(match probe.user_program() {
             Some(_) => self.extend_program(hold, state, hooks).is_ok(),
-            None => self.extend(hold, state, &probe.module, self.locate(hooks, Some(cpu))).is_ok(),
+            None => {
+                // Later copies of a program get them too.
+                let is_guest_loaded = probe.object.as_ref().is_some_and(|object| object.is_guest_loaded());
+                state
+                    .in_programs
+                    .extend(hooks.iter().filter(|_| is_guest_loaded && probe.spec.arm_at.is_none()).cloned());
+                self.extend(hold, state, &probe.module, self.locate(hooks, Some(cpu))).is_ok()
+            }
         })
     }
 
@@ -197,7 +204,10 @@ impl Arming {
             if hook.probe.spec.mechanism == Mechanism::Hardware && !hook.is_trigger() {
                 return Some(Location::DebugRegister(addr));
             }
-            let (in_image, is_ram) = (self.places.program.physical(addr), |it: &_| self.patches.is_guest_ram(*it));
+            let is_guest_loaded = hook.probe.object.as_ref().is_some_and(|object| object.is_guest_loaded());
+            let program =
+                if is_guest_loaded { &lock(&hook.probe.planner).program.clone() } else { &self.places.program };
+            let (in_image, is_ram) = (program.physical(addr), |it: &_| self.patches.is_guest_ram(*it));
             let phys = match cpu {
                 Some(cpu) => paging::translate(cpu, &View(&self.patches), addr).filter(is_ram).or(in_image),
                 None => in_image.or(Some(PhysAddr(addr.0))),
@@ -208,7 +218,13 @@ impl Arming {
     }
 
     /// Adds `hooks` to a module that is already there.
-    fn extend(&self, hold: &Hold<'_>, state: &mut State, module: &LiveModule, hooks: Vec<Located>) -> Result<()> {
+    pub(super) fn extend(
+        &self,
+        hold: &Hold<'_>,
+        state: &mut State,
+        module: &LiveModule,
+        hooks: Vec<Located>,
+    ) -> Result<()> {
         if module.is_enabled() {
             self.place(hold, &hooks)?;
         }
@@ -233,7 +249,9 @@ impl Arming {
 /// Kernel modules and programs.
 impl Arming {
     fn probes_in(&self, name: &str, is_module: bool) -> Vec<Arc<LiveProbe>> {
-        let is_chosen = |object: &Arc<LoadedObject>| object.name == name && object.module.is_some() == is_module;
+        let is_chosen = |object: &Arc<LoadedObject>| {
+            object.name == name && !object.is_guest_loaded() && object.kernel_module().is_some() == is_module
+        };
         lock(&self.state).in_objects.iter().filter(|it| it.object.as_ref().is_some_and(is_chosen)).cloned().collect()
     }
 

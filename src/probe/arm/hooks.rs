@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
+use crate::addr::VirtAddr;
 use crate::config::When;
 use crate::probe::hook::{Hook, LiveModule, LiveProbe};
 use crate::probe::places::Places;
-use crate::probe::plan::{Captures, Point, ProbePlan, Role, mechanism};
+use crate::probe::plan::{Captures, ObjectKind, Point, ProbePlan, Role, mechanism};
 use crate::recording::{Phase, ProbeInfo, Recorder};
 use crate::symbols::Program;
 use crate::sync::lock;
@@ -18,17 +19,15 @@ pub(super) struct HookMaker {
 }
 
 impl HookMaker {
-    /// The probe, its triggers, and its own hooks. One in a kernel module gets hooks only when that is loaded.
+    /// The probe, its triggers, and its own hooks. One whose addresses are not known yet gets none.
     pub fn probe(&self, module: &Arc<LiveModule>, mut plan: ProbePlan) -> (Arc<LiveProbe>, Hooks, Hooks) {
-        if plan.object.as_ref().is_some_and(|object| object.module.is_some()) {
-            (plan.points, plan.planner.graphs) = Default::default();
+        if plan.object.as_ref().is_some_and(|object| !matches!(object.kind, ObjectKind::UserProgram)) {
+            (plan.points, plan.triggers, plan.planner.graphs) = Default::default();
         }
         let spec = plan.spec().clone();
         let (when, mechanism) = (spec.when.name().into(), plan.mechanism().into());
         let info = ProbeInfo { module: module.id, name: plan.name.clone(), when, mechanism };
         plan.notes.into_iter().for_each(|note| self.recorder.note(note));
-        let trigger = |addr| Point::new(&plan.planner.program, addr, Role::Trigger, spec.when, Arc::default());
-        let triggers = Vec::from_iter(plan.triggers.into_iter().map(trigger));
         let probe = Arc::new(LiveProbe {
             id: self.recorder.add_probe(info.clone()),
             description: (info, [0; 2]).into(),
@@ -39,7 +38,13 @@ impl HookMaker {
             spec,
             planner: plan.planner.into(),
         });
-        (probe.clone(), self.hooks(&probe, triggers), self.hooks(&probe, plan.points))
+        (probe.clone(), self.triggers(&probe, plan.triggers), self.hooks(&probe, plan.points))
+    }
+
+    pub fn triggers(&self, probe: &Arc<LiveProbe>, addrs: Vec<VirtAddr>) -> Hooks {
+        let program = lock(&probe.planner).program.clone();
+        let trigger = |addr| Point::new(&program, addr, Role::Trigger, probe.spec.when, Arc::default());
+        self.hooks(probe, addrs.into_iter().map(trigger).collect())
     }
 
     /// For `points` that the probe's planner has just made.

@@ -8,13 +8,14 @@ use super::open_calls::{Call, OpenCalls, SlotKey, Transfer};
 use crate::addr::{PhysAddr, VirtAddr};
 use crate::config::When;
 use crate::probe::hook::Hook;
-use crate::symbols::{Program, Thunk};
+use crate::probe::places::Places;
+use crate::symbols::Thunk;
 use crate::x86::graph::{Departure, Extent};
 use crate::x86::{self, paging};
 
 pub(crate) struct CallTracker<'a> {
     pub open: &'a OpenCalls,
-    program: &'a Program,
+    places: &'a Places,
     pub(super) chain: Chain,
     /// The thread whose user program the present hit is in.
     pub(super) user_thread: Option<u32>,
@@ -39,8 +40,8 @@ pub(super) enum Exit {
 }
 
 impl<'a> CallTracker<'a> {
-    pub fn new(open: &'a OpenCalls, program: &'a Program) -> Self {
-        Self { open, program, chain: Chain::default(), user_thread: None, tail_call: None }
+    pub fn new(open: &'a OpenCalls, places: &'a Places) -> Self {
+        Self { open, places, chain: Chain::default(), user_thread: None, tail_call: None }
     }
 
     fn slot(&self, hook: &Hook, at: HitContext<'_>, below_top: u64) -> SlotKey {
@@ -118,7 +119,7 @@ impl<'a> CallTracker<'a> {
         let (memory, then, now) = (&then.guest.memory, then.cpu, now.cpu);
         let (next, _) = x86::fetch(now, memory);
         let was_fence = || x86::fetch(then, memory).0.flow_control() == FlowControl::Next;
-        match self.program.thunk(now.pc()) {
+        match self.places.program_at(now.pc()).thunk(now.pc()) {
             // In the thunk's place, the kernel may put `lfence` and a plain indirect jump.
             None if next.is_jmp_near_indirect() && next.op0_register().is_gpr64() && was_fence() => {
                 Some(VirtAddr(now.get(next.op0_register())))

@@ -14,8 +14,9 @@ use super::stamp::Running;
 use crate::config::When;
 use crate::probe::hook::Hook;
 use crate::probe::notify::UserData;
-use crate::probe::plan::Role;
+use crate::probe::plan::{ObjectKind, Role};
 use crate::recording::{Change, Phase, SiteId, Unrecorded};
+use crate::sync::lock;
 use crate::x86::Cpu;
 
 pub(crate) struct HitHandler<'a> {
@@ -84,8 +85,15 @@ impl<'a> HitHandler<'a> {
 
     /// The second half of [`Self::observe`], for going on with a hit after other events have been observed.
     pub fn locate(&mut self, cpu: &Cpu, hooks: &[Arc<Hook>]) {
-        let in_program =
-            |hook: &Arc<Hook>| Some((hook.probe.user_program()?.program.clone(), cpu.pc() - hook.point.stop));
+        let in_program = |hook: &Arc<Hook>| {
+            let program = match &hook.probe.object.as_ref()?.kind {
+                ObjectKind::UserProgram => hook.probe.user_program()?.program.clone(),
+                // Several may have the same addresses.
+                ObjectKind::GuestLoaded if cpu.ring() == 3 => lock(&hook.probe.planner).program.clone(),
+                _ => return None,
+            };
+            Some((program, cpu.pc() - hook.point.stop))
+        };
         self.rows.user = hooks.iter().find_map(in_program);
         self.calls.user_thread =
             self.rows.user.as_ref().and(self.rows.stamp.running.task.as_ref()).map(|task| task.tid);

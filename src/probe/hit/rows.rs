@@ -160,11 +160,10 @@ impl<'a> RowBuilder<'a> {
         if depth == 0 {
             return;
         }
-        let (modules, memory) = (self.places.modules(), &at.guest.memory);
-        let modules = Vec::from_iter(modules.iter().map(Arc::as_ref));
+        let memory = &at.guest.memory;
         let stack = match &self.user {
             Some((program, slide)) => program.unwind_moved(*slide, at.cpu, memory, depth),
-            None => self.places.program.unwind_through(&modules, at.cpu, memory, depth),
+            None => self.places.unwind(at.cpu, memory, depth),
         };
         let frames = Vec::from_iter(stack.frames.iter().map(|it| (it.addr, self.place(it.addr, it.is_return_address))));
         let Some(id) = self.recorder.stack(&frames) else {

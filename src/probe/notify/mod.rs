@@ -7,27 +7,27 @@ use std::sync::{Arc, Mutex};
 
 pub use self::subscribers::{Event, Kind, Subscription};
 pub(crate) use self::subscribers::{SubscriberList, Subscribers, UserData};
+use super::places::Places;
 use crate::addr::VirtAddr;
 use crate::recording::{Change, ImageInfo, Recorder};
-use crate::symbols::Program;
 use crate::sync::lock;
 
 /// Warnings that a guest may give cause for any number of times.
 pub(crate) struct Warnings {
     recorder: Arc<Recorder>,
-    program: Arc<Program>,
+    places: Arc<Places>,
     given: Mutex<BTreeSet<&'static str>>,
 }
 
 impl Warnings {
-    pub fn new(recorder: Arc<Recorder>, program: Arc<Program>) -> Self {
-        Self { recorder, program, given: Mutex::default() }
+    pub fn new(recorder: Arc<Recorder>, places: Arc<Places>) -> Self {
+        Self { recorder, places, given: Mutex::default() }
     }
 
     /// Puts `warning` in the recording, the first time that it is due.
     pub fn once(&self, warning: &'static str, addr: VirtAddr) {
         if lock(&self.given).insert(warning) {
-            let place = self.program.label(addr).unwrap_or_else(|| addr.to_string());
+            let place = self.places.label(addr).unwrap_or_else(|| addr.to_string());
             self.recorder.note(format!("{warning} (first at {place})"));
         }
     }

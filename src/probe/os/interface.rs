@@ -1,7 +1,10 @@
 //! What the rest asks of an operating system.
 
+use std::sync::Arc;
+
 use crate::error::Result;
 use crate::probe::hit::{Running, Tasks};
+use crate::symbols::Program;
 use crate::vm::Vcpu;
 
 pub(crate) enum TaskChange {
@@ -13,6 +16,11 @@ pub(crate) enum TaskChange {
 
 /// The defaults describe a guest that has none.
 pub(crate) trait Os: Tasks + Send + Sync {
+    /// The guest is about to run a program that it has loaded by itself.
+    fn found(&self, _: &Arc<Program>) -> Result<()> {
+        Ok(())
+    }
+
     /// Gets ready for probes in user programs.
     fn watch_user_space(&self) -> Result<()> {
         Ok(())

@@ -4,4 +4,4 @@ mod interface;
 mod linux;
 
 pub(crate) use self::interface::{BareMetal, Os, TaskChange};
-pub(crate) use self::linux::Linux;
+pub(crate) use self::linux::{AwaitedLinux, Linux, Parts};

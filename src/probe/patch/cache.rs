@@ -6,7 +6,7 @@ use std::sync::Arc;
 use iced_x86::Instruction;
 use rustc_hash::FxHashMap;
 
-use super::{Fallback, Patches, StopReason, View};
+use super::{CopiedTrap, Fallback, Patches, StopReason, View};
 use crate::addr::PhysAddr;
 use crate::probe::hook::Hook;
 use crate::probe::plan::Span;
@@ -20,6 +20,8 @@ pub(crate) struct DecodedSite {
     pub instruction: Instruction,
     pub bytes: [u8; MAX_INSTRUCTION],
     pub is_patched: bool,
+    /// Not empty if the instruction is under a trap that the guest has copied from elsewhere.
+    pub copied: Vec<CopiedTrap>,
     pub hooks: Vec<Arc<Hook>>,
     pub loads_idt: bool,
     pub concerns_os: bool,
@@ -54,12 +56,13 @@ impl<'a> SiteCache<'a> {
             return Some(site.clone());
         }
         let (instruction, bytes) = x86::fetch(&Cpu { rip: ip, ..cpu.clone() }, &View(patches));
-        let reasons = patches.reasons(phys, addr);
+        let (reasons, is_patched) = (patches.reasons(phys, addr), patches.is_patched(phys));
         let span = reasons.iter().find_map(|reason| Some(&reason.span_owner()?.point.jump.as_ref().ok()?.span));
         let site = Rc::new(DecodedSite {
             instruction,
             bytes,
-            is_patched: patches.is_patched(phys),
+            is_patched,
+            copied: if is_patched { Vec::new() } else { patches.copied_trap(phys) },
             hooks: reasons.iter().filter_map(StopReason::hook).cloned().collect(),
             loads_idt: reasons.contains(&StopReason::IdtLoad),
             concerns_os: reasons.iter().any(|reason| matches!(reason, StopReason::Os(_))),
@@ -81,7 +84,7 @@ impl PatchSet for SiteCache<'_> {
     }
 
     fn is_patched(&mut self, cpu: &Cpu, ip: u64) -> bool {
-        self.site(cpu, ip).is_some_and(|site| site.is_patched)
+        self.site(cpu, ip).is_some_and(|site| site.is_patched || !site.copied.is_empty())
     }
 
     fn generation(&self) -> Option<u64> {

@@ -4,6 +4,7 @@
 //! that vCPU asks for a hold itself, since other holds may be granted first.
 
 mod cache;
+mod copies;
 mod jump;
 mod page;
 mod patches;
@@ -14,6 +15,7 @@ mod tests;
 mod view;
 
 pub(crate) use self::cache::{DecodedSite, SiteCache};
+pub(crate) use self::copies::CopiedTrap;
 pub(crate) use self::jump::{Fallback, JumpPatch, SpanEntry};
 pub(crate) use self::patches::Patches;
 pub(crate) use self::site::{Location, StopReason};

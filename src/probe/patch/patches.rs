@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
+use super::copies::{self, CopiedTrap};
 use super::page::{MAX_DATA_EXITS, Page, PageSet, PageState};
 use super::table::{Table, addrs};
 use super::{Fallback, JumpPatch, Location, SpanEntry, StopReason};
@@ -13,7 +14,7 @@ use crate::error::Result;
 use crate::probe::hook::Hook;
 use crate::probe::plan::Span;
 use crate::sync::lock;
-use crate::vm::{Hold, Layout, Ram, TrapInstruction};
+use crate::vm::{Access, Hold, Layout, Ram, TrapInstruction};
 use crate::x86::{MAX_INSTRUCTION, Memory};
 
 pub(crate) struct Patches {
@@ -131,6 +132,21 @@ impl Patches {
         sites.into_iter().try_for_each(|site| table.remove(Location::Memory(site), |_| true))
     }
 
+    /// From now on, remembers enough of each trap for [`Self::copied_trap`].
+    pub fn expect_copies(&self) {
+        lock(&self.table).history.get_or_insert_default();
+    }
+
+    /// The best explanations for a trap instruction at `addr` that is no patch. None if it is the guest's own.
+    pub(super) fn copied_trap(&self, addr: PhysAddr) -> Vec<CopiedTrap> {
+        let (table, trap) = (lock(&self.table), self.trap.opcode());
+        let history = table
+            .history
+            .as_ref()
+            .filter(|_| table.raw(addr) == Some(trap) && !table.reasons.contains_key(&Location::Memory(addr)));
+        history.map_or(Vec::new(), |it| it.explain(addr, &copies::surroundings(addr, |addr| table.raw(addr)), trap))
+    }
+
     /// Puts the guest's own bytes in place of the patches in `bytes`, which were read from `addr`.
     pub(super) fn unpatch(&self, addr: PhysAddr, bytes: &mut [u8]) {
         for (patched, (original, _)) in lock(&self.table).originals.range(addr..addr + bytes.len() as u64) {
@@ -242,15 +258,20 @@ impl Patches {
     /// Until [`Self::end_step`], unpatches these pages, or all, and lets the guest write them. False if none was closed.
     pub fn open(&self, _: &Hold<'_>, pages: Option<&[PhysAddr]>) -> Result<bool> {
         let mut table = lock(&self.table);
-        let already = table.step.opened.len();
-        for page in pages.map_or_else(|| table.pages.keys().copied().collect(), <[_]>::to_vec) {
+        let already = (table.step.opened.len(), table.step.lifted.len());
+        let all = |table: &Table| table.pages.keys().copied().chain(self.ram.restricted_pages()).collect();
+        for page in pages.map_or_else(|| all(&table), <[_]>::to_vec) {
             if table.pages.get(&page).is_some_and(|page| page.opened.is_none()) {
                 let first_bytes = table.first_bytes(page);
                 table.step.opened.push(page);
                 table.update_page(page, |page| page.opened = Some(first_bytes))?;
             }
+            if self.ram.allowed(page) != Access::All {
+                table.step.lifted.push(page);
+                self.ram.lift(page, true)?;
+            }
         }
-        Ok(table.step.opened.len() > already)
+        Ok((table.step.opened.len(), table.step.lifted.len()) != already)
     }
 
     /// An opened page on which the first byte of a site has changed stays unpatched until it runs again.
@@ -268,7 +289,7 @@ impl Patches {
                 }
             })?;
         }
-        Ok(())
+        step.lifted.into_iter().try_for_each(|page| self.ram.lift(page, false))
     }
 
     /// Makes a write of the guest's that overlaps probed code.

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
+use super::copies::{self, TrapHistory};
 use super::page::{Page, PageSet, PageState};
 use super::site::SiteState;
 use super::{Fallback, JumpPatch, Location, StopReason};
@@ -33,6 +34,8 @@ pub(super) struct Table {
     pub bulk_rewrite: Option<BTreeSet<PhysAddr>>,
     /// Sites that are no longer the start of an instruction.
     pub displaced: BTreeSet<PhysAddr>,
+    /// `None` for a guest whose copies of code are made from unpatched pages.
+    pub history: Option<TrapHistory>,
 }
 
 /// A byte that guestflow has written.
@@ -49,6 +52,8 @@ pub(super) struct Step {
     pub bytes: Vec<PhysAddr>,
     pub targets: BTreeSet<PhysAddr>,
     pub opened: Vec<PhysAddr>,
+    /// Pages that are protected for another reason than their sites.
+    pub lifted: Vec<PhysAddr>,
 }
 
 pub(super) fn addrs(range: &Range<PhysAddr>) -> impl Iterator<Item = PhysAddr> + use<> {
@@ -72,6 +77,7 @@ impl Table {
             kept_unpatched,
             bulk_rewrite,
             displaced,
+            history: None,
         }
     }
 
@@ -191,6 +197,9 @@ impl Table {
     fn sync_trap(&mut self, mut addr: PhysAddr) {
         while !matches!(self.patch(addr), Some(Patch::Jump(_))) {
             let state = self.site_state(addr);
+            if state == SiteState::Armed && self.patch(addr).is_none() {
+                self.remember_trap(addr);
+            }
             self.write(addr, state.has_trap().then_some(Patch::Trap));
             if state == SiteState::PortOperand {
                 self.touched.insert(addr);
@@ -200,6 +209,14 @@ impl Table {
                 break;
             }
         }
+    }
+
+    fn remember_trap(&mut self, addr: PhysAddr) {
+        let Some(mut history) = self.history.take() else { return };
+        for hook in self.reasons[&Location::Memory(addr)].iter().filter_map(StopReason::hook) {
+            history.remember(hook, addr, || copies::surroundings(addr, |addr| self.original(addr)));
+        }
+        self.history = Some(history);
     }
 
     fn site_state(&self, addr: PhysAddr) -> SiteState {
@@ -237,7 +254,7 @@ impl Table {
         self.originals.get(&addr).map(|(original, _)| *original).or_else(|| self.raw(addr))
     }
 
-    fn raw(&self, addr: PhysAddr) -> Option<u8> {
+    pub fn raw(&self, addr: PhysAddr) -> Option<u8> {
         let mut byte = [0];
         self.ram.read(addr, &mut byte).then_some(byte[0])
     }

@@ -26,8 +26,8 @@ pub(crate) use self::flow::FlowPlan;
 pub(crate) use self::jumps::{Environment, JumpAnalysis, Obstacle, first_obstacle};
 pub(crate) use self::jumps::{JUMP_LENGTH, Load, Needs, Span, constant};
 use self::mechanism::JumpPlanner;
-pub(crate) use self::objects::LoadedObject;
 use self::objects::ObjectFiles;
+pub(crate) use self::objects::{LoadedObject, ObjectKind};
 pub(crate) use self::planner::Planner;
 pub(crate) use self::plans::{ModulePlan, ProbePlan};
 pub(crate) use self::point::{Point, Role};
@@ -35,7 +35,7 @@ pub(crate) use self::scope::Input;
 pub(crate) use self::stage::Kept;
 use crate::config::{Config, Guest, MAX_STACK, Mechanism, Module, Probe, Text, When};
 use crate::error::{Result, bail};
-use crate::symbols::{Resolved, Want};
+use crate::symbols::Resolved;
 use crate::units;
 
 const MAX_PROBES: usize = 100_000;
@@ -135,12 +135,10 @@ impl<'a> Planning<'a> {
         let Resolved { sites, mut notes } =
             sites::of_probe(spec, &named, program, |count, at| self.budget.take_points(count, at))?;
         notes.extend(program.missing_debug_info());
-        let trigger_sites = spec.arm_at.as_ref().map(|at| program.resolve(at, Want::default(), None)).transpose()?;
-        let triggers = BTreeSet::from_iter(trigger_sites.iter().flat_map(|found| &found.sites).map(|site| site.addr));
         let (site_count, jumps) = (sites.len(), JumpPlanner::new(spec, module, self.analysis, object.is_some()));
         let (planner, points) = Planner::new(spec, &module.common, sites, program, jumps)?;
         self.budget.take_points(points.len().saturating_sub(site_count), first)?;
-        Ok(ProbePlan { name: name(spec), object, points, notes, triggers: Vec::from_iter(triggers), planner })
+        Ok(ProbePlan { name: name(spec), object, points, notes, triggers: planner.triggers()?, planner })
     }
 }
 

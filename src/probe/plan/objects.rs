@@ -1,65 +1,128 @@
-//! Code that comes into a Linux guest after its kernel: modules and programs, which a site names as `name:function`.
+//! Code that comes into the guest after its image: what a loader brings, and Linux's modules and programs. A site names
+//! one as `name:function`.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use crate::addr::VirtAddr;
 use crate::config::{Guest, Mechanism, Probe, Text};
 use crate::error::{Context, Result};
-use crate::image::Protocol;
-use crate::symbols::{KernelModule, Program};
-use crate::text;
+use crate::symbols::{KernelModule, Program, Want};
+use crate::{text, units};
 
 /// How deep to look for modules in a folder.
 const MAX_DEPTH: usize = 12;
 
-/// A kernel module, or a user program or library.
 pub(crate) struct LoadedObject {
-    /// As the guest knows it.
+    /// As the guest knows it, or else that of its file.
     pub name: String,
-    /// A program at the addresses that it was linked for, or a module at made-up ones.
+    /// At the addresses that it was linked for, or a module at made-up ones.
     pub program: Arc<Program>,
-    pub module: Option<KernelModule>,
+    pub kind: ObjectKind,
 }
 
-/// The kernel, and the objects that probes have named so far.
+pub(crate) enum ObjectKind {
+    KernelModule(KernelModule),
+    /// A program or library in Linux's user space.
+    UserProgram,
+    /// A program that is found by searching the guest's memory.
+    GuestLoaded,
+}
+
+impl LoadedObject {
+    pub fn kernel_module(&self) -> Option<&KernelModule> {
+        if let ObjectKind::KernelModule(module) = &self.kind { Some(module) } else { None }
+    }
+
+    pub fn is_guest_loaded(&self) -> bool {
+        matches!(self.kind, ObjectKind::GuestLoaded)
+    }
+}
+
+/// The image, and the objects that probes have named so far.
 pub(super) struct ObjectFiles<'a> {
     guest: &'a Guest,
-    kernel: &'a Arc<Program>,
+    image: &'a Arc<Program>,
     opened: Vec<Arc<LoadedObject>>,
 }
 
 impl<'a> ObjectFiles<'a> {
-    pub fn new(guest: &'a Guest, kernel: &'a Arc<Program>) -> Self {
-        Self { guest, kernel, opened: Vec::new() }
+    pub fn new(guest: &'a Guest, image: &'a Arc<Program>) -> Self {
+        let object = |program: &Arc<Program>| {
+            Arc::new(LoadedObject {
+                name: program.file_name(),
+                program: program.clone(),
+                kind: ObjectKind::GuestLoaded,
+            })
+        };
+        Self { guest, image, opened: image.guest_loaded.iter().map(object).collect() }
     }
 
     /// The object that the probe's sites lie in, if any, and the sites without its name.
     pub fn of(&mut self, spec: &Probe) -> Result<(Option<Arc<LoadedObject>>, Vec<Text>)> {
-        let is_linux = self.kernel.image.protocol == Protocol::Linux;
-        let name_and_site = |at| match split(at) {
-            Some((name, site)) if is_linux => (Some(name), site),
-            _ => (None, at.clone()),
-        };
-        let (names, sites): (Vec<_>, Vec<_>) = spec.at.iter().map(name_and_site).unzip();
-        if let Some(stray) = names.iter().position(|name| *name != names[0]) {
+        let found = spec.at.iter().map(|at| self.of_site(at)).collect::<Result<Vec<_>>>()?;
+        let (mut objects, sites): (Vec<_>, Vec<_>) = found.into_iter().unzip();
+        let identity = |object: &Option<Arc<LoadedObject>>| object.as_ref().map(Arc::as_ptr);
+        if let Some(stray) = objects.iter().position(|object| identity(object) != identity(&objects[0])) {
             let why = "a probe's sites must lie in one kernel, module or program; make it two probes";
             return Err(spec.at[stray].error(why));
         }
-        let Some(name) = names.first().copied().flatten() else { return Ok((None, sites)) };
-        if spec.arm_at.is_some() || spec.mechanism == Mechanism::Hardware {
+        let object = objects.pop().flatten();
+        let needs_own_place = spec.arm_at.is_some() || spec.mechanism == Mechanism::Hardware;
+        if needs_own_place && object.as_ref().is_some_and(|object| !object.is_guest_loaded()) {
             let why = "a probe in a module or program is a trap that arms itself; leave out `arm_at` and `mechanism`";
             return Err(spec.at[0].error(why));
         }
-        Ok((Some(self.open(name, &spec.at[0])?), sites))
+        Ok((object, sites))
+    }
+
+    fn of_site(&mut self, at: &Text) -> Result<(Option<Arc<LoadedObject>>, Text)> {
+        let has_objects = self.image.linux_kernel().is_some() || !self.image.guest_loaded.is_empty();
+        match split(at).filter(|_| has_objects) {
+            Some((name, site)) if is_called(self.image, name) && !self.image.guest_loaded.is_empty() => {
+                Ok((None, site))
+            }
+            Some((name, site)) => Ok((Some(self.open(name, at)?), site)),
+            None => Ok((self.holder_of(at)?, at.clone())),
+        }
+    }
+
+    /// The program that the guest loads and that has the site `at`, unless the image has it.
+    fn holder_of(&self, at: &Text) -> Result<Option<Arc<LoadedObject>>> {
+        let (mut loaded, addr) =
+            (self.opened.iter().filter(|it| it.is_guest_loaded()), units::parse_number(at.text.trim()));
+        let has_site = |program: &Program| match addr {
+            Some(addr) => program.is_text(VirtAddr(addr)),
+            None => program.resolve(at, Want::default(), None).is_ok(),
+        };
+        if self.image.guest_loaded.is_empty() || has_site(self.image) {
+            return Ok(None);
+        }
+        match Vec::from_iter(loaded.clone().filter(|object| has_site(&object.program)))[..] {
+            [only] => Ok(Some(only.clone())),
+            [first, second, ..] => {
+                let (site, first, second) = (at.text.trim(), &first.name, &second.name);
+                Err(at
+                    .error(format_args!("both {first} and {second} have `{site}`; choose one, as in `{first}:{site}`")))
+            }
+            // That one's names make the best suggestions.
+            [] => Ok(loaded.next().filter(|_| addr.is_none() && self.image.symbols().is_empty()).cloned()),
+        }
     }
 
     fn open(&mut self, name: &str, at: &Text) -> Result<Arc<LoadedObject>> {
-        if let Some(object) = self.opened.iter().find(|object| object.name == name) {
+        let is_named =
+            |it: &&Arc<LoadedObject>| it.name == name || it.is_guest_loaded() && is_called(&it.program, name);
+        if let Some(object) = self.opened.iter().find(is_named) {
             return Ok(object.clone());
         }
+        let Some(kernel) = self.image.linux_kernel() else {
+            let hint = text::suggestion(name, self.opened.iter().map(|object| &object.name));
+            return Err(at.error(format_args!("no symbol file is called `{name}`; give it with --symbols{hint}")));
+        };
         let object = if let Some(path) = self.guest.programs.iter().find(|path| file_name(path) == name) {
-            LoadedObject { name: name.into(), program: Program::load_user(path)?.into(), module: None }
+            LoadedObject { name: name.into(), program: Program::load_user(path)?.into(), kind: ObjectKind::UserProgram }
         } else {
             let mut files = Vec::new();
             self.guest.kernel_modules.iter().try_for_each(|path| list(path, 0, &mut files))?;
@@ -72,12 +135,18 @@ impl<'a> ObjectFiles<'a> {
                 )));
             };
             let module = Program::load_module(path)?;
-            let program = module.place_anywhere(self.kernel)?.into();
-            LoadedObject { name: module.name.clone(), program, module: Some(module) }
+            let program = module.place_anywhere(kernel)?.into();
+            LoadedObject { name: module.name.clone(), program, kind: ObjectKind::KernelModule(module) }
         };
         self.opened.push(object.into());
         Ok(self.opened[self.opened.len() - 1].clone())
     }
+}
+
+/// Whether `name` is that of the file of `program`, with or without its extension.
+fn is_called(program: &Program, name: &str) -> bool {
+    let path = &program.image.path;
+    [path.file_name(), path.file_stem()].contains(&Some(name.as_ref()))
 }
 
 /// The name before a single colon, and what follows it, unless that is a line number.
@@ -90,7 +159,7 @@ fn split(at: &Text) -> Option<(&str, Text)> {
 
 /// The sites of a probe in an object, without the object's name.
 pub(super) fn sites_within(spec: &Probe) -> impl Iterator<Item = Text> {
-    spec.at.iter().filter_map(|at| Some(split(at)?.1))
+    spec.at.iter().map(|at| split(at).map_or_else(|| at.clone(), |(_, site)| site))
 }
 
 fn file_name(path: &Path) -> String {

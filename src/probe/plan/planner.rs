@@ -18,7 +18,8 @@ use crate::addr::VirtAddr;
 use crate::config::{Probe, Text, When};
 use crate::error::Result;
 use crate::expr::{Binary, Expr};
-use crate::symbols::{Meaning, Program, Site};
+use crate::symbols::{Meaning, Program, Site, Want};
+use crate::units;
 use crate::x86::graph::{Departure, Extent, Graph, SeenTargets};
 
 pub(crate) struct Planner {
@@ -85,9 +86,20 @@ impl Planner {
         Ok(point)
     }
 
-    /// Plans the probe afresh, now that the kernel has `placed` its module.
+    /// Where execution must get before the points are armed.
+    pub fn triggers(&self) -> Result<Vec<VirtAddr>> {
+        let found = self.spec.arm_at.as_ref().map(|at| self.program.resolve(at, Want::default(), None)).transpose()?;
+        Ok(Vec::from_iter(BTreeSet::from_iter(found.iter().flat_map(|found| &found.sites).map(|site| site.addr))))
+    }
+
+    /// Plans the probe afresh, now that the guest has `placed` its code.
     pub fn start_over(&mut self, placed: Arc<Program>) -> Result<Vec<Point>> {
-        let named = Vec::from_iter(super::objects::sites_within(&self.spec));
+        let mut named = Vec::from_iter(super::objects::sites_within(&self.spec));
+        // An address is one that the code was linked for.
+        for at in named.iter_mut().filter(|_| placed.image.shift != 0) {
+            let moved = units::parse_number(at.text.trim()).map(|addr| VirtAddr(addr) + placed.image.shift);
+            at.text = moved.map_or_else(|| at.text.clone(), |addr| addr.to_string());
+        }
         let sites = super::sites::of_probe(&self.spec, &named, &placed, |_, _| Ok(()))?.sites;
         let (planner, points) = Self::new(&self.spec, &self.common, sites, &placed, self.jumps.clone())?;
         *self = planner;

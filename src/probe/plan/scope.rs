@@ -8,9 +8,8 @@ use super::stage::{Kept, Stage};
 use crate::config::When;
 use crate::expr::types::{TypeId, Types};
 use crate::expr::{Binding, Compiled, Expr, Int, Scope, Storage};
-use crate::image::Protocol;
 use crate::recording::Task;
-use crate::symbols::{Local, Meaning, Operand, Program, SYSTEM_V_ARGUMENTS, Signature, Site};
+use crate::symbols::{Local, MICROSOFT_ARGUMENTS, Meaning, Operand, Program, SYSTEM_V_ARGUMENTS, Signature, Site};
 use crate::text;
 use crate::value::Value;
 use crate::x86::{Bitness, Register};
@@ -81,7 +80,7 @@ impl<'a> SiteScope<'a> {
     }
 
     fn has_tasks(&self) -> bool {
-        self.program.image.protocol == Protocol::Linux || self.program.is_user
+        self.program.is_linux() || self.program.is_user
     }
 
     fn is_at_exit(&self) -> bool {
@@ -100,6 +99,11 @@ impl<'a> SiteScope<'a> {
     fn argument(&self, index: usize) -> Expr<Input> {
         let word = self.program.bitness().word();
         let is_changed = matches!(self.site.meaning, Meaning::Clone | Meaning::Copy(_));
+        let registers: &[Iced] = match self.program.bitness() {
+            Bitness::Bits64 if self.program.uses_microsoft_abi() => &MICROSOFT_ARGUMENTS,
+            Bitness::Bits64 => &SYSTEM_V_ARGUMENTS,
+            _ => &[],
+        };
         let storage = match &self.signature {
             Some(signature) if !signature.is_usual => {
                 let Some(parameter) = signature.parameters.get(index) else { return Expr::unavailable() };
@@ -108,7 +112,10 @@ impl<'a> SiteScope<'a> {
                 return storage.integer(size).cast(Int::unsigned(size));
             }
             None if is_changed => return Expr::unavailable(),
-            _ if self.program.bitness() == Bitness::Bits64 => Storage::Bits(general(SYSTEM_V_ARGUMENTS[index])),
+            _ if let Some(register) = registers.get(index) => Storage::Bits(general(*register)),
+            _ if self.program.bitness() == Bitness::Bits64 => {
+                Storage::Memory(general(Iced::RSP).plus((index as u64 + 1) * 8))
+            }
             _ => Storage::Memory(general(Iced::ESP).plus(((index + 1) * word) as u64)),
         };
         self.kept.set(self.kept.get().with(&storage, if self.is_at_exit() { word as u64 } else { 0 }));

@@ -1,5 +1,6 @@
 //! One run: all parts of probe/ put together, and each vCPU's loop over them. Nothing else in probe/ imports it.
 
+mod searching;
 mod shared;
 mod strategy;
 mod vcpu_loop;

@@ -5,15 +5,15 @@ use std::sync::Arc;
 
 use super::TrapStrategy;
 use crate::error::{Result, bail};
-use crate::image::Protocol;
 use crate::probe::arm::Arming;
 use crate::probe::events::{self, EventKind, PseudoProbes};
+use crate::probe::find::Finder;
 use crate::probe::flow::{self, BranchTrace};
 use crate::probe::hit::{HitCounts, OpenCalls};
 use crate::probe::hook::LiveModule;
 use crate::probe::jump::Stubs;
 use crate::probe::notify::{Images, Kind, Warnings};
-use crate::probe::os::{BareMetal, Linux, Os};
+use crate::probe::os::{AwaitedLinux, BareMetal, Linux, Os, Parts};
 use crate::probe::patch::{Patches, View};
 use crate::probe::places::Places;
 use crate::probe::plan::{JumpAnalysis, ModulePlan};
@@ -32,12 +32,13 @@ pub(crate) struct Session {
     pub flow: Option<BranchTrace>,
     pub(super) strategy: TrapStrategy,
     pub(super) patches: Arc<Patches>,
-    pub(super) places: Arc<Places>,
+    pub places: Arc<Places>,
     pub(super) warnings: Arc<Warnings>,
     pub(super) calls: OpenCalls,
     pub(super) hits: Arc<HitCounts>,
     pub(super) stubs: Arc<Stubs>,
     pub(super) os: Box<dyn Os>,
+    pub(super) finder: Option<Finder>,
     pub(super) event_kinds: Vec<Box<dyn EventKind>>,
     pub(super) pseudo_probes: PseudoProbes,
 }
@@ -56,17 +57,33 @@ impl Session {
         let patches =
             Arc::new(Patches::new(vm.ram.clone(), vm.layout.clone(), strategy.trap, strategy.idt_loads.clone()));
         let places = Arc::new(Places::new(program.clone(), recorder.clone()));
-        let warnings = Arc::new(Warnings::new(recorder.clone(), program.clone()));
+        let warnings = Arc::new(Warnings::new(recorder.clone(), places.clone()));
         let images = Images { recorder: recorder.clone(), subscribers: Arc::default() };
         let has_breakpoints = strategy.host.has_hardware_breakpoints;
         let arming = Arc::new(Arming::new(patches.clone(), recorder.clone(), places.clone(), has_breakpoints));
         let stubs = Arc::new(Stubs::new(vm.ram.clone(), vm.layout.clone(), vm.options, recorder.clone(), hits.clone()));
-        let os: Box<dyn Os> = if program.image.protocol == Protocol::Linux {
-            let (pause, patches, arming, places) = (vm.pause.clone(), patches.clone(), arming.clone(), places.clone());
-            Box::new(Linux::attach(vm.layout.vcpus, pause, patches, arming, places, images.clone(), warnings.clone())?)
-        } else {
-            Box::new(BareMetal)
+        places.record_symbols(&program);
+        let parts = Parts {
+            vcpus: vm.layout.vcpus,
+            pause: vm.pause.clone(),
+            patches: patches.clone(),
+            arming: arming.clone(),
+            places: places.clone(),
+            images: images.clone(),
+            warnings: warnings.clone(),
         };
+        let os: Box<dyn Os> = match program.linux_kernel() {
+            Some(_) if program.is_linux() => Box::new(Linux::attach(program.clone(), parts)?),
+            Some(_) => Box::new(AwaitedLinux::new(parts)),
+            None => {
+                patches.expect_copies();
+                Box::new(BareMetal)
+            }
+        };
+        let finder = || Finder::new(vm.pause.clone(), patches.clone(), arming.clone(), places.clone(), images.clone());
+        let finder = (!program.guest_loaded.is_empty()).then(finder);
+        // The VMM may have loaded a program itself, as a module or within the firmware.
+        finder.iter().try_for_each(|finder| finder.search(&vm.write_log().take()?))?;
         let start_flow = |flow: flow::Prepared| {
             let (program, patches, pause) = (program.clone(), patches.clone(), vm.pause.clone());
             flow.start(flow::Target { program, patches, pause, recorder: recorder.clone(), warnings: warnings.clone() })
@@ -89,6 +106,7 @@ impl Session {
             hits,
             stubs,
             os,
+            finder,
         })
     }
 
@@ -97,7 +115,16 @@ impl Session {
         if plan.probes.iter().any(|probe| probe.planner.program.is_user) {
             self.os.watch_user_space()?;
         }
-        Ok(self.arming.add_module(plan))
+        let Some(finder) = &self.finder else { return Ok(self.arming.add_module(plan)) };
+        let hold = self.vm.pause.hold();
+        let module = self.arming.add_module(plan);
+        finder.arm(&hold, &module);
+        Ok(module)
+    }
+
+    /// Whether the guest is Linux, or has got as far as a Linux kernel that guestflow has the symbols of.
+    pub fn runs_linux(&self) -> bool {
+        self.program.is_linux() || self.places.modules().iter().any(|program| program.is_linux())
     }
 
     /// Disables `module` if, with every vCPU held, it still `should` be.
@@ -140,6 +167,7 @@ impl Session {
     /// The guest has ended: its open calls never returned, and the code that it has named is gone.
     pub fn finish(&self) {
         self.calls.abandon_all();
+        self.finder.iter().for_each(Finder::finish);
         self.places.forget_all_generated().for_each(|code| self.images.unloaded(0, &code));
     }
 

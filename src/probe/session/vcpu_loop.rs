@@ -42,7 +42,7 @@ pub(crate) fn run_vcpu(session: &Session, vcpu: Vcpu<'_>) -> Result<()> {
         &|event: &Event| matches!(event, Event::Tick { .. }) || session.event_kinds.iter().any(|it| it.wants(event));
     let scratch = (!strategy.has_own_idt).then(|| vm.layout.scratch(vcpu.index));
     let admission = Admission::new(vcpu.index, recorder, &session.hits);
-    let calls = CallTracker::new(&session.calls, &session.program);
+    let calls = CallTracker::new(&session.calls, &session.places);
     let rows = RowBuilder::new(recorder, &session.places, warnings, session.images.subscribers.list());
     let mut vcpu_loop = VcpuLoop {
         session,
@@ -65,8 +65,10 @@ impl VcpuLoop<'_> {
     fn run(&mut self) -> Result<()> {
         loop {
             let event = self.next_event()?;
+            let has_found_program = self.session.finds_program(&event, &self.vcpu)?;
             match &event {
                 Event::Trap => self.arrive()?,
+                Event::Blocked(_) if has_found_program => self.patch_user_trap_handler()?,
                 Event::Blocked(blocked) => self.unblock(blocked, &event)?,
                 Event::Held | Event::Stop => {}
                 _ => {
@@ -75,6 +77,7 @@ impl VcpuLoop<'_> {
                 }
             }
             self.follow_up()?;
+            self.session.search_after(&event, &self.vcpu)?;
             match event {
                 Event::Stop => return Ok(()),
                 Event::Held | Event::Tick { .. } => {}
@@ -123,6 +126,8 @@ impl VcpuLoop<'_> {
         let Some(site) = self.site() else { return Ok(()) };
         if let Some(fallback) = site.fallback {
             return self.trap_from_stub(fallback);
+        } else if !site.copied.is_empty() {
+            return self.session.leave_copied_trap(&site.copied, &self.vcpu);
         }
         let Some((span, phys)) = site.span.as_ref().and_then(|span| Some((span, self.physical_pc()?))) else {
             return self.trap(site);

@@ -36,7 +36,7 @@ impl Program {
     }
 
     /// As many bytes of `range` as are known.
-    pub(super) fn bytes_in(&self, range: &Range<VirtAddr>) -> &[u8] {
+    pub fn bytes_in(&self, range: &Range<VirtAddr>) -> &[u8] {
         let bytes = self.code(range.start);
         &bytes[..bytes.len().min((range.end - range.start) as usize)]
     }
@@ -46,7 +46,7 @@ impl Program {
     }
 
     /// The entry point, as it was linked.
-    pub(super) fn entry(&self) -> VirtAddr {
+    pub fn entry(&self) -> VirtAddr {
         let linked = self.image.linked_at(PhysAddr(self.image.entry));
         linked.filter(|_| !self.image.protocol.has_virtual_entry()).unwrap_or(VirtAddr(self.image.entry))
     }

@@ -30,6 +30,8 @@ pub(in crate::symbols) enum Compiler {
 pub(in crate::symbols) enum Convention {
     /// Nothing: an attribute or an option may have chosen another than the usual one.
     Unstated,
+    /// The usual one of the format that the program is linked for.
+    Native,
     SystemV,
     Microsoft,
     /// It has been rewritten, or follows one that is not known here.
@@ -160,7 +162,7 @@ impl Die<'_> {
             Some(X86_64_SYSV) => Convention::SystemV,
             Some(_) => Convention::Other,
             // Clang names any convention of 64-bit code but the usual one.
-            None if compiler == Compiler::Llvm && self.unit.parsed.header.address_size() == 8 => Convention::SystemV,
+            None if compiler == Compiler::Llvm && self.unit.parsed.header.address_size() == 8 => Convention::Native,
             None => Convention::Unstated,
         }
     }

@@ -10,7 +10,7 @@ use crate::symbols::{Operand, Program};
 use crate::x86::{Bitness, Register};
 
 pub(crate) const SYSTEM_V_ARGUMENTS: [Iced; 6] = [Iced::RDI, Iced::RSI, Iced::RDX, Iced::RCX, Iced::R8, Iced::R9];
-const MICROSOFT_ARGUMENTS: [Iced; 4] = [Iced::RCX, Iced::RDX, Iced::R8, Iced::R9];
+pub(crate) const MICROSOFT_ARGUMENTS: [Iced; 4] = [Iced::RCX, Iced::RDX, Iced::R8, Iced::R9];
 const REGPARM_ARGUMENTS: [Iced; 3] = [Iced::RAX, Iced::RDX, Iced::RCX];
 const FASTCALL_ARGUMENTS: [Iced; 2] = [Iced::RCX, Iced::RDX];
 pub(super) const RESULTS: [Iced; 2] = [Iced::RAX, Iced::RDX];
@@ -90,14 +90,16 @@ pub(super) fn words(size: u64, word: u64) -> Vec<Part> {
 
 impl Abi {
     /// Those that a function may follow, the usual one first.
-    pub fn candidates(stated: Convention, bitness: Bitness) -> &'static [Self] {
+    pub fn candidates(stated: Convention, bitness: Bitness, is_microsoft_usual: bool) -> &'static [Self] {
         use Abi::*;
         match (bitness, stated) {
             (Bitness::Bits16, _) => &[],
             (Bitness::Bits32, _) => {
                 &[Regparm(0), Regparm(1), Regparm(2), Regparm(3), Fastcall(1), Fastcall(2), StructsInRegisters]
             }
-            (_, Convention::SystemV | Convention::Other) => &[SystemV],
+            (_, Convention::Native) if is_microsoft_usual => &[Microsoft],
+            (_, Convention::Unstated) if is_microsoft_usual => &[Microsoft, SystemV],
+            (_, Convention::SystemV | Convention::Native | Convention::Other) => &[SystemV],
             (_, Convention::Microsoft) => &[Microsoft],
             (_, Convention::Unstated) => &[SystemV, Microsoft],
         }

@@ -10,8 +10,8 @@ mod origin;
 mod prologue;
 mod result;
 
-pub(crate) use self::abi::SYSTEM_V_ARGUMENTS;
 use self::abi::{Abi, Placement};
+pub(crate) use self::abi::{MICROSOFT_ARGUMENTS, SYSTEM_V_ARGUMENTS};
 use self::evidence::Evidence;
 use self::home::{Home, STACK};
 use super::activation::DwarfFunction;
@@ -54,12 +54,13 @@ impl Program {
             None => function.parameters.iter().map(|_| Evidence::NONE).collect(),
         };
         let is_rewritten = self.may_be_rewritten(&function, &evidence, entry);
-        let candidates = Abi::candidates(function.convention, self.bitness).iter();
+        let candidates = Abi::candidates(function.convention, self.bitness, self.uses_microsoft_abi()).iter();
         let placements = candidates.map(|abi| (*abi, abi.place(self, &function)));
         let mut fitting =
             Vec::from_iter(placements.filter(|(abi, placement)| self.fits(*abi, placement, &evidence, entry)));
-        let is_usual = !self.table.at(entry).any(Symbol::is_clone)
-            && fitting.first().is_some_and(|(abi, _)| matches!(abi, Abi::SystemV | Abi::Regparm(0)));
+        let usual = Abi::candidates(Convention::Native, self.bitness, self.uses_microsoft_abi()).first();
+        let is_usual =
+            !self.table.at(entry).any(Symbol::is_clone) && fitting.first().is_some_and(|(abi, _)| Some(abi) == usual);
         fitting.retain(|_| !is_rewritten && function.compiler != Compiler::Rustc);
         let agreed = |ask: &dyn Fn(&Placement) -> Option<&Storage<Operand>>| {
             unanimous(fitting.iter().map(|(_, placement)| ask(placement)))?.cloned()

@@ -31,7 +31,8 @@ impl Program {
             }
             Compiler::Rustc => vec![Placement { result: rust_result(&layout, self.bitness), ..Placement::default() }],
             _ => {
-                Abi::candidates(function.convention, self.bitness).iter().map(|abi| abi.place(self, function)).collect()
+                let candidates = Abi::candidates(function.convention, self.bitness, self.uses_microsoft_abi());
+                candidates.iter().map(|abi| abi.place(self, function)).collect()
             }
         };
         let is_passed = |pointer: &Register| {

@@ -13,6 +13,7 @@ use super::{Program, Symbol, SymbolKind};
 use crate::addr::VirtAddr;
 use crate::config::Text;
 use crate::error::{Result, bail};
+use crate::image::Protocol;
 use crate::{text, units};
 
 /// A place at which something that a probe names starts.
@@ -194,6 +195,8 @@ impl Program {
         if !is_code {
             return match self.physical(addr) {
                 _ if want.anywhere => Ok(()),
+                // Firmware may load code anywhere.
+                None if self.image.protocol == Protocol::Firmware => Ok(()),
                 Some(_) => bail!("{} is in data, not in code; {LATER}", self.describe_site(site)),
                 None => bail!("{} is outside the image; {LATER}", self.describe_site(site)),
             };

@@ -30,12 +30,8 @@ struct Walker<'a, M> {
 }
 
 impl Program {
-    /// Up to `frames` addresses: where `cpu` is, then the return addresses, as long as they lie in known code.
-    pub fn unwind(&self, cpu: &Cpu, memory: &impl Memory, frames: usize) -> Vec<VirtAddr> {
-        self.unwind_through(&[], cpu, memory, frames).frames.iter().map(|frame| frame.addr).collect()
-    }
-
-    /// The same for a stack that may pass through a kernel's `modules`.
+    /// Up to so many `frames`: where `cpu` is, then the return addresses, as long as they lie in known code. The stack may
+    /// pass through a kernel's `modules`.
     pub fn unwind_through(&self, modules: &[&Self], cpu: &Cpu, memory: &impl Memory, frames: usize) -> Stack {
         if self.linux.as_ref().is_none_or(|linux| linux.orc.is_empty()) {
             return self.unwind_moved(0, cpu, memory, frames);

@@ -113,7 +113,8 @@ fn section_headers<H: FileHeader<Endian = LE>>(file: &[u8], arena: &mut Arena<'_
     for section in sections {
         tag.extend(object::pod::bytes_of(section));
         if matches!(section.sh_type(LE), elf::SHT_SYMTAB | elf::SHT_STRTAB) && section.sh_addr(LE).into() == 0 {
-            let (addr, field) = (arena.put(section.data(LE, file).unwrap_or_default(), 8)?, tag.len() - size + 8 + word);
+            let (addr, field) =
+                (arena.put(section.data(LE, file).unwrap_or_default(), 8)?, tag.len() - size + 8 + word);
             tag[field..field + word].copy_from_slice(&pack(&[(addr, word)]));
         }
     }

@@ -137,7 +137,9 @@ impl Loader<'_> {
         self.revision = self.word(tag + 16);
         if self.revision > NEWEST_REVISION {
             let (name, asked) = (self.image.path.display(), self.revision);
-            bail!("{name} asks for Limine's base revision {asked}, and {NEWEST_REVISION} is the newest that guestflow knows; boot it from an ISO with Limine on it");
+            bail!(
+                "{name} asks for Limine's base revision {asked}, and {NEWEST_REVISION} is the newest that guestflow knows; boot it from an ISO with Limine on it"
+            );
         }
         self.arena.ram.load(tag + 8, &pack(&[(self.revision, 8), (0, 8)]))
     }
@@ -218,7 +220,11 @@ impl Loader<'_> {
         let mut tables = Tables::new(PhysAddr(root));
         let mut mapped = self.layout.guest_ram();
         // From revision 3 on, kernels map devices themselves, and expect those addresses to be free.
-        mapped.push(if self.revision < 3 { PhysAddr(0)..HIGH_RAM } else { FRAME_BUFFER..FRAME_BUFFER + video_memory::SIZE });
+        mapped.push(if self.revision < 3 {
+            PhysAddr(0)..HIGH_RAM
+        } else {
+            FRAME_BUFFER..FRAME_BUFFER + video_memory::SIZE
+        });
         for Range { start, end } in mapped.into_iter().rev() {
             tables.map(VirtAddr(DIRECT_MAP + start.0), start, end - start, KERNEL);
             let start = start.max(PhysAddr(PAGE_SIZE));
@@ -253,7 +259,8 @@ impl Loader<'_> {
         ranges.extend(video_mode.map(|mode| (FRAME_BUFFER..FRAME_BUFFER + frame_size(mode), VIDEO)));
         ranges.extend(self.layout.guest_ram().into_iter().skip(1).map(|high| (high, USABLE)));
         let entry = |(range, kind): (Range<PhysAddr>, u64)| self.put(&[range.start.0, range.end - range.start, kind]);
-        let entries = ranges.into_iter().filter(|(range, _)| !range.is_empty()).map(entry).collect::<Result<Vec<_>>>()?;
+        let entries =
+            ranges.into_iter().filter(|(range, _)| !range.is_empty()).map(entry).collect::<Result<Vec<_>>>()?;
         self.respond_with_list(MEMORY_MAP, &[], &entries)
     }
 }

@@ -38,7 +38,8 @@ pub(crate) fn load(guest: &Guest, image: &Image, layout: &Layout, ram: &Ram, has
         }
         ram.load(start, &segment.bytes)?;
     }
-    let put = |addr: PhysAddr, bytes: &[u8]| if is_free(image, addr, bytes.len()) { ram.load(addr, bytes) } else { Ok(()) };
+    let put =
+        |addr: PhysAddr, bytes: &[u8]| if is_free(image, addr, bytes.len()) { ram.load(addr, bytes) } else { Ok(()) };
     if image.protocol != Protocol::Firmware {
         stand_in_for_firmware(guest, image, layout, put)?;
     }
@@ -51,7 +52,9 @@ pub(crate) fn load(guest: &Guest, image: &Image, layout: &Layout, ram: &Ram, has
         Protocol::Elf64 | Protocol::Flat(CpuMode::Long) => start::long_mode(guest, image, layout, ram, has_xsave)?,
         Protocol::Flat(CpuMode::Protected) => protected(|_, _, _, _, _| Ok(()))?,
         Protocol::Flat(CpuMode::Real) => vec![start::real_mode(image.entry, put)?],
-        Protocol::Limine => return limine::load(guest, image, layout, ram).map(|(cpus, video_mode)| Start { cpus, video_mode }),
+        Protocol::Limine => {
+            return limine::load(guest, image, layout, ram).map(|(cpus, video_mode)| Start { cpus, video_mode });
+        }
         Protocol::Linux | Protocol::LinuxFormat => vec![linux::load(guest, image, layout, ram)?],
         Protocol::Multiboot => protected(handover::multiboot)?,
         Protocol::Multiboot2 => protected(handover::multiboot_2)?,
@@ -74,17 +77,25 @@ fn check_settings(guest: &Guest, image: &Image) -> Result<()> {
     } else if has_arguments && matches!(image.protocol, Protocol::Elf64 | Protocol::Flat(_)) {
         bail!("{name} has no Multiboot header or PVH note, so it cannot be given a command line or an initrd");
     } else if has_arguments && image.startup.as_ref().is_some_and(|startup| is_from_drive(&startup.target)) {
-        bail!("{name} brings its own boot loader, so it cannot be given a command line or an initrd; put them in that loader's configuration");
+        bail!(
+            "{name} brings its own boot loader, so it cannot be given a command line or an initrd; put them in that loader's configuration"
+        );
     }
     Ok(())
 }
 
 /// Leaves in memory what a BIOS would.
-fn stand_in_for_firmware(guest: &Guest, image: &Image, layout: &Layout, put: impl Fn(PhysAddr, &[u8]) -> Result<()>) -> Result<()> {
+fn stand_in_for_firmware(
+    guest: &Guest,
+    image: &Image,
+    layout: &Layout,
+    put: impl Fn(PhysAddr, &[u8]) -> Result<()>,
+) -> Result<()> {
     put(layout::ACPI_TABLES, &acpi::tables(guest, layout, layout::ACPI_TABLES))?;
     // The BIOS data area: the serial port, the segment of the extended area, and the KiB below that.
     let conventional = layout::CONVENTIONAL_END.0;
-    let mut words = vec![(0x400, serial::PORTS.start), (0x40e, (conventional >> 4) as u16), (0x413, (conventional >> 10) as u16)];
+    let mut words =
+        vec![(0x400, serial::PORTS.start), (0x40e, (conventional >> 4) as u16), (0x413, (conventional >> 10) as u16)];
     if layout.machine == Machine::Pc {
         put(layout::MP_TABLE, &mp_table::table(layout::MP_TABLE, guest.cpus))?;
         put(display::TEXT, &[b' ', 7].repeat(80 * 25))?;

@@ -64,7 +64,10 @@ impl State {
             CENTURY => (false, time.year() as u32 / 100),
             _ => return None,
         };
-        Some(if mode & IS_BINARY == 0 { value / 10 * 16 + value % 10 } else { value } as u8 | u8::from(is_afternoon) << 7)
+        Some(
+            if mode & IS_BINARY == 0 { value / 10 * 16 + value % 10 } else { value } as u8
+                | u8::from(is_afternoon) << 7,
+        )
     }
 
     /// The time between two periodic interrupts, if there are any.

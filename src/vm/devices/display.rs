@@ -67,7 +67,9 @@ impl Display {
     /// In the text mode of 80 columns and 25 rows.
     pub(in crate::vm) fn new(memory: Arc<VideoMemory>) -> Self {
         let (mut groups, mut extension) = ([(0, [0; 32]); 4], [0; 11]);
-        for (register, value) in [(0x01, 79), (0x07, 0x1f), (0x09, 0x4f), (0x0a, 13), (0x0b, 14), (0x12, 0x8f), (0x13, 40)] {
+        for (register, value) in
+            [(0x01, 79), (0x07, 0x1f), (0x09, 0x4f), (0x0a, 13), (0x0b, 14), (0x12, 0x8f), (0x13, 40)]
+        {
             groups[CRT_CONTROLLER].1[register] = value;
         }
         groups[GRAPHICS_CONTROLLER].1[6] = 0x0e;
@@ -158,7 +160,8 @@ impl State {
         let rows = (lines / (register(9) % 32 + 1)).clamp(1, CELLS / columns);
         let mut cells = vec![[0; 2]; columns * rows];
         let in_memory = cells.len().min(CELLS - start);
-        ram.read(TEXT + 2 * start as u64, cells[..in_memory].as_flattened_mut()).then_some(Screen::Text { columns, cells })
+        ram.read(TEXT + 2 * start as u64, cells[..in_memory].as_flattened_mut())
+            .then_some(Screen::Text { columns, cells })
     }
 
     /// The index or the selected register of a group, if `port` is one of those.

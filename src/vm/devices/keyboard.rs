@@ -140,7 +140,9 @@ impl State {
         let translates = self.configuration & TRANSLATES != 0;
         self.configuration &= !(DISABLED << device as u8);
         let more: &[u8] = match (device, self.device_commands[device as usize].take(), byte) {
-            (Source::Keyboard, Some(0xf0), 0) => &[[2, 1], [0x41, 0x43]][usize::from(translates)][usize::from(self.uses_set_1)..][..1],
+            (Source::Keyboard, Some(0xf0), 0) => {
+                &[[2, 1], [0x41, 0x43]][usize::from(translates)][usize::from(self.uses_set_1)..][..1]
+            }
             (Source::Keyboard, Some(0xf0), set) => {
                 self.uses_set_1 = set == 1;
                 &[]

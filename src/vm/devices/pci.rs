@@ -129,7 +129,9 @@ impl Pci {
     /// Does the firmware's job: places each range downwards from these ends, in the order of the slots, and turns it on.
     pub fn configure(&self, mut ports_end: u32, mut memory_end: u32) {
         for function in lock(&self.0).functions.values_mut() {
-            for (register, space, size) in Vec::from_iter(function.bars.iter().map(|it| (it.register, it.space, it.size))) {
+            for (register, space, size) in
+                Vec::from_iter(function.bars.iter().map(|it| (it.register, it.space, it.size)))
+            {
                 let end = if space == Space::Ports { &mut ports_end } else { &mut memory_end };
                 *end = (*end - size) & size.wrapping_neg();
                 function.write(register, &end.to_le_bytes());

@@ -68,7 +68,8 @@ impl Storage {
     }
 
     fn read_file(&self, start: u64, bytes: &mut [u8]) -> io::Result<()> {
-        let (present, missing) = bytes.split_at_mut(self.file_size.saturating_sub(start).min(bytes.len() as u64) as usize);
+        let (present, missing) =
+            bytes.split_at_mut(self.file_size.saturating_sub(start).min(bytes.len() as u64) as usize);
         missing.fill(0);
         // A kept write may have completed the last sector.
         let _ = self.file.read_at(missing, self.file_size.max(start));

@@ -96,7 +96,8 @@ pub(super) fn for_firmware(guest: &Guest, layout: &Layout) -> [(&'static str, Ve
     };
     let mut script = Vec::from_iter(command(1, &[ROOT], &[(16, 4), (BELOW_1_MIB, 1)]));
     script.extend(command(1, &[REST], &[(SLOT as u64, 4), (IN_HIGH_MEMORY, 1)]));
-    for (file, pointers, checksums) in [(REST, &pointers[..], &checksums[..]), (ROOT, &ROOT_POINTERS, &ROOT_CHECKSUMS)] {
+    for (file, pointers, checksums) in [(REST, &pointers[..], &checksums[..]), (ROOT, &ROOT_POINTERS, &ROOT_CHECKSUMS)]
+    {
         for (offset, size) in pointers {
             script.extend(command(2, &[file, REST], &[(*offset as u64, 4), (*size as u64, 1)]));
         }
@@ -141,7 +142,9 @@ fn disk_device() -> Vec<u8> {
 /// Its devices may use the addresses from `memory_start` up to the I/O APIC.
 fn pci_bus(memory_start: u32) -> Vec<u8> {
     use aml::AddressSpace;
-    let memory = |first: u32, last: u32| AddressSpace::new_memory(aml::AddressSpaceCacheable::NotCacheable, true, first, last, None);
+    let memory = |first: u32, last: u32| {
+        AddressSpace::new_memory(aml::AddressSpaceCacheable::NotCacheable, true, first, last, None)
+    };
     let (buses, configuration) = (AddressSpace::new_bus_number(0u16, 0xff), aml::IO::new(0xcf8, 0xcf8, 1, 8));
     let ports = [AddressSpace::new_io(0u16, 0xcf7, None), AddressSpace::new_io(0xd00, 0xffff, None)];
     let (vga, rest) = (memory(0xa_0000, 0xb_ffff), memory(memory_start, IO_APIC - 1));

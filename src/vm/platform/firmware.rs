@@ -16,7 +16,12 @@ use crate::vm::layout::{KVM_PAGES, Layout};
 /// Says that the timer's interrupt arrives at pin 2 of the I/O APIC.
 const IRQ0_OVERRIDE: u16 = 0x8002;
 
-pub(super) fn configuration(guest: &Guest, layout: &Layout, startup: Option<&Startup>, mut boot_order: Vec<String>) -> Result<FwCfg> {
+pub(super) fn configuration(
+    guest: &Guest,
+    layout: &Layout,
+    startup: Option<&Startup>,
+    mut boot_order: Vec<String>,
+) -> Result<FwCfg> {
     let (mut device, mut files) = (FwCfg::new(guest), BTreeMap::new());
     let Some(startup) = startup else { return Ok(device.with_files(files)) };
     let ranges = layout.guest_ram().into_iter().map(|ram| (ram, 1)).chain([(KVM_PAGES, 2)]);

@@ -11,7 +11,8 @@ const POINTER_SIZE: u64 = 16;
 /// The floating pointer and its table, to be loaded at `start`.
 pub(in crate::vm) fn table(start: PhysAddr, cpus: u32) -> Vec<u8> {
     const FAMILY_6_WITH_FPU_AND_APIC: [(u64, usize); 3] = [(0x600, 4), (0x201, 4), (0, 8)];
-    let processor = |id: u8| [vec![0, id, 0x14, if id == 0 { 3 } else { 1 }], pack(&FAMILY_6_WITH_FPU_AND_APIC)].concat();
+    let processor =
+        |id: u8| [vec![0, id, 0x14, if id == 0 { 3 } else { 1 }], pack(&FAMILY_6_WITH_FPU_AND_APIC)].concat();
     let isa_interrupt = |irq: u8| vec![3, 0, 0, 0, 0, irq, 0, if irq == 0 { TIMER_PIN as u8 } else { irq }];
     let mut entries = Vec::from_iter((0..cpus as u8).map(processor));
     entries.extend([b"\x01\x00ISA   ".to_vec(), [[2, 0, 0x11, 1], IO_APIC.to_le_bytes()].concat()]);

@@ -69,7 +69,10 @@ pub(super) fn build(guest: &Guest, image: &Image, layout: &Layout, wiring: Wirin
     bus.add_ports(reset::SYSTEM_CONTROL_PORTS, Arc::new(reset::SystemControl::default()));
     bus.add_ports(debug_console::PORTS, Arc::new(DebugConsole(Some(wiring.console.clone()))));
     bus.add_ports(debug_console::FIRMWARE_PORTS, Arc::new(DebugConsole(firmware_log)));
-    TRIED_BY_FIRMWARE.into_iter().filter(|_| startup.is_some()).for_each(|it| bus.add_ports(it, Arc::new(delay::Delay)));
+    TRIED_BY_FIRMWARE
+        .into_iter()
+        .filter(|_| startup.is_some())
+        .for_each(|it| bus.add_ports(it, Arc::new(delay::Delay)));
     add_chipset(&pci, bus);
     drives.attach(guest, &pci, &mut devices, &wiring)?;
     devices.display = Some(add_display(&pci, &mut devices.bus, wiring)?);
@@ -166,7 +169,8 @@ impl Drives {
             bus_masters.push(bus.add_window(8, Arc::new(Shifted(ide::BUS_MASTER, channel))));
         }
         let place = move |start: Option<Address>| {
-            let shifted = |by: u16| if let Some(Address::Port(port)) = start { Some(Address::Port(port + by)) } else { None };
+            let shifted =
+                |by: u16| if let Some(Address::Port(port)) = start { Some(Address::Port(port + by)) } else { None };
             bus_masters.iter().zip([0, 8]).for_each(|(window, by)| window.place(shifted(by)));
         };
         // Both channels are switched on.
@@ -193,7 +197,8 @@ impl Drives {
 /// A slot's line is raised while any slot on it raises it. `raised` has a bit for each that does.
 fn shared_irq(slot: u32, raised: &Arc<Mutex<u32>>, wiring: &Wiring) -> Irq {
     let (raised, line) = (raised.clone(), wiring.irq(acpi::pci_irq(slot)));
-    let on_line = VIRTIO_SLOTS.filter(|other| acpi::pci_irq(*other) == acpi::pci_irq(slot)).fold(0, |all, it| all | 1 << it);
+    let on_line =
+        VIRTIO_SLOTS.filter(|other| acpi::pci_irq(*other) == acpi::pci_irq(slot)).fold(0, |all, it| all | 1 << it);
     Irq(Box::new(move |is_raised| {
         let mut raised = lock(&raised);
         *raised = *raised & !(1 << slot) | u32::from(is_raised) << slot;

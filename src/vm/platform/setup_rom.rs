@@ -19,10 +19,17 @@ const PLUG_AND_PLAY: usize = 0x20;
 const CODE: usize = 0x40;
 
 /// Puts the parts of `file` in `device`, and gives the ROM that fetches them from there.
-pub(super) fn build(file: &[u8], cmdline: Vec<u8>, initrd: Vec<u8>, layout: &Layout, device: &mut FwCfg) -> Result<Vec<u8>> {
+pub(super) fn build(
+    file: &[u8],
+    cmdline: Vec<u8>,
+    initrd: Vec<u8>,
+    layout: &Layout,
+    device: &mut FwCfg,
+) -> Result<Vec<u8>> {
     const USES_HEAP: u8 = 0x80;
     let (mut setup, rest) = (file[..setup_size(file)].to_vec(), file[setup_size(file)..].to_vec());
-    let initrd_at = layout.guest_ram()[0].end.0.min(0x3800_0000).saturating_sub(KEPT_BY_BIOS + initrd.len() as u64) & !0xfff;
+    let initrd_at =
+        layout.guest_ram()[0].end.0.min(0x3800_0000).saturating_sub(KEPT_BY_BIOS + initrd.len() as u64) & !0xfff;
     if initrd_at < EXTENDED_START.0 + rest.len() as u64 {
         bail!("the image and its initrd do not fit in the guest's RAM; raise --memory");
     }

@@ -45,7 +45,8 @@ impl<'vm> Vcpu<'vm> {
         let traps = TrapDecoder::new(vm.options.trap);
         let debug = kvm_guest_debug { control: KVM_GUESTDBG_ENABLE, ..Default::default() };
         let (cpu, synced, ticks, was_idle, is_loading, defers_interrupts) = Default::default();
-        let mut vcpu = Self { index, cpu, synced, vm, fd, page, traps, ticks, was_idle, is_loading, debug, defers_interrupts };
+        let mut vcpu =
+            Self { index, cpu, synced, vm, fd, page, traps, ticks, was_idle, is_loading, debug, defers_interrupts };
         vcpu.set_debug_control(KVM_GUESTDBG_USE_SW_BP, true).map(|()| vcpu)
     }
 

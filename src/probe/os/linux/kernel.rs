@@ -20,6 +20,7 @@ use crate::probe::notify::{Images, Warnings};
 use crate::probe::os::{Os, TaskChange};
 use crate::probe::patch::{Location, Patches, StopReason, View};
 use crate::probe::places::Places;
+use crate::symbols::Program;
 use crate::sync::lock;
 use crate::vm::{Crash, Pause, Vcpu};
 use crate::x86::Cpu;
@@ -53,7 +54,20 @@ const STOPS: &[(&str, Stop)] = &[
     ("emergency_restart", Stop::Restart),
 ];
 
+/// What following a kernel takes.
+#[derive(Clone)]
+pub(crate) struct Parts {
+    pub vcpus: u32,
+    pub pause: Arc<Pause>,
+    pub patches: Arc<Patches>,
+    pub arming: Arc<Arming>,
+    pub places: Arc<Places>,
+    pub images: Images,
+    pub warnings: Arc<Warnings>,
+}
+
 pub(crate) struct Linux {
+    kernel: Arc<Program>,
     pause: Arc<Pause>,
     patches: Arc<Patches>,
     arming: Arc<Arming>,
@@ -75,17 +89,9 @@ pub(crate) struct Linux {
 }
 
 impl Linux {
-    /// Places its stops, before the guest starts.
-    pub fn attach(
-        vcpus: u32,
-        pause: Arc<Pause>,
-        patches: Arc<Patches>,
-        arming: Arc<Arming>,
-        places: Arc<Places>,
-        images: Images,
-        warnings: Arc<Warnings>,
-    ) -> Result<Self> {
-        let kernel = places.program.clone();
+    /// Places its stops, before the `kernel` starts.
+    pub fn attach(kernel: Arc<Program>, parts: Parts) -> Result<Self> {
+        let Parts { vcpus, pause, patches, arming, places, images, warnings } = parts;
         let patchers = patchers::ALL.iter().map(|(name, patcher)| (*name, Stop::Patch(*patcher)));
         let modules = modules::STOPS.iter().map(|(name, stage)| (*name, Stop::Module(*stage)));
         let located = |(name, stop)| Some((kernel.stop_for(kernel.address(name)?), stop));
@@ -94,7 +100,8 @@ impl Linux {
             stops: STOPS.iter().copied().chain(patchers).chain(modules).filter_map(located).collect(),
             tasks: TaskReader::new(&kernel, vcpus),
             guards: Guards::new(pause.clone(), patches.clone(), warnings),
-            modules: Modules::new(kernel, pause.clone(), arming.clone(), images.clone()),
+            modules: Modules::new(kernel.clone(), pause.clone(), arming.clone(), images.clone()),
+            kernel,
             pause,
             patches,
             arming,
@@ -111,7 +118,7 @@ impl Linux {
     }
 
     fn note_what_is_missing(&self) {
-        let kernel = &self.places.program;
+        let kernel = &self.kernel;
         let note = |text: &str| self.images.recorder.note(format!("this kernel{text}"));
         if self.stops.is_empty() {
             note(" has no symbols, so probes may disturb its patching of itself");
@@ -126,12 +133,12 @@ impl Linux {
 
     /// For the rest of the run.
     fn stop_at<'a>(&self, addrs: impl Iterator<Item = &'a VirtAddr>) -> Result<()> {
-        let addrs = addrs.filter_map(|addr| self.places.program.physical(*addr));
+        let addrs = addrs.filter_map(|addr| self.kernel.physical(*addr));
         self.patches.add(&self.pause.hold(), addrs.map(|addr| (Location::Memory(addr), StopReason::Os(0))))
     }
 
     fn free_init_text(&self) -> Result<()> {
-        let kernel = &self.places.program;
+        let kernel = &self.kernel;
         let physical = |name| kernel.physical(kernel.address(name)?);
         let Some((start, end)) = physical("_sinittext").zip(physical("_einittext")) else { return Ok(()) };
         self.patches.mark_freed(start..end);
@@ -161,7 +168,7 @@ impl Tasks for Linux {
 
 impl Os for Linux {
     fn watch_user_space(&self) -> Result<()> {
-        let kernel = &self.places.program;
+        let kernel = &self.kernel;
         if self.programs.get().is_some() {
             return Ok(());
         }
@@ -189,14 +196,14 @@ impl Os for Linux {
                 return Ok(tasks.and_then(|it| it.current(at)).map(|it| TaskChange::Exit(it.identity)));
             }
             Some(Stop::Patch(patcher)) => {
-                let guard = patcher.guard(at, &self.places, !self.has_switched.load(Relaxed));
+                let guard = patcher.guard(at, &self.kernel, &self.places, !self.has_switched.load(Relaxed));
                 guard.map_or(Ok(()), |guard| self.guards.begin(guard, at, vcpu))?;
             }
             Some(Stop::Module(stage)) => self.modules.reached(*stage, at)?,
             Some(Stop::FreeInit) => self.free_init_text()?,
             // A breakpoint on an instruction would miss its copy.
             Some(Stop::Debug) if !self.may_debug.swap(true, Relaxed) => self.patches.remove_jumps(&self.pause.hold()),
-            Some(Stop::ShowCode) if let Some(note) = oops::describe_patches(at, &self.places.program) => {
+            Some(Stop::ShowCode) if let Some(note) = oops::describe_patches(at, &self.kernel) => {
                 self.images.recorder.note(note)
             }
             Some(Stop::Panic) => {

@@ -1,5 +1,6 @@
 //! Following a Linux kernel, by stopping at a few of its own functions.
 
+mod awaited;
 mod guards;
 mod kernel;
 mod modules;
@@ -9,4 +10,5 @@ mod programs;
 mod stopped;
 mod tasks;
 
-pub(crate) use self::kernel::Linux;
+pub(crate) use self::awaited::AwaitedLinux;
+pub(crate) use self::kernel::{Linux, Parts};

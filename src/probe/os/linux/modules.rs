@@ -114,7 +114,7 @@ impl Modules {
     fn arm(&self, module: &Module, at: Stopped<'_>) -> Result<()> {
         let (recorder, name) = (&self.images.recorder, &module.image.name);
         let object = self.arming.object(name, true);
-        let Some(file) = object.as_ref().and_then(|object| object.module.as_ref()) else { return Ok(()) };
+        let Some(file) = object.as_ref().and_then(|object| object.kernel_module()) else { return Ok(()) };
         let section = |name: &str| module.sections.iter().find(|section| section.name == name);
         let address = |name: &str| if name == PER_CPU { module.per_cpu } else { Some(section(name)?.range.start) };
         let placed = file.place(&self.kernel, address)?;

@@ -86,11 +86,11 @@ impl Patcher {
     /// What keeps the patches out of the way of this function, which is being entered, if any are in its way.
     ///
     /// While the kernel `is_booting`, it runs on one vCPU and nothing sleeps.
-    pub fn guard(self, at: Stopped<'_>, places: &Places, is_booting: bool) -> Option<Guard> {
-        let mut code = self.code(at, places).unwrap_or_default();
+    pub fn guard(self, at: Stopped<'_>, kernel: &Program, places: &Places, is_booting: bool) -> Option<Guard> {
+        let mut code = self.code(at, kernel, places).unwrap_or_default();
         if matches!(self, Self::Table(..) | Self::StaticCalls) && is_booting {
             code.retain(|code| !at.sites(code.clone()).is_empty());
-            return Some(bulk_rewrite(code, at, &places.program));
+            return Some(bulk_rewrite(code, at, kernel));
         }
         let is_writer = matches!(self, Self::Poke);
         let reach =
@@ -101,8 +101,7 @@ impl Patcher {
     }
 
     /// The code that it is about to touch.
-    fn code(self, at: Stopped<'_>, places: &Places) -> Option<Vec<Range<VirtAddr>>> {
-        let kernel = &places.program;
+    fn code(self, at: Stopped<'_>, kernel: &Program, places: &Places) -> Option<Vec<Range<VirtAddr>>> {
         match self {
             Patcher::Table(first, entries) => table(at, kernel, at.argument(first)..at.argument(first + 1), entries),
             // An entry is two offsets. The second leads to data, where there is no site.

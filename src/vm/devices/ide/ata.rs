@@ -29,7 +29,9 @@ pub(super) fn execute(drive: &mut Drive, command: u8, select: u8) -> Reply {
 /// The first sector that the registers name, and how many.
 fn sectors(drive: &Drive, select: u8, has_48_bits: bool) -> Option<(u64, u64)> {
     const USES_LBA: u8 = 0x40;
-    let number = |shift: u32| [HIGH, MIDDLE, LOW].iter().fold(0, |all, it| all << 8 | u64::from(drive.registers[*it] >> shift & 0xff));
+    let number = |shift: u32| {
+        [HIGH, MIDDLE, LOW].iter().fold(0, |all, it| all << 8 | u64::from(drive.registers[*it] >> shift & 0xff))
+    };
     let (low, head) = (number(0), u64::from(select & 15));
     // A count of 0 stands for the largest.
     if has_48_bits {

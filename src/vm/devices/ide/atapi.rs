@@ -26,7 +26,8 @@ pub(super) fn execute(drive: &mut Drive, command: u8) -> Reply {
 
 pub(super) fn execute_packet(drive: &mut Drive, packet: &[u8]) -> Reply {
     let limit = usize::from(u16::from_le_bytes([MIDDLE, HIGH].map(|register| drive.byte(register))) & !1);
-    let mode = if drive.byte(FEATURES) & 1 == 1 { Mode::Dma } else { Mode::Pio(if limit == 0 { 0xfffe } else { limit }) };
+    let mode =
+        if drive.byte(FEATURES) & 1 == 1 { Mode::Dma } else { Mode::Pio(if limit == 0 { 0xfffe } else { limit }) };
     let data = answer(drive, packet);
     drive.sense = data.as_ref().map_or_else(|code| [ILLEGAL_REQUEST, *code], |_| [0; 2]);
     data.map(|data| data.map(|data| (data, mode))).map_err(|_| ILLEGAL_REQUEST << 4)
@@ -39,7 +40,10 @@ fn answer(drive: &Drive, packet: &[u8]) -> Result<Option<Data>, u8> {
     let (mut bytes, room) = match packet[0] {
         // Whether it is ready, starting, locking and seeking.
         0x00 | 0x1b | 0x1e | 0x2b => return Ok(None),
-        0x03 => ([&[0x70, 0, drive.sense[0], 0, 0, 0, 0, 10, 0, 0, 0, 0, drive.sense[1]], &[0; 5][..]].concat(), field(4, 1)),
+        0x03 => (
+            [&[0x70, 0, drive.sense[0], 0, 0, 0, 0, 10, 0, 0, 0, 0, drive.sense[1]], &[0; 5][..]].concat(),
+            field(4, 1),
+        ),
         0x12 => ([&[5, 0x80, 0, 0x21, 31, 0, 0, 0], &b"GUESTFLWCD-ROM          1   "[..]].concat(), field(4, 1)),
         0x25 => ([sectors.saturating_sub(1) as u32, SECTOR as u32].map(u32::to_be_bytes).concat(), 8),
         0x43 => (table_of_contents(sectors, packet[1] & 2 != 0, packet[2] & 15 == 1), field(7, 2)),

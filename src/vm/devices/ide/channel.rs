@@ -174,9 +174,11 @@ impl State {
 
     /// Goes on to the next block for the data port, if the transfer uses that.
     fn advance(&mut self) {
-        let Some(transfer @ &mut Transfer { mode: Mode::Pio(limit), .. }) = &mut self.transfer else { return };
+        let Some(transfer) = &mut self.transfer else { return };
+        let Mode::Pio(limit) = transfer.mode else { return };
         let (is_first, is_for_guest) = (transfer.block.is_empty(), transfer.is_for_guest());
-        let (outcome, is_for_packet) = (transfer.commit().and_then(|()| transfer.next_block(limit)), transfer.is_for_packet);
+        let (outcome, is_for_packet) =
+            (transfer.commit().and_then(|()| transfer.next_block(limit)), transfer.is_for_packet);
         let (size, wants_packet) = (transfer.block.len() as u16, matches!(transfer.data, Data::Packet));
         let Some(drive) = self.drive() else { return };
         if outcome.is_ok() && size == 0 && is_for_guest && !is_for_packet {
@@ -187,7 +189,8 @@ impl State {
         } else if wants_packet {
             drive.registers[COUNT] = IS_PACKET;
         } else if is_for_packet {
-            (drive.registers[COUNT], drive.registers[MIDDLE], drive.registers[HIGH]) = (IS_FOR_GUEST, size & 0xff, size >> 8);
+            (drive.registers[COUNT], drive.registers[MIDDLE], drive.registers[HIGH]) =
+                (IS_FOR_GUEST, size & 0xff, size >> 8);
             self.interrupt();
         } else if is_for_guest || !is_first {
             self.interrupt();
@@ -295,7 +298,8 @@ impl Device for Channel {
         drop(state);
         let has_failed = !transfer.run(table, dma);
         let state = &mut *lock(&self.0);
-        state.bus_master[DMA_STATUS] = state.bus_master[DMA_STATUS] & !DMA_ACTIVE | if has_failed { DMA_FAILED } else { 0 };
+        state.bus_master[DMA_STATUS] =
+            state.bus_master[DMA_STATUS] & !DMA_ACTIVE | if has_failed { DMA_FAILED } else { 0 };
         state.finish(has_failed.then_some(ABORTED), transfer.is_for_packet);
         Ok(())
     }

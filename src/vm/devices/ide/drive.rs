@@ -83,7 +83,8 @@ impl Drive {
     /// The answer to IDENTIFY: what all drives say, and `own` words by their numbers.
     pub fn identify(&self, model: &str, own: &[(usize, u16)]) -> Reply {
         // It has LBA and DMA, with every mode of PIO and of DMA up to UDMA 5, the last selected, on an 80-wire cable.
-        const COMMON: [(usize, u16); 7] = [(49, 0xb00), (53, 7), (63, 7), (64, 3), (80, 0xf0), (88, 0x203f), (93, 0x6001)];
+        const COMMON: [(usize, u16); 7] =
+            [(49, 0xb00), (53, 7), (63, 7), (64, 3), (80, 0xf0), (88, 0x203f), (93, 0x6001)];
         let mut words = [0; 256];
         for (range, text) in [(10..20, "1"), (23..27, "1"), (27..47, model)] {
             let padded = format!("{text:40}");

@@ -38,7 +38,8 @@ impl Backend for Block {
     fn description(&self) -> Description {
         let limits = [MAX_SEGMENT, MAX_SEGMENTS].map(u32::to_le_bytes);
         let configuration = [&(self.0.size() / SECTOR).to_le_bytes(), limits.as_flattened()].concat();
-        let features = FEATURE_LIMITS | if self.0.writes == Writes::Refused { FEATURE_READ_ONLY } else { FEATURE_FLUSH };
+        let features =
+            FEATURE_LIMITS | if self.0.writes == Writes::Refused { FEATURE_READ_ONLY } else { FEATURE_FLUSH };
         Description { id: DEVICE_ID, features, queues: 1, configuration }
     }
 

@@ -77,7 +77,11 @@ impl State {
     }
 
     /// A queue that was found broken is left alone until the guest resets the device.
-    fn with_queue<T>(&mut self, index: usize, action: impl FnOnce(&mut Queue) -> Result<T, queue::Broken>) -> Option<T> {
+    fn with_queue<T>(
+        &mut self,
+        index: usize,
+        action: impl FnOnce(&mut Queue) -> Result<T, queue::Broken>,
+    ) -> Option<T> {
         let is_running = self.status & (STATUS_DRIVER_OK | STATUS_NEEDS_RESET) == STATUS_DRIVER_OK;
         let outcome = action(self.queues.get_mut(index).filter(|queue| is_running && queue.is_ready)?);
         if outcome.is_err() {

@@ -57,7 +57,7 @@ impl Device for Interface {
 
     /// Some drivers write both halves of an address at once.
     fn write(&self, offset: u64, bytes: &[u8]) -> Response {
-        let write = |(word, index)| self.0.write(self.1(offset + 4 * index), little_endian(word) as u32);
+        let write = |(word, index): (&[u8], u64)| self.0.write(self.1(offset + 4 * index), little_endian(word) as u32);
         bytes.chunks(4).zip(0..).map(write).fold(Response::Done, |_, last| last)
     }
 

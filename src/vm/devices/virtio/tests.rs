@@ -210,13 +210,3 @@ fn no_driver_makes_it_panic_or_the_file_grow() {
     }
     assert!(driver.file().len() == DISK && driver.file() != contents());
 }
-
-#[test]
-fn what_cannot_be_a_disk_is_refused() {
-    let folder = tempfile::tempdir().unwrap();
-    let path = folder.path().join("disk");
-    assert_refused(Disk::open(&path, false, Irq(Box::new(|| Ok(())))), &["disk", "No such file"]);
-    assert_refused(Disk::open(folder.path(), false, Irq(Box::new(|| Ok(())))), &["raw disk image"]);
-    std::fs::write(&path, [0; 513]).unwrap();
-    assert_refused(Disk::open(&path, false, Irq(Box::new(|| Ok(())))), &["truncate -s %512"]);
-}

@@ -89,7 +89,8 @@ fn perform(tree: &mut Tree, operation: u64, node: u64, body: Body<'_>) -> Result
     match operation {
         INIT => {
             const BIG_WRITES_AND_MAX_PAGES: u64 = 1 << 5 | 1 << 22;
-            let words = [7, 31, MAX_DATA, BIG_WRITES_AND_MAX_PAGES, 0, MAX_DATA, 1, MAX_DATA / 4096, 0, 0, 0, 0, 0, 0, 0, 0];
+            let words =
+                [7, 31, MAX_DATA, BIG_WRITES_AND_MAX_PAGES, 0, MAX_DATA, 1, MAX_DATA / 4096, 0, 0, 0, 0, 0, 0, 0, 0];
             return Ok(pack(&words.map(|word| (word, 4))));
         }
         LOOKUP => return entry(tree, body.name(0, 0)?),
@@ -160,7 +161,8 @@ fn entry(number: u64, found: &Stat) -> Vec<u8> {
 fn attributes(it: &Stat) -> Vec<u8> {
     let wide = [it.st_ino as i64, it.st_size, it.st_blocks, it.st_atime, it.st_mtime, it.st_ctime];
     let nanoseconds = [it.st_atime_nsec, it.st_mtime_nsec, it.st_ctime_nsec];
-    let rest = [it.st_mode.into(), it.st_nlink, it.st_uid.into(), it.st_gid.into(), it.st_rdev, it.st_blksize as u64, 0];
+    let rest =
+        [it.st_mode.into(), it.st_nlink, it.st_uid.into(), it.st_gid.into(), it.st_rdev, it.st_blksize as u64, 0];
     [pack(&wide.map(|it| (it as u64, 8))), pack(&nanoseconds.map(|it| (it, 4))), pack(&rest.map(|it| (it, 4)))].concat()
 }
 
@@ -196,7 +198,8 @@ fn list(tree: &Tree, body: Body<'_>) -> Result<Vec<u8>> {
     let mut entries = RawDir::new(folder, &mut buffer);
     while let Some(entry) = entries.next().transpose()? {
         let (name, kind) = (entry.file_name().to_bytes(), entry.file_type().as_raw_mode() >> 12);
-        let mut bytes = pack(&[(entry.ino(), 8), (entry.next_entry_cookie(), 8), (name.len() as u64, 4), (kind.into(), 4)]);
+        let mut bytes =
+            pack(&[(entry.ino(), 8), (entry.next_entry_cookie(), 8), (name.len() as u64, 4), (kind.into(), 4)]);
         bytes.extend(name);
         bytes.resize(bytes.len().next_multiple_of(8), 0);
         if listing.len() + bytes.len() > room {

@@ -72,7 +72,8 @@ impl Tree {
 
     /// A descriptor that only names the node. One that has lost its name is still found while it is open.
     pub fn locate(&self, number: u64) -> Result<OwnedFd> {
-        let (flags, limits) = (OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS);
+        let (flags, limits) =
+            (OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS);
         let is_same = |fd: &OwnedFd| {
             let identity = fs::fstat(fd).ok().map(|found| (found.st_dev, found.st_ino));
             number == ROOT || identity == self.nodes.get(&number).map(|node| node.identity)
@@ -114,7 +115,8 @@ impl Tree {
     pub fn open_node(&mut self, number: u64, flags: OFlags) -> Result<u64> {
         let flags = flags & (OFlags::ACCMODE | OFlags::TRUNC);
         let fd = if flags.is_empty() { self.locate(number) } else { self.locate_for_change(number) }?;
-        let is_plain = matches!(FileType::from_raw_mode(fs::fstat(&fd)?.st_mode), FileType::RegularFile | FileType::Directory);
+        let is_plain =
+            matches!(FileType::from_raw_mode(fs::fstat(&fd)?.st_mode), FileType::RegularFile | FileType::Directory);
         if !is_plain || fs::fstatfs(&fd)?.f_type == fs::PROC_SUPER_MAGIC {
             return Err(Errno::ACCESS);
         }
