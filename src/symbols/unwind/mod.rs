@@ -30,6 +30,11 @@ struct Walker<'a, M> {
 }
 
 impl Program {
+    #[cfg(test)]
+    pub fn unwind(&self, cpu: &Cpu, memory: &impl Memory, frames: usize) -> Vec<VirtAddr> {
+        self.unwind_through(&[], cpu, memory, frames).frames.iter().map(|frame| frame.addr).collect()
+    }
+
     /// Up to so many `frames`: where `cpu` is, then the return addresses, as long as they lie in known code. The stack may
     /// pass through a kernel's `modules`.
     pub fn unwind_through(&self, modules: &[&Self], cpu: &Cpu, memory: &impl Memory, frames: usize) -> Stack {
