@@ -34,6 +34,8 @@ mod draft;
 mod error;
 mod expr;
 mod files;
+#[cfg(test)]
+mod fixture;
 mod image;
 mod probe;
 pub mod pt;
