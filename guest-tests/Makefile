@@ -23,6 +23,7 @@ FLAT = $(addprefix $(OUT)/,flat_16 flat_32 flat_64 switches_modes)
 COMPILED = $(addprefix interpreter,-O0 -O2 -Os -rust) $(addprefix typed_arguments,-O0 -O2) $(addprefix optimised,-O0 -O2)
 ELF = $(call guests_in,plain) $(call guests_in,kernel) $(call guests_in,boot) $(FLAT:=.elf) \
 	$(COMPILED:%=$(OUT)/%.elf) $(OUT)/multiboot_info_64.elf $(OUT)/tight_spots_high.elf \
+	$(OUT)/multiboot_2_tags_high.elf $(OUT)/limine-static.elf $(OUT)/limine-pie.elf \
 	$(addprefix $(OUT)/zlib,$(addsuffix .elf,-O0 -O2 -Os -short))
 
 .PHONY: all
@@ -62,13 +63,29 @@ $(OUT)/interpreter-rust.elf: compiled/interpreter.rs ../images/markers/guestflow
 $(call guests_in,boot): VARIANT = -m32
 $(OUT)/pvh_info.elf: VARIANT = -DPVH
 $(OUT)/five_levels.elf: VARIANT = -DFIVE_LEVELS
-$(OUT)/high_half.elf $(OUT)/tight_spots_high.elf: VARIANT = -mcmodel=kernel -DBASE=0xffffffff80000000 -Wl,--defsym=virtual_base=0xffffffff80000000
+HIGH_HALF = -mcmodel=kernel -DBASE=0xffffffff80000000 -Wl,--defsym=virtual_base=0xffffffff80000000
+$(OUT)/high_half.elf $(OUT)/tight_spots_high.elf: VARIANT = $(HIGH_HALF)
+$(OUT)/multiboot_2_tags.elf: VARIANT = -m32 -DMULTIBOOT_2
+$(OUT)/multiboot_2_tags_high.elf: VARIANT = $(HIGH_HALF) -DMULTIBOOT_2
 
 $(OUT)/%.elf: boot/%.c $(BOOT) $(COMMON)
 	$(LINK)
 
 $(OUT)/%_64.elf: boot/%.c $(BOOT) $(COMMON)
 	$(LINK)
+
+$(OUT)/%_high.elf: boot/%.c $(BOOT) $(COMMON)
+	$(LINK)
+
+# The host's target serves, so that no other has to be installed.
+$(OUT)/limine-static.elf: VARIANT = -C relocation-model=static -C code-model=kernel \
+	-C link-args='-static -Wl,--defsym=base=0xffffffff80000000'
+$(OUT)/limine-pie.elf: VARIANT = -C target-feature=+crt-static -C link-args=-Wl,--defsym=base=0
+
+$(OUT)/limine-%.elf: $(addprefix limine/,Cargo.toml Cargo.lock kernel.rs kernel.ld) $(COMMON)
+	MAKEFLAGS= cargo rustc --quiet --locked --release --manifest-path $< --target-dir $(OUT)/limine-$* -- $(VARIANT) \
+		-C no-redzone -C link-args='-nostdlib -T $(abspath limine/kernel.ld)'
+	cp $(OUT)/limine-$*/release/kernel $@
 
 $(OUT)/flat_16.elf $(OUT)/switches_modes.elf: ORIGIN = 0x7c00
 $(OUT)/flat_32.elf $(OUT)/flat_64.elf: ORIGIN = 0x100000

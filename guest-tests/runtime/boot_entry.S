@@ -1,5 +1,5 @@
 /*
- * Starts from a Multiboot loader, or a PVH one if PVH is defined, and calls boot_main(eax, ebx), then exit(0).
+ * Starts from a Multiboot loader, unless PVH or MULTIBOOT_2 is defined, and calls boot_main(eax, ebx), then exit(0).
  * A 64-bit build enters long mode first, with the low 1 GiB mapped both at 0 and at -2 GiB.
  */
 #ifndef BASE
@@ -13,6 +13,14 @@
     .long 4, 4, 18 /* XEN_ELFNOTE_PHYS32_ENTRY */
     .asciz "Xen"
     .long PHYSICAL(entry)
+#elif defined MULTIBOOT_2
+    .section .multiboot, "a"
+    .set MAGIC, 0xe85250d6
+    .balign 8
+0:  .long MAGIC, 0, 1f - 0b, (1 << 32) - (MAGIC + 1f - 0b)
+    .long 5, 20, 640, 480, 32, 0 /* a frame buffer, and padding */
+    .long 0, 8
+1:
 #else
     .section .multiboot, "a"
     .set MAGIC, 0x1badb002

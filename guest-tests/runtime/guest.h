@@ -42,10 +42,18 @@ typedef uint64_t u64;
 
 static inline void out8(u16 port, u8 value) { asm volatile("out %0, %1" : : "a"(value), "d"(port)); }
 static inline void out16(u16 port, u16 value) { asm volatile("out %0, %1" : : "a"(value), "d"(port)); }
+static inline void out32(u16 port, u32 value) { asm volatile("out %0, %1" : : "a"(value), "d"(port) : "memory"); }
 
 static inline u8 in8(u16 port)
 {
     u8 value;
+    asm volatile("in %1, %0" : "=a"(value) : "d"(port));
+    return value;
+}
+
+static inline u32 in32(u16 port)
+{
+    u32 value;
     asm volatile("in %1, %0" : "=a"(value) : "d"(port));
     return value;
 }
