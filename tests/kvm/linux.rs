@@ -8,7 +8,7 @@ use serde_json::Value;
 use crate::harness::{Guest, Process, Run, Trial, assert_contains, guestflow, host, number, rig, skip_unless};
 
 /// The kernel is told that its TSC is several times as fast as it is. Its timer then leaves time for work in a rig.
-const OPTIONS: &str = "quiet cryptomgr.notests no-kvmclock tsc=reliable tsc_early_khz=20000000";
+pub const OPTIONS: &str = "quiet cryptomgr.notests no-kvmclock tsc=reliable tsc_early_khz=20000000";
 const WORKERS: u64 = 4;
 const ENOENT: i64 = -2;
 
@@ -22,7 +22,7 @@ pub fn tests() -> Vec<Trial> {
 }
 
 /// What guest-tests/linux/build has made.
-fn built(path: impl AsRef<Path>) -> PathBuf {
+pub fn built(path: impl AsRef<Path>) -> PathBuf {
     let folder = std::env::var_os("GUESTFLOW_LINUX");
     skip_unless(folder.is_some(), "GUESTFLOW_LINUX names no guests; scripts/test builds them");
     Path::new(&folder.unwrap()).join(path)
@@ -71,7 +71,7 @@ fn notes(run: &Run) -> Vec<&str> {
     all.filter(|note| !note.contains("shares its code with")).collect()
 }
 
-fn assert_healthy(run: &Run, note_count: usize) {
+pub fn assert_healthy(run: &Run, note_count: usize) {
     assert_contains(&run.stdout, &["tainted=0"]);
     for complaint in ["WARNING:", "BUG:", "Oops", "Call Trace", "ftrace failed", "FAILED"] {
         assert!(!run.stdout.contains(complaint), "{}", **run);
@@ -139,7 +139,7 @@ fn gives_exact_counts_in_a_short_run() {
     assert_eq!(run.account("workload-pie:triple", ["hits"]), [2 * 3 * WORKERS]);
 }
 
-fn check_opens(run: &Run, each: u64, vcpus: usize) {
+pub fn check_opens(run: &Run, each: u64, vcpus: usize) {
     let all = of(run, "open");
     let returns = all.iter().filter(|record| record["phase"] == "return");
     let results: HashMap<_, _> = returns.map(|record| (number(&record["id"]), record)).collect();

@@ -17,6 +17,7 @@ mod control;
 mod disk;
 mod endings;
 mod exceptions;
+mod firmware;
 mod flow;
 mod hostile;
 mod instructions;
@@ -46,6 +47,7 @@ fn main() {
         disk::tests(),
         endings::tests(),
         exceptions::tests(),
+        firmware::tests(),
         by_each_mechanism(flow::tests),
         hostile::tests(),
         by_each_mechanism(instructions::tests),

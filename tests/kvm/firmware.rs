@@ -1,0 +1,168 @@
+//! Guests that the distribution's firmware and boot loaders start.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::Mutex;
+
+use crate::harness::{Guest, Run, Trial, assert_contains, hex, host, rig, skip_unless, symbol};
+
+pub fn tests() -> Vec<Trial> {
+    tests![
+        grub_starts_a_higher_half_kernel["bios", "uefi"],
+        isolinux_unpacks_a_32_bit_kernel,
+        a_boot_sector_reads_its_disk_and_writes_to_the_screen["ide", "virtio"],
+        an_efi_application_and_its_driver_are_probed["linked", "converted"],
+        memtest_runs_until_its_screen_shows_a_test,
+        grub_starts_linux_with_kaslr,
+        a_disk_that_starts_nothing_ends_the_run,
+    ]
+}
+
+/// A file of guest-tests/firmware, for which make gets these `settings`.
+fn build(name: &str, settings: &[String]) -> PathBuf {
+    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+    let (_turn, folder) = (ONE_AT_A_TIME.lock(), Path::new(env!("CARGO_TARGET_TMPDIR")).join("firmware"));
+    let make = Command::new("make")
+        .args(["-s", "-C", concat!(env!("CARGO_MANIFEST_DIR"), "/guest-tests/firmware")])
+        .arg(format!("OUT={}", folder.display()))
+        .args(settings)
+        .arg(folder.join(name))
+        .status();
+    assert!(make.is_ok_and(|status| status.success()), "cannot build {name}; scripts/test installs what it needs");
+    folder.join(name)
+}
+
+fn built(name: &str) -> PathBuf {
+    require_fast_ring_0();
+    build(name, &[])
+}
+
+fn require_fast_ring_0() {
+    skip_unless(rig().is_some() || !host().emulates_ring0, "this host emulates ring 0, so firmware runs in a rig");
+}
+
+fn boot(image: PathBuf) -> Guest {
+    Guest::image(image).timeout("600s")
+}
+
+fn assert_no_notes(run: &Run) {
+    assert_eq!(run.info["notes"], serde_json::json!([]), "{}", **run);
+}
+
+/// Runs kernel.c, which `image` holds as `kernel`.
+fn trace_kernel(image: Guest, kernel: &str) -> Run {
+    let run = image
+        .flag("--symbols", built(&format!("{kernel}.elf")))
+        .probe("at = 'entry', capture = ['eax']")
+        .probe("at = 'kmalloc', when = 'call', capture = ['size'], capture_return = ['retval'], stack = 2")
+        .passes();
+    assert_eq!(run.only("entry").int("eax"), run.said("magic"));
+    let calls = Vec::from_iter(run.of("kmalloc").chunks(2).map(|call| (call[0].int("size"), call[1].int("retval"))));
+    let blocks = (0..run.said("allocations")).map(|index| (8 * (index + 1), run.said(&format!("block.{index}"))));
+    assert_eq!(calls, Vec::from_iter(blocks));
+    assert_eq!(run.of("kmalloc")[0].addr, symbol(built(&format!("{kernel}.nm")).to_str().unwrap(), "kmalloc"));
+    assert_contains(&run.json(&["--probe", "kmalloc"])[0]["stack"][1].to_string(), &["boot_main"]);
+    assert_no_notes(&run);
+    run
+}
+
+fn grub_starts_a_higher_half_kernel(firmware: &str) {
+    let run = trace_kernel(boot(built("grub.iso")).flag("--firmware", firmware), "kernel_64");
+    assert_eq!(run.said("magic"), 0x36d7_6289);
+}
+
+fn isolinux_unpacks_a_32_bit_kernel() {
+    assert_eq!(trace_kernel(boot(built("isolinux.iso")), "kernel_32").said("magic"), 0x2bad_b002);
+}
+
+fn a_boot_sector_reads_its_disk_and_writes_to_the_screen(bus: &str) {
+    const MESSAGE: &str = "Hello from sector two";
+    let run = boot(built("boot_sector.img"))
+        .flag("--disk-bus", bus)
+        .flag("--symbols", built("boot_sector.elf"))
+        .probe("name = 'reset', at = '0xfffffff0', capture = ['cs', 'cr0']")
+        .probe("at = 'entry', capture = ['dl']")
+        .probe("at = 'put_char', capture = ['al']")
+        .probe("at = 'next_char'")
+        .passes();
+    assert_eq!(["cs", "cr0"].map(|name| run.only("reset").int(name)), [0xf000, 0x6000_0010]);
+    assert_eq!(run.only("entry").int("dl"), 0x80);
+    assert_eq!(run.ints("put_char", "al"), Vec::from_iter(MESSAGE.bytes().map(u64::from)));
+    assert_eq!(run.of("next_char").len(), MESSAGE.len() + 1);
+    assert_contains(&run.stdout, &["SeaBIOS", MESSAGE]);
+    assert_no_notes(&run);
+}
+
+fn an_efi_application_and_its_driver_are_probed(kind: &str) {
+    let mut guest = boot(built(&format!("{kind}.efi"))).flag("--symbols", built("driver.efi"));
+    if kind == "converted" {
+        guest = guest.flag("--symbols", built("converted.so"));
+    }
+    let run = guest
+        .probe("at = 'weigh', when = 'call', capture = ['a', 'b', 'c', 'd', 'e', 'f'], capture_return = ['retval']")
+        .probe("at = 'poll_device', capture = ['step', 'arg0']")
+        .probe("at = 'driver:efi_main', when = 'call'")
+        .run();
+    run.assert_end("power-off", 0);
+    let calls = run.of("weigh");
+    assert_eq!((calls.len(), calls[5].int("retval"), calls[0].addr), (6, run.said("total"), run.said("weigh")));
+    for (enter, n) in calls.iter().step_by(2).zip(1..) {
+        let expected = [1, 10, 100, 1000, 10_000, 100_000].map(|weight| weight * n);
+        assert_eq!(["a", "b", "c", "d", "e", "f"].map(|name| enter.int(name)), expected);
+    }
+    assert_eq!([run.ints("poll_device", "step"), run.ints("poll_device", "arg0")], [[1, 2, 3, 4]; 2]);
+    assert_eq!(run.of("poll_device")[0].addr, run.said("poll_device"));
+    assert_eq!(run.phases("driver:efi_main"), ["enter", "return"]);
+    assert_no_notes(&run);
+}
+
+fn memtest_runs_until_its_screen_shows_a_test() {
+    require_fast_ring_0();
+    let path = Path::new("/boot/memtest86+x64.bin");
+    let file = fs::read(path).expect("scripts/test installs memtest86+");
+    let run = boot(path.into())
+        .flag("--memory", "64M")
+        .flag("--until", "[Address test")
+        .flag("--screen", "screen.txt")
+        .probe("name = 'start', at = '0x100000', max_hits = 1, capture = ['code=bytes(rip, 16)', 'id=u32[esi+0x202]']")
+        .run();
+    run.assert_end("stopped", 0);
+    let (start, setup_size) = (run.only("start"), 512 * (usize::from(file[0x1f1]) + 1));
+    assert_eq!(start.values["code"], hex(&file[setup_size..][..16]));
+    assert_eq!(start.int("id"), u64::from(u32::from_le_bytes(*b"HdrS")));
+    assert_contains(&fs::read_to_string(run.folder.path().join("screen.txt")).unwrap(), &["Memtest86+", "Pass"]);
+}
+
+fn grub_starts_linux_with_kaslr() {
+    require_fast_ring_0();
+    let kernel = crate::linux::built("cloud");
+    let disk = build("linux.img", &[format!("LINUX={}", kernel.display()), format!("OPTIONS={}", crate::linux::OPTIONS)]);
+    let run = boot(disk)
+        .flag("--symbols", kernel.join("vmlinuz"))
+        .input("grep -w start_kernel /proc/kallsyms | sed 's/^/start=0x/; s/ .*//'; open-paths 10 5; health; exit\n")
+        .probe("at = 'start_kernel'")
+        .probe(
+            "name = 'open', at = 'do_sys_openat2', when = 'call', if = 'comm == \"workload\"', \
+             capture = ['path=str(filename)'], capture_return = ['retval'], stack = 8",
+        )
+        .run();
+    run.assert_end("power-off", 0);
+    crate::linux::assert_healthy(&run, 0);
+    crate::linux::check_opens(&run, 10, 1);
+    let listing = run.ask(&["symbols", kernel.join("vmlinuz").to_str().unwrap(), "start_kernel"]);
+    assert!((0..16).contains(&(run.only("start_kernel").addr - run.said("start"))));
+    skip_unless(!listing.contains(&format!("{:x}", run.said("start"))), "KASLR happened to choose no slide");
+}
+
+fn a_disk_that_starts_nothing_ends_the_run() {
+    require_fast_ring_0();
+    // Its boot code tells the BIOS to try the next drive.
+    let (folder, mut sector) = (tempfile::tempdir().unwrap(), [0; 512]);
+    sector[..2].copy_from_slice(&[0xcd, 0x18]);
+    sector[510..].copy_from_slice(&[0x55, 0xaa]);
+    fs::write(folder.path().join("disk.img"), sector).unwrap();
+    let run = boot(folder.path().join("disk.img")).run();
+    run.assert_end("error", 125);
+    assert_contains(&run.stderr, &["disk.img: the firmware found nothing to boot", "install a boot loader"]);
+}
