@@ -12,7 +12,7 @@ use crate::addr::{PAGE_SIZE, PhysAddr, VirtAddr};
 use crate::bytes::{little_endian, pack};
 use crate::config::{Guest, Machine};
 use crate::error::{Result, bail};
-use crate::image::limine::{BASE_REVISION, REQUEST, occurrences};
+use crate::image::limine::{BASE_REVISION, REQUEST, tags};
 use crate::image::{Image, VideoMode};
 use crate::vm::layout::{ACPI_TABLES, CONVENTIONAL_END, EXTENDED_START, FRAME_BUFFER, HIGH_RAM, Layout};
 use crate::vm::{Ram, video_memory};
@@ -80,7 +80,7 @@ struct Loader<'a> {
 
 /// The registers of the vCPUs that start at once, and the mode that the display must be in.
 pub(super) fn load(guest: &Guest, image: &Image, layout: &Layout, ram: &Ram) -> Result<(Vec<Cpu>, Option<VideoMode>)> {
-    let mut requests = occurrences(&image.segments, REQUEST);
+    let mut requests = tags(&image.segments, REQUEST);
     requests.truncate(MAX_REQUESTS);
     let base = image.segments.iter().map(|it| (it.phys.page(), it.virt.page())).min().unwrap_or_default();
     let arena = Arena::above(image, layout, ram);
@@ -133,7 +133,7 @@ impl Loader<'_> {
     }
 
     fn agree_on_revision(&mut self) -> Result<()> {
-        let Some(&tag) = occurrences(&self.image.segments, BASE_REVISION).first() else { return Ok(()) };
+        let Some(&tag) = tags(&self.image.segments, BASE_REVISION).first() else { return Ok(()) };
         self.revision = self.word(tag + 16);
         if self.revision > NEWEST_REVISION {
             let (name, asked) = (self.image.path.display(), self.revision);
