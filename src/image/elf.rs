@@ -86,6 +86,7 @@ impl Elf {
                     bytes: bytes.into(),
                     size: part.p_memsz(LE).into(),
                     executable: part.p_flags(LE) & elf::PF_X != 0,
+                    writable: part.p_flags(LE) & elf::PF_W != 0,
                     file_offset: part.p_offset(LE).into(),
                 };
                 elf.segments.push(segment.checked()?);

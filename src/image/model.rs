@@ -148,6 +148,7 @@ pub(crate) struct Segment {
     /// In memory.
     pub size: u64,
     pub executable: bool,
+    pub writable: bool,
     /// Where an ELF file holds `bytes`.
     pub file_offset: u64,
 }
@@ -155,8 +156,16 @@ pub(crate) struct Segment {
 impl Segment {
     /// Code and data together, at the same virtual and physical address.
     pub(super) fn flat(addr: u64, bytes: &[u8], size: u64) -> Result<Self> {
-        Self { virt: VirtAddr(addr), phys: PhysAddr(addr), bytes: bytes.into(), size, executable: true, file_offset: 0 }
-            .checked()
+        Self {
+            virt: VirtAddr(addr),
+            phys: PhysAddr(addr),
+            bytes: bytes.into(),
+            size,
+            executable: true,
+            writable: true,
+            file_offset: 0,
+        }
+        .checked()
     }
 
     pub fn checked(self) -> Result<Self> {

@@ -143,7 +143,7 @@ fn divide(mut whole: Segment, mut linked: Vec<Segment>) -> Vec<Segment> {
         let size = whole.size - offset;
         if (part.virt + lead).0.checked_add(size).is_some() {
             let bytes = whole.bytes.split_off(whole.bytes.len().min(offset as usize));
-            pieces.push(Segment { virt: part.virt + lead, phys, bytes, size, executable: true, file_offset: 0 });
+            pieces.push(Segment { virt: part.virt + lead, phys, bytes, size, ..whole });
             whole.size = offset;
         }
     }

@@ -161,6 +161,7 @@ fn lay_out<'f>(
             bytes: section.data().map_err(damaged)?.into(),
             size,
             executable: has_flag(&section, elf::SHF_EXECINSTR),
+            writable: true,
             file_offset: 0,
         };
         sections.insert(section.index(), Loaded { name, segment: segment.checked()?, is_placed: stated.is_some() });

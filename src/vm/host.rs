@@ -62,7 +62,7 @@ fn test(ring: Ring) -> Result<Behaviour> {
     const BREAKPOINT: u64 = START + 2;
     let bytes = vec![0xcc, 0x90, 0x90, 0xcc]; // int3; nop; nop; int3
     let (virt, phys, size) = (VirtAddr(START), PhysAddr(START), bytes.len() as u64);
-    let segment = Segment { virt, phys, size, bytes, executable: true, file_offset: 0 };
+    let segment = Segment { virt, phys, size, bytes, executable: true, writable: true, file_offset: 0 };
     let image = Image { path: "self-test".into(), ..Image::new(Protocol::Elf64, START, vec![segment]) };
     let guest = Guest { memory: 2 << 20, ring, ..Guest::default() };
     let console = Console::new(std::io::sink());

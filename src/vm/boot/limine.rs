@@ -230,13 +230,16 @@ impl Loader<'_> {
             let start = start.max(PhysAddr(PAGE_SIZE));
             tables.map(VirtAddr(start.0), start, if self.revision == 0 { end - start } else { 0 }, KERNEL);
         }
-        // Segments may share a page, so all are writable and those with code come last. Kernels expect small pages.
-        for executable in [false, true] {
-            for segment in self.image.segments.iter().filter(|segment| segment.executable == executable) {
-                for offset in (0..segment.size + segment.virt.page_offset()).step_by(PAGE_SIZE as usize) {
-                    let rights = KERNEL | if executable { 0 } else { NO_EXECUTE };
-                    tables.map(segment.virt.page() + offset, segment.phys.page() + offset, PAGE_SIZE, rights);
-                }
+        // Segments that share a page share their rights. Kernels expect small pages.
+        let (segments, (physical, linked)) = (&self.image.segments, self.base);
+        let size = segments.iter().map(|it| it.phys + it.size - physical).max().unwrap_or(0);
+        for offset in (0..size).step_by(PAGE_SIZE as usize) {
+            let page = physical + offset;
+            let here = || segments.iter().filter(|it| it.phys.page() <= page && page < it.phys + it.size);
+            let denied = if here().any(|it| it.writable) { 0 } else { WRITABLE };
+            let rights = KERNEL & !denied | if here().any(|it| it.executable) { 0 } else { NO_EXECUTE };
+            if here().next().is_some() {
+                tables.map(linked + offset, page, PAGE_SIZE, rights);
             }
         }
         self.arena.put(&tables.bytes(), PAGE_SIZE)
