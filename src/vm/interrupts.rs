@@ -1,7 +1,7 @@
 //! KVM's own PICs, I/O APIC, local APICs and PIT.
 
 use kvm_bindings::*;
-use kvm_ioctls::VmFd;
+use kvm_ioctls::{VcpuFd, VmFd};
 
 use crate::error::{Context, Result};
 
@@ -45,6 +45,14 @@ pub(super) fn mask_pics(vm: &VmFd) -> Result<()> {
         chip.chip.pic.imr = 0xff;
         vm.set_irqchip(&chip).context("KVM_SET_IRQCHIP failed")
     })
+}
+
+/// Sets the bit that lets a local APIC take interrupts, as a loader may have to.
+pub(super) fn enable_local_apic(vcpu: &VcpuFd) -> Result<()> {
+    const SPURIOUS_VECTOR: usize = 0xf0;
+    let mut apic = vcpu.get_lapic().context("KVM_GET_LAPIC failed")?;
+    apic.regs[SPURIOUS_VECTOR + 1] |= 1;
+    vcpu.set_lapic(&apic).context("KVM_SET_LAPIC failed")
 }
 
 /// Whether KVM answers an access of `size` bytes at `port` itself, which it does if one of its devices spans it all.

@@ -99,6 +99,8 @@ impl Vm {
             }
             if image.protocol == Protocol::Linux {
                 registers::set_like_firmware(&fd, &features)?;
+            } else if image.protocol == Protocol::Limine {
+                interrupts::enable_local_apic(&fd)?;
             }
             if let Some(cpu) = start.cpus.get(index as usize) {
                 registers::start(&fd, cpu, self.layout.task_state(index), features.vector_state())?;
