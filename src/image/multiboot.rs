@@ -60,6 +60,7 @@ impl Header {
     pub fn version_2(file: &[u8]) -> Result<Option<Self>> {
         const IS_OPTIONAL: u32 = 1 << 16;
         const LAST_KNOWN_TAG: u32 = 10;
+        const TEXT_MODE: [u32; 3] = [80, 25, 0];
         let Some((offset, [_, architecture, length, _])) = search(file, MAGIC_2, 32 << 10) else { return Ok(None) };
         if architecture != 0 {
             bail!("its Multiboot 2 header is for another architecture, number {architecture}; use 0, for i386");
@@ -72,10 +73,10 @@ impl Header {
                 _ if size < 8 => bail!("a tag of its Multiboot 2 header is damaged; align each tag to 8 bytes"),
                 2 => header.addresses = Some(required(file, tag + 8)?),
                 3 => header.entry = Some(required::<1>(file, tag + 8)?[0]),
-                5 => {
-                    header.video_mode =
-                        Some(required(file, tag + 8).map(|[width, height]| VideoMode::near(width, height))?)
-                }
+                5 => match required(file, tag + 8)? {
+                    TEXT_MODE => {}
+                    [width, height, _] => header.video_mode = Some(VideoMode::near(width, height)),
+                },
                 other if other > LAST_KNOWN_TAG && kind & IS_OPTIONAL == 0 => {
                     bail!(
                         "its Multiboot 2 header requires the unknown tag {other}; align each tag to 8 bytes, or mark it optional"
