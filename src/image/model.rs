@@ -45,7 +45,7 @@ pub(crate) struct Startup {
 pub(crate) enum Target {
     /// Whatever it finds. If that is nothing, it stays at its prompt.
     Anything,
-    /// The first of the guest's CDs, or else of its disks.
+    /// The first of the guest's CDs that has something to boot, or else of its disks.
     FirstDrive,
     Cdrom(PathBuf),
     Disk(PathBuf),

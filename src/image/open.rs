@@ -2,9 +2,9 @@
 
 use std::fs;
 use std::os::unix::fs::FileTypeExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use super::media::Medium;
+use super::media::{Bootable, Medium};
 use super::multiboot::Header;
 use super::{Elf, Image, Protocol, Segment, Target, firmware, limine, linux, pe, relocate};
 use crate::addr::PhysAddr;
@@ -61,14 +61,23 @@ impl Image {
 
 /// As on a real machine, the firmware starts, and looks for something to boot in the drives.
 fn without_image(guest: &Guest) -> Result<Image> {
-    let (path, bootable) = match (&guest.firmware, guest.cdroms.first(), guest.disks().next()) {
-        (Some(firmware), ..) => return firmware::open(firmware, Target::Anything),
-        (_, Some(path), _) => (path, Medium::open(path)?.as_cd()),
-        (_, _, Some(path)) => (path, Medium::open(path)?.as_disk()),
-        _ => bail!("no guest image was given; name one on the command line, or as `image` under [guest]"),
+    let asked = guest.firmware.as_ref();
+    let suitable = |path: &PathBuf, kind: fn(&Medium) -> Result<Bootable>| {
+        let firmware = kind(&Medium::open(path)?).and_then(|bootable| bootable.choose(asked));
+        Ok((path.clone(), firmware.context(path.display())?))
     };
-    let firmware = bootable.and_then(|bootable| bootable.choose(None)).context(path.display())?;
-    Ok(Image { path: path.clone(), ..firmware::open(&firmware, Target::FirstDrive)? })
+    let cds = guest.cdroms.iter().map(|path| suitable(path, Medium::as_cd));
+    let drives = cds.chain(guest.disks().map(|path| suitable(path, Medium::as_disk)));
+    match (asked, drives.reduce(|first: Result<_>, next| first.or_else(|error| next.map_err(|_| error)))) {
+        // The user's own firmware may boot anything, and UEFI's shell is of use with any disk.
+        (Some(own @ Firmware::File(_)), _) | (Some(own), None) => firmware::open(own, Target::Anything),
+        (Some(Firmware::Uefi), _) if guest.cdroms.is_empty() => firmware::open(&Firmware::Uefi, Target::Anything),
+        (_, Some(drive)) => {
+            let (path, firmware) = drive?;
+            Ok(Image { path, ..firmware::open(&firmware, Target::FirstDrive)? })
+        }
+        (None, None) => bail!("no guest image was given; name one on the command line, or as `image` under [guest]"),
+    }
 }
 
 /// The firmware that boots the guest's image, if that is a CD or a disk.
