@@ -104,8 +104,14 @@ impl Medium {
         self.read(510, 2) == [0x55, 0xaa]
     }
 
+    pub fn is_qcow2(&self) -> bool {
+        self.read(0, 4) == b"QFI\xfb"
+    }
+
     pub fn as_disk(&self) -> Result<Bootable> {
-        if !self.is_disk() {
+        if self.is_qcow2() {
+            bail!("this is a qcow2 disk; convert it with `qemu-img convert -O raw`");
+        } else if !self.is_disk() {
             bail!("this disk has nothing to boot: its first sector does not end in 55 AA; install a boot loader on it");
         }
         let (first, second) = (self.read(0, SECTOR), self.read(SECTOR, SECTOR));

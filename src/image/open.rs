@@ -14,6 +14,8 @@ use crate::files;
 
 /// The largest image or symbol file. A CD or a disk may have any size.
 pub(crate) const MAX_FILE: u64 = 2 << 30;
+/// A larger file without a header is taken for a disk, and not read whole.
+const ONLY_A_DISK: u64 = 64 << 20;
 /// Where a position-independent image is loaded.
 const PIE_BASE: u64 = 0x40_0000;
 
@@ -87,16 +89,17 @@ fn recognise_medium(guest: &Guest) -> Result<Option<Image>> {
         return Ok(None);
     }
     let medium = Medium::open(path)?;
-    let head = medium.read(0, 8 << 10);
+    let head = medium.read(0, 33 << 10);
     let has_own_header = Elf::is_elf(&head)
         || pe::is_pe(&head)
         || linux::is_bzimage(&head)
         || Header::version_1(&head).is_ok_and(|header| header.is_some_and(|header| header.has_addresses()));
+    let may_be_kernel = [Header::version_1, Header::version_2].iter().any(|find| !matches!(find(&head), Ok(None)));
     let (bootable, target) = if has_own_header {
         return Ok(None);
     } else if medium.is_cd() || has_extension(path, "iso") && !(medium.is_disk() && medium.size > 64 << 10) {
         (medium.as_cd(), Target::Cdrom(path.clone()))
-    } else if medium.is_disk() {
+    } else if medium.is_disk() || medium.is_qcow2() || medium.size > ONLY_A_DISK && !may_be_kernel {
         (medium.as_disk(), Target::Disk(path.clone()))
     } else {
         return Ok(None);
@@ -143,8 +146,6 @@ fn recognise_raw(path: &Path, file: &[u8]) -> Result<Image> {
         header.load(file)
     } else if firmware::is_rom(file) {
         firmware::open(&Firmware::File(path.into()), Target::Anything)
-    } else if file.starts_with(b"QFI\xfb") {
-        bail!("this is a qcow2 disk; convert it with `qemu-img convert -O raw`")
     } else {
         bail!(
             "it has nothing to boot: no ELF, PE, Linux or Multiboot header, no ISO volume, and no 55 AA at the end of its first sector; for a flat binary, add --flat real|protected|long"
