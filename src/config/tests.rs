@@ -63,6 +63,11 @@ fn a_mistake_gets_its_file_line_text_and_fix() {
         ("cpus = 2", "cpus = 08", 3, "or 8"),
         ("cpus = 2", "cpus = true", 3, "takes a number"),
         ("\"256M\"", "\"lots\"", 4, "like 256M"),
+        ("ring = 3", "machine = \"pcc\"", 5, "`pc`"),
+        ("ring = 3", "disk_bus = \"sata\"", 5, "virtio"),
+        ("ring = 3", "cdroms = \"os.iso\"", 5, "`cdrom`"),
+        ("ring = 3", "screen = \"last.jpg\"", 5, ".txt or .png"),
+        ("ring = 3", "until = \"\"", 5, "1 to 1024 bytes"),
         ("max_hits = 100_000", "max_hits = 0", 11, "leave it out"),
         ("[0, 1]", "[0, 0B1]", 12, "write 0x1"),
         ("\"both\"", "\"bith\"", 20, "`both`"),
@@ -142,4 +147,6 @@ fn the_schema_has_the_keys_and_choices_that_the_parser_has() {
     assert_eq!(properties("probe")["when"]["enum"], names(When::NAMES));
     assert_eq!(properties("probe")["mechanism"]["enum"], names(Mechanism::NAMES));
     assert_eq!(properties("guest")["flat"]["enum"], names(CpuMode::NAMES));
+    assert_eq!(properties("guest")["machine"]["enum"], names(Machine::NAMES));
+    assert_eq!(properties("guest")["disk_bus"]["enum"], names(DiskBus::NAMES));
 }

@@ -13,6 +13,7 @@ pub fn tests() -> Vec<Trial> {
         limits_are_stated,
         mistakes_in_the_branch_trace_are_explained,
         bad_images_get_one_line,
+        bad_media_and_firmware_get_one_line,
         check_lists_sites_without_booting,
     ]
 }
@@ -97,6 +98,26 @@ fn bad_images_get_one_line() {
     for (bytes, cause) in cases {
         let message = refusal(bytes, "");
         assert_contains(&message, &["guest.elf", cause]);
+        assert_eq!(message.lines().count(), 1, "{message}");
+    }
+}
+
+fn bad_media_and_firmware_get_one_line() {
+    let mut boot_sector = [0xf4; 512];
+    boot_sector[510..].copy_from_slice(&[0x55, 0xaa]);
+    let truncated_iso = [&[0; 0x8000][..], b"\x01CD001"].concat();
+    let cases: [(&[u8], &str, [&str; 2]); _] = [
+        (&truncated_iso, "", ["truncated", "copy or build it again"]),
+        (&[&[0; 510][..], &[0x55, 0xaa]].concat(), "", ["nothing to boot", "install a boot loader"]),
+        (&boot_sector, "firmware = 'uefi'", ["no EFI system partition", "--firmware bios"]),
+        (&boot_sector, "firmware = 'seabois'", ["seabois: No such file", "bios, uefi or a ROM"]),
+        (&boot_sector, "firmware = 'old.gflow'", ["old.gflow", "give the whole ROM"]),
+        (&image(), "firmware = 'bios'", ["guest.elf", "leave out --firmware"]),
+        (&image(), "machine = 'micro'\ncdrom = 'old.gflow'", ["no CD drive", "--machine pc"]),
+    ];
+    for (bytes, keys, parts) in cases {
+        let message = refusal(bytes, &format!("[guest]\n{keys}"));
+        assert_contains(&message, &parts);
         assert_eq!(message.lines().count(), 1, "{message}");
     }
 }

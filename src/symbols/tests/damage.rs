@@ -15,7 +15,7 @@ use crate::x86::paging::tests::{Ram, long_mode};
 const ROUNDS: u64 = 400;
 
 /// The parts of `file` to aim at: most of an ELF file is padding.
-fn targets(file: &[u8]) -> Vec<Range<usize>> {
+pub(crate) fn targets(file: &[u8]) -> Vec<Range<usize>> {
     let mut parts = vec![0..file.len().min(400), file.len().saturating_sub(1200)..file.len()];
     if let Ok(elf) = object::File::parse(file) {
         let ranges = elf.sections().filter_map(|section| section.file_range()).filter(|(_, size)| *size > 0);
@@ -24,8 +24,9 @@ fn targets(file: &[u8]) -> Vec<Range<usize>> {
     parts
 }
 
-fn damage(file: &[u8], rng: &mut Rng) -> Vec<u8> {
-    let (mut damaged, part) = (file.to_vec(), rng.choice(targets(file)).unwrap());
+/// `file` with a few changes in one of its `parts`, and now and then cut short.
+pub(crate) fn damage(file: &[u8], parts: &[Range<usize>], rng: &mut Rng) -> Vec<u8> {
+    let (mut damaged, part) = (file.to_vec(), rng.choice(parts).unwrap());
     for _ in 0..rng.u32(1..8) {
         let edges = [0, 1, u64::MAX, u64::MAX - 15, 1 << 63, 1 << 31, rng.u64(..)];
         let (at, edge) = (rng.usize(part.clone()), rng.choice(edges).unwrap());
@@ -68,7 +69,7 @@ pub(in crate::symbols) fn fuzz_loading(shop: &Workshop, name: &str, load: impl F
     let (intact, ram) = (shop.read(name), Ram::with(8, &[]));
     let mut loaded = 0;
     for seed in 0..ROUNDS {
-        shop.write(name, damage(&intact, &mut Rng::with_seed(seed)));
+        shop.write(name, damage(&intact, &targets(&intact), &mut Rng::with_seed(seed)));
         let attempt = std::panic::AssertUnwindSafe(|| load().map(|program| ask_everything(&program, &ram)));
         loaded += u64::from(std::panic::catch_unwind(attempt).unwrap_or_else(|_| panic!("with seed {seed}")).is_ok());
     }

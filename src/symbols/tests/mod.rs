@@ -1,6 +1,6 @@
 //! Programs built by real compilers, checked against binutils and against running them.
 
-pub(super) mod damage;
+pub(crate) mod damage;
 mod graphs;
 mod names;
 mod running;

@@ -1,5 +1,10 @@
 //! Images from the real linker, checked against binutils.
 
+#[cfg(feature = "kvm")]
+mod damage;
+mod media;
+mod protocols;
+
 use super::*;
 use crate::addr::{PhysAddr, VirtAddr};
 use crate::config::{CpuMode, Guest};
