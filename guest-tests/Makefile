@@ -77,7 +77,7 @@ $(OUT)/%_64.elf: boot/%.c $(BOOT) $(COMMON)
 $(OUT)/%_high.elf: boot/%.c $(BOOT) $(COMMON)
 	$(LINK)
 
-# The host's target serves, so that no other has to be installed.
+# The host's target serves, so that no other has to be installed. Cargo would miss a changed kernel.ld, so it starts afresh.
 $(OUT)/limine-static.elf: VARIANT = -C relocation-model=static -C code-model=kernel \
 	-C link-args='-static -Wl,--defsym=base=0xffffffff80000000'
 $(OUT)/limine-pie.elf: VARIANT = -C target-feature=+crt-static -C link-args=-Wl,--defsym=base=0
@@ -86,6 +86,7 @@ $(OUT)/limine-%.elf: $(addprefix limine/,Cargo.toml Cargo.lock kernel.rs kernel.
 	MAKEFLAGS= cargo rustc --quiet --locked --release --manifest-path $< --target-dir $(OUT)/limine-$* -- $(VARIANT) \
 		-C no-redzone -C link-args='-nostdlib -T $(abspath limine/kernel.ld)'
 	cp $(OUT)/limine-$*/release/kernel $@
+	rm -r $(OUT)/limine-$*
 
 $(OUT)/flat_16.elf $(OUT)/switches_modes.elf: ORIGIN = 0x7c00
 $(OUT)/flat_32.elf $(OUT)/flat_64.elf: ORIGIN = 0x100000

@@ -113,7 +113,7 @@ fn bad_media_and_firmware_get_one_line() {
         (&boot_sector, "firmware = 'seabois'", ["seabois: No such file", "bios, uefi or a ROM"]),
         (&boot_sector, "firmware = 'old.gflow'", ["old.gflow", "give the whole ROM"]),
         (&image(), "firmware = 'bios'", ["guest.elf", "leave out --firmware"]),
-        (&image(), "machine = 'micro'\ncdrom = 'old.gflow'", ["no CD drive", "--machine pc"]),
+        (&image(), "machine = 'micro'\ncdrom = 'guest.elf'", ["no CD drive", "--machine pc"]),
     ];
     for (bytes, keys, parts) in cases {
         let message = refusal(bytes, &format!("[guest]\n{keys}"));

@@ -78,7 +78,7 @@ fn limine_answers_each_request_and_starts_both_vcpus(name: &str) {
     assert_painted(&run);
 
     assert_eq!(run.only("entry").addr, symbol(name, "entry") | HIGHER_HALF);
-    let calls = Vec::from_iter(run.of("count").into_iter().filter(|record| record.phase == "entry"));
+    let calls = Vec::from_iter(run.of("count").into_iter().filter(|record| record.phase == "enter"));
     assert_eq!(calls.iter().map(|call| call.int("cpu") * 1000 + call.int("step")).sum::<u64>(), run.said("total"));
     assert_eq!(run.of("count").len(), 2 * calls.len());
     for vcpu in 0..2 {
