@@ -37,6 +37,7 @@ pub(super) struct GuestOutput<W> {
     has_colours: bool,
     /// The start of an escape sequence or of a UTF-8 character.
     unfinished: Vec<u8>,
+    line_has_text: bool,
 }
 
 fn has_colours() -> bool {
@@ -46,7 +47,13 @@ fn has_colours() -> bool {
 impl<W> GuestOutput<W> {
     /// `out` leads to standard output.
     pub fn new(out: W) -> Self {
-        Self { out, is_terminal: io::stdout().is_terminal(), has_colours: has_colours(), unfinished: Vec::new() }
+        Self {
+            out,
+            is_terminal: io::stdout().is_terminal(),
+            has_colours: has_colours(),
+            unfinished: Vec::new(),
+            line_has_text: false,
+        }
     }
 
     /// Appends to `shown` what a terminal may see, now that `byte` has come.
@@ -54,14 +61,21 @@ impl<W> GuestOutput<W> {
         const LONGEST: usize = 32;
         self.unfinished.push(byte);
         let is_parameters =
-            |bytes: &[u8]| bytes.len() < LONGEST && bytes.iter().all(|byte| byte.is_ascii_digit() || *byte == b';');
+            |bytes: &[u8]| bytes.len() < LONGEST && bytes.iter().all(|byte| matches!(byte, b'0'..=b'9' | b';' | b'='));
         match (&self.unfinished[..], str::from_utf8(&self.unfinished)) {
             ([0x1b], _) => return,
             ([0x1b, b'[', parameters @ ..], _) if is_parameters(parameters) => return,
             (_, Err(error)) if error.error_len().is_none() => return,
+            // Firmware sets a mode, clears the screen and places the cursor, which here only starts a line.
+            ([0x1b, b'[', .., b'H'], _) if std::mem::take(&mut self.line_has_text) => shown.extend(b"\r\n"),
+            ([0x1b, b'[', .., b'H' | b'J'], _) => {}
+            ([0x1b, b'[', parameters @ ..], _) if parameters.contains(&b'=') => {}
             ([0x1b, b'[', .., b'm'], _) if !self.has_colours => {}
             ([0x1b, b'[', .., b'm' | b'K' | b'C' | b'D'] | [b'\r' | 0x08], _) => shown.extend(&self.unfinished),
-            (other, _) => shown.extend(text::printable_lines(&text::from_guest(other)).bytes()),
+            (other, _) => {
+                shown.extend(text::printable_lines(&text::from_guest(other)).bytes());
+                self.line_has_text = byte != b'\n';
+            }
         }
         self.unfinished.clear();
     }
@@ -104,5 +118,6 @@ mod tests {
         let shown = filtered("\x1b[1;31mé\r\n\x1b]0;title\x07\x1b[?1049h\u{9b}".bytes().chain([0xff]), true);
         assert_eq!(shown, "\x1b[1;31mé\r\n\\u{1b}]0;title\\u{7}\\u{1b}[?1049h\\u{9b}\\xff");
         assert_eq!(filtered("\x1b[1;31mred\x1b[m\x1b[K".bytes(), false), "red\x1b[K");
+        assert_eq!(filtered("\x1b[2J\x1b[01;01H\x1b[=3hone\x1b[2;1H\x1b[3;1Htwo".bytes(), true), "one\r\ntwo");
     }
 }

@@ -1,14 +1,19 @@
 //! The places at which a program may be about to start, and the pages that are closed for their sake.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
 
 use super::needle::{self, LONGEST, Needle};
 use crate::addr::{PAGE_SIZE, PhysAddr};
 use crate::symbols::Program;
+use crate::vm::Access;
 use crate::x86::Memory;
 
 /// After so many exits, a page is taken to hold other busy data too, and is no longer closed.
 pub(super) const MAX_EXITS: u32 = 20_000;
+/// A loader may keep its heap where a program is to go. So long after it has read its disk, a write there opens the page
+/// until it reads again: whatever it has unpacked by then, the search at a tick has seen.
+const TIME_TO_UNPACK: Duration = Duration::from_millis(20);
 /// Of one program. A guest may fill its memory with copies.
 const MAX_CANDIDATES: usize = 64;
 /// Lower addresses belong to the firmware and the loader for most of a boot.
@@ -21,7 +26,7 @@ pub(super) struct Candidates {
     start: PhysAddr,
     /// How far from there each copy lies, with the needle that showed it.
     copies: BTreeSet<(u64, usize)>,
-    /// A loader may unpack it into its place and start it between two ticks, so that place is closed in advance.
+    /// A loader may unpack it into its place and start it between two ticks, so writes there exit.
     has_fixed_place: bool,
 }
 
@@ -48,12 +53,10 @@ impl Candidates {
         pages
     }
 
-    fn pages(&self) -> impl Iterator<Item = PhysAddr> {
-        let copies = self
-            .copies
-            .iter()
-            .flat_map(|(shift, index)| [self.needles[*index].linked, self.start].map(|it| it + *shift));
-        copies.chain(self.has_fixed_place.then_some(self.start)).map(PhysAddr::page)
+    fn pages(&self) -> impl Iterator<Item = (PhysAddr, Access)> {
+        let places = |&(shift, index): &(u64, usize)| [self.needles[index].linked, self.start].map(|it| it + shift);
+        let closed = self.copies.iter().flat_map(places).map(|addr| (addr.page(), Access::None));
+        closed.chain(self.has_fixed_place.then(|| (self.needles[0].linked.page(), Access::Read)))
     }
 
     /// How far from where the program was linked each copy lies whose start is there by now.
@@ -77,11 +80,24 @@ pub(super) struct Search {
     pub programs: Vec<Option<Candidates>>,
     /// How many each page that is wanted closed has caused.
     exits: BTreeMap<PhysAddr, u32>,
+    last_load: Instant,
+    /// The fixed places that are in other use.
+    busy: BTreeSet<PhysAddr>,
 }
 
 impl Search {
     pub fn new(programs: Vec<Option<Candidates>>) -> Self {
-        Self { programs, exits: BTreeMap::new() }
+        Self { programs, exits: BTreeMap::new(), last_load: Instant::now(), busy: BTreeSet::new() }
+    }
+
+    /// The guest has read from a drive.
+    pub fn loaded(&mut self) {
+        (self.last_load, self.busy) = (Instant::now(), BTreeSet::new());
+    }
+
+    /// The guest has written to these fixed places.
+    pub fn written(&mut self, pages: &BTreeSet<PhysAddr>) {
+        self.busy.extend(pages.iter().filter(|_| self.last_load.elapsed() > TIME_TO_UNPACK));
     }
 
     /// Drops the copies that are gone, and adds those on the `written` pages, unless they are known to be running.
@@ -111,10 +127,15 @@ impl Search {
         *count = count.saturating_add(exits);
     }
 
-    /// The pages that should be closed now.
-    pub fn pages(&mut self) -> BTreeSet<PhysAddr> {
-        let all = BTreeSet::from_iter(self.programs.iter().flatten().flat_map(Candidates::pages));
-        self.exits.retain(|page, _| all.contains(page));
-        all.into_iter().filter(|page| self.exits.get(page).is_none_or(|exits| *exits < MAX_EXITS)).collect()
+    /// The pages that should be protected now, and what is still allowed with each.
+    pub fn pages(&mut self) -> BTreeMap<PhysAddr, Access> {
+        let mut all = BTreeMap::new();
+        for (page, access) in self.programs.iter().flatten().flat_map(Candidates::pages) {
+            all.entry(page).and_modify(|least: &mut Access| *least = access.min(*least)).or_insert(access);
+        }
+        self.exits.retain(|page, _| all.contains_key(page));
+        all.retain(|page, access| *access == Access::None || !self.busy.contains(page));
+        all.retain(|page, _| self.exits.get(page).is_none_or(|exits| *exits < MAX_EXITS));
+        all
     }
 }

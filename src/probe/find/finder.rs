@@ -1,6 +1,6 @@
 //! Following the search as the guest runs, and arming the probes of what it finds.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
 
 use super::candidates::{Candidates, MAX_EXITS, Search};
@@ -29,7 +29,7 @@ pub(crate) struct Finder {
 
 struct State {
     search: Search,
-    closed: BTreeSet<PhysAddr>,
+    closed: BTreeMap<PhysAddr, Access>,
     /// What is known of each program, in their order.
     outcomes: Vec<Outcome>,
     running: Vec<Running>,
@@ -77,7 +77,7 @@ impl Finder {
         let search = Search::new(programs.iter().map(|program| Candidates::new(program)).collect());
         let state = State {
             search,
-            closed: BTreeSet::new(),
+            closed: BTreeMap::new(),
             outcomes: vec![Outcome::NotSeen; programs.len()],
             running: Vec::new(),
         };
@@ -90,6 +90,11 @@ impl Finder {
 
     pub fn is_searching(&self) -> bool {
         lock(&self.state).search.programs.iter().any(Option::is_some)
+    }
+
+    /// The guest has read from a drive.
+    pub fn loaded(&self) {
+        lock(&self.state).search.loaded();
     }
 
     /// Looks for programs on the pages that have been `written` since the last time.
@@ -106,34 +111,40 @@ impl Finder {
         if has_changed { self.close_pages(&self.pause.hold(), &mut lock(&self.state)) } else { Ok(()) }
     }
 
-    fn wanted_pages(&self, search: &mut Search) -> BTreeSet<PhysAddr> {
-        search.pages().into_iter().filter(|page| self.patches.is_guest_ram(*page)).collect()
+    fn wanted_pages(&self, search: &mut Search) -> BTreeMap<PhysAddr, Access> {
+        search.pages().into_iter().filter(|(page, _)| self.patches.is_guest_ram(*page)).collect()
     }
 
     fn close_pages(&self, _: &Hold<'_>, state: &mut State) -> Result<()> {
         let wanted = self.wanted_pages(&mut state.search);
-        for page in wanted.symmetric_difference(&state.closed) {
-            let access = if wanted.contains(page) { Access::None } else { Access::All };
-            self.patches.ram.restrict(*page, Reason::AwaitedCode, access)?;
+        for page in wanted.keys().chain(state.closed.keys()) {
+            self.patches.ram.restrict(*page, Reason::AwaitedCode, wanted.get(page).copied().unwrap_or(Access::All))?;
         }
         state.closed = wanted;
         Ok(())
     }
 
-    /// The guest has had an exit for one of `pages`. True if a search is due, since it may have copied a program.
+    /// The guest has had an exit for one of `pages`. True if all memory is due a search, since it may have copied a program.
     pub fn touched(&self, pages: &[PhysAddr]) -> Result<bool> {
         self.drop_overwritten(pages)?;
-        let State { search, closed, .. } = &mut *lock(&self.state);
-        // If none of them is protected, the cause is one that KVM does not name, such as a page table.
-        let is_unexplained = pages.iter().all(|page| self.patches.ram.allowed(*page) == Access::All);
-        let blamed = Vec::from_iter(closed.iter().filter(|page| is_unexplained || pages.contains(page)));
-        blamed.iter().for_each(|page| search.count_exits(**page, 1));
-        Ok(!blamed.is_empty())
+        let blamed = {
+            let State { search, closed, .. } = &mut *lock(&self.state);
+            // If none of them is protected, the cause is one that KVM does not name, such as a page table.
+            let is_unexplained = pages.iter().all(|page| self.patches.ram.allowed(*page) == Access::All);
+            let blamed = BTreeSet::from_iter(closed.keys().copied().filter(|it| is_unexplained || pages.contains(it)));
+            if blamed.is_empty() || blamed.iter().any(|page| closed[page] == Access::None) {
+                blamed.iter().for_each(|page| search.count_exits(*page, 1));
+                return Ok(!blamed.is_empty());
+            }
+            search.written(&blamed);
+            blamed
+        };
+        self.search(&blamed).map(|()| false)
     }
 
     /// Leaves `page` open, as long as no other copy turns up on it.
     pub fn give_up(&self, page: PhysAddr) -> Result<()> {
-        if !lock(&self.state).closed.contains(&page) {
+        if !lock(&self.state).closed.contains_key(&page) {
             return Ok(());
         }
         let hold = self.pause.hold();

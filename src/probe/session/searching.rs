@@ -30,7 +30,11 @@ impl Session {
         let is_due = match event {
             Event::Blocked(blocked) => finder.touched(&[&blocked.code[..], &blocked.data].concat())?,
             Event::RamWrite { addr, .. } => finder.touched(&[addr.page()])?,
-            Event::Loaded | Event::Dma(_) | Event::PortWrite { .. } | Event::Tick { .. } => true,
+            Event::Loaded | Event::Dma(_) => {
+                finder.loaded();
+                true
+            }
+            Event::PortWrite { .. } | Event::Tick { .. } => true,
             _ => false,
         };
         if is_due && self.vm.ram.logs_writes() {

@@ -31,9 +31,11 @@ const IDE_CHANNELS: [(u16, u16, u32); 2] = [(0x1f0, 0x3f6, 14), (0x170, 0x376, 1
 /// Without firmware, PCI's ports go below this. ACPI's registers then lie at 0xb000 too, as old kernels expect.
 const PCI_PORTS_END: u32 = 0xb080;
 
-/// Where stock firmware resets or looks for what this machine lacks: DMA controllers, further serial and parallel ports,
-/// system management, and the hot-plugging of CPUs. Naming these accesses would hide the guest's own.
-const TRIED_BY_FIRMWARE: [Range<u16>; 11] = [
+/// Where stock firmware resets or looks for what this machine lacks: DMA and floppy controllers, further serial and parallel ports,
+/// system management, a TPM, and the hot-plugging of CPUs. Naming these accesses would hide the guest's own.
+const TRIED_BY_FIRMWARE: [Range<u16>; 13] = [
+    0x2ff..0x300,
+    0x3f2..0x3f3,
     0x0d..0x0e,
     0xd4..0xdb,
     0xb2..0xb4,
@@ -46,6 +48,7 @@ const TRIED_BY_FIRMWARE: [Range<u16>; 11] = [
     0x27a..0x27b,
     0xaf00..0xaf0c,
 ];
+const TPM: PhysAddr = PhysAddr(0xfed4_0000);
 
 /// The name by which the guest mounts the shared folder at `index`, the writable ones last.
 pub(crate) fn share_tag(index: usize) -> String {
@@ -69,10 +72,10 @@ pub(super) fn build(guest: &Guest, image: &Image, layout: &Layout, wiring: Wirin
     bus.add_ports(reset::SYSTEM_CONTROL_PORTS, Arc::new(reset::SystemControl::default()));
     bus.add_ports(debug_console::PORTS, Arc::new(DebugConsole(Some(wiring.console.clone()))));
     bus.add_ports(debug_console::FIRMWARE_PORTS, Arc::new(DebugConsole(firmware_log)));
-    TRIED_BY_FIRMWARE
-        .into_iter()
-        .filter(|_| startup.is_some())
-        .for_each(|it| bus.add_ports(it, Arc::new(delay::Delay)));
+    if startup.is_some() {
+        TRIED_BY_FIRMWARE.into_iter().for_each(|ports| bus.add_ports(ports, Arc::new(delay::Delay)));
+        bus.add_memory(TPM..TPM + 0x1000, Arc::new(delay::Delay));
+    }
     add_chipset(&pci, bus);
     drives.attach(guest, &pci, &mut devices, &wiring)?;
     devices.display = Some(add_display(&pci, &mut devices.bus, wiring)?);

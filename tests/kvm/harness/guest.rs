@@ -20,12 +20,21 @@ pub struct Guest {
     config: String,
     input: Vec<u8>,
     timeout: &'static str,
+    counts_instructions: bool,
 }
 
 impl Guest {
     /// A built guest by name, or any image by its absolute path.
     pub fn new(name: &str) -> Self {
-        Self { image: built(name), args: vec![], probes: vec![], config: String::new(), input: vec![], timeout: "60s" }
+        Self {
+            image: built(name),
+            args: vec![],
+            probes: vec![],
+            config: String::new(),
+            input: vec![],
+            timeout: "60s",
+            counts_instructions: false,
+        }
     }
 
     /// An image whose name has no extension.
@@ -54,6 +63,11 @@ impl Guest {
 
     pub fn timeout(self, timeout: &'static str) -> Self {
         Self { timeout, ..self }
+    }
+
+    /// In a rig, time passes by the instructions that have run, and so about as on hardware.
+    pub fn by_instruction_count(self) -> Self {
+        Self { counts_instructions: true, ..self }
     }
 
     /// Adds serial input.
@@ -94,6 +108,7 @@ impl Guest {
             fs::write(folder.path().join("input"), &self.input).unwrap();
             let program = std::mem::replace(&mut command, Command::new(rig));
             command.args(["sh", "-c", "exec \"$@\" <input", "sh"]).arg(program.get_program());
+            command.envs(self.counts_instructions.then_some(("RIG_ICOUNT", "1")));
         }
         command
             .env("RUST_LOG", "warn,guestflow::hits=debug")
