@@ -1,5 +1,5 @@
 /* Shows a string at a high address, through the 32-bit paging mode that a byte of serial input chooses. */
-#include "guest.h"
+#include "tables.h"
 
 #define HIGH 0xc0000000
 #define SMALL_PAGE 0x03
@@ -10,12 +10,6 @@
 static const char text[8] __attribute__((aligned(8))) = "abcdefg";
 
 __attribute__((regparm(1))) PROBED void show(const char *shown) { asm volatile("" : : "r"(shown) : "memory"); }
-
-static void enable_paging(const void *root, u32 cr4)
-{
-    asm volatile("mov %0, %%cr4; mov %1, %%cr3; mov %%cr0, %%eax; bts $31, %%eax; mov %%eax, %%cr0"
-                 : : "r"(cr4), "r"(root) : "eax", "memory");
-}
 
 static void use_two_levels(bool large)
 {

@@ -94,11 +94,41 @@ impl Segment {
         }
     }
 
-    fn is_long(self) -> bool {
+    pub fn is_present(self) -> bool {
+        self.attributes & 0x80 != 0
+    }
+
+    pub fn is_code(self) -> bool {
+        self.attributes & 0x18 == 0x18
+    }
+
+    pub fn is_readable(self) -> bool {
+        self.attributes & 0x18 == 0x10 || self.attributes & 0x1a == 0x1a
+    }
+
+    pub fn is_writable(self) -> bool {
+        self.attributes & 0x1a == 0x12
+    }
+
+    /// Whether the `size` bytes at `offset` lie within its limit.
+    pub fn contains(self, offset: u64, size: usize) -> bool {
+        let (end, expands_down) = (offset.saturating_add(size as u64), self.attributes & 0x1c == 0x14);
+        match expands_down {
+            true => offset > self.limit.into() && end <= self.legacy_bitness().mask() + 1,
+            false => end <= u64::from(self.limit) + 1,
+        }
+    }
+
+    /// Whether protected mode lets an instruction read those bytes, or `write` them.
+    pub fn allows(self, offset: u64, size: usize, write: bool) -> bool {
+        self.is_present() && self.contains(offset, size) && if write { self.is_writable() } else { self.is_readable() }
+    }
+
+    pub fn is_long(self) -> bool {
         self.attributes >> 13 & 1 == 1
     }
 
-    fn legacy_bitness(self) -> Bitness {
+    pub fn legacy_bitness(self) -> Bitness {
         if self.attributes >> 14 & 1 == 1 { Bitness::Bits32 } else { Bitness::Bits16 }
     }
 }
@@ -201,14 +231,24 @@ impl Cpu {
         }
     }
 
+    /// The same for its offset within its segment.
+    pub fn offset_part(&self, register: Register) -> Option<u64> {
+        if register.is_segment_register() { Some(0) } else { self.address_part(register) }
+    }
+
     /// Outside 64-bit code, linear addresses have 32 bits.
     pub fn wrap(&self, linear: u64) -> VirtAddr {
         VirtAddr(if self.bitness() == Bitness::Bits64 { linear } else { linear & 0xffff_ffff })
     }
 
+    /// The linear address of `offset` in `segment`.
+    pub fn linear(&self, segment: Register, offset: u64) -> VirtAddr {
+        self.wrap(self.base(segment).wrapping_add(offset))
+    }
+
     /// The linear address of offset `ip` in the code segment.
     pub fn code_address(&self, ip: u64) -> VirtAddr {
-        self.wrap(self.base(Register::CS).wrapping_add(ip))
+        self.linear(Register::CS, ip)
     }
 
     /// The linear address of the next instruction.
@@ -216,12 +256,17 @@ impl Cpu {
         self.code_address(self.rip)
     }
 
+    /// The part of rsp that pushes and pops use.
+    pub fn stack_pointer(&self) -> Register {
+        match (self.bitness(), self.segment(Register::SS).legacy_bitness()) {
+            (Bitness::Bits64, _) => Register::RSP,
+            (_, Bitness::Bits32) => Register::ESP,
+            _ => Register::SP,
+        }
+    }
+
     /// The linear address of the top of the stack.
     pub fn stack_top(&self) -> VirtAddr {
-        let width = match self.bitness() {
-            Bitness::Bits64 => Bitness::Bits64,
-            _ => self.segment(Register::SS).legacy_bitness(),
-        };
-        self.wrap(self.base(Register::SS).wrapping_add(self.get(Register::RSP) & width.mask()))
+        self.linear(Register::SS, self.get(self.stack_pointer()))
     }
 }

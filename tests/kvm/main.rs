@@ -27,6 +27,7 @@ mod linux;
 mod modules;
 mod optimised;
 mod paging;
+mod protected_mode;
 mod saturation;
 mod sites;
 mod vcpus;
@@ -56,6 +57,7 @@ fn main() {
         by_each_mechanism(modules::tests),
         by_each_mechanism(optimised::tests),
         paging::tests(),
+        protected_mode::tests(),
         by_each_mechanism(saturation::tests),
         sites::tests(),
         by_each_mechanism(vcpus::tests),

@@ -10,7 +10,7 @@ pub fn tests() -> Vec<Trial> {
 }
 
 /// The hits before and after each site.
-fn site_hits(run: &Run) -> BTreeMap<u64, [u64; 2]> {
+pub fn site_hits(run: &Run) -> BTreeMap<u64, [u64; 2]> {
     let mut sites = BTreeMap::<u64, [u64; 2]>::new();
     for site in run.probe("all")["site_hits"].as_array().unwrap() {
         sites.entry(number(&site["addr"])).or_default()[usize::from(site["phase"] == "after")] += number(&site["hits"]);
@@ -19,7 +19,7 @@ fn site_hits(run: &Run) -> BTreeMap<u64, [u64; 2]> {
 }
 
 /// Probes each instruction that objdump lists, so that guestflow's own idea of them is not relied on.
-fn saturate(name: &str, guest: Guest) -> Run {
+pub fn saturate(name: &str, guest: Guest) -> Run {
     let addresses = BTreeSet::from_iter(instructions(name).into_iter().map(|(address, _)| address));
     let sites = Vec::from_iter(addresses.iter().map(|address| format!("{address:#x}"))).join(", ");
     let guest = guest.timeout("360s").config("[trace]\nmax_records = 2000");
@@ -29,7 +29,7 @@ fn saturate(name: &str, guest: Guest) -> Run {
 }
 
 /// The sites whose instruction began more often than it finished, and by how much.
-fn unfinished(run: &Run) -> BTreeMap<u64, u64> {
+pub fn unfinished(run: &Run) -> BTreeMap<u64, u64> {
     let difference = |(address, [before, after]): (u64, [u64; 2])| {
         assert!(before >= after, "{address:#x} finished more often than it began");
         (before > after).then_some((address, before - after))

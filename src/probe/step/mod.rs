@@ -175,6 +175,7 @@ impl<'a> Stepper<'a> {
         if has_opened_pages && may_emulate && self.emulate(vcpu, &instruction)? {
             return Ok(Outcome::Completed);
         }
+        tracing::debug!(target: "guestflow::steps", "stepping in place at {}", before.pc());
         let successors = x86::step::successors(&instruction, &before, view, |index| vcpu.msr(index));
         let bytes =
             (0..instruction.len().max(1) as u64).filter_map(|at| paging::translate(&before, view, before.pc() + at));

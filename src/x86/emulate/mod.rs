@@ -1,4 +1,4 @@
-//! Carries out common instructions without the CPU.
+//! Carries out common instructions without the CPU, in 32-bit and 64-bit code. In 16-bit code it knows little but jumps.
 //!
 //! The emulator either gives the CPU's exact result or declines, having changed nothing. It declines whatever would fault,
 //! mark a page-table entry, reach a device or need a bus lock; the CPU then runs the instruction and does those itself.
@@ -61,7 +61,7 @@ fn classify(instruction: &Instruction, bitness: Bitness) -> Option<Operation> {
     let is_relative_jump = instruction.is_jmp_short_or_near() || instruction.is_jcc_short_or_near();
     let has_condition = instruction.condition_code() != iced_x86::ConditionCode::None;
     let is_straight = instruction.flow_control() == FlowControl::Next;
-    let moves_a_quadword = instruction.stack_pointer_increment().abs() == 8;
+    let moves_a_word = instruction.stack_pointer_increment().unsigned_abs() as usize == bitness.word();
     if instruction.has_lock_prefix() || !has_plain_operands || may_be_narrow_branch(instruction, bitness) {
         return None;
     }
@@ -73,7 +73,7 @@ fn classify(instruction: &Instruction, bitness: Bitness) -> Option<Operation> {
         M::Cli => Operation::DisableInterrupts,
         M::Sti => Operation::EnableInterrupts,
         _ if is_relative_jump => Operation::Jump,
-        _ if bitness != Bitness::Bits64 => return None,
+        _ if bitness == Bitness::Bits16 => return None,
         M::Mov | M::Movzx => Operation::Move,
         M::Movsx => Operation::MoveSigned,
         M::Movsxd if instruction.op0_register().is_gpr64() => Operation::MoveSigned,
@@ -101,15 +101,15 @@ fn classify(instruction: &Instruction, bitness: Bitness) -> Option<Operation> {
         M::Dec => Operation::Step(Binary::Subtract),
         M::Neg => Operation::Negate,
         M::Not => Operation::Not,
-        M::Push if moves_a_quadword => Operation::Push,
-        M::Pop if moves_a_quadword && instruction.op0_kind() == OpKind::Register => Operation::Pop,
+        M::Push if moves_a_word => Operation::Push,
+        M::Pop if moves_a_word && instruction.op0_kind() == OpKind::Register => Operation::Pop,
         _ if has_condition && is_straight && instruction.op_count() == 2 => Operation::MoveIf,
         _ if has_condition && is_straight && instruction.op_count() == 1 => Operation::SetIf,
         _ => match instruction.code() {
-            Code::Leaveq => Operation::Leave,
-            Code::Jmp_rm64 => Operation::Jump,
-            Code::Call_rel32_64 | Code::Call_rm64 => Operation::Call,
-            Code::Retnq | Code::Retnq_imm16 => Operation::Return,
+            Code::Leaved | Code::Leaveq => Operation::Leave,
+            Code::Jmp_rm32 | Code::Jmp_rm64 => Operation::Jump,
+            Code::Call_rel32_32 | Code::Call_rm32 | Code::Call_rel32_64 | Code::Call_rm64 => Operation::Call,
+            Code::Retnd | Code::Retnd_imm16 | Code::Retnq | Code::Retnq_imm16 => Operation::Return,
             _ => return None,
         },
     })
@@ -118,7 +118,8 @@ fn classify(instruction: &Instruction, bitness: Bitness) -> Option<Operation> {
 /// Vendors disagree on what an operand-size prefix does to a 64-bit branch. iced-x86 drops it, but the length shows it.
 fn may_be_narrow_branch(instruction: &Instruction, bitness: Bitness) -> bool {
     let plain = match instruction.code() {
-        _ if bitness != Bitness::Bits64 => return false,
+        _ if bitness == Bitness::Bits16 => return false,
+        _ if bitness == Bitness::Bits32 => return instruction.op0_kind() == OpKind::NearBranch16,
         _ if instruction.is_jcc_short() || instruction.is_jmp_short() => 2,
         _ if instruction.is_jcc_near() => 6,
         Code::Jmp_rel32_64 | Code::Call_rel32_64 => 5,
@@ -149,6 +150,9 @@ pub(crate) fn emulate(instruction: &Instruction, cpu: &mut Cpu, memory: &impl Me
         return None;
     }
     let operation = classify(instruction, cpu.bitness())?;
+    if cpu.bitness() != Bitness::Bits64 && !cpu.segment(Register::CS).contains(cpu.rip, instruction.len()) {
+        return None;
+    }
     let (first, last) = (cpu.pc(), cpu.pc() + (instruction.len() as u64 - 1));
     if first.page() != last.page() {
         let (first, last) = (paging::walk(cpu, memory, first).ok()?, paging::walk(cpu, memory, last).ok()?);
@@ -171,7 +175,7 @@ fn execute<M: Memory>(operation: Operation, on: &mut Operands<'_, M>) -> Option<
         Operation::Nothing => {}
         Operation::Move => on.write(0, on.read(1)?)?,
         Operation::MoveSigned => on.write(0, on.width(1).sign_extend(on.read(1)?) as u64)?,
-        Operation::LoadAddress => on.write(0, on.address(1)?.0)?,
+        Operation::LoadAddress => on.write(0, on.offset(1)?)?,
         Operation::Exchange => {
             let (first, second) = (on.read(0)?, on.read(1)?);
             on.write(0, second)?;
@@ -212,7 +216,7 @@ fn execute<M: Memory>(operation: Operation, on: &mut Operands<'_, M>) -> Option<
             on.write(0, value)?;
         }
         Operation::Leave => {
-            on.cpu.set(Register::RSP, on.cpu.get(Register::RBP));
+            on.cpu.set(on.cpu.stack_pointer(), on.cpu.get(Register::RBP));
             let frame = on.pop()?;
             on.cpu.set(Register::RBP, frame);
         }
@@ -224,8 +228,7 @@ fn execute<M: Memory>(operation: Operation, on: &mut Operands<'_, M>) -> Option<
         }
         Operation::Return => {
             let target = on.pop()?;
-            let arguments = instruction.stack_pointer_increment() as u64 - 8;
-            on.cpu.set(Register::RSP, on.cpu.get(Register::RSP).wrapping_add(arguments));
+            on.release(instruction.stack_pointer_increment() as u64 - on.cpu.bitness().word() as u64);
             on.jump(target)?;
         }
         Operation::Halt | Operation::DisableInterrupts | Operation::EnableInterrupts if on.cpu.ring() != 0 => {

@@ -20,14 +20,15 @@ impl<M: Memory> Operands<'_, M> {
         })
     }
 
-    pub fn address(&self, index: u32) -> Option<VirtAddr> {
-        self.instruction.virtual_address(index, 0, |register, _, _| self.cpu.address_part(register)).map(VirtAddr)
+    /// Where a memory operand lies within its segment.
+    pub fn offset(&self, index: u32) -> Option<u64> {
+        self.instruction.virtual_address(index, 0, |register, _, _| self.cpu.offset_part(register))
     }
 
     pub fn read(&self, index: u32) -> Option<u64> {
         match self.instruction.op_kind(index) {
             OpKind::Register => Some(self.cpu.get(self.instruction.op_register(index))),
-            OpKind::Memory => self.load(self.address(index)?, self.width(index)),
+            OpKind::Memory => self.load(self.instruction.memory_segment(), self.offset(index)?, self.width(index)),
             OpKind::NearBranch16 | OpKind::NearBranch32 | OpKind::NearBranch64 => {
                 Some(self.instruction.near_branch_target())
             }
@@ -37,21 +38,28 @@ impl<M: Memory> Operands<'_, M> {
 
     pub fn write(&mut self, index: u32, value: u64) -> Option<()> {
         if self.instruction.op_kind(index) != OpKind::Register {
-            return self.store(self.address(index)?, self.width(index), value);
+            return self.store(self.instruction.memory_segment(), self.offset(index)?, self.width(index), value);
         }
         self.cpu.set(self.instruction.op_register(index), value);
         Some(())
     }
 
     pub fn push(&mut self, value: u64) -> Option<()> {
-        self.cpu.set(Register::RSP, self.cpu.get(Register::RSP).wrapping_sub(8));
-        self.store(self.cpu.stack_top(), Width(8), value)
+        let word = self.cpu.bitness().word();
+        self.release((word as u64).wrapping_neg());
+        self.store(Register::SS, self.cpu.get(self.cpu.stack_pointer()), Width(word), value)
     }
 
     pub fn pop(&mut self) -> Option<u64> {
-        let top = self.cpu.stack_top();
-        self.cpu.set(Register::RSP, (top + 8).0);
-        self.load(top, Width(8))
+        let (top, word) = (self.cpu.get(self.cpu.stack_pointer()), self.cpu.bitness().word());
+        self.release(word as u64);
+        self.load(Register::SS, top, Width(word))
+    }
+
+    /// Takes `bytes` off the stack.
+    pub fn release(&mut self, bytes: u64) {
+        let pointer = self.cpu.stack_pointer();
+        self.cpu.set(pointer, self.cpu.get(pointer).wrapping_add(bytes));
     }
 
     pub fn jump(&mut self, target: u64) -> Option<()> {
@@ -63,18 +71,24 @@ impl<M: Memory> Operands<'_, M> {
         is_valid.then_some(())
     }
 
-    fn locate(&self, addr: VirtAddr, width: Width, write: bool) -> Option<PhysAddr> {
+    fn locate(&self, segment: Register, offset: u64, width: Width, write: bool) -> Option<PhysAddr> {
+        if self.cpu.bitness() != Bitness::Bits64 {
+            // What stays in the cache behind a null selector differs from one CPU to the next.
+            let segment = self.cpu.segment(segment);
+            (self.cpu.is_protected() && segment.selector > 3 && segment.allows(offset, width.0, write)).then_some(())?;
+        }
+        let addr = self.cpu.linear(segment, offset);
         let mapping = paging::walk(self.cpu, self.memory, addr).ok()?;
         let fits_page = addr.page_offset() + width.0 as u64 <= PAGE_SIZE;
         (fits_page && mapping.allows_as_is(self.cpu, write)).then_some(mapping.phys)
     }
 
-    fn load(&self, addr: VirtAddr, width: Width) -> Option<u64> {
-        let mut bytes = [0; 8];
-        self.memory.read(self.locate(addr, width, false)?, &mut bytes[..width.0]).then(|| u64::from_le_bytes(bytes))
+    fn load(&self, segment: Register, offset: u64, width: Width) -> Option<u64> {
+        let (addr, mut bytes) = (self.locate(segment, offset, width, false)?, [0; 8]);
+        self.memory.read(addr, &mut bytes[..width.0]).then(|| u64::from_le_bytes(bytes))
     }
 
-    fn store(&self, addr: VirtAddr, width: Width, value: u64) -> Option<()> {
-        self.memory.write(self.locate(addr, width, true)?, &value.to_le_bytes()[..width.0]).then_some(())
+    fn store(&self, segment: Register, offset: u64, width: Width, value: u64) -> Option<()> {
+        self.memory.write(self.locate(segment, offset, width, true)?, &value.to_le_bytes()[..width.0]).then_some(())
     }
 }

@@ -102,6 +102,8 @@ pub(crate) fn walk(cpu: &Cpu, memory: &impl Memory, addr: VirtAddr) -> Result<Ma
             continue;
         }
         mapping.rights &= bits | entry::DIRTY;
+        // Long mode leaves these bits to the guest.
+        mapping.has_reserved_bits |= levels == 3 && bits >> 52 & 0x7ff != 0;
         if bits & entry::NO_EXECUTE != 0 {
             mapping.executable = false;
             mapping.has_reserved_bits |= cpu.efer & efer::NXE == 0;
@@ -114,7 +116,7 @@ pub(crate) fn walk(cpu: &Cpu, memory: &impl Memory, addr: VirtAddr) -> Result<Ma
             // In a large page's entry, bit 12 selects the memory type; 32-bit paging keeps high address bits above it.
             let spare = (table.0 & offset_mask) >> 13;
             let high_bits = if is_wide { 0 } else { (spare & 0xff) << 32 };
-            mapping.has_reserved_bits |= is_wide && spare != 0;
+            mapping.has_reserved_bits |= if is_wide { spare != 0 } else { spare > 0xff };
             mapping.rights &= bits | !entry::DIRTY;
             mapping.phys = PhysAddr(table.0 & !offset_mask | high_bits | addr.0 & offset_mask);
             break;

@@ -7,11 +7,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use fastrand::Rng;
 use iced_x86::{Decoder, DecoderOptions, RflagsBits};
 
-use self::native::{CODE_SIZE, DATA_SIZE, Native, PAD_SIZE};
+use self::native::{CODE_32, CODE_SIZE, DATA, DATA_SIZE, Native, PAD_SIZE};
 use super::*;
 use crate::x86::paging::entry;
 use crate::x86::paging::tests::{Ram, long_mode};
-use crate::x86::{Segment, cr0, decode, disassemble};
+use crate::x86::{Segment, cr0, decode, disassemble, efer};
 
 const CASES: usize = 300_000;
 
@@ -23,10 +23,10 @@ fn operand(rng: &mut Rng) -> u64 {
 }
 
 /// Any prefixes and operands, around any opcode of the first two maps or the start of one of `forms`.
-fn random_bytes(rng: &mut Rng, forms: &[Vec<u8>]) -> Vec<u8> {
+fn random_bytes(rng: &mut Rng, forms: &[Vec<u8>], bitness: Bitness) -> Vec<u8> {
     const PREFIXES: [u8; 9] = [0x66, 0x67, 0x67, 0xf2, 0xf3, 0xf0, 0x2e, 0x3e, 0x64];
     let mut bytes = Vec::from_iter((0..rng.choice([0, 0, 0, 1, 1, 2]).unwrap()).map(|_| rng.choice(PREFIXES).unwrap()));
-    bytes.extend(rng.bool().then(|| rng.u8(0x40..0x50)));
+    bytes.extend((bitness == Bitness::Bits64 && rng.bool()).then(|| rng.u8(0x40..0x50)));
     match rng.u32(..4) {
         0 => bytes.extend([0x0f, rng.u8(..), rng.u8(..)]),
         1 => bytes.extend([rng.u8(..), rng.u8(..)]),
@@ -40,31 +40,51 @@ fn random_bytes(rng: &mut Rng, forms: &[Vec<u8>]) -> Vec<u8> {
     bytes
 }
 
+fn is_direct_branch(instruction: &Instruction) -> bool {
+    matches!(instruction.op0_kind(), OpKind::NearBranch32 | OpKind::NearBranch64)
+}
+
 fn has_memory_operand(instruction: &Instruction) -> bool {
     instruction.op_kinds().any(|kind| kind == OpKind::Memory)
 }
 
+/// 32-bit code in `ring`, with flat segments and paging off.
+fn protected_mode(ring: u16) -> Cpu {
+    let flat = |selector: u8, kind: u16| Segment {
+        selector: selector.into(),
+        base: 0,
+        limit: u32::MAX,
+        attributes: 0xc090 | ring << 5 | kind,
+    };
+    let mut cpu = Cpu { cr0: cr0::PE, rflags: flags::FIXED, segments: [flat(DATA, 3); 6], ..Cpu::default() };
+    cpu.set_segment(Register::CS, flat(CODE_32, 11));
+    cpu
+}
+
 /// An instruction and a machine, steered so that it mostly stays within `native`'s code and data.
-fn random_case(rng: &mut Rng, forms: &[Vec<u8>], native: &Native) -> Option<(Vec<u8>, Cpu, Ram)> {
-    let (mut bytes, rip) = (random_bytes(rng, forms), native.code + CODE_SIZE as u64 / 2);
-    let mut decoder = Decoder::with_ip(64, &bytes, rip, DecoderOptions::NONE);
+fn random_case(rng: &mut Rng, forms: &[Vec<u8>], native: &Native, bitness: Bitness) -> Option<(Vec<u8>, Cpu, Ram)> {
+    let (mut bytes, rip) = (random_bytes(rng, forms, bitness), native.code + CODE_SIZE as u64 / 2);
+    let mut decoder = Decoder::with_ip(bitness as u32, &bytes, rip, DecoderOptions::NONE);
     let instruction = decoder.decode();
     let constants = decoder.get_constant_offsets(&instruction);
-    classify(&instruction, Bitness::Bits64)?;
+    classify(&instruction, bitness)?;
     bytes.truncate(instruction.len());
 
     let rflags = rng.u64(..) & flags::ARITHMETIC | flags::FIXED | flags::IF;
-    let mut cpu = Cpu { general: [(); 16].map(|()| operand(rng)), rip, rflags, ..long_mode(3) };
-    cpu.segments[Register::FS.number()].base = native.fs_base;
+    let mode = if bitness == Bitness::Bits64 { long_mode(3) } else { Cpu { efer: efer::LMA, ..protected_mode(3) } };
+    let mut cpu = Cpu { general: [(); 16].map(|()| operand(rng)), rip, rflags, ..mode };
+    cpu.set_segment(Register::FS, Segment { base: native.fs_base, ..Segment::default() });
+    cpu.set_segment(Register::GS, Segment::default());
     let mut data = [0; DATA_SIZE];
     let target = native.code + rng.u64(..CODE_SIZE as u64 - PAD_SIZE);
     let is_branch = instruction.flow_control() != FlowControl::Next;
-    data.chunks_mut(8)
-        .for_each(|word| word.copy_from_slice(&if is_branch { target } else { operand(rng) }.to_le_bytes()));
+    for word in data.chunks_mut(bitness.word()) {
+        word.copy_from_slice(&if is_branch { target } else { operand(rng) }.to_le_bytes()[..bitness.word()]);
+    }
     let mut place = || native.data + (rng.u64(..DATA_SIZE as u64) & if is_branch || rng.bool() { !7 } else { !0 });
-    if is_branch && instruction.op0_register().is_gpr64() {
+    if is_branch && instruction.op0_register().is_gpr() {
         cpu.set(instruction.op0_register(), target);
-    } else if instruction.op0_kind() == OpKind::NearBranch64 && constants.immediate_size() == 4 {
+    } else if is_direct_branch(&instruction) && constants.immediate_size() == 4 {
         bytes[constants.immediate_offset()..]
             .copy_from_slice(&target.wrapping_sub(instruction.next_ip()).to_le_bytes()[..4]);
     }
@@ -87,6 +107,7 @@ fn random_case(rng: &mut Rng, forms: &[Vec<u8>], native: &Native) -> Option<(Vec
             field.copy_from_slice(&old.wrapping_add(error).to_le_bytes()[..field.len()]);
         }
     }
+    cpu.general = cpu.general.map(|value| value & bitness.mask());
     Some((bytes, cpu, Ram { base: native.data, bytes: data.to_vec().into() }))
 }
 
@@ -102,14 +123,23 @@ fn form(instruction: &Instruction) -> (Code, bool) {
 }
 
 #[test]
-fn agrees_with_this_cpu() {
+fn agrees_with_this_cpu_in_64_bit_code() {
+    compare_with_this_cpu(Bitness::Bits64);
+}
+
+#[test]
+fn agrees_with_this_cpu_in_32_bit_code() {
+    compare_with_this_cpu(Bitness::Bits32);
+}
+
+fn compare_with_this_cpu(bitness: Bitness) {
     let (mut rng, native) = (Rng::with_seed(1), Native::new());
-    let (forms, starts): (Vec<_>, Vec<_>) = accepted_forms().into_iter().unzip();
+    let (forms, starts): (Vec<_>, Vec<_>) = accepted_forms(bitness).into_iter().unzip();
     let mut compared = BTreeMap::new();
     for (bytes, before, data) in
-        std::iter::repeat_with(|| random_case(&mut rng, &starts, &native)).flatten().take(CASES)
+        std::iter::repeat_with(|| random_case(&mut rng, &starts, &native, bitness)).flatten().take(CASES)
     {
-        let instruction = decode(&bytes, before.rip, Bitness::Bits64);
+        let instruction = decode(&bytes, before.rip, bitness);
         let case = || {
             format!("{} ({bytes:02x?}) on {:x?}, flags {:#x}", disassemble(&instruction), before.general, before.rflags)
         };
@@ -121,9 +151,8 @@ fn agrees_with_this_cpu() {
             continue;
         }
         let next = instruction.next_ip();
-        let is_direct = instruction.op0_kind() == OpKind::NearBranch64;
-        let target = if is_direct { instruction.near_branch_target() } else { emulated.rip };
-        let is_outside = || target - native.code >= CODE_SIZE as u64 - PAD_SIZE;
+        let target = if is_direct_branch(&instruction) { instruction.near_branch_target() } else { emulated.rip };
+        let is_outside = || target.wrapping_sub(native.code) >= CODE_SIZE as u64 - PAD_SIZE;
         if target != next && (is_outside() || (before.rip - PAD_SIZE..next + PAD_SIZE).contains(&target)) {
             continue;
         }
@@ -142,7 +171,7 @@ fn agrees_with_this_cpu() {
 }
 
 /// Every form that [`classify`] accepts and its first bytes, found by trying each opcode with each kind of ModRM byte.
-fn accepted_forms() -> BTreeMap<(Code, bool), Vec<u8>> {
+fn accepted_forms(bitness: Bitness) -> BTreeMap<(Code, bool), Vec<u8>> {
     let mut forms = BTreeMap::new();
     for prefix in [&[][..], &[0x66], &[0x48], &[0x41], &[0xf3]] {
         for (escape, opcode) in
@@ -150,8 +179,8 @@ fn accepted_forms() -> BTreeMap<(Code, bool), Vec<u8>> {
         {
             for modrm in (0..0x40).step_by(8).chain(0xc0..=0xff) {
                 let start = [prefix, escape, &[opcode, modrm]].concat();
-                let instruction = decode(&[&start[..], &[0; 12]].concat(), 0, Bitness::Bits64);
-                if is_emulated(&instruction, Bitness::Bits64) {
+                let instruction = decode(&[&start[..], &[0; 12]].concat(), 0, bitness);
+                if is_emulated(&instruction, bitness) {
                     forms.entry(form(&instruction)).or_insert(start);
                 }
             }
@@ -207,4 +236,72 @@ fn declines_what_would_fault_trap_or_mark_a_page() {
     for (rsp, rflags) in [(0x4800, flags::TF), (0x4801, flags::AC), (1 << 60, 0)] {
         assert_eq!(runs(OPEN, rsp, rflags), [false, false]);
     }
+}
+
+/// Whether `cpu` gets to write and to read the 4 bytes at `offset` in es.
+fn reaches(cpu: &Cpu, ram: &Ram, offset: u32) -> [bool; 2] {
+    // mov es:[offset], eax and mov eax, es:[offset]
+    [0xa3, 0xa1].map(|opcode| after(&[&[0x26, opcode][..], &offset.to_le_bytes()].concat(), cpu, ram).is_some())
+}
+
+#[test]
+fn a_segment_has_its_limit_and_its_rights() {
+    let through = |selector, attributes, offset| {
+        let mut cpu = protected_mode(0);
+        cpu.set_segment(Register::ES, Segment { selector, base: 0x1000, limit: 0xff, attributes });
+        reaches(&cpu, &Ram::with(4, &[]), offset)
+    };
+    let (data, read_only, expand_down, code, execute_only, absent) = (0x4093, 0x4091, 0x4097, 0x409b, 0x4099, 0x4013);
+    assert_eq!([through(8, data, 0xfc), through(8, data, 0xfd)], [[true; 2], [false; 2]]);
+    assert_eq!([through(8, expand_down, 0x100), through(8, expand_down, 0xff)], [[true; 2], [false; 2]]);
+    assert_eq!([through(8, read_only, 0), through(8, code, 0)], [[false, true]; 2]);
+    assert_eq!([through(8, execute_only, 0), through(8, absent, 0), through(3, data, 0)], [[false; 2]; 3]);
+}
+
+#[test]
+fn a_stack_has_its_base_and_its_width_and_wraps() {
+    let (call, ret) = ([0xe8, 0x10, 0, 0, 0], [0xc3]);
+    // The base and attributes of ss, esp before and after the call, and where the return address goes.
+    for (base, attributes, esp, pushed, slot) in [
+        (0x2000, 0xc093, 0x100, 0xfc, 0x20fc),
+        (0x2000, 0xc093, 0, 0xffff_fffc, 0x1ffc),
+        (0, 0x0093, 0x1234_0000, 0x1234_fffc, 0xfffc),
+    ] {
+        let (mut cpu, ram) = (Cpu { rip: 0x500, ..protected_mode(0) }, Ram::with(4, &[]));
+        cpu.set_segment(Register::SS, Segment { selector: 16, base, limit: u32::MAX, attributes });
+        cpu.set(Register::RSP, esp);
+        let (_, called) = after(&call, &cpu, &ram).unwrap();
+        assert_eq!((called.rip, called.get(Register::RSP)), (0x515, pushed));
+        assert_eq!(ram.bytes.borrow()[slot..][..4], [5, 5, 0, 0]);
+        assert_eq!(after(&ret, &called, &ram).unwrap().1, Cpu { rip: 0x505, ..cpu });
+    }
+}
+
+#[test]
+fn code_in_32_bits_wraps_and_respects_the_limit() {
+    let (ram, mut cpu) = (Ram::with(4, &[(0, 0x1000)]), protected_mode(0));
+    assert_eq!(after(&[0xeb, 0xf0], &cpu, &ram).unwrap().1.rip, 0xffff_fff2);
+    cpu.set_segment(Register::CS, Segment { limit: 0xfff, ..cpu.segment(Register::CS) });
+    assert_eq!(after(&[0xc3], &cpu, &ram), None);
+    let moves_at = |rip| after(&[0x89, 0xc3], &Cpu { rip, ..cpu.clone() }, &ram).is_some();
+    assert_eq!([moves_at(0xffe), moves_at(0xfff)], [true, false]);
+}
+
+#[test]
+fn legacy_paging_has_its_rights_marks_and_reserved_bits() {
+    const OPEN: u64 = entry::PRESENT | entry::WRITABLE | entry::ACCESSED | entry::DIRTY;
+    let paged = |cr4| Cpu { cr0: cr0::PE | cr0::PG | cr0::WP, cr3: 0x1000, cr4, ..protected_mode(0) };
+    let two_levels =
+        |bits: u64| reaches(&paged(0), &Ram::with(4, &[(0x1c00, 0x2000 | OPEN), (0x2000, 0x5000 | bits)]), 0xc000_0000);
+    let large = |bits: u64| reaches(&paged(cr4::PSE), &Ram::with(4, &[(0x1c00, entry::LARGE | bits)]), 0xc000_5000);
+    let pae = |bits: u64| {
+        let ram = Ram::with(8, &[(0x1018, 0x2001), (0x2000, 0x3000 | OPEN), (0x3000, 0x5000 | bits)]);
+        reaches(&paged(cr4::PAE), &ram, 0xc000_0000)
+    };
+    for mode in [&two_levels as &dyn Fn(u64) -> _, &large, &pae] {
+        assert_eq!(mode(OPEN), [true; 2]);
+        assert_eq!([mode(OPEN & !entry::WRITABLE), mode(OPEN & !entry::DIRTY)], [[false, true]; 2]);
+        assert_eq!([mode(OPEN & !entry::PRESENT), mode(OPEN & !entry::ACCESSED)], [[false; 2]; 2]);
+    }
+    assert_eq!([large(OPEN | 1 << 21), pae(OPEN | 1 << 52)], [[false; 2]; 2]);
 }
