@@ -29,10 +29,9 @@ pub(super) fn describe(session: &Session, ending: &Ending) -> End {
 }
 
 fn report(session: &Session, crash: &vm::Crash) -> Crash {
-    let (vcpu, advice) = (crash.vcpu, crash.advice.map(String::from));
+    let (vcpu, advice) = (crash.vcpu, crash.advice.clone());
     let Some(cpu) = &crash.cpu else {
-        let cause = format!("{} (on AMD, KVM discards the registers)", crash.cause);
-        return Crash { cause, vcpu, advice, ..Crash::default() };
+        return Crash { cause: crash.cause.clone(), vcpu, advice, ..Crash::default() };
     };
     let (places, cpu) = (&session.places, &session.registers(cpu));
     let source = |addr| {

@@ -23,7 +23,7 @@ pub(crate) enum Ending {
 #[derive(Debug, Clone)]
 pub(crate) struct Crash {
     pub cause: String,
-    pub advice: Option<&'static str>,
+    pub advice: Option<String>,
     pub vcpu: u32,
     /// `None` where KVM has lost the registers.
     pub cpu: Option<Cpu>,

@@ -31,6 +31,8 @@ pub(crate) enum Event {
     Tick { number: u64, is_idle: bool },
     /// Another thread wants a hold.
     Held,
+    /// The CPU has shut down. The loop ends the run, and gives its caller [`Self::Stop`].
+    TripleFault,
     /// This vCPU will not run again.
     Stop,
 }

@@ -24,6 +24,7 @@ pub(super) fn read(synced: &kvm_sync_regs) -> Cpu {
         gdt: Table { base: VirtAddr(s.gdt.base), limit: s.gdt.limit.into() },
         ldt: Table { base: VirtAddr(s.ldt.base), limit: s.ldt.limit },
         idt: Table { base: VirtAddr(s.idt.base), limit: s.idt.limit.into() },
+        task: Table { base: VirtAddr(s.tr.base), limit: s.tr.limit },
         interrupt_shadow: synced.events.interrupt.shadow != 0,
     }
 }

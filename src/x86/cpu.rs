@@ -40,6 +40,7 @@ pub(crate) mod cr4 {
     pub const OSXMMEXCPT: u64 = 1 << 10;
     pub const LA57: u64 = 1 << 12;
     pub const OSXSAVE: u64 = 1 << 18;
+    pub const SMEP: u64 = 1 << 20;
     pub const SMAP: u64 = 1 << 21;
     pub const PKE: u64 = 1 << 22;
     pub const CET: u64 = 1 << 23;
@@ -92,6 +93,11 @@ impl Segment {
             limit: if attributes >> 15 == 1 { limit << 12 | 0xfff } else { limit },
             attributes,
         }
+    }
+
+    /// The descriptor's privilege level.
+    pub fn ring(self) -> u8 {
+        (self.attributes >> 5 & 3) as u8
     }
 
     pub fn is_present(self) -> bool {
@@ -158,6 +164,8 @@ pub(crate) struct Cpu {
     pub gdt: Table,
     pub ldt: Table,
     pub idt: Table,
+    /// The TSS.
+    pub task: Table,
     /// Interrupts wait for one more instruction, as after `sti` or `mov ss`.
     pub interrupt_shadow: bool,
 }
@@ -208,7 +216,7 @@ impl Cpu {
 
     /// The current privilege level, which is always that of the stack segment.
     pub fn ring(&self) -> u8 {
-        if self.is_protected() { (self.segment(Register::SS).attributes >> 5 & 3) as u8 } else { 0 }
+        if self.is_protected() { self.segment(Register::SS).ring() } else { 0 }
     }
 
     pub fn bitness(&self) -> Bitness {

@@ -8,6 +8,7 @@ pub(crate) mod paging;
 mod register;
 pub(crate) mod step;
 pub(crate) mod tables;
+pub(crate) mod triple_fault;
 pub(crate) mod x87;
 
 pub(crate) use cpu::{Bitness, Cpu, Segment, Table, cr0, cr4, efer, flags};

@@ -6,25 +6,31 @@ use super::{Bitness, Cpu, Memory, Segment, flags, paging};
 use crate::addr::VirtAddr;
 use crate::bytes::little_endian;
 
+pub(crate) const DIVIDE_ERROR: u8 = 0;
 pub(crate) const DEBUG: u8 = 1;
 pub(crate) const NMI: u8 = 2;
 pub(crate) const BREAKPOINT: u8 = 3;
 pub(crate) const OVERFLOW: u8 = 4;
+pub(crate) const INVALID_OPCODE: u8 = 6;
+pub(crate) const DOUBLE_FAULT: u8 = 8;
+pub(crate) const INVALID_TSS: u8 = 10;
+pub(crate) const NOT_PRESENT: u8 = 11;
+pub(crate) const STACK_FAULT: u8 = 12;
 pub(crate) const GENERAL_PROTECTION: u8 = 13;
 pub(crate) const PAGE_FAULT: u8 = 14;
 
 /// The exceptions that an instruction can raise.
 pub(crate) const EXCEPTIONS: [(u8, &str); 16] = [
-    (0, "divide error (#DE)"),
+    (DIVIDE_ERROR, "divide error (#DE)"),
     (DEBUG, "debug exception (#DB)"),
     (BREAKPOINT, "breakpoint (#BP)"),
     (5, "bound range exceeded (#BR)"),
-    (6, "invalid opcode (#UD)"),
+    (INVALID_OPCODE, "invalid opcode (#UD)"),
     (7, "device not available (#NM)"),
-    (8, "double fault (#DF)"),
-    (10, "invalid TSS (#TS)"),
-    (11, "segment not present (#NP)"),
-    (12, "stack fault (#SS)"),
+    (DOUBLE_FAULT, "double fault (#DF)"),
+    (INVALID_TSS, "invalid TSS (#TS)"),
+    (NOT_PRESENT, "segment not present (#NP)"),
+    (STACK_FAULT, "stack fault (#SS)"),
     (GENERAL_PROTECTION, "general protection fault (#GP)"),
     (PAGE_FAULT, "page fault (#PF)"),
     (16, "x87 error (#MF)"),
@@ -53,13 +59,23 @@ pub(crate) fn far_address(cpu: &Cpu, memory: &impl Memory, selector: u16, offset
     Some(there.code_address(offset))
 }
 
-/// The first instruction of the handler for `vector`, if it has one.
-pub(crate) fn handler(cpu: &Cpu, memory: &impl Memory, vector: u8) -> Option<VirtAddr> {
-    let size = match (cpu.is_long_mode(), cpu.is_protected()) {
+/// The size of an entry of the IDT.
+pub(crate) fn gate_size(cpu: &Cpu) -> u32 {
+    match (cpu.is_long_mode(), cpu.is_protected()) {
         (true, _) => 16,
         (false, true) => 8,
         (false, false) => 4,
-    };
+    }
+}
+
+/// Whether the exception `vector` has an error code outside real mode.
+pub(crate) fn pushes_error_code(vector: u8) -> bool {
+    matches!(vector, 8 | 10..=14 | 17 | 21)
+}
+
+/// The first instruction of the handler for `vector`, if it has one.
+pub(crate) fn handler(cpu: &Cpu, memory: &impl Memory, vector: u8) -> Option<VirtAddr> {
+    let size = gate_size(cpu);
     let start = u32::from(vector) * size;
     let mut bytes = [0; 16];
     paging::read(cpu, memory, cpu.idt.base + start.into(), &mut bytes[..size as usize]).ok()?;
@@ -79,7 +95,7 @@ pub(crate) fn has_error_code(cpu: &Cpu, vector: u8) -> bool {
     if cpu.is_long_mode() {
         cpu.stack_top().0.is_multiple_of(16)
     } else {
-        cpu.is_protected() && matches!(vector, 8 | 10..=14 | 17 | 21)
+        cpu.is_protected() && pushes_error_code(vector)
     }
 }
 

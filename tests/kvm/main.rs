@@ -30,6 +30,7 @@ mod paging;
 mod protected_mode;
 mod saturation;
 mod sites;
+mod triple_faults;
 mod vcpus;
 mod zlib;
 
@@ -60,6 +61,7 @@ fn main() {
         protected_mode::tests(),
         by_each_mechanism(saturation::tests),
         sites::tests(),
+        triple_faults::tests(),
         by_each_mechanism(vcpus::tests),
         by_each_mechanism(zlib::tests),
     ];

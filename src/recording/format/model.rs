@@ -257,7 +257,7 @@ pub struct Crash {
     pub cause: String,
     /// On which vCPU.
     pub vcpu: u32,
-    /// At which instruction.
+    /// At which instruction, or 0 if the host has discarded the registers.
     pub addr: VirtAddr,
     /// That address as symbol and offset.
     pub symbol: Option<String>,
@@ -269,6 +269,12 @@ pub struct Crash {
     pub disassembly: Vec<String>,
     /// The calls that led there, innermost first.
     pub stack: Vec<String>,
-    /// What to do about it.
+    /// How it came about, and what to do about it.
     pub advice: Option<String>,
+}
+
+impl Crash {
+    pub(crate) fn known_addr(&self) -> Option<VirtAddr> {
+        Some(self.addr).filter(|addr| addr.0 != 0 || !self.registers.is_empty())
+    }
 }

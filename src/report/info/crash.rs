@@ -22,7 +22,8 @@ pub(crate) fn write(recording: &Recording, width: Option<usize>, out: &mut dyn W
     writeln!(out, "The guest crashed: {}", printable_lines(&crash.cause))?;
     let symbol = crash.symbol.as_ref().map(|symbol| format!(" in {symbol}")).unwrap_or_default();
     let location = crash.location.as_ref().map(|location| format!(" ({location})")).unwrap_or_default();
-    writeln!(out, "  on vCPU {} at {}{}", crash.vcpu, crash.addr, printable(&(symbol + &location)))?;
+    let addr = crash.known_addr().map(|addr| format!(" at {addr}")).unwrap_or_default();
+    writeln!(out, "  on vCPU {}{addr}{}", crash.vcpu, printable(&(symbol + &location)))?;
     if let Some(advice) = &crash.advice {
         writeln!(out, "  {}", printable_lines(advice))?;
     }

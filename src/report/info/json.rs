@@ -89,7 +89,7 @@ fn crash_json(crash: &Crash) -> Value {
     json!({
         "cause": crash.cause,
         "vcpu": crash.vcpu,
-        "addr": Shown(crash.addr),
+        "addr": crash.known_addr().map(Shown),
         "symbol": crash.symbol,
         "location": crash.location,
         "registers": Value::from_iter(registers),

@@ -29,5 +29,6 @@ pub(super) fn attach(serial: Arc<serial::Serial>) -> Bus {
     bus.add_ports(exit::PORTS, Arc::new(exit::Exit));
     bus.add_ports(power::PORTS, Arc::new(power::Power::new()));
     bus.add_ports(reset::CHIPSET_PORT..reset::CHIPSET_PORT + 1, Arc::new(reset::Chipset));
+    bus.add_ports(reset::SYSTEM_CONTROL_PORTS, Arc::new(reset::SystemControl::default()));
     bus
 }

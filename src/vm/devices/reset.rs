@@ -9,7 +9,7 @@ use crate::vm::bus::{Device, Response};
 pub(in crate::vm) const CHIPSET_PORT: u16 = 0xcf9;
 pub(in crate::vm) const RESET_BIT: u8 = 4;
 pub(in crate::vm) const KEYBOARD_PORTS: Range<u16> = 0x64..0x65;
-pub(in crate::vm) const SYSTEM_CONTROL_PORTS: Range<u16> = 0x92..0x93;
+pub(super) const SYSTEM_CONTROL_PORTS: Range<u16> = 0x92..0x93;
 
 pub(super) struct Chipset;
 
@@ -29,7 +29,7 @@ impl Device for KeyboardController {
 }
 
 /// Its first bit resets. The second is the A20 gate, which reads back as written, though KVM keeps the gate open.
-pub(in crate::vm) struct SystemControl(AtomicU8);
+pub(super) struct SystemControl(AtomicU8);
 
 impl Default for SystemControl {
     fn default() -> Self {

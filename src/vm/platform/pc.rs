@@ -19,7 +19,7 @@ use crate::vm::devices::keyboard::{self, Keyboard};
 use crate::vm::devices::pci::{self, Function, Pci, Space};
 use crate::vm::devices::storage::{Storage, Writes};
 use crate::vm::devices::virtio::{self, Backend, Block, SharedFolder};
-use crate::vm::devices::{cmos, delay, power, reset};
+use crate::vm::devices::{cmos, delay, power};
 use crate::vm::layout::{FRAME_BUFFER, Layout};
 use crate::vm::video_memory::{self, VideoMemory};
 
@@ -66,7 +66,6 @@ pub(super) fn build(guest: &Guest, image: &Image, layout: &Layout, wiring: Wirin
     bus.add_ports(cmos::PORTS, Arc::new(firmware::cmos(layout, wiring.irq(cmos::IRQ))));
     bus.add_ports(port(keyboard::DATA_PORT), keyboard.clone());
     bus.add_ports(port(keyboard::COMMAND_PORT), Arc::new(Shifted(4, keyboard.clone())));
-    bus.add_ports(reset::SYSTEM_CONTROL_PORTS, Arc::new(reset::SystemControl::default()));
     bus.add_ports(debug_console::PORTS, Arc::new(DebugConsole(Some(wiring.console.clone()))));
     bus.add_ports(debug_console::FIRMWARE_PORTS, Arc::new(DebugConsole(firmware_log)));
     TRIED_BY_FIRMWARE

@@ -53,7 +53,8 @@ impl Vcpu<'_> {
                 self.crash(self.describe_stray_write(addr).unwrap_or_default(), Some(EMULATED_STRAY_WRITE));
             }
             Event::Dma(device) => return self.transfer(device, memory, store),
-            Event::Trap | Event::Loaded | Event::Marker(_) | Event::Tick { .. } | Event::Held | Event::Stop => {}
+            Event::Trap | Event::Loaded | Event::Marker(_) | Event::Tick { .. } | Event::Held => {}
+            Event::TripleFault | Event::Stop => {}
         }
         Ok(None)
     }

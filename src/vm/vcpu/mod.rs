@@ -4,6 +4,7 @@ mod forward;
 mod run;
 mod run_page;
 mod state;
+mod triple_fault;
 
 pub(crate) use self::forward::Store;
 pub(crate) use self::state::Vcpu;

@@ -6,12 +6,12 @@ use kvm_bindings::{KVM_EXIT_INTERNAL_ERROR, KVM_EXIT_SHUTDOWN, KVM_MP_STATE_RUNN
 
 use super::Vcpu;
 use super::run_page::Exit;
-use crate::addr::{PhysAddr, VirtAddr};
+use crate::addr::PhysAddr;
 use crate::bytes::little_endian;
 use crate::error::{Context, Result, bail};
 use crate::vm::bus::{Address, Response};
 use crate::vm::layout::{STUB_PORT, Stub};
-use crate::vm::{Access, Blocked, Crash, Event, PatchSet, Vm, registers};
+use crate::vm::{Access, Blocked, Event, PatchSet, Vm, registers};
 use crate::x86::{self, Memory, flags, paging, tables};
 
 const MARKER_PORT: u16 = 0x6766;
@@ -19,12 +19,13 @@ const MARKER_PORT: u16 = 0x6766;
 impl Vcpu<'_> {
     /// Runs the guest up to the next event.
     pub fn run(&mut self, patches: &mut impl PatchSet) -> Result<Event> {
-        self.run_raw(false).map(|event| self.interpret(event, patches))
+        let stays = self.is_sent_astray(&patches.memory());
+        self.run_raw(false).map(|event| self.interpret(event, stays, patches))
     }
 
     /// The same in the middle of one instruction, where it does not give way to a hold.
     pub fn run_within_step(&mut self, patches: &mut impl PatchSet) -> Result<Event> {
-        self.run_raw(true).map(|event| self.interpret(event, patches))
+        self.run_raw(true).map(|event| self.interpret(event, true, patches))
     }
 
     /// Gives what the host reports, in which a trap looks like something else.
@@ -78,6 +79,7 @@ impl Vcpu<'_> {
             Ok(Exit::Other(KVM_EXIT_INTERNAL_ERROR)) => {
                 Some(Event::Blocked(Blocked { is_emulation_failure: true, ..Blocked::default() }))
             }
+            Ok(Exit::Other(KVM_EXIT_SHUTDOWN)) => return Ok(Some(Event::TripleFault)),
             Ok(Exit::Other(reason)) => Some(self.give_up(reason)),
             Err(error) => match error.raw_os_error() {
                 Some(libc::EINTR) if std::mem::take(&mut self.is_loading) => Some(Event::Loaded),
@@ -131,22 +133,14 @@ impl Vcpu<'_> {
 
     /// Ends the run at an exit from which the vCPU cannot go on.
     fn give_up(&mut self, reason: u32) -> Event {
-        const RESET_VECTOR: VirtAddr = VirtAddr(0xffff_fff0);
-        const ADVICE: &str = "An exception found no usable handler, and neither did the double fault.\n  \
-            Check the guest's IDT, GDT, stack and page tables.";
         self.load();
-        if reason == KVM_EXIT_SHUTDOWN {
-            // On AMD, KVM resets the vCPU before it tells us.
-            let cpu = Some(self.cpu.clone()).filter(|cpu| cpu.pc() != RESET_VECTOR);
-            self.end_with(Crash { cause: "triple fault".into(), advice: Some(ADVICE), vcpu: self.index, cpu });
-        } else {
-            self.crash(format!("KVM cannot run the vCPU in its present state (exit reason {reason})"), None);
-        }
+        self.crash(format!("KVM cannot run the vCPU in its present state (exit reason {reason})"), None);
         Event::Stop
     }
 
     /// Undoes what the host has made of a trap, and finds the pages that may have blocked an instruction.
-    fn interpret(&mut self, event: Event, patches: &mut impl PatchSet) -> Event {
+    /// `stayed` says that the vCPU could get no further than the instruction at which it was entered.
+    fn interpret(&mut self, event: Event, stayed: bool, patches: &mut impl PatchSet) -> Event {
         let is_stepping_itself = self.cpu.flag(flags::TF);
         if self.traps.rewind(&event, &mut self.cpu, &*self.vm.ram, patches) {
             if is_stepping_itself && matches!(event, Event::PortWrite { .. }) {
@@ -157,6 +151,10 @@ impl Vcpu<'_> {
         match event {
             Event::Debug { dr6 } if dr6 & 0xf != 0 && self.has_breakpoint_at(self.cpu.pc()) => Event::Trap,
             Event::Blocked(blocked) => Event::Blocked(self.explain(blocked.is_emulation_failure, &patches.memory())),
+            Event::TripleFault => {
+                self.end_with_triple_fault(stayed, patches);
+                Event::Stop
+            }
             _ => event,
         }
     }

@@ -52,7 +52,7 @@ impl<'vm> Vcpu<'vm> {
 
     /// Ends the run with a crash at the current registers.
     pub(super) fn crash(&self, cause: String, advice: Option<&'static str>) {
-        self.end_with(Crash { cause, advice, vcpu: self.index, cpu: Some(self.cpu.clone()) });
+        self.end_with(Crash { cause, advice: advice.map(String::from), vcpu: self.index, cpu: Some(self.cpu.clone()) });
     }
 
     pub fn end_with(&self, crash: Crash) {
@@ -75,6 +75,11 @@ impl<'vm> Vcpu<'vm> {
     pub fn page_needed_writable(&self, memory: &impl Memory) -> Option<PhysAddr> {
         let (cpu, is_emulated) = (&self.cpu, self.vm.options.is_emulated && self.cpu.ring() == 0);
         is_emulated.then(|| paging::translate(cpu, memory, cpu.stack_top().back(1)))?.map(PhysAddr::page)
+    }
+
+    /// Whether rip has been moved to another page since the last exit.
+    pub(super) fn has_changed_page(&self) -> bool {
+        self.cpu.pc().page() != self.synced.pc().page()
     }
 
     pub(super) fn load(&mut self) {

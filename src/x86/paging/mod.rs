@@ -39,21 +39,29 @@ impl Mapping {
         self.rights & bits == bits
     }
 
-    /// Whether the CPU would make this data access without a fault and without marking a table entry.
-    pub fn allows_as_is(&self, cpu: &Cpu, write: bool) -> bool {
-        if cpu.cr0 & cr0::PG == 0 {
-            return true;
-        }
-        let in_user_mode = cpu.ring() == 3;
-        // Protection keys live in registers that an exit does not bring along.
-        let reachable = if self.has(entry::USER) {
-            cpu.cr4 & cr4::PKE == 0 && (in_user_mode || cpu.cr4 & cr4::SMAP == 0 || cpu.flag(flags::AC))
-        } else {
-            cpu.cr4 & cr4::PKS == 0 && !in_user_mode
+    /// Whether the tables allow this data access from `ring`, whatever the protection keys say.
+    pub fn allows(&self, cpu: &Cpu, ring: u8, write: bool) -> bool {
+        let in_user_mode = ring == 3;
+        let reachable = match self.has(entry::USER) {
+            true => in_user_mode || cpu.cr4 & cr4::SMAP == 0 || cpu.flag(flags::AC),
+            false => !in_user_mode,
         };
         let writable = self.has(entry::WRITABLE) || !in_user_mode && cpu.cr0 & cr0::WP == 0;
+        cpu.cr0 & cr0::PG == 0 || reachable && (!write || writable) && !self.has_reserved_bits
+    }
+
+    /// Whether they allow code to be fetched from `ring`.
+    pub fn allows_fetch(&self, cpu: &Cpu, ring: u8) -> bool {
+        let reachable = if self.has(entry::USER) { ring == 3 || cpu.cr4 & cr4::SMEP == 0 } else { ring != 3 };
+        cpu.cr0 & cr0::PG == 0 || reachable && self.executable && !self.has_reserved_bits
+    }
+
+    /// Whether the CPU would make this data access without a fault and without marking a table entry.
+    pub fn allows_as_is(&self, cpu: &Cpu, write: bool) -> bool {
+        // Protection keys live in registers that an exit does not bring along.
+        let has_key = cpu.cr4 & if self.has(entry::USER) { cr4::PKE } else { cr4::PKS } != 0;
         let marked = self.has(entry::ACCESSED) && (!write || self.has(entry::DIRTY));
-        reachable && marked && (!write || writable) && !self.has_reserved_bits
+        cpu.cr0 & cr0::PG == 0 || self.allows(cpu, cpu.ring(), write) && marked && !has_key
     }
 
     /// Whether the CPU would fetch code here with no more faults or marks than from `like`.

@@ -208,7 +208,12 @@ impl Os for Linux {
             }
             Some(Stop::Panic) => {
                 let advice = Some("The kernel's own report is at the end of its console output.");
-                let crash = Crash { cause: "kernel panic".into(), advice, vcpu: vcpu.index, cpu: Some(cpu.clone()) };
+                let crash = Crash {
+                    cause: "kernel panic".into(),
+                    advice: advice.map(String::from),
+                    vcpu: vcpu.index,
+                    cpu: Some(cpu.clone()),
+                };
                 lock(&self.panic).get_or_insert(crash);
             }
             Some(Stop::Restart) => _ = lock(&self.panic).take().map(|crash| vcpu.end_with(crash)),
