@@ -28,8 +28,10 @@ mod linux;
 mod modules;
 mod optimised;
 mod paging;
+mod protected_mode;
 mod saturation;
 mod sites;
+mod triple_faults;
 mod vcpus;
 mod zlib;
 
@@ -58,8 +60,10 @@ fn main() {
         by_each_mechanism(modules::tests),
         by_each_mechanism(optimised::tests),
         paging::tests(),
+        protected_mode::tests(),
         by_each_mechanism(saturation::tests),
         sites::tests(),
+        triple_faults::tests(),
         by_each_mechanism(vcpus::tests),
         by_each_mechanism(zlib::tests),
     ];
