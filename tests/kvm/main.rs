@@ -29,6 +29,7 @@ mod modules;
 mod optimised;
 mod paging;
 mod protected_mode;
+mod protocols;
 mod saturation;
 mod sites;
 mod triple_faults;
@@ -61,6 +62,7 @@ fn main() {
         by_each_mechanism(optimised::tests),
         paging::tests(),
         protected_mode::tests(),
+        protocols::tests(),
         by_each_mechanism(saturation::tests),
         sites::tests(),
         triple_faults::tests(),

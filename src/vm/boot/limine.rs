@@ -12,7 +12,7 @@ use crate::addr::{PAGE_SIZE, PhysAddr, VirtAddr};
 use crate::bytes::{little_endian, pack};
 use crate::config::{Guest, Machine};
 use crate::error::{Result, bail};
-use crate::image::limine::{BASE_REVISION, REQUEST, occurrences};
+use crate::image::limine::{BASE_REVISION, REQUEST, tags};
 use crate::image::{Image, VideoMode};
 use crate::vm::layout::{ACPI_TABLES, CONVENTIONAL_END, EXTENDED_START, FRAME_BUFFER, HIGH_RAM, Layout};
 use crate::vm::{Ram, video_memory};
@@ -80,7 +80,7 @@ struct Loader<'a> {
 
 /// The registers of the vCPUs that start at once, and the mode that the display must be in.
 pub(super) fn load(guest: &Guest, image: &Image, layout: &Layout, ram: &Ram) -> Result<(Vec<Cpu>, Option<VideoMode>)> {
-    let mut requests = occurrences(&image.segments, REQUEST);
+    let mut requests = tags(&image.segments, REQUEST);
     requests.truncate(MAX_REQUESTS);
     let base = image.segments.iter().map(|it| (it.phys.page(), it.virt.page())).min().unwrap_or_default();
     let arena = Arena::above(image, layout, ram);
@@ -133,7 +133,7 @@ impl Loader<'_> {
     }
 
     fn agree_on_revision(&mut self) -> Result<()> {
-        let Some(&tag) = occurrences(&self.image.segments, BASE_REVISION).first() else { return Ok(()) };
+        let Some(&tag) = tags(&self.image.segments, BASE_REVISION).first() else { return Ok(()) };
         self.revision = self.word(tag + 16);
         if self.revision > NEWEST_REVISION {
             let (name, asked) = (self.image.path.display(), self.revision);
@@ -230,13 +230,16 @@ impl Loader<'_> {
             let start = start.max(PhysAddr(PAGE_SIZE));
             tables.map(VirtAddr(start.0), start, if self.revision == 0 { end - start } else { 0 }, KERNEL);
         }
-        // Segments may share a page, so all are writable and those with code come last. Kernels expect small pages.
-        for executable in [false, true] {
-            for segment in self.image.segments.iter().filter(|segment| segment.executable == executable) {
-                for offset in (0..segment.size + segment.virt.page_offset()).step_by(PAGE_SIZE as usize) {
-                    let rights = KERNEL | if executable { 0 } else { NO_EXECUTE };
-                    tables.map(segment.virt.page() + offset, segment.phys.page() + offset, PAGE_SIZE, rights);
-                }
+        // Segments that share a page share their rights. Kernels expect small pages.
+        let (segments, (physical, linked)) = (&self.image.segments, self.base);
+        let size = segments.iter().map(|it| it.phys + it.size - physical).max().unwrap_or(0);
+        for offset in (0..size).step_by(PAGE_SIZE as usize) {
+            let page = physical + offset;
+            let here = || segments.iter().filter(|it| it.phys.page() <= page && page < it.phys + it.size);
+            let denied = if here().any(|it| it.writable) { 0 } else { WRITABLE };
+            let rights = KERNEL & !denied | if here().any(|it| it.executable) { 0 } else { NO_EXECUTE };
+            if here().next().is_some() {
+                tables.map(linked + offset, page, PAGE_SIZE, rights);
             }
         }
         self.arena.put(&tables.bytes(), PAGE_SIZE)
