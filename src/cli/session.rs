@@ -1,6 +1,6 @@
 //! Running a guest with the terminal as its console, signal handlers and a control socket.
 
-use std::io::{self, BufWriter, Read, Write};
+use std::io::{self, BufWriter, IsTerminal, Read, Write};
 use std::path::Path;
 use std::sync::Arc;
 use std::thread;
@@ -44,7 +44,9 @@ impl Session<'_> {
         // With a handler, a file-size limit fails the write instead of killing the process.
         signal_hook::flag::register(SIGXFSZ, Arc::default()).context(NO_SIGNALS)?;
         let socket = self.control.map(Socket::bind).transpose()?;
-        let builder = Tracer::builder(config).output(output);
+        let mut builder = Tracer::builder(config).output(output);
+        let reads_input = self.interactive && terminal::may_read_input();
+        builder.has_terminal = reads_input && io::stdin().is_terminal() && io::stdout().is_terminal();
         let mut stdout = BackgroundWriter::new(io::stdout(), files::STDOUT, builder.shutdown.clone())?;
         let stderr = BackgroundWriter::new(io::stderr(), "standard error", builder.shutdown.clone())?;
 
@@ -64,7 +66,7 @@ impl Session<'_> {
         stderr::divert(stderr.clone());
         let inputs = config.inputs().cloned().collect();
         let server = socket.map(|socket| Server::start(socket, tracer.clone(), inputs)).transpose()?;
-        let raw_input = (self.interactive && terminal::may_read_input()).then(|| forward_input(&tracer)).transpose()?;
+        let raw_input = forward_input(&tracer, reads_input)?;
         if let Some((_, rows)) = terminal_size_of(io::stdout()).filter(|_| !self.live && tracer.screen_text().is_some())
         {
             screen.follow(tracer.clone(), rows.0.into()).context("cannot start a thread for the screen")?;
@@ -93,14 +95,18 @@ fn end_on_signals(tracer: &Arc<Tracer>) -> io::Result<()> {
     thread::Builder::new().spawn(move || signals.forever().for_each(|signal| tracer.interrupt(signal as u8))).map(drop)
 }
 
-fn forward_input(tracer: &Arc<Tracer>) -> Result<Option<RawInput>> {
+fn forward_input(tracer: &Arc<Tracer>, reads_input: bool) -> Result<Option<RawInput>> {
+    // What is typed for a pipe is edited, shown and ended by the host's terminal.
+    let is_raw = reads_input && !tracer.has_pipes;
     let tracer = tracer.clone();
     let forward = move || {
         let mut bytes = [0; 64];
-        while let Ok(count @ 1..) = io::stdin().read(&mut bytes)
+        while reads_input
+            && let Ok(count @ 1..) = io::stdin().read(&mut bytes)
             && tracer.send_input(&bytes[..count])
         {}
+        tracer.end_input();
     };
     thread::Builder::new().spawn(forward).context("cannot start a thread for standard input")?;
-    Ok(RawInput::begin())
+    Ok(is_raw.then(RawInput::begin).flatten())
 }

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use memchr::memmem;
 use object::{
     Object, ObjectKind, ObjectSection, ObjectSymbol, RelocationKind, RelocationTarget, SectionIndex, SymbolIndex, elf,
 };
@@ -34,8 +35,11 @@ pub(crate) struct KernelModule {
     pub name: String,
     path: PathBuf,
     /// Of the kernel that it was built for.
-    release: String,
-    bytes: Vec<u8>,
+    pub release: String,
+    /// The names of the modules that must be loaded first.
+    pub dependencies: Vec<String>,
+    /// Unpacked.
+    pub bytes: Vec<u8>,
 }
 
 /// A section that the kernel loads.
@@ -57,9 +61,14 @@ impl Program {
     }
 
     /// As `uname -r` gives it.
-    fn release(&self) -> Option<&[u8]> {
-        let banner = self.code(self.named("linux_banner").first()?.addr);
-        banner.strip_prefix(b"Linux version ")?.split(|byte| *byte == b' ').next()
+    pub fn release(&self) -> Option<String> {
+        const START: &[u8] = b"Linux version ";
+        // Without CONFIG_KALLSYMS_ALL, the banner has no symbol.
+        let search = |bytes| memmem::find_iter(bytes, START).map(move |at| &bytes[at..]);
+        let unnamed = self.image.segments.iter().flat_map(|segment| search(&segment.bytes[..]));
+        let banners = self.address("linux_banner").map(|addr| self.code(addr)).into_iter().chain(unnamed);
+        let mut releases = banners.filter_map(|banner| banner.strip_prefix(START)?.split(|byte| *byte == b' ').next());
+        releases.find(|it| it.first().is_some_and(u8::is_ascii_digit)).map(|it| String::from_utf8_lossy(it).into())
     }
 }
 
@@ -76,7 +85,8 @@ impl KernelModule {
         let Some((name, release)) = value(b"name=").zip(value(b"vermagic=")).filter(|_| is_object) else {
             bail!("this is not a Linux module for x86-64; give a .ko file");
         };
-        Ok(Self { name, path: path.into(), release, bytes })
+        let dependencies = value(b"depends=").unwrap_or_default().split_terminator(',').map(String::from).collect();
+        Ok(Self { name, path: path.into(), release, dependencies, bytes })
     }
 
     /// The module at made-up addresses, to check probes against before it is loaded.
@@ -107,8 +117,7 @@ impl KernelModule {
 
     /// `address` is also told where the section would be if all stood in a row.
     fn link(&self, kernel: &Arc<Program>, address: impl Fn(&str, u64) -> Option<VirtAddr>) -> Result<Program> {
-        if let Some(release) = kernel.release().filter(|release| *release != self.release.as_bytes()) {
-            let release = String::from_utf8_lossy(release);
+        if let Some(release) = kernel.release().filter(|release| *release != self.release) {
             let [ours, theirs] = [&*self.release, &*release].map(text::printable);
             bail!("it was built for Linux {ours}, but the guest is {theirs}; give the module of that kernel");
         }

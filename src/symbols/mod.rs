@@ -15,6 +15,7 @@ mod kernel_module;
 mod linux;
 mod load;
 mod memo;
+pub(crate) mod module_files;
 mod nm;
 mod program;
 mod signature;

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use super::host_command::HostCommand;
 use super::watch::{Watch, Watched};
 use super::{BackgroundWriter, Shutdown, Tracer};
 use crate::config::{Config, Ring};
@@ -24,6 +25,8 @@ pub struct TracerBuilder<'a> {
     /// `None` is standard output.
     serial: Option<Box<dyn Write + Send>>,
     pub(crate) shutdown: Arc<Shutdown>,
+    /// A host command gets the serial port as its terminal.
+    pub(crate) has_terminal: bool,
 }
 
 impl Tracer {
@@ -34,7 +37,7 @@ impl Tracer {
 
     /// As [`new`](Self::new), with a choice of where the output goes.
     pub fn builder(config: &Config) -> TracerBuilder<'_> {
-        TracerBuilder { config, output: None, serial: None, shutdown: Arc::default() }
+        TracerBuilder { config, output: None, serial: None, shutdown: Arc::default(), has_terminal: false }
     }
 }
 
@@ -51,7 +54,7 @@ impl TracerBuilder<'_> {
 
     /// Checks the probes against the image, loads the guest and arms the probes.
     pub fn build(self) -> Result<Tracer> {
-        let Self { config, output, serial, shutdown } = self;
+        let Self { config, output, serial, shutdown, has_terminal } = self;
         let guest = &config.guest;
         let program = Arc::new(Program::load(guest)?);
         let is_linux = program.is_linux();
@@ -64,6 +67,7 @@ impl TracerBuilder<'_> {
                 "this host's KVM emulates ring 0, and cannot run {name}; use a host with VT-x or AMD-V, or put `scripts/rigs/on-kvm-amd` before this command"
             );
         }
+        let command = HostCommand::prepare(guest, &program, has_terminal)?;
         let analysis = Arc::new(plan::JumpAnalysis::new(config, &program));
         let plans = plan::plan(config, &analysis)?;
         let flow_plan = plan::FlowPlan::new(config, &program)?;
@@ -86,8 +90,9 @@ impl TracerBuilder<'_> {
         };
         let (traits, options) = strategy.machine(analysis.guest.environment.is_ok());
         let watch = Arc::new(Watch::new(guest, &program.image));
+        let to_boot = command.as_ref().map_or(guest, |command| &command.guest);
         let (vm, booted) =
-            Vm::new(guest, &program.image, traits, options, Console::new(Watched(serial, watch.clone())))?;
+            Vm::new(to_boot, &program.image, traits, options, Console::new(Watched(serial, watch.clone())))?;
         let (vm, image) = (Arc::new(vm), program.image.describe());
 
         let (vm_to_stop, shutdown_to_start) = (vm.clone(), shutdown.clone());
@@ -111,6 +116,7 @@ impl TracerBuilder<'_> {
             shutdown,
             stdout,
             watch,
+            has_pipes: command.is_some() && !has_terminal,
             last_request: Default::default(),
         };
         for plan in plans {

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::Tracer;
+use super::{Tracer, host_command};
 use crate::vm::Key;
 
 const BRIEF: Duration = Duration::from_millis(1);
@@ -14,10 +14,26 @@ const PATIENCE: Duration = Duration::from_millis(250);
 
 impl Tracer {
     /// Sends `input` to the guest's serial port, waiting while its FIFO is full. False if the run ended first.
-    pub fn send_serial(&self, mut input: &[u8]) -> bool {
+    ///
+    /// A host command gets it as its standard input.
+    pub fn send_serial(&self, input: &[u8]) -> bool {
+        if self.has_pipes { self.transmit(&host_command::escape(input)) } else { self.transmit(input) }
+    }
+
+    /// Ends a host command's standard input, and waits as [`send_serial`](Self::send_serial) does. Other guests have
+    /// no end of input.
+    pub fn end_input(&self) {
+        if self.has_pipes {
+            self.transmit(&host_command::END_OF_INPUT);
+        }
+    }
+
+    fn transmit(&self, mut input: &[u8]) -> bool {
         let serial = &self.session.vm.devices.serial;
         while !input.is_empty() {
-            let is_ready = || !self.session.runs_linux() || serial.is_open();
+            // Until a host command's init says so, the kernel would echo and edit what is meant for the pipe.
+            let is_open = || serial.is_open() && (!self.has_pipes || serial.has_raised_out1());
+            let is_ready = || !self.session.runs_linux() || is_open();
             let Some(taken) = self.wait_for(None, || is_ready().then(|| serial.receive(input)).filter(|it| *it > 0))
             else {
                 return false;

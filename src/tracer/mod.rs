@@ -3,6 +3,7 @@
 mod background_writer;
 mod builder;
 mod ending;
+mod host_command;
 mod input;
 mod module;
 mod screen;
@@ -38,6 +39,8 @@ pub struct Tracer {
     /// The way to standard output, if the guest prints there.
     stdout: Option<BackgroundWriter>,
     watch: Arc<Watch>,
+    /// The guest runs a host command, whose input and output are pipes.
+    pub(crate) has_pipes: bool,
     /// How many requests the guest's drives had had when input last looked, and since when.
     last_request: Mutex<Option<(u64, Instant)>>,
 }

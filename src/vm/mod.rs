@@ -41,6 +41,7 @@ pub(crate) use self::layout::{GuestTraits, LARGE_PAGE, Layout, OWN_LOG};
 pub(crate) use self::machine::{Booted, Options, Vm};
 pub(crate) use self::memory::{Access, Ram, Reason};
 pub(crate) use self::pause::{Hold, Pause};
+pub(crate) use self::platform::share_tag;
 pub(crate) use self::threads::run;
 pub(crate) use self::trap::{PatchSet, TrapInstruction};
 pub(crate) use self::vcpu::{Store, Vcpu};

@@ -1,6 +1,7 @@
 //! Distribution kernels, from their first instruction to power-off.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use serde_json::Value;
@@ -16,6 +17,7 @@ pub fn tests() -> Vec<Trial> {
     tests![
         is_traced_from_boot_to_power_off["cloud", "generic", "newest"],
         gives_exact_counts_in_a_short_run,
+        runs_a_host_command_on_shared_folders["cloud", "generic"],
         a_vmlinux_that_panics_ends_with_a_crash,
         is_refused_where_ring_0_is_emulated,
     ]
@@ -316,6 +318,54 @@ fn check_jumps(run: &Run) {
     }
     let expected = [("bystander", 3), ("workload", 250 / 25 + 5), ("workload-pie", 7 + 2)];
     assert_eq!(moves, BTreeMap::from(expected.map(|(comm, each)| (comm, each * WORKERS))));
+}
+
+/// The cloud kernel has the drivers as modules, and the generic one has them built in.
+fn runs_a_host_command_on_shared_folders(kernel: &str) {
+    const SCRIPT: &str = r#"
+        printf '[%s]' "$@"; echo
+        cat "$0/in/note" "$0/in/link" "$0/secret" "$0/in/../secret" /etc/passwd 2>/dev/null
+        mount -o remount,rw "$0/in" 2>/dev/null
+        for folder in in out in/nested; do (echo written >"$0/$folder/new") 2>/dev/null || echo "refused $folder"; done
+        sleep 2; cat >"$0/out/input"; cat; cp "$0/in/large" "$0/out"
+        for name in one two three; do mkdir "$0/out/$name"; done
+        "$0/in/workload-pie" call 3 >/dev/null
+        sleep 900 & printf 'no newline' >&2
+        eval "$1""#;
+    skip_unless(!is_slow(), "this rig is too slow for another boot");
+    let (guest, top) = (machine(Path::new(kernel).join("vmlinuz")), tempfile::tempdir().unwrap());
+    let path = |name: &str| top.path().join(name);
+    ["in/nested", "out"].iter().for_each(|folder| fs::create_dir_all(path(folder)).unwrap());
+    let mut rng = fastrand::Rng::with_seed(1);
+    let [input, large] = [20_000, 1_000_001].map(|size| Vec::from_iter((0..size).map(|_| rng.u8(..))));
+    for (name, bytes) in [("in/note", &b"shared\n"[..]), ("secret", b"secret\n"), ("in/large", &large)] {
+        fs::write(path(name), bytes).unwrap();
+    }
+    std::os::unix::fs::symlink(path("secret"), path("in/link")).unwrap();
+    fs::copy(built("workload-pie"), path("in/workload-pie")).unwrap();
+
+    let (ending, status) = if kernel == "cloud" { ("exit 42", 42) } else { ("kill -TERM $$", 128 + libc::SIGTERM) };
+    let run = guest
+        .command(&["sh", "-c", SCRIPT, top.path().to_str().unwrap(), ending, "", "a  \"b\"\n$c"])
+        .input(&input)
+        .cpus(2)
+        .flag("--share", path("in"))
+        .flag("--share-writable", path("in/nested"))
+        .flag("--share-writable", path("out"))
+        .flag("--program", path("in/workload-pie"))
+        .probe("at = 'vfs_mkdir', if = 'comm == \"mkdir\"', capture = ['name=str(dentry->d_name.name)']")
+        .probe("at = 'workload-pie:triple', when = 'call'")
+        .run();
+    run.assert_end("exit", status);
+    assert_eq!(run.stdout, format!("[{ending}][][a  \"b\"\n$c]\nshared\nrefused in\nno newline"));
+    assert!(!path("in/new").exists());
+    for (name, bytes) in [("out/new", &b"written\n"[..]), ("in/nested/new", b"written\n"), ("out/input", &input)] {
+        assert!(fs::read(path(name)).unwrap() == bytes, "{name} differs");
+    }
+    assert!(fs::read(path("out/large")).unwrap() == large);
+    let made = Vec::from_iter(of(&run, "vfs_mkdir").into_iter().map(|record| &record["values"]["name"]));
+    assert_eq!(made, ["one", "two", "three"]);
+    assert_eq!(run.account("workload-pie:triple", ["hits"]), [2 * 3 * WORKERS]);
 }
 
 fn a_vmlinux_that_panics_ends_with_a_crash() {

@@ -1,18 +1,14 @@
 //! Code that comes into the guest after its image: what a loader brings, and Linux's modules and programs. A site names
 //! one as `name:function`.
 
-use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use crate::addr::VirtAddr;
 use crate::config::{Guest, Mechanism, Probe, Text};
-use crate::error::{Context, Result};
-use crate::symbols::{KernelModule, Program, Want};
+use crate::error::Result;
+use crate::symbols::{KernelModule, Program, Want, module_files};
 use crate::{text, units};
-
-/// How deep to look for modules in a folder.
-const MAX_DEPTH: usize = 12;
 
 pub(crate) struct LoadedObject {
     /// As the guest knows it, or else that of its file.
@@ -124,10 +120,9 @@ impl<'a> ObjectFiles<'a> {
         let object = if let Some(path) = self.guest.programs.iter().find(|path| file_name(path) == name) {
             LoadedObject { name: name.into(), program: Program::load_user(path)?.into(), kind: ObjectKind::UserProgram }
         } else {
-            let mut files = Vec::new();
-            self.guest.kernel_modules.iter().try_for_each(|path| list(path, 0, &mut files))?;
-            let Some(path) = files.iter().find(|path| module_name(path) == name.replace('-', "_")) else {
-                let modules = files.iter().map(|path| module_name(path));
+            let files = module_files::list(&self.guest.kernel_modules)?;
+            let Some(path) = files.iter().find(|path| module_files::name(path) == name.replace('-', "_")) else {
+                let modules = files.iter().map(|path| module_files::name(path));
                 let known = modules.chain(self.guest.programs.iter().map(|path| file_name(path)));
                 return Err(at.error(format_args!(
                     "no module or program is called `{name}`; give its file with --kernel-modules or --program{}",
@@ -164,21 +159,4 @@ pub(super) fn sites_within(spec: &Probe) -> impl Iterator<Item = Text> {
 
 fn file_name(path: &Path) -> String {
     path.file_name().unwrap_or_default().to_string_lossy().into()
-}
-
-fn module_name(path: &Path) -> String {
-    file_name(path).split(".ko").next().unwrap_or_default().replace('-', "_")
-}
-
-/// Adds `path`, or the modules below it. Links to folders within it are not followed.
-fn list(path: &Path, depth: usize, files: &mut Vec<PathBuf>) -> Result<()> {
-    let found = if depth == 0 { fs::metadata(path) } else { fs::symlink_metadata(path) }.context(path.display())?;
-    if found.is_dir() && depth < MAX_DEPTH {
-        for entry in fs::read_dir(path).context(path.display())? {
-            list(&entry?.path(), depth + 1, files)?;
-        }
-    } else if depth == 0 || file_name(path).contains(".ko") {
-        files.push(path.into());
-    }
-    Ok(())
 }

@@ -81,6 +81,12 @@ impl Serial {
         state.interrupt_enable & INTERRUPT_ON_INPUT != 0 && state.modem_control & READY_FOR_INPUT != 0
     }
 
+    /// Whether the guest has raised OUT1, a line that no driver uses by itself.
+    pub fn has_raised_out1(&self) -> bool {
+        const OUT1: u8 = 4;
+        lock(&self.port).state().modem_control & OUT1 != 0
+    }
+
     /// Whether the guest seems to wait for input. To send, it never has to look at the status more than twice.
     pub fn is_listening(&self) -> bool {
         self.polls.load(Relaxed) > 4 || lock(&self.port).state().interrupt_enable & INTERRUPT_ON_INPUT != 0

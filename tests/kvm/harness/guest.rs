@@ -16,6 +16,7 @@ const SKIPPED: i32 = 77;
 pub struct Guest {
     image: PathBuf,
     args: Vec<std::ffi::OsString>,
+    command: Vec<String>,
     probes: Vec<String>,
     config: String,
     input: Vec<u8>,
@@ -25,7 +26,15 @@ pub struct Guest {
 impl Guest {
     /// A built guest by name, or any image by its absolute path.
     pub fn new(name: &str) -> Self {
-        Self { image: built(name), args: vec![], probes: vec![], config: String::new(), input: vec![], timeout: "60s" }
+        Self {
+            image: built(name),
+            args: vec![],
+            command: vec![],
+            probes: vec![],
+            config: String::new(),
+            input: vec![],
+            timeout: "60s",
+        }
     }
 
     /// An image whose name has no extension.
@@ -46,6 +55,11 @@ impl Guest {
     pub fn flag(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
         self.args.extend([name.into(), value.as_ref().into()]);
         self
+    }
+
+    /// The host command for Linux to run.
+    pub fn command(self, words: &[&str]) -> Self {
+        Self { command: words.iter().map(|word| word.to_string()).collect(), ..self }
     }
 
     pub fn cpus(self, cpus: u64) -> Self {
@@ -105,8 +119,15 @@ impl Guest {
         {
             command.args(["--mechanism", mechanism]);
         }
-        let mut process = Process::start_with(command.args(["-c", "probes.toml", "--timeout", self.timeout]), adjust);
+        command.args(["-c", "probes.toml", "--timeout", self.timeout]);
+        if !self.command.is_empty() {
+            command.arg("--").args(&self.command);
+        }
+        let mut process = Process::start_with(&mut command, adjust);
         process.send(&self.input);
+        if !self.command.is_empty() {
+            drop(process.child.stdin.take());
+        }
         (process, folder)
     }
 

@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, RawDir, SeekFrom, Stat, Timespec, Timestamps};
 use rustix::io::{self, Errno, Result};
 
-use super::tree::{Name, Tree, path_of};
+use super::tree::{Name, Tree, path_of, reopen};
 use crate::bytes::{little_endian, pack};
 
 const MAX_DATA: u64 = 256 << 10;
@@ -15,6 +15,9 @@ pub(super) const MAX_MESSAGE: usize = MAX_DATA as usize + (16 << 10);
 const HEADER_SIZE: usize = 40;
 /// For how many seconds the guest may keep names and attributes.
 const VALID: u64 = 1;
+/// The guest keeps a file's pages from one opening to the next, and drops them when it sees a new time or size.
+const KEEP_CACHE: u64 = 2;
+const AUTO_INVAL_DATA: u64 = 1 << 12;
 
 const LOOKUP: u64 = 1;
 const FORGET: u64 = 2;
@@ -22,6 +25,7 @@ const GETATTR: u64 = 3;
 const SETATTR: u64 = 4;
 const READLINK: u64 = 5;
 const SYMLINK: u64 = 6;
+const MKNOD: u64 = 8;
 const MKDIR: u64 = 9;
 const UNLINK: u64 = 10;
 const RMDIR: u64 = 11;
@@ -85,12 +89,12 @@ pub(super) fn answer(tree: &mut Tree, request: &[u8]) -> Option<Vec<u8>> {
 
 fn perform(tree: &mut Tree, operation: u64, node: u64, body: Body<'_>) -> Result<Vec<u8>> {
     let entry = |tree: &mut Tree, name| tree.look_up(node, name, 1).map(|(number, found)| entry(number, &found));
-    let opened = |handle: u64| pack(&[(handle, 8), (0, 8)]);
+    let opened = |handle: u64| pack(&[(handle, 8), (KEEP_CACHE, 8)]);
     match operation {
         INIT => {
             const BIG_WRITES_AND_MAX_PAGES: u64 = 1 << 5 | 1 << 22;
-            let words =
-                [7, 31, MAX_DATA, BIG_WRITES_AND_MAX_PAGES, 0, MAX_DATA, 1, MAX_DATA / 4096, 0, 0, 0, 0, 0, 0, 0, 0];
+            let flags = BIG_WRITES_AND_MAX_PAGES | AUTO_INVAL_DATA;
+            let words = [7, 31, MAX_DATA, flags, 0, MAX_DATA, 1, MAX_DATA / 4096, 0, 0, 0, 0, 0, 0, 0, 0];
             return Ok(pack(&words.map(|word| (word, 4))));
         }
         LOOKUP => return entry(tree, body.name(0, 0)?),
@@ -148,6 +152,8 @@ fn perform(tree: &mut Tree, operation: u64, node: u64, body: Body<'_>) -> Result
         }
         FSYNC => fs::fsync(tree.file(body.number(0, 8)?)?)?,
         RELEASE | RELEASEDIR => tree.close(body.number(0, 8)?),
+        // The host gets no devices, pipes or sockets.
+        MKNOD => return Err(Errno::PERM),
         DESTROY => {}
         _ => return Err(Errno::NOSYS),
     }
@@ -170,21 +176,32 @@ fn attributes(it: &Stat) -> Vec<u8> {
 fn set_attributes(tree: &Tree, node: u64, body: Body<'_>) -> Result<()> {
     const MODE: u64 = 1;
     const SIZE: u64 = 8;
-    /// For the time of access. That of modification has the next bit.
+    const HAS_HANDLE: u64 = 64;
+    // For the time of access. That of modification has the next bit of each.
     const TIME: u64 = 16;
+    const TIME_IS_NOW: u64 = 128;
     let (fd, valid) = (tree.locate_for_change(node)?, body.number(0, 4)?);
     let (path, kind) = (path_of(&fd), FileType::from_raw_mode(fs::fstat(&fd)?.st_mode));
     if !matches!(kind, FileType::RegularFile | FileType::Directory) {
         return Ok(());
     }
     if valid & SIZE != 0 {
-        fs::ftruncate(fs::open(&path, OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?, body.number(16, 8)?)?;
+        // An open file can be cut whatever its permissions are by now.
+        let by_handle =
+            valid & HAS_HANDLE != 0 && fs::ftruncate(tree.file(body.number(8, 8)?)?, body.number(16, 8)?).is_ok();
+        if !by_handle {
+            fs::ftruncate(reopen(&fd, OFlags::WRONLY)?, body.number(16, 8)?)?;
+        }
     }
     if valid & MODE != 0 {
         fs::chmod(&path, body.mode(68)?)?;
     }
     let time = |index: usize| {
-        let tv_nsec = if valid & TIME << index == 0 { fs::UTIME_OMIT } else { body.number(56 + 4 * index, 4)? as _ };
+        let tv_nsec = match valid >> index {
+            valid if valid & TIME == 0 => fs::UTIME_OMIT,
+            valid if valid & TIME_IS_NOW != 0 => fs::UTIME_NOW,
+            _ => body.number(56 + 4 * index, 4)? as _,
+        };
         Ok(Timespec { tv_sec: body.number(32 + 8 * index, 8)? as _, tv_nsec })
     };
     let times: Result<_> = time(0).and_then(|last_access| Ok(Timestamps { last_access, last_modification: time(1)? }));

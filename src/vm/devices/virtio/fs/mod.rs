@@ -1,6 +1,8 @@
 //! A host folder as a virtio file system, which speaks FUSE.
 
 mod fuse;
+#[cfg(test)]
+mod tests;
 mod tree;
 
 use std::path::Path;

@@ -7,16 +7,20 @@ use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use rustc_hash::FxHashMap;
 use rustix::fs::{self, FileType, Mode, OFlags, ResolveFlags, Stat};
 use rustix::io::{Errno, Result};
+use rustix::process::{Resource, getrlimit};
 
 const ROOT: u64 = 1;
 const MAX_DEPTH: usize = 2048;
 const MAX_NODES: usize = 1 << 20;
-const MAX_HANDLES: usize = 512;
+const MAX_HANDLES: usize = 1 << 14;
+/// How many descriptors all shared folders together leave for the rest of guestflow.
+const SPARE_DESCRIPTORS: u64 = 128;
 
 struct Node {
     parent: u64,
@@ -34,6 +38,7 @@ pub(super) struct Tree {
     numbers: FxHashMap<(u64, u64), u64>,
     /// The open files and folders, each with its node.
     handles: FxHashMap<u64, (u64, File)>,
+    pub max_handles: usize,
     last_number: u64,
 }
 
@@ -53,11 +58,28 @@ pub(super) fn path_of(fd: &OwnedFd) -> String {
     format!("/proc/self/fd/{}", fd.as_raw_fd())
 }
 
+/// Opens the plain file or the folder behind `fd`. The host's devices, pipes and processes stay out of reach.
+pub(super) fn reopen(fd: &OwnedFd, flags: OFlags) -> Result<OwnedFd> {
+    let raw_mode = fs::fstat(fd)?.st_mode;
+    let (kind, mode) = (FileType::from_raw_mode(raw_mode), Mode::from_raw_mode(raw_mode));
+    if !matches!(kind, FileType::RegularFile | FileType::Directory) || fs::fstatfs(fd)?.f_type == fs::PROC_SUPER_MAGIC {
+        return Err(Errno::ACCESS);
+    }
+    let (file, privileges) = (fs::open(path_of(fd), flags | OFlags::CLOEXEC, Mode::empty())?, Mode::SUID | Mode::SGID);
+    // A write takes these away by itself, unless the host's user is root.
+    if !flags.is_empty() && mode.intersects(privileges) && rustix::process::geteuid().is_root() {
+        fs::fchmod(&file, mode - privileges)?;
+    }
+    Ok(file)
+}
+
 impl Tree {
     pub fn open(path: &Path, is_writable: bool) -> Result<Self> {
-        let root = fs::open(path, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
+        // A host that lacks this call fails here, and not at each file.
+        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let root = fs::openat2(fs::CWD, path, flags, Mode::empty(), ResolveFlags::empty())?;
         let (nodes, numbers, handles) = Default::default();
-        Ok(Self { root, is_writable, nodes, numbers, handles, last_number: ROOT })
+        Ok(Self { root, is_writable, nodes, numbers, handles, max_handles: MAX_HANDLES, last_number: ROOT })
     }
 
     fn path(&self, mut number: u64) -> Result<PathBuf> {
@@ -79,7 +101,12 @@ impl Tree {
             number == ROOT || identity == self.nodes.get(&number).map(|node| node.identity)
         };
         let named = self.path(number).and_then(|path| fs::openat2(&self.root, path, flags, Mode::empty(), limits));
-        let open = || self.handles.values().find(|(node, _)| *node == number)?.1.try_clone().ok().map(OwnedFd::from);
+        // A folder that still exists may have been moved out, and would lead to files that were never shared.
+        let leads_nowhere = |file: &&File| file.metadata().is_ok_and(|it| !it.is_dir() || it.nlink() == 0);
+        let open = || {
+            let (_, file) = self.handles.values().find(|(node, _)| *node == number)?;
+            Some(file).filter(leads_nowhere)?.try_clone().ok().map(OwnedFd::from)
+        };
         named.ok().filter(is_same).or_else(open).ok_or(Errno::STALE)
     }
 
@@ -111,21 +138,17 @@ impl Tree {
         }
     }
 
-    /// Opens a plain file or a folder, and gives its handle. The host's devices, pipes and processes stay out of reach.
+    /// Gives the handle.
     pub fn open_node(&mut self, number: u64, flags: OFlags) -> Result<u64> {
         let flags = flags & (OFlags::ACCMODE | OFlags::TRUNC);
         let fd = if flags.is_empty() { self.locate(number) } else { self.locate_for_change(number) }?;
-        let is_plain =
-            matches!(FileType::from_raw_mode(fs::fstat(&fd)?.st_mode), FileType::RegularFile | FileType::Directory);
-        if !is_plain || fs::fstatfs(&fd)?.f_type == fs::PROC_SUPER_MAGIC {
-            return Err(Errno::ACCESS);
-        }
-        self.keep_open(number, fs::open(path_of(&fd), flags | OFlags::CLOEXEC, Mode::empty())?)
+        self.keep_open(number, reopen(&fd, flags)?)
     }
 
     pub fn keep_open(&mut self, number: u64, fd: OwnedFd) -> Result<u64> {
-        // The rest of guestflow needs descriptors too.
-        if self.handles.len() >= MAX_HANDLES {
+        // A new descriptor has the lowest number that is free.
+        let is_spare = |limit: u64| fd.as_raw_fd() as u64 + SPARE_DESCRIPTORS >= limit;
+        if self.handles.len() >= self.max_handles || getrlimit(Resource::Nofile).current.is_some_and(is_spare) {
             return Err(Errno::NFILE);
         }
         self.last_number += 1;
