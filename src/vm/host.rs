@@ -99,8 +99,6 @@ pub(crate) fn describe() -> Vec<(String, String)> {
     let leaves = (0x8000_0002..=0x8000_0004).map(std::arch::x86_64::__cpuid);
     let brand = leaves.flat_map(|leaf| [leaf.eax, leaf.ebx, leaf.ecx, leaf.edx]);
     let brand = Vec::from_iter(brand.flat_map(u32::to_le_bytes).take_while(|byte| *byte != 0));
-    let is_loaded = |module: &&str| std::path::Path::new("/sys/module").join(module).exists();
-    let module = ["kvm_pvm", "kvm_intel", "kvm_amd"].into_iter().find(is_loaded).unwrap_or("unknown");
     let cpu = String::from_utf8_lossy(&brand).trim().into();
-    vec![("host".into(), host), ("cpu".into(), cpu), ("kvm".into(), module.into())]
+    vec![("host".into(), host), ("cpu".into(), cpu), ("kvm".into(), super::kvm::module().into())]
 }

@@ -1,11 +1,21 @@
 //! Opening KVM, and making an empty VM.
 
+use std::path::Path;
+use std::sync::OnceLock;
+
 use kvm_bindings::*;
 use kvm_ioctls::{Cap, Kvm, VmFd};
 
 use super::layout::KVM_PAGES;
 use crate::addr::PAGE_SIZE;
 use crate::error::{Context, Error, Result, bail};
+
+/// The name of the kernel module behind /dev/kvm.
+pub(super) fn module() -> &'static str {
+    static NAME: OnceLock<&str> = OnceLock::new();
+    let is_loaded = |module: &&str| Path::new("/sys/module").join(module).exists();
+    NAME.get_or_init(|| ["kvm_pvm", "kvm_intel", "kvm_amd"].into_iter().find(is_loaded).unwrap_or("unknown"))
+}
 
 pub(super) fn open() -> Result<Kvm> {
     let kvm = Kvm::new().map_err(|error| {

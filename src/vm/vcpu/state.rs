@@ -7,7 +7,7 @@ use super::run_page::RunPage;
 use crate::addr::{PhysAddr, VirtAddr};
 use crate::error::{Context, Result, bail};
 use crate::vm::trap::TrapDecoder;
-use crate::vm::{Crash, Ending, Vm, registers};
+use crate::vm::{Crash, Ending, Vm, kvm, registers};
 use crate::x86::{Cpu, Memory, flags, paging, tables};
 
 /// It stays on the thread that made it.
@@ -92,6 +92,11 @@ impl<'vm> Vcpu<'vm> {
             registers::write_segments(cpu, sregs);
             // KVM only ever sets these bits, and would deliver an interrupt of some earlier exit again.
             sregs.interrupt_bitmap = [0; 4];
+            // On AMD, KVM makes up the task's busy bit. With it, an emulated CPU lets ring 3 have no port.
+            if kvm::module() == "kvm_amd" {
+                const BUSY: u8 = 2;
+                sregs.tr.type_ &= !BUSY;
+            }
         }
         if cpu.interrupt_shadow != synced.interrupt_shadow {
             // VMX accepts the shadow of `sti` only with interrupts on.
