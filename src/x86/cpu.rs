@@ -40,6 +40,7 @@ pub(crate) mod cr4 {
     pub const OSXMMEXCPT: u64 = 1 << 10;
     pub const LA57: u64 = 1 << 12;
     pub const OSXSAVE: u64 = 1 << 18;
+    pub const SMEP: u64 = 1 << 20;
     pub const SMAP: u64 = 1 << 21;
     pub const PKE: u64 = 1 << 22;
     pub const CET: u64 = 1 << 23;
@@ -94,11 +95,46 @@ impl Segment {
         }
     }
 
-    fn is_long(self) -> bool {
+    /// The descriptor's privilege level.
+    pub fn ring(self) -> u8 {
+        (self.attributes >> 5 & 3) as u8
+    }
+
+    pub fn is_present(self) -> bool {
+        self.attributes & 0x80 != 0
+    }
+
+    pub fn is_code(self) -> bool {
+        self.attributes & 0x18 == 0x18
+    }
+
+    pub fn is_readable(self) -> bool {
+        self.attributes & 0x18 == 0x10 || self.attributes & 0x1a == 0x1a
+    }
+
+    pub fn is_writable(self) -> bool {
+        self.attributes & 0x1a == 0x12
+    }
+
+    /// Whether the `size` bytes at `offset` lie within its limit.
+    pub fn contains(self, offset: u64, size: usize) -> bool {
+        let (end, expands_down) = (offset.saturating_add(size as u64), self.attributes & 0x1c == 0x14);
+        match expands_down {
+            true => offset > self.limit.into() && end <= self.legacy_bitness().mask() + 1,
+            false => end <= u64::from(self.limit) + 1,
+        }
+    }
+
+    /// Whether protected mode lets an instruction read those bytes, or `write` them.
+    pub fn allows(self, offset: u64, size: usize, write: bool) -> bool {
+        self.is_present() && self.contains(offset, size) && if write { self.is_writable() } else { self.is_readable() }
+    }
+
+    pub fn is_long(self) -> bool {
         self.attributes >> 13 & 1 == 1
     }
 
-    fn legacy_bitness(self) -> Bitness {
+    pub fn legacy_bitness(self) -> Bitness {
         if self.attributes >> 14 & 1 == 1 { Bitness::Bits32 } else { Bitness::Bits16 }
     }
 }
@@ -128,6 +164,8 @@ pub(crate) struct Cpu {
     pub gdt: Table,
     pub ldt: Table,
     pub idt: Table,
+    /// The TSS.
+    pub task: Table,
     /// Interrupts wait for one more instruction, as after `sti` or `mov ss`.
     pub interrupt_shadow: bool,
 }
@@ -178,7 +216,7 @@ impl Cpu {
 
     /// The current privilege level, which is always that of the stack segment.
     pub fn ring(&self) -> u8 {
-        if self.is_protected() { (self.segment(Register::SS).attributes >> 5 & 3) as u8 } else { 0 }
+        if self.is_protected() { self.segment(Register::SS).ring() } else { 0 }
     }
 
     pub fn bitness(&self) -> Bitness {
@@ -201,14 +239,24 @@ impl Cpu {
         }
     }
 
+    /// The same for its offset within its segment.
+    pub fn offset_part(&self, register: Register) -> Option<u64> {
+        if register.is_segment_register() { Some(0) } else { self.address_part(register) }
+    }
+
     /// Outside 64-bit code, linear addresses have 32 bits.
     pub fn wrap(&self, linear: u64) -> VirtAddr {
         VirtAddr(if self.bitness() == Bitness::Bits64 { linear } else { linear & 0xffff_ffff })
     }
 
+    /// The linear address of `offset` in `segment`.
+    pub fn linear(&self, segment: Register, offset: u64) -> VirtAddr {
+        self.wrap(self.base(segment).wrapping_add(offset))
+    }
+
     /// The linear address of offset `ip` in the code segment.
     pub fn code_address(&self, ip: u64) -> VirtAddr {
-        self.wrap(self.base(Register::CS).wrapping_add(ip))
+        self.linear(Register::CS, ip)
     }
 
     /// The linear address of the next instruction.
@@ -216,12 +264,17 @@ impl Cpu {
         self.code_address(self.rip)
     }
 
+    /// The part of rsp that pushes and pops use.
+    pub fn stack_pointer(&self) -> Register {
+        match (self.bitness(), self.segment(Register::SS).legacy_bitness()) {
+            (Bitness::Bits64, _) => Register::RSP,
+            (_, Bitness::Bits32) => Register::ESP,
+            _ => Register::SP,
+        }
+    }
+
     /// The linear address of the top of the stack.
     pub fn stack_top(&self) -> VirtAddr {
-        let width = match self.bitness() {
-            Bitness::Bits64 => Bitness::Bits64,
-            _ => self.segment(Register::SS).legacy_bitness(),
-        };
-        self.wrap(self.base(Register::SS).wrapping_add(self.get(Register::RSP) & width.mask()))
+        self.linear(Register::SS, self.get(self.stack_pointer()))
     }
 }

@@ -28,9 +28,11 @@ mod linux;
 mod modules;
 mod optimised;
 mod paging;
+mod protected_mode;
 mod protocols;
 mod saturation;
 mod sites;
+mod triple_faults;
 mod vcpus;
 mod zlib;
 
@@ -59,9 +61,11 @@ fn main() {
         by_each_mechanism(modules::tests),
         by_each_mechanism(optimised::tests),
         paging::tests(),
+        protected_mode::tests(),
         protocols::tests(),
         by_each_mechanism(saturation::tests),
         sites::tests(),
+        triple_faults::tests(),
         by_each_mechanism(vcpus::tests),
         by_each_mechanism(zlib::tests),
     ];

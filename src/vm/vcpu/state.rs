@@ -7,7 +7,7 @@ use super::run_page::RunPage;
 use crate::addr::{PhysAddr, VirtAddr};
 use crate::error::{Context, Result, bail};
 use crate::vm::trap::TrapDecoder;
-use crate::vm::{Crash, Ending, Vm, registers};
+use crate::vm::{Crash, Ending, Vm, kvm, registers};
 use crate::x86::{Cpu, Memory, flags, paging, tables};
 
 /// It stays on the thread that made it.
@@ -52,7 +52,7 @@ impl<'vm> Vcpu<'vm> {
 
     /// Ends the run with a crash at the current registers.
     pub(super) fn crash(&self, cause: String, advice: Option<&'static str>) {
-        self.end_with(Crash { cause, advice, vcpu: self.index, cpu: Some(self.cpu.clone()) });
+        self.end_with(Crash { cause, advice: advice.map(String::from), vcpu: self.index, cpu: Some(self.cpu.clone()) });
     }
 
     pub fn end_with(&self, crash: Crash) {
@@ -77,6 +77,11 @@ impl<'vm> Vcpu<'vm> {
         is_emulated.then(|| paging::translate(cpu, memory, cpu.stack_top().back(1)))?.map(PhysAddr::page)
     }
 
+    /// Whether rip has been moved to another page since the last exit.
+    pub(super) fn has_changed_page(&self) -> bool {
+        self.cpu.pc().page() != self.synced.pc().page()
+    }
+
     pub(super) fn load(&mut self) {
         self.cpu = registers::read(self.page.registers());
         self.synced.clone_from(&self.cpu);
@@ -92,6 +97,11 @@ impl<'vm> Vcpu<'vm> {
             registers::write_segments(cpu, sregs);
             // KVM only ever sets these bits, and would deliver an interrupt of some earlier exit again.
             sregs.interrupt_bitmap = [0; 4];
+            // On AMD, KVM makes up the task's busy bit. With it, an emulated CPU lets ring 3 have no port.
+            if kvm::module() == "kvm_amd" {
+                const BUSY: u8 = 2;
+                sregs.tr.type_ &= !BUSY;
+            }
         }
         if cpu.interrupt_shadow != synced.interrupt_shadow {
             // VMX accepts the shadow of `sti` only with interrupts on.

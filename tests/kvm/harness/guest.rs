@@ -16,16 +16,27 @@ const SKIPPED: i32 = 77;
 pub struct Guest {
     image: PathBuf,
     args: Vec<std::ffi::OsString>,
+    command: Vec<String>,
     probes: Vec<String>,
     config: String,
     input: Vec<u8>,
     timeout: &'static str,
+    counts_instructions: bool,
 }
 
 impl Guest {
     /// A built guest by name, or any image by its absolute path.
     pub fn new(name: &str) -> Self {
-        Self { image: built(name), args: vec![], probes: vec![], config: String::new(), input: vec![], timeout: "60s" }
+        Self {
+            image: built(name),
+            args: vec![],
+            command: vec![],
+            probes: vec![],
+            config: String::new(),
+            input: vec![],
+            timeout: "60s",
+            counts_instructions: false,
+        }
     }
 
     /// An image whose name has no extension.
@@ -48,12 +59,22 @@ impl Guest {
         self
     }
 
+    /// The host command for Linux to run.
+    pub fn command(self, words: &[&str]) -> Self {
+        Self { command: words.iter().map(|word| word.to_string()).collect(), ..self }
+    }
+
     pub fn cpus(self, cpus: u64) -> Self {
         self.flag("--cpus", cpus.to_string())
     }
 
     pub fn timeout(self, timeout: &'static str) -> Self {
         Self { timeout, ..self }
+    }
+
+    /// In a rig, time passes by the instructions that have run, and so about as on hardware.
+    pub fn by_instruction_count(self) -> Self {
+        Self { counts_instructions: true, ..self }
     }
 
     /// Adds serial input.
@@ -94,6 +115,7 @@ impl Guest {
             fs::write(folder.path().join("input"), &self.input).unwrap();
             let program = std::mem::replace(&mut command, Command::new(rig));
             command.args(["sh", "-c", "exec \"$@\" <input", "sh"]).arg(program.get_program());
+            command.envs(self.counts_instructions.then_some(("RIG_ICOUNT", "1")));
         }
         command
             .env("RUST_LOG", "warn,guestflow::hits=debug")
@@ -105,8 +127,15 @@ impl Guest {
         {
             command.args(["--mechanism", mechanism]);
         }
-        let mut process = Process::start_with(command.args(["-c", "probes.toml", "--timeout", self.timeout]), adjust);
+        command.args(["-c", "probes.toml", "--timeout", self.timeout]);
+        if !self.command.is_empty() {
+            command.arg("--").args(&self.command);
+        }
+        let mut process = Process::start_with(&mut command, adjust);
         process.send(&self.input);
+        if !self.command.is_empty() {
+            drop(process.child.stdin.take());
+        }
         (process, folder)
     }
 
