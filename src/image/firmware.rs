@@ -62,7 +62,7 @@ impl Stock {
 
 /// Whether `file` has the size of a ROM, and at the reset vector an instruction that firmware starts with.
 pub(super) fn is_rom(file: &[u8]) -> bool {
-    let is_start = |code: &[u8]| matches!(code, [0xea | 0xe9 | 0xeb, ..] | [0x90, 0x90, ..] | [0x0f, 0x09 | 0x20, ..]);
+    let is_start = |code: &[u8]| matches!(code, [0xe9..=0xeb, ..] | [0x90, 0x90, ..] | [0x0f, 0x09 | 0x20, ..]);
     has_rom_size(file) && is_start(&file[file.len() - 16..])
 }
 

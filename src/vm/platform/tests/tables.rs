@@ -17,7 +17,7 @@ fn field(bytes: &[u8], offset: usize, size: usize) -> u64 {
 fn check_acpi(pc: &Pc, root: u64) {
     let table = |addr: u64, signature: &[u8; 4]| {
         let bytes = pc.get(addr, field(&pc.get(addr, 8), 4, 4) as usize);
-        assert!(bytes.starts_with(signature) && (sum(&bytes) == 0 || signature == b"FACS" && addr % 64 == 0));
+        assert!(bytes.starts_with(signature) && (sum(&bytes) == 0 || signature == b"FACS" && addr.is_multiple_of(64)));
         bytes
     };
     let root = pc.get(root, 36);
