@@ -20,7 +20,7 @@ $(OUT)/kernel_%.elf: kernel.c $(RUNTIME) Makefile | $(OUT)
 
 $(OUT)/grub.iso: $(OUT)/kernel_64.elf
 	install -D $< $@.d/boot/kernel
-	printf 'multiboot2 /boot/kernel\nboot\n' | install -D /dev/stdin $@.d/boot/grub/grub.cfg
+	printf 'insmod all_video\nmultiboot2 /boot/kernel\nboot\n' | install -D /dev/stdin $@.d/boot/grub/grub.cfg
 	grub-mkrescue --fonts= --locales= --themes= -o $@ $@.d -quiet 2>&1 | sed '/^xorriso [0-9]\|^$$/d'
 
 SYSLINUX = /usr/lib/ISOLINUX/isolinux.bin $(addprefix /usr/lib/syslinux/modules/bios/,ldlinux.c32 libcom32.c32 mboot.c32)

@@ -20,6 +20,7 @@ PROBED void *kmalloc(size_t size)
 
 void boot_main(u32 magic)
 {
+    print("\n");
     report("magic", magic);
     for (u32 index = 0; index < 20; index++)
         report_nth("block", index, (size_t)kmalloc(8 * (index + 1)));

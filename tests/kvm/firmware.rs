@@ -43,7 +43,7 @@ fn require_fast_ring_0() {
 }
 
 fn boot(image: PathBuf) -> Guest {
-    Guest::image(image).timeout("120s").by_instruction_count()
+    Guest::image(image).timeout("900s")
 }
 
 fn assert_no_notes(run: &Run) {

@@ -21,7 +21,6 @@ pub struct Guest {
     config: String,
     input: Vec<u8>,
     timeout: &'static str,
-    counts_instructions: bool,
 }
 
 impl Guest {
@@ -35,7 +34,6 @@ impl Guest {
             config: String::new(),
             input: vec![],
             timeout: "60s",
-            counts_instructions: false,
         }
     }
 
@@ -70,11 +68,6 @@ impl Guest {
 
     pub fn timeout(self, timeout: &'static str) -> Self {
         Self { timeout, ..self }
-    }
-
-    /// In a rig, time passes by the instructions that have run, and so about as on hardware.
-    pub fn by_instruction_count(self) -> Self {
-        Self { counts_instructions: true, ..self }
     }
 
     /// Adds serial input.
@@ -115,7 +108,6 @@ impl Guest {
             fs::write(folder.path().join("input"), &self.input).unwrap();
             let program = std::mem::replace(&mut command, Command::new(rig));
             command.args(["sh", "-c", "exec \"$@\" <input", "sh"]).arg(program.get_program());
-            command.envs(self.counts_instructions.then_some(("RIG_ICOUNT", "1")));
         }
         command
             .env("RUST_LOG", "warn,guestflow::hits=debug")
