@@ -90,6 +90,7 @@ void boot_main(void)
         read_missing_msr();
         break;
     case 'c':
+        out8(0xcf9, 2);
         out8(0xcf9, 6);
         break;
     case 'k':

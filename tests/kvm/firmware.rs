@@ -137,7 +137,8 @@ fn memtest_runs_until_its_screen_shows_a_test() {
 fn grub_starts_linux_with_kaslr() {
     require_fast_ring_0();
     let kernel = crate::linux::built("cloud");
-    let disk = build("linux.img", &[format!("LINUX={}", kernel.display()), format!("OPTIONS={}", crate::linux::OPTIONS)]);
+    let disk =
+        build("linux.img", &[format!("LINUX={}", kernel.display()), format!("OPTIONS={}", crate::linux::OPTIONS)]);
     let run = boot(disk)
         .flag("--symbols", kernel.join("vmlinuz"))
         .input("grep -w start_kernel /proc/kallsyms | sed 's/^/start=0x/; s/ .*//'; open-paths 10 5; health; exit\n")

@@ -97,6 +97,8 @@ fn for_an_unknown_reason(bits: u64) {
 
 fn a_reset_ends_the_run(machine: &str) {
     for choice in ["c", "k", "p"] {
-        Guest::new("dies").flag("--machine", machine).input(choice).run().assert_end("reset", 0);
+        let run = Guest::new("dies").flag("--machine", machine).input(choice).run();
+        run.assert_end("reset", 0);
+        assert!(!run.stderr.contains("no device"), "{}", run.stderr);
     }
 }

@@ -15,7 +15,8 @@ pub(super) struct Chipset;
 
 impl Device for Chipset {
     fn write(&self, _: u64, bytes: &[u8]) -> Response {
-        reset_if(matches!(bytes, [value] if value & RESET_BIT != 0))
+        // The other bits choose the kind of reset, and are often written first.
+        if matches!(bytes, [value] if value & RESET_BIT != 0) { Response::End(Ending::Reset) } else { Response::Done }
     }
 }
 
@@ -24,7 +25,7 @@ pub(in crate::vm) struct KeyboardController;
 
 impl Device for KeyboardController {
     fn write(&self, _: u64, bytes: &[u8]) -> Response {
-        reset_if(bytes == [0xfe])
+        if bytes == [0xfe] { Response::End(Ending::Reset) } else { Response::Unanswered }
     }
 }
 
@@ -46,8 +47,4 @@ impl Device for SystemControl {
         self.0.store(bytes[0], Relaxed);
         if bytes[0] & 1 == 1 { Response::End(Ending::Reset) } else { Response::Done }
     }
-}
-
-fn reset_if(is_reset: bool) -> Response {
-    if is_reset { Response::End(Ending::Reset) } else { Response::Unanswered }
 }
