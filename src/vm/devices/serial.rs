@@ -16,8 +16,12 @@ pub(in crate::vm) const PORTS: Range<u16> = 0x3f8..0x400;
 pub(in crate::vm) const IRQ: u32 = 4;
 
 const DATA: u8 = 0;
+const INTERRUPT_CAUSE: u64 = 2;
 const LINE_STATUS: u64 = 5;
 const INTERRUPT_ON_INPUT: u8 = 1;
+const HAS_INPUT: u8 = 1;
+const CAUSE_IS_NONE: u8 = 0xc1;
+const CAUSE_IS_INPUT: u8 = 0xc4;
 
 pub(crate) struct Serial {
     port: Mutex<vm_superio::Serial<Irq, NoEvents, Console>>,
@@ -37,7 +41,15 @@ impl Trigger for Irq {
 impl Device for Serial {
     fn read(&self, offset: u64, bytes: &mut [u8]) -> Response {
         self.polls.fetch_add((offset == LINE_STATUS).into(), Relaxed);
-        bytes[0] = lock(&self.port).read(offset as u8);
+        let mut port = lock(&self.port);
+        bytes[0] = port.read(offset as u8);
+        // vm-superio forgets the cause at the first byte that is read, but Linux pauses after 256 and asks again.
+        if (offset, bytes[0]) == (INTERRUPT_CAUSE, CAUSE_IS_NONE)
+            && port.read(LINE_STATUS as u8) & HAS_INPUT != 0
+            && port.state().interrupt_enable & INTERRUPT_ON_INPUT != 0
+        {
+            bytes[0] = CAUSE_IS_INPUT;
+        }
         Response::Done
     }
 
@@ -90,5 +102,24 @@ impl Serial {
     /// Whether the guest seems to wait for input. To send, it never has to look at the status more than twice.
     pub fn is_listening(&self) -> bool {
         self.polls.load(Relaxed) > 4 || lock(&self.port).state().interrupt_enable & INTERRUPT_ON_INPUT != 0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn input_is_a_cause_of_interrupts_until_all_of_it_is_read() {
+        let serial = Serial::new(Irq(Box::new(drop)), Console::new(std::io::sink()));
+        let read = |offset| {
+            let mut byte = [0];
+            serial.read(offset, &mut byte);
+            byte[0]
+        };
+        serial.receive(b"ab");
+        assert_eq!(read(2), 0xc1);
+        serial.write(1, &[1]);
+        assert_eq!([2, 0, 2, 0, 2].map(read), [0xc4, b'a', 0xc4, b'b', 0xc1]);
     }
 }
