@@ -357,7 +357,9 @@ fn runs_a_host_command_on_shared_folders(kernel: &str) {
         .probe("at = 'workload-pie:triple', when = 'call'")
         .run();
     run.assert_end("exit", status);
-    assert_eq!(run.stdout, format!("[{ending}][][a  \"b\"\n$c]\nshared\nrefused in\nno newline"));
+    // In a rig, guestflow's own messages follow.
+    let output = format!("[{ending}][][a  \"b\"\n$c]\nshared\nrefused in\nno newline");
+    assert!(run.stdout == output || rig().is_some() && run.stdout.starts_with(&output), "{}", *run);
     assert!(!path("in/new").exists());
     for (name, bytes) in [("out/new", &b"written\n"[..]), ("in/nested/new", b"written\n"), ("out/input", &input)] {
         assert!(fs::read(path(name)).unwrap() == bytes, "{name} differs");
