@@ -55,7 +55,8 @@ $(OUT)/converted.efi: $(OUT)/converted.so
 FAT = -i $@@@1M
 $(OUT)/linux.img: $(LINUX)/vmlinuz $(LINUX)/initrd Makefile | $(OUT)
 	printf 'linux (hd0,1)/vmlinuz %s\ninitrd (hd0,1)/initrd\nboot\n' 'console=ttyS0 $(OPTIONS)' >$@.cfg
-	grub-mkimage -O i386-pc -p / -c $@.cfg biosdisk part_msdos fat linux | cat /usr/lib/grub/i386-pc/boot.img - >$@
+	grub-mkimage -O i386-pc -p / -c $@.cfg -o $@.core biosdisk part_msdos fat linux
+	cat /usr/lib/grub/i386-pc/boot.img $@.core >$@
 	{ printf '\200\0\0\0\16\0\0\0\0\10\0\0\0\0\2\0' && head -c 48 /dev/zero; } | dd of=$@ bs=1 seek=446 conv=notrunc status=none
 	truncate -s 65M $@
 	mformat $(FAT) -T 131072 ::

@@ -125,7 +125,7 @@ fn memtest_runs_until_its_screen_shows_a_test() {
         .flag("--memory", "64M")
         .flag("--until", "[Address test")
         .flag("--screen", "screen.txt")
-        .probe("name = 'start', at = '0x100000', max_hits = 1, capture = ['code=bytes(rip, 16)', 'id=u32[esi+0x202]']")
+        .probe("name = 'start', at = '0x100000', capture = ['code=bytes(rip, 16)', 'id=u32[esi+0x202]']")
         .run();
     run.assert_end("stopped", 0);
     let (start, setup_size) = (run.only("start"), 512 * (usize::from(file[0x1f1]) + 1));
