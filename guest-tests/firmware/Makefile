@@ -51,6 +51,11 @@ $(OUT)/converted.so: application.c efi.h $(OUT)/driver.efi
 $(OUT)/converted.efi: $(OUT)/converted.so
 	objcopy --strip-all -j .text -j .data -j .dynamic -j .dynsym -j '.rel*' --target efi-app-x86_64 $< $@
 
+# It is not installed, since that would add it to this machine's boot menu.
+$(OUT)/memtest.bin: | $(OUT)
+	cd $(OUT) && apt-get download -qq memtest86+ 2>/dev/null
+	dpkg-deb --fsys-tarfile $(OUT)/memtest86+_*.deb | tar -xO --wildcards './boot/m*86+x64*' --occurrence=1 >$@
+
 # A disk with one FAT partition, from 1 MiB to its end, and GRUB before that.
 FAT = -i $@@@1M
 $(OUT)/linux.img: $(LINUX)/vmlinuz $(LINUX)/initrd Makefile | $(OUT)

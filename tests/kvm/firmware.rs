@@ -118,10 +118,8 @@ fn an_efi_application_and_its_driver_are_probed(kind: &str) {
 }
 
 fn memtest_runs_until_its_screen_shows_a_test() {
-    require_fast_ring_0();
-    let path = Path::new("/boot/memtest86+x64.bin");
-    let file = fs::read(path).expect("scripts/test installs memtest86+");
-    let run = boot(path.into())
+    let file = fs::read(built("memtest.bin")).unwrap();
+    let run = boot(built("memtest.bin"))
         .flag("--memory", "64M")
         .flag("--until", "[Address test")
         .flag("--screen", "screen.txt")
