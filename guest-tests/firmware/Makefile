@@ -20,7 +20,7 @@ $(OUT)/kernel_%.elf: kernel.c $(RUNTIME) Makefile | $(OUT)
 
 $(OUT)/grub.iso: $(OUT)/kernel_64.elf
 	install -D $< $@.d/boot/kernel
-	printf 'multiboot2 /boot/kernel\nboot\n' | install -D /dev/stdin $@.d/boot/grub/grub.cfg
+	printf 'insmod all_video\nmultiboot2 /boot/kernel\nboot\n' | install -D /dev/stdin $@.d/boot/grub/grub.cfg
 	grub-mkrescue --fonts= --locales= --themes= -o $@ $@.d -quiet 2>&1 | sed '/^xorriso [0-9]\|^$$/d'
 
 SYSLINUX = /usr/lib/ISOLINUX/isolinux.bin $(addprefix /usr/lib/syslinux/modules/bios/,ldlinux.c32 libcom32.c32 mboot.c32)
@@ -51,11 +51,17 @@ $(OUT)/converted.so: application.c efi.h $(OUT)/driver.efi
 $(OUT)/converted.efi: $(OUT)/converted.so
 	objcopy --strip-all -j .text -j .data -j .dynamic -j .dynsym -j '.rel*' --target efi-app-x86_64 $< $@
 
+# It is not installed, since that would add it to this machine's boot menu.
+$(OUT)/memtest.bin: | $(OUT)
+	cd $(OUT) && apt-get download -qq memtest86+ 2>/dev/null
+	dpkg-deb --fsys-tarfile $(OUT)/memtest86+_*.deb | tar -xO --wildcards './boot/m*86+x64*' --occurrence=1 >$@
+
 # A disk with one FAT partition, from 1 MiB to its end, and GRUB before that.
 FAT = -i $@@@1M
 $(OUT)/linux.img: $(LINUX)/vmlinuz $(LINUX)/initrd Makefile | $(OUT)
 	printf 'linux (hd0,1)/vmlinuz %s\ninitrd (hd0,1)/initrd\nboot\n' 'console=ttyS0 $(OPTIONS)' >$@.cfg
-	grub-mkimage -O i386-pc -p / -c $@.cfg biosdisk part_msdos fat linux | cat /usr/lib/grub/i386-pc/boot.img - >$@
+	grub-mkimage -O i386-pc -p / -c $@.cfg -o $@.core biosdisk part_msdos fat linux
+	cat /usr/lib/grub/i386-pc/boot.img $@.core >$@
 	{ printf '\200\0\0\0\16\0\0\0\0\10\0\0\0\0\2\0' && head -c 48 /dev/zero; } | dd of=$@ bs=1 seek=446 conv=notrunc status=none
 	truncate -s 65M $@
 	mformat $(FAT) -T 131072 ::
