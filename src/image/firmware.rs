@@ -102,12 +102,15 @@ fn place(rom: &[u8], path: &Path) -> Result<Image> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::symbols::tests::assert_refused;
 
     #[test]
     fn missing_firmware_names_its_package() {
         let folder = tempfile::tempdir().unwrap();
-        assert_refused(OVMF.find_in([folder.path().into()]), &["OVMF is not installed", "package ovmf", "--firmware"]);
+        let message = OVMF.find_in([folder.path().into()]).unwrap_err().to_string();
+        assert!(
+            ["OVMF is not installed", "package ovmf", "--firmware"].iter().all(|it| message.contains(it)),
+            "{message}"
+        );
         std::fs::create_dir(folder.path().join("qemu")).unwrap();
         std::fs::write(folder.path().join("qemu/bios-256k.bin"), []).unwrap();
         assert_eq!(SEABIOS.find_in([folder.path().into()]).unwrap(), folder.path().join("qemu/bios-256k.bin"));
