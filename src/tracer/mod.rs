@@ -18,7 +18,7 @@ pub use self::builder::TracerBuilder;
 pub use self::module::ModuleHandle;
 use self::watch::Watch;
 use crate::config::{Guest, Machine};
-use crate::error::{Result, bail};
+use crate::error::{Error, Result, bail};
 use crate::probe::notify::{Event, Kind, Subscription};
 use crate::probe::session::{Session, run_vcpu};
 use crate::recording::{ImageInfo, Record, Recording};
@@ -110,12 +110,16 @@ impl Tracer {
         if let Some(Err(error)) = self.guest.screen.as_ref().map(|path| self.save_screen(path)) {
             session.recorder.note(format!("the screen was not saved: {error}"));
         }
-        let mut end = ending::describe(session, &ending);
-        if let Some(text) = self.guest.until.as_ref().filter(|_| !has_shown_text && !matches!(ending, Ending::Stopped))
-        {
-            session.recorder.note(format!("the guest never showed `{text}`"));
-            end.code = end.code.max(1);
+        if let Some(text) = self.guest.until.as_ref().filter(|_| !matches!(ending, Ending::Stopped)) {
+            let cause = format!("the run ended before the guest showed `{text}`");
+            match ending {
+                Ending::Exit(0) | Ending::PowerOff | Ending::Reset | Ending::Halted => {
+                    ending = Ending::Failed(Error::new(cause))
+                }
+                _ => session.recorder.note(cause),
+            }
         }
+        let end = ending::describe(session, &ending);
         let recording = session.recorder.finish(end).inspect(|it| session.log_hits(it));
         if let Some(Err(error)) = self.stdout.as_ref().map(BackgroundWriter::finish) {
             tracing::warn!("{error}");

@@ -76,7 +76,8 @@ impl Features {
                 1 => {
                     leaf.ebx = leaf.ebx & 0xffff | 1 << id_bits << 16 | index << 24;
                     leaf.ecx |= HYPERVISOR | u32::from(self.has_deadline_timer) << 24;
-                    leaf.edx |= MANY_CORES;
+                    // With this set for a lone core, SeaBIOS leaves every other CPU out of its MP table.
+                    leaf.edx = leaf.edx & !MANY_CORES | if count > 1 { MANY_CORES } else { 0 };
                 }
                 4 if leaf.eax != 0 => leaf.eax = leaf.eax & 0x3fff | ((1 << id_bits) - 1) << 26,
                 0x8000_0008 => leaf.ecx = id_bits << 12 | (count - 1),

@@ -35,8 +35,10 @@ impl Os for AwaitedLinux {
         if program.is_linux() && self.linux.get().is_none() {
             let _ = self.linux.set(Linux::attach(program.clone(), self.parts.clone())?);
         }
-        let watched = if self.watches_user_space.load(SeqCst) { self.watch_user_space() } else { Ok(()) };
-        watched.or_else(|error| Ok(self.parts.images.recorder.note(error.to_string())))
+        if let Some(Err(error)) = self.watches_user_space.load(SeqCst).then(|| self.watch_user_space()) {
+            self.parts.images.recorder.note(error.to_string());
+        }
+        Ok(())
     }
 
     fn watch_user_space(&self) -> Result<()> {
