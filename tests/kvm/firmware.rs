@@ -78,9 +78,10 @@ fn isolinux_unpacks_a_32_bit_kernel() {
 
 fn a_boot_sector_reads_its_disk_and_writes_to_the_screen(bus: &str) {
     const MESSAGE: &str = "Hello from sector two";
-    let run = boot(built("boot_sector.img"))
+    // This much of a BIOS is quick enough on any host.
+    let run = boot(build("boot_sector.img", &[]))
         .flag("--disk-bus", bus)
-        .flag("--symbols", built("boot_sector.elf"))
+        .flag("--symbols", build("boot_sector.elf", &[]))
         .probe("name = 'reset', at = '0xfffffff0', capture = ['cs', 'cr0']")
         .probe("at = 'entry', capture = ['dl']")
         .probe("at = 'put_char', capture = ['al']")
@@ -91,7 +92,8 @@ fn a_boot_sector_reads_its_disk_and_writes_to_the_screen(bus: &str) {
     assert_eq!(run.ints("put_char", "al"), Vec::from_iter(MESSAGE.bytes().map(u64::from)));
     assert_eq!(run.of("next_char").len(), MESSAGE.len() + 1);
     assert_contains(&run.stdout, &["SeaBIOS", MESSAGE]);
-    assert_no_notes(&run);
+    assert_eq!(run.info["notes"].as_array().unwrap().len(), 1);
+    assert_contains(&run.info["notes"].to_string(), &["a stack shares its page"]);
 }
 
 fn an_efi_application_and_its_driver_are_probed(kind: &str) {

@@ -154,7 +154,7 @@ impl Finder {
     }
 
     /// Takes the sites from those of `pages` that the guest has given to other uses. Linux says so itself.
-    fn drop_overwritten(&self, pages: &[PhysAddr]) -> Result<()> {
+    pub fn drop_overwritten(&self, pages: &[PhysAddr]) -> Result<()> {
         let is_gone = |linked: &Program, piece: &Piece| {
             !linked.is_linux()
                 && pages.contains(&piece.start.page())

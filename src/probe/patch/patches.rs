@@ -203,6 +203,17 @@ impl Patches {
         self.change(hold).update_page(page, |page| page.state = PageState::Unprotected).map(|()| armed)
     }
 
+    pub fn unprotected_pages(&self) -> Vec<PhysAddr> {
+        let table = lock(&self.table);
+        table.pages.keys().copied().filter(|page| !table.sees_writes(*page)).collect()
+    }
+
+    /// Patches the code that the unprotected `page` holds by now.
+    pub fn patch_again(&self, hold: &Hold<'_>, page: PhysAddr) -> Result<()> {
+        let mut states = [PageState::UNPATCHED, PageState::Unprotected].into_iter();
+        states.try_for_each(|state| self.change(hold).update_page(page, |page| page.state = state))
+    }
+
     /// Makes or withdraws one request that each of `pages` stay unpatched. Code there runs an instruction per exit.
     pub fn keep_unpatched(&self, hold: &Hold<'_>, pages: &[PhysAddr], keep: bool) -> Result<()> {
         let mut table = self.change(hold);

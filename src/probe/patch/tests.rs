@@ -44,6 +44,8 @@ fn a_page_follows_what_happens_to_it() {
     let displace: Step = |it| it.patches.set_displaced(&it.pause.hold(), at("leaf"), true);
     let put_back: Step = |it| it.patches.set_displaced(&it.pause.hold(), at("leaf"), false);
     let unprotect: Step = |it| drop(it.patches.unprotect(&it.pause.hold(), page()).unwrap());
+    let load: Step = |it| assert!(it.patches.ram.write(at("leaf"), &[0x48]));
+    let patch_again: Step = |it| it.patches.patch_again(&it.pause.hold(), page()).unwrap();
     let open: Step = |it| assert!(it.patches.open(&it.pause.hold(), None).unwrap());
     let end_step: Step = |it| it.patches.end_step(&it.pause.hold()).unwrap();
     let share: Step = |it| it.patches.add(&it.pause.hold(), stop("leaf", 1)).unwrap();
@@ -68,6 +70,8 @@ fn a_page_follows_what_happens_to_it() {
         (&[displace, remove, share], &["outer"], Access::Read),
         (&[displace, remove_all, share, run], &["leaf"], Access::Read),
         (&[unprotect, rewrite], &["leaf", "outer"], Access::All),
+        (&[unprotect, load], &["outer"], Access::All),
+        (&[unprotect, load, patch_again], &["leaf", "outer"], Access::All),
         (&[open], &[], Access::All),
         (&[open, end_step], &["leaf", "outer"], Access::Read),
         (&[remove], &["outer"], Access::Read),

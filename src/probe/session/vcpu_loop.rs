@@ -7,6 +7,7 @@ use std::rc::Rc;
 
 use super::Session;
 use crate::addr::PhysAddr;
+use crate::config::Machine;
 use crate::error::Result;
 use crate::probe::flow::Stream;
 use crate::probe::hit::*;
@@ -81,6 +82,7 @@ impl VcpuLoop<'_> {
             match event {
                 Event::Stop => return Ok(()),
                 Event::Held | Event::Tick { .. } => {}
+                Event::Loaded => self.patch_loaded_code()?,
                 _ => self.keep_stack_writable()?,
             }
         }
@@ -286,14 +288,25 @@ impl VcpuLoop<'_> {
     }
 
     fn keep_stack_writable(&self) -> Result<()> {
-        let Session { vm, patches, arming, warnings, .. } = self.session;
-        if let Some(page) = self.vcpu.page_needed_writable(&View(patches)).filter(|page| patches.is_protected(*page)) {
-            let warning =
-                "a stack shares its page with a probe, so on this host a rewrite of that code would end the probe";
-            warnings.once(warning, self.vcpu.cpu.pc());
+        let (Session { vm, patches, arming, warnings, .. }, cpu) = (self.session, &self.vcpu.cpu);
+        // A boot sector has its stack just below itself, where the BIOS makes a hundred pushes at each interrupt.
+        let used_by_bios = (vm.layout.machine == Machine::Pc && !cpu.is_protected()).then(|| cpu.stack_top().back(1));
+        let page = self.vcpu.page_needed_writable(&View(patches)).or(used_by_bios.map(|top| PhysAddr(top.0).page()));
+        if let Some(page) = page.filter(|page| patches.is_protected(*page)) {
+            let warning = "a stack shares its page with a probe, so a rewrite of that code would end the probe";
+            warnings.once(warning, cpu.pc());
             arming.mark_armed(&patches.unprotect(&vm.pause.hold(), page)?);
         }
         Ok(())
+    }
+
+    /// A drive may have delivered code to a page whose writes go unseen.
+    fn patch_loaded_code(&self) -> Result<()> {
+        let Session { vm, patches, finder, .. } = self.session;
+        patches.unprotected_pages().into_iter().try_for_each(|page| {
+            finder.as_ref().map_or(Ok(()), |finder| finder.drop_overwritten(&[page]))?;
+            patches.patch_again(&vm.pause.hold(), page)
+        })
     }
 
     /// Keeps a patch on the handler in this vCPU's present IDT that traps in ring 3 go to.

@@ -52,7 +52,7 @@ impl Vcpu<'_> {
         let vm = self.vm;
         let event = match self.page.run(&self.fd) {
             Ok(Exit::Port { port, size, is_write: false, data }) => {
-                self.is_loading |= vm.devices.bus.read(Address::Port(port), data, size) && vm.ram.logs_writes();
+                self.is_loading |= vm.devices.bus.read(Address::Port(port), data, size);
                 None
             }
             Ok(Exit::Port { port, size, data, .. }) if data.len() == size => {
