@@ -97,7 +97,7 @@ fn end_on_signals(tracer: &Arc<Tracer>) -> io::Result<()> {
 
 fn forward_input(tracer: &Arc<Tracer>, reads_input: bool) -> Result<Option<RawInput>> {
     // What is typed for a pipe is edited, shown and ended by the host's terminal.
-    let is_raw = reads_input && !tracer.has_pipes;
+    let is_raw = reads_input && !tracer.has_pipes();
     let tracer = tracer.clone();
     let forward = move || {
         let mut bytes = [0; 64];

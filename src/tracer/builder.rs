@@ -116,7 +116,7 @@ impl TracerBuilder<'_> {
             shutdown,
             stdout,
             watch,
-            has_pipes: command.is_some() && !has_terminal,
+            piped: (command.is_some() && !has_terminal).then(Default::default),
             last_request: Default::default(),
         };
         for plan in plans {

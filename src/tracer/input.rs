@@ -1,8 +1,10 @@
 //! Typing at the guest.
 
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use super::{Tracer, host_command};
+use super::Tracer;
+use super::host_command::{self, BLOCK};
 use crate::vm::Key;
 
 const BRIEF: Duration = Duration::from_millis(1);
@@ -17,23 +19,41 @@ impl Tracer {
     ///
     /// A host command gets it as its standard input.
     pub fn send_serial(&self, input: &[u8]) -> bool {
-        if self.has_pipes { self.transmit(&host_command::escape(input)) } else { self.transmit(input) }
+        match &self.piped {
+            Some(sent) => self.send_to_pipe(sent, &host_command::escape(input)),
+            None => self.transmit(input),
+        }
     }
 
     /// Ends a host command's standard input, and waits as [`send_serial`](Self::send_serial) does. Other guests have
     /// no end of input.
     pub fn end_input(&self) {
-        if self.has_pipes {
-            self.transmit(&host_command::END_OF_INPUT);
+        if let Some(sent) = &self.piped {
+            self.send_to_pipe(sent, &host_command::END_OF_INPUT);
         }
+    }
+
+    pub(crate) fn has_pipes(&self) -> bool {
+        self.piped.is_some()
+    }
+
+    fn send_to_pipe(&self, sent: &Mutex<usize>, mut input: &[u8]) -> bool {
+        let (serial, sent) = (&self.session.vm.devices.serial, &mut *crate::sync::lock(sent));
+        while !input.is_empty() {
+            let (piece, rest) = input.split_at(input.len().min(BLOCK - *sent % BLOCK));
+            let is_asked_for = || serial.is_open() && serial.has_raised_out1() == (*sent / BLOCK).is_multiple_of(2);
+            if self.wait_for(None, || is_asked_for().then_some(())).is_none() || !self.transmit(piece) {
+                return false;
+            }
+            (*sent, input) = (*sent + piece.len(), rest);
+        }
+        true
     }
 
     fn transmit(&self, mut input: &[u8]) -> bool {
         let serial = &self.session.vm.devices.serial;
         while !input.is_empty() {
-            // Until a host command's init says so, the kernel would echo and edit what is meant for the pipe.
-            let is_open = || serial.is_open() && (!self.has_pipes || serial.has_raised_out1());
-            let is_ready = || !self.session.runs_linux() || is_open();
+            let is_ready = || !self.session.runs_linux() || serial.is_open();
             let Some(taken) = self.wait_for(None, || is_ready().then(|| serial.receive(input)).filter(|it| *it > 0))
             else {
                 return false;

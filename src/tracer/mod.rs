@@ -39,8 +39,8 @@ pub struct Tracer {
     /// The way to standard output, if the guest prints there.
     stdout: Option<BackgroundWriter>,
     watch: Arc<Watch>,
-    /// The guest runs a host command, whose input and output are pipes.
-    pub(crate) has_pipes: bool,
+    /// If the guest runs a host command whose input and output are pipes: how many bytes it has been sent.
+    piped: Option<Mutex<usize>>,
     /// How many requests the guest's drives had had when input last looked, and since when.
     last_request: Mutex<Option<(u64, Instant)>>,
 }

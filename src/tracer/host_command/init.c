@@ -18,6 +18,8 @@ enum { CONSOLE_PORT = 0xe9, EXIT_PORT = 0xf4 };
 enum { FAILED = 125, CANNOT_RUN = 126, NOT_FOUND = 127, SIGNALLED = 128 };
 // In piped input, this byte comes twice for itself, and before any other for the end.
 enum { ESCAPE = 0xfe };
+// The host sends so many bytes each time that the serial port's OUT1 changes.
+enum { BLOCK = 2048 };
 
 static long system_call(long number, const long argument[6]) {
     register long fourth __asm__("r10") = argument[3], fifth __asm__("r8") = argument[4];
@@ -115,9 +117,11 @@ static void mount_share(const char *tag, char *path, int is_writable) {
 }
 
 static _Noreturn void relay_input(int console, int pipe) {
-    static unsigned char bytes[4096];
-    for (int is_escaped = 0, has_ended = 0; !has_ended;) {
+    static unsigned char bytes[BLOCK];
+    for (long total = 0, is_escaped = 0, has_ended = 0; !has_ended;) {
+        if (total % BLOCK == 0) SYS(ioctl, console, total / BLOCK % 2 ? TIOCMBIC : TIOCMBIS, &(int){TIOCM_OUT1});
         long count = SYS(read, console, bytes, sizeof bytes), kept = 0;
+        total += count;
         for (long index = 0; index < count && !has_ended; index++) {
             has_ended = is_escaped && bytes[index] != ESCAPE;
             is_escaped = !is_escaped && bytes[index] == ESCAPE;
@@ -128,12 +132,11 @@ static _Noreturn void relay_input(int console, int pipe) {
     for (;;) SYS(exit, 0);
 }
 
-// A pipe with what comes from the serial port. The host sends only while OUT1 and RTS are raised.
+// A pipe with what comes from the serial port.
 static int piped_input(int console) {
-    static struct termios raw = {.c_cflag = B115200 | CS8 | CREAD | CLOCAL | CRTSCTS, .c_cc[VMIN] = 1};
-    int ends[2], ready = TIOCM_OUT1;
+    static struct termios raw = {.c_cflag = B115200 | CS8 | CREAD | CLOCAL, .c_cc[VMIN] = 1};
+    int ends[2];
     must(SYS(ioctl, console, TCSETS, &raw), "set up", "the serial port");
-    must(SYS(ioctl, console, TIOCMBIS, &ready), "set up", "the serial port");
     must(SYS(pipe2, ends, O_CLOEXEC), "make", "a pipe");
     if (must(SYS(fork, 0), "start", "a process") == 0) SYS(close, ends[0]), relay_input(console, ends[1]);
     SYS(close, ends[1]);

@@ -16,7 +16,7 @@ use std::path::{Path, PathBuf};
 
 use self::initramfs::Entry;
 use self::plan::Plan;
-pub(super) use self::plan::{END_OF_INPUT, escape};
+pub(super) use self::plan::{BLOCK, END_OF_INPUT, escape};
 use self::root::Root;
 use crate::config::Guest;
 use crate::error::{Context, Result, bail};

@@ -7,6 +7,9 @@ use std::path::{Path, PathBuf};
 use super::root::Root;
 use crate::vm::share_tag;
 
+/// Init asks for so many bytes of piped input each time that it flips the serial port's OUT1. A steady flow would keep
+/// the kernel in its interrupt handler until its buffers overflowed.
+pub(in crate::tracer) const BLOCK: usize = 2048;
 const ESCAPE: u8 = 0xfe;
 pub(in crate::tracer) const END_OF_INPUT: [u8; 2] = [ESCAPE, 0];
 
