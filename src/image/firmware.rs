@@ -62,7 +62,7 @@ impl Stock {
 
 /// Whether `file` has the size of a ROM, and at the reset vector an instruction that firmware starts with.
 pub(super) fn is_rom(file: &[u8]) -> bool {
-    let is_start = |code: &[u8]| matches!(code, [0xea | 0xe9 | 0xeb, ..] | [0x90, 0x90, ..] | [0x0f, 0x09 | 0x20, ..]);
+    let is_start = |code: &[u8]| matches!(code, [0xe9..=0xeb, ..] | [0x90, 0x90, ..] | [0x0f, 0x09 | 0x20, ..]);
     has_rom_size(file) && is_start(&file[file.len() - 16..])
 }
 
@@ -102,12 +102,15 @@ fn place(rom: &[u8], path: &Path) -> Result<Image> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::symbols::tests::assert_refused;
 
     #[test]
     fn missing_firmware_names_its_package() {
         let folder = tempfile::tempdir().unwrap();
-        assert_refused(OVMF.find_in([folder.path().into()]), &["OVMF is not installed", "package ovmf", "--firmware"]);
+        let message = OVMF.find_in([folder.path().into()]).unwrap_err().to_string();
+        assert!(
+            ["OVMF is not installed", "package ovmf", "--firmware"].iter().all(|it| message.contains(it)),
+            "{message}"
+        );
         std::fs::create_dir(folder.path().join("qemu")).unwrap();
         std::fs::write(folder.path().join("qemu/bios-256k.bin"), []).unwrap();
         assert_eq!(SEABIOS.find_in([folder.path().into()]).unwrap(), folder.path().join("qemu/bios-256k.bin"));

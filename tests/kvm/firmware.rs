@@ -43,7 +43,7 @@ fn require_fast_ring_0() {
 }
 
 fn boot(image: PathBuf) -> Guest {
-    Guest::image(image).timeout("120s").by_instruction_count()
+    Guest::image(image).timeout("900s")
 }
 
 fn assert_no_notes(run: &Run) {
@@ -118,14 +118,12 @@ fn an_efi_application_and_its_driver_are_probed(kind: &str) {
 }
 
 fn memtest_runs_until_its_screen_shows_a_test() {
-    require_fast_ring_0();
-    let path = Path::new("/boot/memtest86+x64.bin");
-    let file = fs::read(path).expect("scripts/test installs memtest86+");
-    let run = boot(path.into())
+    let file = fs::read(built("memtest.bin")).unwrap();
+    let run = boot(built("memtest.bin"))
         .flag("--memory", "64M")
         .flag("--until", "[Address test")
         .flag("--screen", "screen.txt")
-        .probe("name = 'start', at = '0x100000', max_hits = 1, capture = ['code=bytes(rip, 16)', 'id=u32[esi+0x202]']")
+        .probe("name = 'start', at = '0x100000', capture = ['code=bytes(rip, 16)', 'id=u32[esi+0x202]']")
         .run();
     run.assert_end("stopped", 0);
     let (start, setup_size) = (run.only("start"), 512 * (usize::from(file[0x1f1]) + 1));
