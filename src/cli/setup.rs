@@ -95,6 +95,9 @@ struct GuestFlags {
     /// End the run after this long, such as 10s
     #[arg(long, value_name = "TIME", value_parser = config::parse_timeout)]
     timeout: Option<Duration>,
+    /// Make the local APIC's timer N times slower, for a guest that its own probed ticks starve
+    #[arg(long, value_name = "N")]
+    timer_slowdown: Option<u32>,
     /// End the run, with status 0, when the console or the text screen shows this
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     until: Option<String>,
@@ -125,6 +128,7 @@ impl GuestFlags {
         override_with(&mut guest.share_writable, given(self.share_writable));
         self.layout.apply(guest);
         override_with(&mut guest.timeout, self.timeout.map(Some));
+        override_with(&mut guest.timer_slowdown, self.timer_slowdown);
         override_with(&mut guest.until, self.until.map(Some));
         override_with(&mut guest.screen, self.screen.map(Some));
         override_with(&mut guest.command, given(self.command));

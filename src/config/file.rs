@@ -110,6 +110,7 @@ fn guest(table: &Entry<'_>) -> Result<Guest> {
             "flat" => guest.flat = Some(entry.choice(CpuMode::NAMES)?),
             "load_address" => guest.load_address = Some(PhysAddr(entry.number()?)),
             "timeout" => guest.timeout = Some(entry.parsed(super::parse_timeout)?),
+            "timer_slowdown" => guest.timer_slowdown = entry.number()?,
             "until" => guest.until = Some(entry.text()?.text),
             "screen" => guest.screen = Some(entry.path()?),
             _ => return Err(entry.unknown_key("in [guest]", "/definitions/guest")),

@@ -58,6 +58,8 @@ pub struct Guest {
     pub flat: Option<CpuMode>,
     /// Where a flat binary is loaded and entered: by default 0x7c00 in real mode, else 0x100000.
     pub load_address: Option<PhysAddr>,
+    /// Makes the local APICs' timers this many times slower, from 1 (the default) to 10,000.
+    pub timer_slowdown: u32,
     /// Ends the run after this long.
     pub timeout: Option<Duration>,
     /// Ends the run, with status 0, when the console or the text screen shows this.
@@ -131,6 +133,7 @@ impl Guest {
             symbols_offset: 0,
             flat: None,
             load_address: None,
+            timer_slowdown: 1,
             timeout: None,
             until: None,
             screen: None,
@@ -183,6 +186,8 @@ impl Guest {
             bail!("a guest's command line may have at most 4096 bytes");
         } else if self.initrd.len() > 64 {
             bail!("a guest may have at most 64 initrd modules");
+        } else if !(1..=10_000).contains(&self.timer_slowdown) {
+            bail!("`timer_slowdown` is from 1 to 10000");
         } else if self.symbol_files().count() > 256 {
             bail!("a guest may have at most 256 symbol files");
         } else if self.until.as_ref().is_some_and(|text| !(1..=1024).contains(&text.len())) {

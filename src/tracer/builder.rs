@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use super::host_command::HostCommand;
+use super::host_command::{self, HostCommand};
 use super::watch::{Watch, Watched};
 use super::{BackgroundWriter, Shutdown, Tracer};
 use crate::config::{Config, Ring};
@@ -73,6 +73,7 @@ impl TracerBuilder<'_> {
         let flow_plan = plan::FlowPlan::new(config, &program)?;
         let flow = flow_plan.map(|plan| flow::Prepared::new(plan, &program)).transpose()?;
         if let Some(output) = &output {
+            host_command::check_recording(guest, output)?;
             config.inputs().try_for_each(|input| files::keep_input(input, output))?;
         }
         if let Some(screen) = &guest.screen {

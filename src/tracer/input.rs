@@ -96,7 +96,7 @@ impl Tracer {
 
     fn offer_to_serial(&self, key: &Key<'_>) -> bool {
         let serial = &self.session.vm.devices.serial;
-        let is_offered = serial.is_listening() && self.watch.has_output() && serial.receive(key.text) > 0;
+        let is_offered = serial.is_listening() && serial.receive(key.text) > 0;
         is_offered && self.is_taken(|| serial.unread(), || serial.withdraw(key.text.len()))
     }
 

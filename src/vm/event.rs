@@ -25,7 +25,7 @@ pub(crate) enum Event {
     /// The device at this address is about to access guest memory.
     Dma(Address),
     /// An instruction has completed that read a drive's last bytes, or that KVM emulated a read of a protected page for.
-    /// It comes only while the RAM logs writes.
+    /// The latter comes only while the RAM logs writes.
     Loaded,
     /// The periodic interruption, counted from 1. An idle vCPU has halted for good, or has not been started.
     Tick { number: u64, is_idle: bool },

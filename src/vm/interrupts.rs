@@ -26,6 +26,13 @@ pub(super) fn create_interrupt_controllers(vm: &VmFd) -> Result<()> {
     vm.set_gsi_routing(&routes).context("KVM_SET_GSI_ROUTING failed")
 }
 
+/// Gives each count of the local APICs' timers this many `nanoseconds` in place of one. No vCPU may exist yet.
+pub(super) fn slow_down_timers(vm: &VmFd, nanoseconds: u32) -> Result<()> {
+    let args = [nanoseconds.into(), 0, 0, 0];
+    let request = kvm_enable_cap { cap: KVM_CAP_X86_APIC_BUS_CYCLES_NS, args, ..Default::default() };
+    vm.enable_cap(&request).context("`timer_slowdown` needs Linux 6.11 or later on the host")
+}
+
 /// Keeps APICv and AVIC off for the whole run, by a vCPU `spare` that blocks interrupts and never runs.
 ///
 /// KVM turns them off while any vCPU blocks interrupts, as one does for a step. Before Linux 6.19 it turns APICv on again

@@ -47,6 +47,9 @@ impl Vm {
     ) -> Result<(Self, Booted)> {
         let vm = Self::without_vcpus(guest, image, traits, options, console)?;
         interrupts::create_interrupt_controllers(&vm.fd)?;
+        if guest.timer_slowdown > 1 {
+            interrupts::slow_down_timers(&vm.fd, guest.timer_slowdown)?;
+        }
         if image.protocol == Protocol::Limine {
             interrupts::mask_pics(&vm.fd)?;
         }

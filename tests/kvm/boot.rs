@@ -5,7 +5,7 @@ use std::fs;
 use tempfile::TempDir;
 
 use crate::harness::Ring::{self, Ring0, Ring3};
-use crate::harness::{Guest, Run, Trial, assert_contains, built, symbol};
+use crate::harness::{Guest, Run, Trial, assert_contains, built, number, skip_unless, symbol};
 
 pub fn tests() -> Vec<Trial> {
     tests![
@@ -18,6 +18,7 @@ pub fn tests() -> Vec<Trial> {
         other_vcpus_start_by_init_and_sipi,
         acpi_lists_the_cpus_and_powers_off,
         fw_cfg_gives_cpus_and_ram,
+        the_apic_timer_can_be_slowed,
         serial_input_arrives_whole[Ring0, Ring3],
         unclaimed_places_read_as_ones_and_are_named[Ring0, Ring3],
     ]
@@ -120,6 +121,16 @@ fn acpi_lists_the_cpus_and_powers_off() {
 fn fw_cfg_gives_cpus_and_ram() {
     let run = Guest::new("reads_fw_cfg").cpus(3).flag("--memory", "48M").passes();
     assert_eq!(["cpus", "max_cpus", "ram"].map(|name| run.said(name)), [3, 3, 48 << 20]);
+}
+
+fn the_apic_timer_can_be_slowed() {
+    let (process, _folder) = Guest::new("times_the_apic").flag("--timer-slowdown", "100").start();
+    let output = process.finish();
+    skip_unless(!output.stderr.contains("needs Linux 6.11"), "this host's KVM cannot slow the timer");
+    let said = |name| number(&output.stdout.lines().find_map(|line| line.strip_prefix(name)).unwrap().into());
+    // 10 MHz beside ACPI's 3.58, and a count of either may be lost at each end.
+    let expected = said("inner=") * 27 / 10..said("outer=") * 29 / 10;
+    assert!(expected.contains(&said("counts=")), "{output}");
 }
 
 fn serial_input_arrives_whole(ring: Ring) {

@@ -103,6 +103,20 @@ fn check_screen(guest: &Guest) -> Result<()> {
     Ok(())
 }
 
+/// The recording is made anew in its folder as it goes, and the guest could have put a link in that one's place.
+pub(super) fn check_recording(guest: &Guest, output: &Path) -> Result<()> {
+    let file = fs::canonicalize(output).or_else(|_| std::path::absolute(output))?;
+    let passed = Vec::from_iter(file.ancestors().skip(1).flat_map(fs::canonicalize));
+    let mut writable = guest.share_writable.iter().flat_map(fs::canonicalize);
+    if writable.any(|folder| passed.iter().any(|path| path.starts_with(&folder) && *path != folder)) {
+        bail!(
+            "the guest could redirect {}; record outside its writable folders, or at the top of one",
+            output.display()
+        );
+    }
+    Ok(())
+}
+
 /// The host's other variables may hold secrets, and stay there.
 fn environment(search_path: OsString) -> Vec<OsString> {
     let variables = [("PATH=", Some(search_path)), ("HOME=", Some("/tmp".into())), ("TERM=", env::var_os("TERM"))];

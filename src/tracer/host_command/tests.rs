@@ -126,3 +126,12 @@ fn modules_of_the_right_release_follow_those_that_they_need() {
     let error = drivers::with_dependencies(&["loop", "gone"], &files, "6.0").err().unwrap().to_string();
     assert!(error.contains("6.0 needs the modules lost, gone; give their folder with --kernel-modules"), "{error}");
 }
+
+#[test]
+fn a_recording_is_refused_in_a_folder_that_the_guest_could_replace() {
+    let folder = TempDir::new().unwrap();
+    fs::create_dir_all(folder.path().join("shared/below")).unwrap();
+    let guest = Guest { share_writable: vec![folder.path().join("shared")], ..Guest::default() };
+    let is_allowed = |name: &str| super::check_recording(&guest, &folder.path().join(name)).is_ok();
+    assert_eq!(["t.gflow", "shared/t.gflow", "shared/below/t.gflow"].map(is_allowed), [true, true, false]);
+}
