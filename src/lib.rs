@@ -33,6 +33,7 @@ mod control;
 mod draft;
 mod error;
 mod expr;
+mod fields;
 mod files;
 #[cfg(test)]
 mod fixture;
@@ -57,6 +58,7 @@ pub use config::{
     CallbackResult, Config, CpuMode, DiskBus, Firmware, Flow, Guest, Hit, Machine, Mechanism, Module, Probe, Ring, When,
 };
 pub use error::{Error, Result};
+pub use fields::Decoded;
 #[cfg(feature = "kvm")]
 pub use probe::notify::{Event, Kind, Subscription};
 pub use recording::{

@@ -115,6 +115,11 @@ impl Value {
         }
     }
 
+    /// Going through text keeps 0.1f at 0.1, where widening would show 0.10000000149.
+    pub(crate) fn of_f32(number: f32) -> Self {
+        Self::Float(number.to_string().parse().unwrap_or(f64::NAN))
+    }
+
     /// How many bytes of text or memory it holds.
     pub(crate) fn payload_size(&self) -> usize {
         match self {

@@ -1,7 +1,10 @@
 //! Values of the guest's own types: what arithmetic sees of them, and what a capture shows.
 
+use std::sync::Arc;
+
 use super::types::{self, Member, Shape, TypeId, Types, Variants, Wide};
 use super::{Binary, DEFAULT_STRING, Expr, Int, MAX_CAPTURE, Space, Storage};
+use crate::fields::TypeLayout;
 use crate::value::Value;
 
 /// The largest value that is put together from pieces, in bytes.
@@ -26,6 +29,8 @@ impl<I> From<Expr<I>> for Binding<I> {
 pub(crate) struct Compiled<I> {
     pub expr: Expr<I>,
     pub type_name: Option<String>,
+    /// For a struct, an array or a pointer: how a reader decodes the value.
+    pub layout: Option<Arc<TypeLayout>>,
 }
 
 impl<I: Clone> Binding<I> {
@@ -33,9 +38,24 @@ impl<I: Clone> Binding<I> {
     pub fn finish(&self, types: Option<&dyn Types>) -> Compiled<I> {
         match self.ty.zip(types) {
             Some((id, types)) => {
-                Compiled { expr: self.shown(id, types, &mut MAX_VARIANTS.clone()), type_name: Some(types.name(id)) }
+                let expr = self.shown(id, types, &mut MAX_VARIANTS.clone());
+                let is_text = matches!(expr, Expr::String(_) | Expr::Text(_));
+                let layout = (!is_text).then(|| self.layout(id, types)).flatten().map(Arc::new);
+                Compiled { expr, type_name: Some(types.name(id)), layout }
             }
-            None => Compiled { expr: self.value(None), type_name: None },
+            None => Compiled { expr: self.value(None), type_name: None, layout: None },
+        }
+    }
+
+    fn layout(&self, id: TypeId, types: &dyn Types) -> Option<TypeLayout> {
+        let ty = types.describe(id);
+        match ty.shape {
+            Shape::Record(_) if let Some((start, _)) = self.slice(types) => {
+                Some(TypeLayout::of(types, types.describe(start.ty?).shape.target()?).repeated())
+            }
+            // The elements of an array of no stated length are not captured.
+            Shape::Pointer(_) | Shape::Record(_) | Shape::Array(_) if ty.size > 0 => Some(TypeLayout::of(types, id)),
+            _ => None,
         }
     }
 
@@ -49,6 +69,8 @@ impl<I: Clone> Binding<I> {
                 addr.clone()
             }
             _ if !(1..=8).contains(&ty.size) => Expr::unavailable(),
+            // A load has no bits to cut off.
+            (Shape::Int(Int { signed: false, .. }) | Shape::Pointer(_), Storage::Memory(_)) => bits(),
             (Shape::Int(int), _) => bits().cast(*int),
             (Shape::Char, _) => bits().cast(Int { bits: 8, signed: true }),
             (Shape::Float, _) => Expr::Float(ty.size as u32 * 8, bits().into()),
@@ -78,12 +100,7 @@ impl<I: Clone> Binding<I> {
 
     /// The data of one variant of this Rust enum, which is unavailable while another one holds.
     pub(super) fn variant(&self, variants: &Variants, index: usize, types: &dyn Types) -> Self {
-        let mut data = self.member(&variants.all[index].data, types);
-        if let [only] = &types::members(types, variants.all[index].data.ty)[..]
-            && only.name == "__0"
-        {
-            data = data.member(only, types);
-        }
+        let data = self.member(&types::payload(types, &variants.all[index].data), types);
         let guard = |expr: Expr<I>| {
             self.by_variant(variants, types, |found| if found == index { expr.clone() } else { Expr::unavailable() })
         };

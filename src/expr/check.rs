@@ -1,37 +1,23 @@
 //! Resolving names and types, so that every mistake shows before the guest boots.
 
 use super::binding::{Binding, Compiled};
+use super::scope::Scope;
 use super::syntax::{self, Form, Node};
-use super::types::{Shape, Types, members};
+use super::types::{Shape, members};
 use super::{Binary, DEFAULT_STRING, Expr, Int, MAX_CAPTURE, Mistake, Space, Storage};
 use crate::text;
 use crate::value::Value;
 
-/// What the names in an expression mean.
-pub(crate) trait Scope {
-    type Input: Clone;
-    /// Whether expressions can read the guest's memory.
-    const HAS_MEMORY: bool;
-
-    /// Whether `input` gives a string.
-    fn is_text(_input: &Self::Input) -> bool {
-        false
-    }
-
-    /// What `text` means. It may be a whole sub-expression, since a captured value is named by its text.
-    fn resolve(&self, text: &str) -> Option<Binding<Self::Input>>;
-    /// The message for a name that does not resolve.
-    fn unknown(&self, name: &str) -> String;
-    fn types(&self) -> Option<&dyn Types>;
-}
+/// The most operations in one expression. A Rust variant or `per_cpu` repeats its operand, which can multiply.
+const MAX_SIZE: usize = 1 << 17;
 
 pub(crate) fn compile<S: Scope>(text: &str, scope: &S) -> Result<Compiled<S::Input>, Mistake> {
-    let binding = Checker { text, scope }.check(&syntax::parse(text)?)?;
-    Ok(binding.finish(scope.types()))
+    let checker = Checker { text, scope };
+    Ok(checker.check(&checker.parse()?)?.finish(scope.types()))
 }
 
 /// `u8` to `i64`, `f32` and `f64`, as a function from bits to a value, with its size in bytes.
-fn conversion<I>(name: &str) -> Option<(usize, impl FnOnce(Expr<I>) -> Expr<I> + use<I>)> {
+pub(super) fn conversion<I>(name: &str) -> Option<(usize, impl FnOnce(Expr<I>) -> Expr<I> + use<I>)> {
     let (kind, bits) = name.split_at_checked(1)?;
     let (kind, bits) = (kind.as_bytes()[0].to_ascii_lowercase(), bits.parse::<u32>().ok()?);
     let convert = move |operand: Expr<I>| match kind {
@@ -43,19 +29,27 @@ fn conversion<I>(name: &str) -> Option<(usize, impl FnOnce(Expr<I>) -> Expr<I> +
 
 const CONVERSIONS: [&str; 10] = ["u8", "u16", "u32", "u64", "i8", "i16", "i32", "i64", "f32", "f64"];
 
-struct Checker<'a, S> {
-    text: &'a str,
-    scope: &'a S,
+/// The functions that take a type or a variable, and not just its value.
+const TYPED_FUNCTIONS: [&str; 6] = ["sizeof", "offsetof", "container_of", "var", "this_cpu", "per_cpu"];
+
+pub(super) struct Checker<'a, S> {
+    pub text: &'a str,
+    pub scope: &'a S,
 }
 
-type Checked<S> = Result<Binding<<S as Scope>::Input>, Mistake>;
+pub(super) type Checked<S> = Result<Binding<<S as Scope>::Input>, Mistake>;
 
-fn mistake(node: &Node, message: String) -> Mistake {
+pub(super) fn mistake(node: &Node, message: String) -> Mistake {
     Mistake { message, span: node.span.clone() }
 }
 
 impl<S: Scope> Checker<'_, S> {
-    fn source(&self, node: &Node) -> &str {
+    pub(super) fn parse(&self) -> Result<Node, Mistake> {
+        let scope = self.scope;
+        syntax::parse(self.text, &|name| scope.resolve(name).is_none() && scope.type_named(name, 0).is_ok())
+    }
+
+    pub(super) fn source(&self, node: &Node) -> &str {
         &self.text[node.span.clone()]
     }
 
@@ -63,7 +57,7 @@ impl<S: Scope> Checker<'_, S> {
         Ok(self.check(node)?.value(self.scope.types()))
     }
 
-    fn number(&self, node: &Node) -> Result<Expr<S::Input>, Mistake> {
+    pub(super) fn number(&self, node: &Node) -> Result<Expr<S::Input>, Mistake> {
         let expr = self.value(node)?;
         if matches!(expr, Expr::Constant(Value::Text(_)) | Expr::Bytes(..) | Expr::String(_)) {
             let why = "strings and bytes can only be compared with `==` and `!=`";
@@ -72,18 +66,28 @@ impl<S: Scope> Checker<'_, S> {
         Ok(expr)
     }
 
-    fn check(&self, node: &Node) -> Checked<S> {
+    pub(super) fn check(&self, node: &Node) -> Checked<S> {
+        let binding = self.check_form(node)?;
+        if binding.storage.size() > MAX_SIZE {
+            return Err(mistake(node, format!("this takes more than {MAX_SIZE} operations; follow fewer members")));
+        }
+        Ok(binding)
+    }
+
+    fn check_form(&self, node: &Node) -> Checked<S> {
         let text = match &node.form {
             Form::Literal(value) => return Ok(Expr::Constant(value.clone()).into()),
             Form::Name(name) => name,
             _ => self.source(node),
         };
-        if let Some(binding) = self.scope.resolve(text) {
+        if let Some(binding) = (!matches!(node.form, Form::Type(..))).then(|| self.scope.resolve(text)).flatten() {
             return Ok(binding);
         }
         let is_cast = matches!(&node.form, Form::Call(name) if conversion::<()>(name).is_some());
-        let reads_memory =
-            matches!(node.form, Form::Index | Form::Member(_) | Form::Dereference | Form::AddressOf | Form::Call(_));
+        let reads_memory = matches!(
+            node.form,
+            Form::Index | Form::Member(_) | Form::Dereference | Form::AddressOf | Form::Call(_) | Form::Cast
+        );
         match (&node.form, &node.children[..]) {
             _ if reads_memory && !is_cast && !S::HAS_MEMORY => Err(mistake(node, self.scope.unknown(text))),
             (Form::Unary(operator), [operand]) => Ok(Expr::Unary(*operator, self.number(operand)?.into()).into()),
@@ -91,17 +95,23 @@ impl<S: Scope> Checker<'_, S> {
             (Form::Choice, [condition, then, otherwise]) => {
                 Ok(self.number(condition)?.choose(self.value(then)?, self.value(otherwise)?).into())
             }
+            (Form::Call(name), _) if TYPED_FUNCTIONS.contains(&name.as_str()) => self.typed_call(node, name),
             (Form::Call(name), arguments) => Ok(self.call(node, name, arguments)?.into()),
-            (Form::Index, [base, index]) => self.index(base, self.number(index)?),
-            (Form::Dereference, [pointer]) => self.index(pointer, Expr::number(0)),
-            (Form::Member(name), [base]) => self.member(node, base, name),
-            (Form::AddressOf, [operand]) => match self.check(operand)? {
-                Binding { storage: Storage::Memory(addr), .. }
-                | Binding { storage: Storage::Bits(addr @ Expr::Constant(_)), ty: None } => Ok(addr.into()),
-                _ => {
-                    Err(mistake(operand, format!("`{}` is not in memory, so it has no address", self.source(operand))))
-                }
+            (Form::Index, [base, index]) => {
+                self.refuse_address_as_index(base, index)?;
+                self.index(base, self.number(index)?)
+            }
+            (Form::Dereference, [pointer]) => match self.variable_behind(pointer)? {
+                Some(variable) if variable.is_global => self.typed(pointer, variable),
+                _ => self.index(pointer, Expr::number(0)),
             },
+            (Form::Member(name), [base]) => self.member(node, base, name),
+            (Form::AddressOf, [operand]) => self.address_of(operand),
+            (Form::Cast, [target, operand]) => self.cast(target, operand),
+            // Members of a value at address 0 have their offsets as addresses.
+            (Form::Type(..), _) => {
+                Ok(Binding { storage: Storage::Memory(Expr::number(0)), ty: Some(self.type_of(node, 0)?) })
+            }
             _ => Err(mistake(node, self.scope.unknown(text))),
         }
     }
@@ -161,7 +171,7 @@ impl<S: Scope> Checker<'_, S> {
             ("bytes" | "phys" | "str", ..) => Err(mistake(node, format!("`{name}` takes an address and a length"))),
             (_, Some(_), _) => Err(mistake(node, format!("`{name}` takes one value"))),
             _ => {
-                let known = ["bytes", "phys", "str"].into_iter().chain(CONVERSIONS);
+                let known = ["bytes", "phys", "str"].into_iter().chain(CONVERSIONS).chain(TYPED_FUNCTIONS);
                 Err(mistake(node, format!("unknown function `{name}`{}", text::suggestion(name, known))))
             }
         }
@@ -172,8 +182,13 @@ impl<S: Scope> Checker<'_, S> {
         if let Some((size, convert)) = conversion(name) {
             return Ok(convert(Expr::Load(size, index.into())).into());
         }
-        let binding = self.check(base).map_err(|unknown| match base.form {
-            Form::Name(_) if name.ends_with(|c: char| c.is_ascii_digit()) => {
+        let is_like_conversion = name.get(1..).is_some_and(|bits| bits.parse::<u32>().is_ok()) || name.contains("int");
+        let binding = self.operand(base).map_err(|unknown| match base.form {
+            Form::Name(_)
+                if is_like_conversion
+                    && name.ends_with(|c: char| c.is_ascii_digit())
+                    && self.scope.resolve(name).is_none() =>
+            {
                 mistake(base, format!("unknown type `{name}`{}", text::suggestion(name, CONVERSIONS)))
             }
             _ => unknown,
@@ -189,9 +204,10 @@ impl<S: Scope> Checker<'_, S> {
         };
         let stride = types.describe(element).size;
         let storage = match (first, index) {
-            (Storage::Memory(addr), index) => {
-                Storage::Memory(addr.binary(Binary::Add, index.binary(Binary::Multiply, Expr::number(stride))))
-            }
+            (Storage::Memory(addr), index) => Storage::Memory(addr.offset_by(match index.folded() {
+                Some(index) => Expr::number(index.wrapping_mul(stride)),
+                None => index.binary(Binary::Multiply, Expr::number(stride)),
+            })),
             (first, Expr::Constant(index)) => {
                 let offset = index.as_u64().and_then(|index| index.checked_mul(stride));
                 let within = offset.filter(|offset| *offset < types.describe(id).size);
@@ -204,10 +220,11 @@ impl<S: Scope> Checker<'_, S> {
     }
 
     fn member(&self, node: &Node, base: &Node, name: &str) -> Checked<S> {
-        let mut record = self.check(base)?;
+        let mut record = self.operand(base)?;
         let Some((mut id, types)) = record.ty.zip(self.scope.types()) else {
             let base = self.source(base);
-            let fix = format!("use a parameter of a function built with -g, or a load like `u64[{base} + 8]`");
+            let fix =
+                format!("cast it, as in `((struct name *){base})->{name}`, or load from it, as in `u64[{base} + 8]`");
             return Err(mistake(node, format!("`{base}` has no known type; {fix}")));
         };
         if let Some(target) = types.describe(id).shape.target() {

@@ -18,7 +18,32 @@ pub(crate) trait Env<I> {
 
 const UNAVAILABLE: Fault = Fault { kind: FaultKind::Unavailable, addr: None };
 
+/// Has no registers and no memory.
+struct Nowhere;
+
+impl<I> Env<I> for Nowhere {
+    const LENIENT: bool = false;
+
+    fn input(&self, _: &I) -> Result<Value, Fault> {
+        Err(UNAVAILABLE)
+    }
+
+    fn read(&self, _: Space, _: u64, _: &mut [u8]) -> Result<(), Fault> {
+        Err(UNAVAILABLE)
+    }
+}
+
 impl<I> Expr<I> {
+    /// Its value, if that is the same at every hit.
+    pub fn constant(&self) -> Option<Value> {
+        self.evaluate(&Nowhere).ok()
+    }
+
+    /// The same for an integer.
+    pub(super) fn folded(&self) -> Option<u64> {
+        self.constant()?.as_u64()
+    }
+
     pub fn evaluate<E: Env<I>>(&self, env: &E) -> Result<Value, Fault> {
         Ok(match self {
             Self::Constant(Value::Fault(fault)) => return Err(*fault),
@@ -39,9 +64,9 @@ impl<I> Expr<I> {
                 other => cast(*int, low_bits(&other)?),
             },
             Self::Float(bits, operand) => match operand.evaluate(env)? {
-                Value::Float(number) if *bits == 32 => widened(number as f32),
+                Value::Float(number) if *bits == 32 => Value::of_f32(number as f32),
                 float @ Value::Float(_) => float,
-                other if *bits == 32 => widened(f32::from_bits(low_bits(&other)? as u32)),
+                other if *bits == 32 => Value::of_f32(f32::from_bits(low_bits(&other)? as u32)),
                 other => Value::Float(f64::from_bits(low_bits(&other)?)),
             },
             Self::Enum(names, operand) => {
@@ -122,11 +147,6 @@ pub(crate) fn read_string(
         }
     }
     Ok(text::reversible(&bytes))
-}
-
-/// Going through text keeps 0.1f at 0.1, where widening would show 0.10000000149.
-fn widened(number: f32) -> Value {
-    Value::Float(number.to_string().parse().unwrap_or(f64::NAN))
 }
 
 fn boolean(holds: bool) -> Value {

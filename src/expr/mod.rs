@@ -6,6 +6,9 @@
 mod binding;
 mod check;
 mod eval;
+mod layout;
+mod places;
+mod scope;
 mod storage;
 mod syntax;
 #[cfg(test)]
@@ -14,8 +17,11 @@ mod tree;
 pub(crate) mod types;
 
 pub(crate) use binding::{Binding, Compiled};
-pub(crate) use check::{Scope, compile};
+pub(crate) use check::compile;
 pub(crate) use eval::{Env, read_string};
+#[cfg_attr(not(test), allow(unused_imports))]
+pub(crate) use places::{Place, compile_place};
+pub(crate) use scope::{Scope, Variable};
 pub(crate) use storage::{Piece, Storage};
 pub(crate) use syntax::Mistake;
 pub(crate) use tree::{Binary, DEFAULT_STRING, Expr, Int, MAX_CAPTURE, Space, Unary};

@@ -40,7 +40,7 @@ impl<I: Clone> Storage<I> {
             Self::Bits(bits) => {
                 Self::Bits(bits.clone().binary(Binary::ShiftRight, Expr::number(offset.saturating_mul(8))))
             }
-            Self::Memory(addr) => Self::Memory(addr.clone().plus(offset)),
+            Self::Memory(addr) => Self::Memory(addr.clone().offset_by(Expr::number(offset))),
             Self::Pieces(pieces) => {
                 let rest = |Piece { bytes, storage }: &Piece<I>| Piece {
                     bytes: bytes.start.saturating_sub(offset)..bytes.end - offset,
@@ -48,6 +48,14 @@ impl<I: Clone> Storage<I> {
                 };
                 Self::Pieces(pieces.iter().filter(|piece| piece.bytes.end > offset).map(rest).collect())
             }
+        }
+    }
+
+    /// How many nodes its expressions have.
+    pub fn size(&self) -> usize {
+        match self {
+            Self::Bits(expr) | Self::Memory(expr) => expr.size(),
+            Self::Pieces(pieces) => pieces.iter().map(|piece| piece.storage.size()).sum(),
         }
     }
 

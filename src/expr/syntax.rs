@@ -59,15 +59,30 @@ pub(super) enum Form {
     Call(String),
     /// With `.` or `->`, which mean the same here.
     Member(String),
+    /// A type's name, and how many `*` follow it.
+    Type(String, u8),
+    /// To the first child, which is a type.
+    Cast,
+}
+
+impl Node {
+    /// What a chain of members and elements starts at.
+    pub fn root(&self) -> &Self {
+        match (&self.form, self.children.first()) {
+            (Form::Member(_) | Form::Index, Some(base)) => base.root(),
+            _ => self,
+        }
+    }
 }
 
 type Parsed = Result<Node, Mistake>;
 
-pub(super) fn parse(text: &str) -> Parsed {
+/// `is_type` decides, as in C, whether `(name) - 1` is a cast.
+pub(super) fn parse(text: &str, is_type: &dyn Fn(&str) -> bool) -> Parsed {
     if text.len() > MAX_LENGTH {
         return Err(Mistake { message: format!("an expression may have at most {MAX_LENGTH} bytes"), span: 0..0 });
     }
-    let mut parser = Parser { text, position: 0, nesting: 0 };
+    let mut parser = Parser { text, is_type, position: 0, nesting: 0 };
     let node = parser.choice()?;
     match parser.rest().chars().next() {
         None => Ok(node),
@@ -78,6 +93,7 @@ pub(super) fn parse(text: &str) -> Parsed {
 
 struct Parser<'t> {
     text: &'t str,
+    is_type: &'t dyn Fn(&str) -> bool,
     position: usize,
     nesting: usize,
 }
@@ -161,24 +177,88 @@ impl<'t> Parser<'t> {
             Some('~') => Form::Unary(Unary::Complement),
             Some('*') => Form::Dereference,
             Some('&') => Form::AddressOf,
-            _ => return self.postfix(),
+            Some('(') if let Some(target) = self.cast() => {
+                let operand = self.nested(Self::unary)?;
+                return self.node(start, Form::Cast, vec![target, operand]);
+            }
+            _ => {
+                let primary = self.primary()?;
+                return self.postfix(start, primary);
+            }
         };
         self.take(1);
         let operand = self.nested(Self::unary)?;
         self.node(start, form, vec![operand])
     }
 
-    fn postfix(&mut self) -> Parsed {
+    /// Takes `(type)`, if that is what follows.
+    fn cast(&mut self) -> Option<Node> {
+        self.attempt(|parser| {
+            parser.take(1);
+            let (node, lone_name) = parser.type_name().filter(|_| parser.eat(")"))?;
+            let rest = parser.rest();
+            let is_operand = rest.starts_with(|c: char| c.is_alphanumeric() || "_`$(~!".contains(c));
+            let is_either = rest.starts_with(['-', '*', '&', '%']);
+            let is_cast = |name: String| is_operand || is_either && (parser.is_type)(&name);
+            let is_operator = ["!=", "->", "&&"].iter().any(|operator| rest.starts_with(operator));
+            (!is_operator && lone_name.is_none_or(is_cast)).then_some(node)
+        })
+    }
+
+    /// Leaves the text alone unless `rule` fits it.
+    fn attempt(&mut self, rule: impl FnOnce(&mut Self) -> Option<Node>) -> Option<Node> {
+        let position = self.position;
+        let node = rule(self);
+        if node.is_none() {
+            self.position = position;
+        }
+        node
+    }
+
+    /// `struct proc *` or `unsigned long`. One that is a single name, which could be a value's, comes with that name.
+    fn type_name(&mut self) -> Option<(Node, Option<String>)> {
+        let (start, mut words, mut pointers) = (self.start(), Vec::<String>::new(), 0u8);
+        loop {
+            let word = match self.rest().chars().next() {
+                Some('*') if !words.is_empty() && self.eat("*") => {
+                    pointers = pointers.checked_add(1)?;
+                    continue;
+                }
+                Some('`') => self.quoted('`').ok()?,
+                Some(c) if c.is_alphabetic() || c == '_' => self.word()?.into(),
+                _ => break,
+            };
+            if word != "const" && word != "volatile" {
+                words.push(Some(word).filter(|_| pointers == 0)?);
+            }
+        }
+        let lone_name = Some(words.first()?.clone()).filter(|_| words.len() == 1 && pointers == 0);
+        Some((self.node(start, Form::Type(words.join(" "), pointers), Vec::new()).ok()?, lone_name))
+    }
+
+    /// `struct proc, link.next`, as members of that type.
+    fn member_path(&mut self) -> Parsed {
         let start = self.start();
-        let mut node = self.primary()?;
+        let target = self.attempt(|parser| Some(parser.type_name()?.0));
+        let target = target.ok_or_else(|| self.mistake("expected a type, such as `struct proc`"))?;
+        self.expect(",")?;
+        let first = self.member(start, target)?;
+        self.postfix(start, first)
+    }
+
+    fn member(&mut self, start: usize, base: Node) -> Parsed {
+        let member = self.word().ok_or_else(|| self.mistake("expected a member's name"))?;
+        self.node(start, Form::Member(member.into()), vec![base])
+    }
+
+    fn postfix(&mut self, start: usize, mut node: Node) -> Parsed {
         loop {
             node = if self.eat("[") {
                 let index = self.nested(Self::choice)?;
                 self.expect("]")?;
                 self.node(start, Form::Index, vec![node, index])?
             } else if self.eat("->") || self.eat(".") {
-                let member = self.word().ok_or_else(|| self.mistake("expected a member's name"))?;
-                self.node(start, Form::Member(member.into()), vec![node])?
+                self.member(start, node)?
             } else {
                 return Ok(node);
             };
@@ -221,8 +301,20 @@ impl<'t> Parser<'t> {
     }
 
     fn call(&mut self, start: usize, name: &str) -> Parsed {
-        let mut arguments = vec![self.nested(Self::choice)?];
-        while self.eat(",") {
+        let whole_type = |parser: &mut Self| {
+            let (node, lone_name) = parser.type_name().filter(|_| parser.rest().starts_with(')'))?;
+            lone_name.is_none_or(|name| (parser.is_type)(&name)).then_some(node)
+        };
+        let mut arguments = vec![match name {
+            "sizeof" if let Some(target) = self.attempt(whole_type) => target,
+            "offsetof" => self.nested(Self::member_path)?,
+            _ => self.nested(Self::choice)?,
+        }];
+        if name == "container_of" {
+            self.expect(",")?;
+            arguments.push(self.nested(Self::member_path)?);
+        }
+        while !matches!(name, "offsetof" | "container_of") && self.eat(",") {
             arguments.push(self.nested(Self::choice)?);
         }
         self.expect(")")?;

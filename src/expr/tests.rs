@@ -260,7 +260,7 @@ fn depth_and_length_are_limited() {
 fn mutated_text_never_panics() {
     const ROUNDS: u64 = 20_000;
     let pieces = Vec::from_iter(
-        "( ) [ ] , . -> * & ? : :: ' \" ` \\ $ % é 漢 \0 \u{a0} == << 0x 1.5 1e9 9ms 99999999999s f32 u8 str bytes node pair name array endless".split(' '),
+        "( ) [ ] , . -> * & ? : :: ' \" ` \\ $ % é 漢 \0 \u{a0} == << 0x 1.5 1e9 9ms 99999999999s f32 u8 str bytes node pair name array endless sizeof( offsetof( container_of( var( per_cpu( struct const (int) (a*)".split(' '),
     );
     let typed =
         ["node->next[s].array[t] + f64[a]", "str(node->name, b) == 'hi'", "phys(a, b) ? pair.bits : 1.5 / s", ""];

@@ -118,6 +118,20 @@ impl<I> Expr<I> {
         self.binary(Binary::Add, Self::number(offset))
     }
 
+    /// The sum of two addresses or offsets, with their constants folded so that a hit need not add them.
+    pub fn offset_by(self, offset: Self) -> Self {
+        let known = if let Self::Constant(Value::Unsigned(offset)) = offset { Some(offset) } else { None };
+        match (self, known) {
+            (Self::Constant(Value::Unsigned(base)), Some(offset)) => Self::number(base.wrapping_add(offset)),
+            (Self::Binary(Binary::Add, both), Some(offset)) if let Self::Constant(Value::Unsigned(first)) = both[1] => {
+                let [base, _] = *both;
+                base.plus(first.wrapping_add(offset))
+            }
+            (base @ (Self::Load(..) | Self::Cast(Int { signed: false, .. }, _)), Some(0)) => base,
+            (base, _) => base.binary(Binary::Add, offset),
+        }
+    }
+
     pub fn cast(self, int: Int) -> Self {
         Self::Cast(int, self.into())
     }

@@ -93,9 +93,10 @@ pub(crate) fn declarator(ty: &str, rest: &str) -> String {
 pub(crate) fn members(types: &dyn Types, id: TypeId) -> Vec<Member> {
     // Damaged debug information could nest a type in itself.
     const MAX_ANONYMOUS: usize = 1024;
+    const MAX_MEMBERS: usize = 65_536;
     let (mut named, mut pending) = (Vec::new(), vec![(id, 0u64)]);
     for _ in 0..MAX_ANONYMOUS {
-        let Some((id, base)) = pending.pop() else { break };
+        let Some((id, base)) = pending.pop().filter(|_| named.len() + pending.len() < MAX_MEMBERS) else { break };
         let Shape::Record(members) = types.describe(id).shape else { continue };
         for member in members {
             let bit_offset = base.wrapping_add(member.bit_offset);
@@ -107,6 +108,16 @@ pub(crate) fn members(types: &dyn Types, id: TypeId) -> Vec<Member> {
         }
     }
     named
+}
+
+/// What a Rust `variant` holds: the struct of its fields, or else the only field of a tuple.
+pub(crate) fn payload(types: &dyn Types, variant: &Member) -> Member {
+    match &members(types, variant.ty)[..] {
+        [only] if only.name == "__0" => {
+            Member { bit_offset: variant.bit_offset.wrapping_add(only.bit_offset), ..only.clone() }
+        }
+        _ => variant.clone(),
+    }
 }
 
 /// A part of a type that has no parts itself.

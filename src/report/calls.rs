@@ -256,7 +256,7 @@ fn invocation(enter: &Record) -> String {
 }
 
 fn result(record: &Record) -> String {
-    let value = record.value("retval").map(|value| format!(" = {}", value.quoted()));
+    let value = record.value("retval").map(|value| format!(" = {}", table::shown(value, record.decoded("retval"))));
     let others: Vec<_> = table::values(record).filter(|value| !value.starts_with("retval=")).collect();
     value.unwrap_or_default() + &if others.is_empty() { String::new() } else { format!("  [{}]", others.join(", ")) }
 }

@@ -10,6 +10,7 @@ use super::dwarf::Offset;
 use super::memo::Memo;
 use super::stack::{Rule, StackFrame};
 use crate::addr::VirtAddr;
+use crate::expr::types::TypeId;
 use crate::files;
 use crate::x86::Bitness;
 
@@ -27,11 +28,18 @@ pub(super) struct Cache {
     pub callers: OnceLock<FxHashMap<VirtAddr, Vec<VirtAddr>>>,
     /// By the file and the entry of a function or an inlined copy.
     pub local_names: Memo<(usize, Offset), Arc<FxHashSet<String>>>,
+    /// By their name.
+    pub types: Memo<String, Meanings>,
     pub tail_recursion: Memo<VirtAddr, bool>,
     pub rules: Memo<(StackFrame, Bitness), Rule>,
     pub sources: Sources,
     pub scan: OnceLock<Scan>,
 }
+
+/// A compilation unit, with the number of its file.
+pub(super) type Unit = (usize, Offset);
+/// The different types of one name, each with the units that define it.
+pub(super) type Meanings = Arc<[(TypeId, Vec<Unit>)]>;
 
 /// Which bytes of a stretch of code start an instruction.
 pub(super) struct Boundaries {

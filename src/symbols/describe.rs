@@ -64,6 +64,12 @@ impl Program {
         self.locate(addr).innermost().and_then(|(file, line)| self.source_line(&file, line))
     }
 
+    /// Where the instruction at `addr` ends.
+    pub fn next_instruction(&self, addr: VirtAddr) -> Option<VirtAddr> {
+        let bitness = self.extent(self.containing(addr)?.addr)?.bitness;
+        Some(VirtAddr(self.listing(&(addr..addr + 15), bitness).next()?.next_ip()))
+    }
+
     /// Every instruction of the function at `entry`, with its `.cold` part.
     pub fn instructions(&self, entry: VirtAddr) -> Option<impl Iterator<Item = Instruction>> {
         let extent = self.extent(entry)?;

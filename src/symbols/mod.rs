@@ -1,6 +1,7 @@
 //! What is known about the guest's code: symbols, lines, types, flow graphs and stacks.
 
 mod activation;
+mod builtin;
 mod cache;
 mod code;
 mod code_ranges;
@@ -11,12 +12,15 @@ pub(crate) mod demangle;
 mod describe;
 mod dwarf;
 mod elf;
+mod globals;
 mod kernel_module;
 mod linux;
 mod load;
 mod memo;
 pub(crate) mod module_files;
+mod named_types;
 mod nm;
+mod outline;
 mod program;
 mod signature;
 mod sites;
@@ -34,6 +38,7 @@ pub(crate) use coverage::LineInBlock;
 pub(crate) use dwarf::Operand;
 pub(crate) use kernel_module::KernelModule;
 pub(crate) use linux::Thunk;
+pub(crate) use outline::{Outline, PlacedMember};
 pub(crate) use program::Program;
 pub(crate) use signature::{MICROSOFT_ARGUMENTS, SYSTEM_V_ARGUMENTS, Signature};
 pub(crate) use sites::{Meaning, Resolved, Site, Want};

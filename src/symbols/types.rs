@@ -1,15 +1,20 @@
 //! A program's types, from DWARF or from BTF.
 
-use super::Program;
 use super::collect::unanimous;
 use super::dwarf::{self, Dwarf, Passing};
 use super::linux::Btf;
-use crate::expr::types::{self, Shape, Type, TypeId, Types};
+use super::{Program, builtin};
+use crate::expr::types::{self, Shape, Type, TypeId, Types, declarator};
 
 impl Program {
     /// The guest's types, if it has DWARF or BTF.
     pub fn types(&self) -> Option<&dyn Types> {
-        (self.btf().is_some() || self.dwarfs().next().is_some()).then_some(self)
+        (self.any_btf().is_some() || self.dwarfs().next().is_some()).then_some(self)
+    }
+
+    /// A module's BTF includes its kernel's, and one without any still has that.
+    pub(super) fn any_btf(&self) -> Option<&Btf> {
+        self.btf().or_else(|| self.kernel().btf())
     }
 
     /// How many bytes into `structure` the member lies that `path` names, such as `comm` or `se.vruntime`.
@@ -49,14 +54,21 @@ impl Program {
 
 impl Types for Program {
     fn describe(&self, id: TypeId) -> Type {
-        match self.btf() {
+        match self.any_btf() {
+            _ if let Some(target) = builtin::target(id) => {
+                let is_void = builtin::get(target).is_some_and(|(_, ty)| ty.size == 0);
+                Type { size: self.bitness.word().max(4) as u64, shape: Shape::Pointer((!is_void).then_some(target)) }
+            }
+            _ if let Some((_, ty)) = builtin::get(id) => ty.clone(),
             Some(btf) if Btf::owns(id) => btf.describe(id),
             _ => self.dwarf_of(id).and_then(|it| it.describe(id)).unwrap_or(Type { size: 0, shape: Shape::Opaque }),
         }
     }
 
     fn name(&self, id: TypeId) -> String {
-        match self.btf() {
+        match self.any_btf() {
+            _ if let Some(target) = builtin::target(id) => declarator(&self.name(target), "*"),
+            _ if let Some((name, _)) = builtin::get(id) => (*name).into(),
             Some(btf) if Btf::owns(id) => btf.name(id),
             _ => self.dwarf_of(id).and_then(|it| it.type_name(id)).unwrap_or_else(|| "?".into()),
         }

@@ -17,7 +17,7 @@ use crate::text::printable;
 /// A variable of the function that a site is in.
 pub(crate) enum Local {
     Automatic { ty: TypeId, storage: Storage<Operand>, is_in_scope: bool },
-    Static(VirtAddr),
+    Static(VirtAddr, TypeId),
 }
 
 /// Each with whether it is in scope.
@@ -99,6 +99,11 @@ impl Program {
     }
 
     pub fn local(&self, site: &Site, name: &str) -> Option<Local> {
+        self.local_at(site, name, None)
+    }
+
+    /// The variable that `name` means at `site`, where it is once execution has gone on to `next`, if that is given.
+    pub fn local_at(&self, site: &Site, name: &str, next: Option<VirtAddr>) -> Option<Local> {
         let (function, instance, _) = self.scope_at(site)?;
         // Most names are of symbols, and a function may have a site at each instruction.
         let collect_names = || Arc::new(self.local_names(site).into_iter().collect());
@@ -107,10 +112,11 @@ impl Program {
         let named = variables.into_iter().filter(|(variable, _)| variable.name == name);
         let (variable, is_in_scope) = named.min_by_key(|(_, is_in_scope)| !is_in_scope)?;
         if let Some(addr) = variable.fixed_address {
-            return Some(Local::Static(function.shifted(addr)));
+            return Some(Local::Static(function.shifted(addr), variable.ty));
         }
         // A statement may lie just outside the instructions of its block, and a list says where it holds.
         let is_listed = || matches!(function.dwarf.location(variable.die), Location::Listed(_));
+        let point = next.map(|next| Point::instruction(function.unshifted(next))).or(point);
         let point = point.filter(|_| is_in_scope || is_listed());
         let storage = point.map_or(Storage::UNAVAILABLE, |point| function.storage(&variable, point));
         Some(Local::Automatic { ty: variable.ty, storage, is_in_scope })

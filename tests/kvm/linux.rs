@@ -112,10 +112,12 @@ fn is_traced_from_boot_to_power_off(kernel: &str) {
         .probe("at = 'x_tables:xt_init', capture = ['offset=xt_recseq', 'value=u32[gs_base+xt_recseq]']")
         .probe(format!("name = 'unarmed', at = 'x_tables:xt_init', capture = ['{}']", dropped_symbol(kernel)))
         .probe("at = 'workload:load'")
+        .probe(format!("name = 'typed', at = 'do_sys_openat2', if = 'comm == \"workload\"', capture = {TYPED:?}"))
         .run();
     run.assert_end("power-off", 0);
     assert_healthy(&run, 2);
     check_per_cpu(&run);
+    check_typed_names(&run);
     check_code_line(&run);
     check_opens(&run, 250, 2);
     check_symbols(&run, kernel, disk.path());
@@ -264,6 +266,37 @@ fn check_per_cpu(run: &Run) {
     let record = run.only("x_tables:xt_init");
     assert_eq!([record.int("offset"), record.int("value")], [run.said("per_cpu"), 0]);
     assert_contains(notes(run)[0], &["`unarmed` was not armed", "unknown name"]);
+}
+
+const TYPED: [&str; 8] = [
+    "tid=curtask->pid",
+    "comm=curtask->comm",
+    "scheduled=this_cpu(runqueues).curr->pid",
+    "cpu=this_cpu(runqueues).cpu",
+    "second=per_cpu(runqueues, 1).cpu",
+    "absent=per_cpu(runqueues, 100000).cpu",
+    "again=container_of(&curtask->se, struct task_struct, se)->pid",
+    "*how",
+];
+
+fn check_typed_names(run: &Run) {
+    let all = of(run, "typed");
+    for record in &all {
+        let (tid, values) = (record["tid"].to_string(), &record["values"]);
+        assert_eq!([&values["tid"], &values["scheduled"], &values["again"]], [tid.as_str(); 3], "{record}");
+        assert_eq!(
+            [&values["comm"], &values["cpu"], &values["second"]],
+            ["workload", &record["vcpu"].to_string(), "1"]
+        );
+        assert_eq!(values["absent"]["fault"], "unavailable");
+    }
+    let by_hand = of(run, "open").into_iter().filter(|record| record["phase"] == "enter");
+    let mut flags = [
+        Vec::from_iter(by_hand.map(|record| number(&record["values"]["how->flags"]))),
+        Vec::from_iter(all.iter().map(|record| number(&record["fields"]["*how"]["flags"]))),
+    ];
+    flags.iter_mut().for_each(|flags| flags.sort());
+    assert!(!all.is_empty() && flags[0] == flags[1]);
 }
 
 /// `load` has faulted at its first instruction, which the line marks.

@@ -33,6 +33,7 @@ mod protocols;
 mod saturation;
 mod sites;
 mod triple_faults;
+mod variables;
 mod vcpus;
 mod zlib;
 
@@ -66,6 +67,7 @@ fn main() {
         by_each_mechanism(saturation::tests),
         sites::tests(),
         triple_faults::tests(),
+        by_each_mechanism(variables::tests),
         by_each_mechanism(vcpus::tests),
         by_each_mechanism(zlib::tests),
     ];

@@ -57,7 +57,8 @@ impl HookMaker {
     fn hook(&self, probe: &Arc<LiveProbe>, program: &Program, point: Point) -> Hook {
         let name_fields = |captures: &Captures| {
             for capture in &captures.values {
-                capture.field.get_or_init(|| self.recorder.field(&capture.name, capture.compiled.type_name.as_deref()));
+                let (type_name, layout) = (capture.compiled.type_name.as_deref(), capture.compiled.layout.clone());
+                capture.field.get_or_init(|| self.recorder.typed_field(&capture.name, type_name, layout));
             }
         };
         name_fields(&point.captures);

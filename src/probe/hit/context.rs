@@ -138,6 +138,10 @@ impl Env<Input> for HitContext<'_> {
         match (*input, self.entry) {
             (Input::Vcpu, _) => Ok(Value::Unsigned(self.guest.vcpu.into())),
             (Input::Slide, _) => Ok(Value::Unsigned(self.slide)),
+            (Input::PerCpuOffset, _) => {
+                let offset = self.guest.tasks.per_cpu_offset(self.guest.vcpu, self.cpu);
+                offset.map(|offset| Value::Unsigned(offset.0)).ok_or(FaultKind::Unavailable.into())
+            }
             (Input::Task(field), _) => {
                 let present = || self.guest.tasks.running(self.guest.vcpu, self.cpu).task;
                 let task = self.logged.map_or_else(present, |logged| logged.task.cloned());

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use crate::addr::PhysAddr;
+use crate::addr::{PhysAddr, VirtAddr};
 use crate::recording::{Detail, Row, Task};
 use crate::x86::Cpu;
 
@@ -27,6 +27,11 @@ impl Running {
 pub(crate) trait Tasks {
     fn running(&self, _vcpu: u32, cpu: &Cpu) -> Running {
         Running::without_task(cpu)
+    }
+
+    /// What the kernel adds to the address of a per-CPU variable on this vCPU.
+    fn per_cpu_offset(&self, _vcpu: u32, _: &Cpu) -> Option<VirtAddr> {
+        None
     }
 }
 

@@ -205,7 +205,7 @@ fn in_a_program_each_thread_has_its_own_calls_and_the_retry_of_a_fault_is_none()
 fn expressions_see_the_entry_and_a_site_before_its_prologue() {
     let (guest, leaf) = (Fixture::new(), VirtAddr(at("leaf").0));
     let shows = |plan: &mut ProbePlan, input| {
-        let compiled = Compiled { expr: Expr::Input(input), type_name: None };
+        let compiled = Compiled { expr: Expr::Input(input), type_name: None, layout: None };
         let mut captures = Captures::default();
         captures.add("v".into(), compiled);
         plan.points[0].captures = captures.into();

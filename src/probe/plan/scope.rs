@@ -5,9 +5,10 @@ use std::cell::Cell;
 use iced_x86::Register as Iced;
 
 use super::stage::{Kept, Stage};
+use crate::addr::VirtAddr;
 use crate::config::When;
 use crate::expr::types::{TypeId, Types};
-use crate::expr::{Binding, Compiled, Expr, Int, Scope, Storage};
+use crate::expr::{Binary, Binding, Compiled, Expr, Int, Scope, Storage, Variable};
 use crate::recording::Task;
 use crate::symbols::{Local, MICROSOFT_ARGUMENTS, Meaning, Operand, Program, SYSTEM_V_ARGUMENTS, Signature, Site};
 use crate::text;
@@ -26,6 +27,8 @@ pub(crate) enum Input {
     Task(fn(Task) -> Value),
     /// How far a program lies from where it was linked.
     Slide,
+    /// What Linux adds to the address of a per-CPU variable on this vCPU.
+    PerCpuOffset,
 }
 
 impl Input {
@@ -142,27 +145,68 @@ impl<'a> SiteScope<'a> {
         Some(untyped.into())
     }
 
-    /// DWARF says where a variable is before an instruction, and for none past the function's exit.
-    fn knows_locals(&self) -> bool {
-        !self.is_at_exit() && !matches!(self.when, When::After | When::Both)
-    }
-
-    fn variable(&self, name: &str) -> Option<Binding<Input>> {
-        let address = |addr| Binding::from(self.program.running_address(addr).map(&Input::present));
-        let symbol = || self.program.symbol_for(self.site, name).ok().flatten().map(address);
+    fn lookup(&self, name: &str) -> Option<Named> {
+        let symbol = || self.program.symbol_for(self.site, name).ok().flatten().map(|addr| Named::Static(addr, None));
         if !name.chars().all(|c| c.is_alphanumeric() || c == '_') {
             self.depends_on_site.set(self.depends_on_site.get() || self.program.named(name).len() > 1);
             return symbol();
         }
         self.depends_on_site.set(true);
         match self.program.local(self.site, name) {
-            Some(Local::Static(addr)) => Some(address(addr)),
-            Some(Local::Automatic { ty, storage, is_in_scope }) if self.knows_locals() => {
-                (!is_in_scope).then(symbol).flatten().or_else(|| Some(typed(ty, &storage, Input::present)))
+            Some(Local::Static(addr, ty)) => Some(Named::Static(addr, Some(ty))),
+            // DWARF knows of no variable past the function's exit.
+            Some(Local::Automatic { ty, storage, is_in_scope }) if !self.is_at_exit() => {
+                let is_after = matches!(self.when, When::After | When::Both);
+                (is_after || !is_in_scope).then(symbol).flatten().or_else(|| {
+                    let storage = if is_after { self.around_instruction(name, ty, storage) } else { storage };
+                    Some(Named::Automatic(typed(ty, &storage, Input::present)))
+                })
             }
             _ => symbol(),
         }
     }
+
+    /// Where a local is both `before` the site's instruction and after it, as rip tells. After a jump, that is nowhere.
+    fn around_instruction(&self, name: &str, ty: TypeId, before: Storage<Operand>) -> Storage<Operand> {
+        let (program, addr) = (self.program, self.site.addr);
+        let Some(next) = program.next_instruction(addr) else { return Storage::UNAVAILABLE };
+        let after = match program.local_at(self.site, name, Some(next)) {
+            Some(Local::Automatic { storage, .. }) => storage,
+            _ => Storage::UNAVAILABLE,
+        };
+        let rip = || Expr::Input(Operand::Register(Register::Ip(64)));
+        let is_at = |addr| rip().binary(Binary::Equal, program.running_address(addr));
+        let either = |before, after| is_at(next).choose(after, is_at(addr).choose(before, Expr::unavailable()));
+        match (before, after, program.describe(ty).size) {
+            (Storage::Memory(before), Storage::Memory(after), _) => Storage::Memory(either(before, after)),
+            (before, after, size @ 1..=8) => Storage::Bits(either(before.integer(size), after.integer(size))),
+            (before, after, _) if before == after => after.wrap(&|expr| either(expr.clone(), expr)),
+            (_, after, _) => after.wrap(&|expr| either(Expr::unavailable(), expr)),
+        }
+    }
+
+    fn address(&self, addr: VirtAddr) -> Expr<Input> {
+        self.program.running_address(addr).map(&Input::present)
+    }
+
+    fn named_parameter(&self, name: &str) -> Option<Binding<Input>> {
+        let parameter = self.signature.as_ref()?.parameters.iter().find(|parameter| parameter.name == name)?;
+        Some(self.parameter(parameter.ty, &parameter.storage))
+    }
+
+    /// Linux's `current`.
+    fn current_task(&self) -> Option<Binding<Input>> {
+        let kernel = Some(self.program.kernel()).filter(|kernel| kernel.is_linux())?;
+        let pointer = Expr::Input(Input::PerCpuOffset).plus(kernel.current_task_pointer()?.0);
+        Some(Binding { storage: Storage::Memory(pointer), ty: Some(self.type_named("struct task_struct", 1).ok()?) })
+    }
+}
+
+/// A variable, or any other symbol.
+enum Named {
+    Automatic(Binding<Input>),
+    /// With its type, if that has come with it.
+    Static(VirtAddr, Option<TypeId>),
 }
 
 fn general(register: Iced) -> Expr<Operand> {
@@ -182,12 +226,59 @@ impl Scope for SiteScope<'_> {
     }
 
     fn resolve(&self, name: &str) -> Option<Binding<Input>> {
-        let mut parameters = self.signature.iter().flat_map(|signature| &signature.parameters);
-        match parameters.find(|parameter| parameter.name == name) {
-            Some(parameter) => Some(self.parameter(parameter.ty, &parameter.storage)),
+        let bare = |named| match named {
+            Named::Automatic(binding) => binding,
+            Named::Static(addr, _) => self.address(addr).into(),
+        };
+        match self.named_parameter(name) {
             None if name == "retval" && matches!(self.stage, Stage::Entry | Stage::Block) => None,
-            None => self.builtin(name).or_else(|| self.variable(name)),
+            None => (self.builtin(name).or_else(|| self.lookup(name).map(bare)))
+                .or_else(|| (name == "curtask").then(|| self.current_task())?),
+            parameter => parameter,
         }
+    }
+
+    fn variable(&self, name: &str) -> Option<Variable<Input>> {
+        let program = self.program;
+        let placed = match self.named_parameter(name).map(Named::Automatic).or_else(|| self.lookup(name)) {
+            Some(Named::Automatic(binding)) => return Some(binding.into()),
+            Some(Named::Static(addr, ty)) => Some((addr, ty)),
+            None => None,
+        };
+        self.depends_on_site.set(true);
+        let ty = placed.and_then(|(addr, ty)| ty.or_else(|| program.global_type(name, addr)));
+        let is_local = matches!(placed, Some((_, Some(_))));
+        if let Some((ty, storage)) = program.scattered_global(self.site, name, ty.is_none()).filter(|_| !is_local) {
+            return Some(Variable { is_global: true, ..typed(ty, &storage, Input::present).into() });
+        }
+        let (addr, _) = placed?;
+        let binding = Binding { storage: Storage::Memory(self.address(addr)), ty };
+        Some(Variable {
+            binding,
+            is_global: true,
+            size: program.global_size(addr),
+            is_per_cpu: program.is_per_cpu(name, addr),
+        })
+    }
+
+    fn type_named(&self, name: &str, pointers: u8) -> Result<TypeId, String> {
+        self.depends_on_site.set(true);
+        self.program.type_named(Some(self.site), name, pointers).map_err(|error| error.to_string())
+    }
+
+    fn per_cpu_offset(&self, cpu: Option<Expr<Input>>) -> Result<Expr<Input>, String> {
+        let kernel = self.program.kernel();
+        if !kernel.is_linux() {
+            return Err("only Linux and its modules have per-CPU variables".into());
+        }
+        let Some(cpu) = cpu.map(|cpu| cpu.cast(Int::unsigned(8))) else { return Ok(Expr::Input(Input::PerCpuOffset)) };
+        let address = |name| {
+            let addr = kernel.address(name).ok_or_else(|| format!("`per_cpu` needs the kernel's symbol `{name}`"));
+            addr.map(|addr| Expr::number(addr.0))
+        };
+        let exists = cpu.clone().binary(Binary::Less, Expr::Load(4, address("nr_cpu_ids")?.into()));
+        let entry = address("__per_cpu_offset")?.offset_by(cpu.binary(Binary::Multiply, Expr::number(8)));
+        Ok(exists.choose(Expr::Load(8, entry.into()), Expr::unavailable()))
     }
 
     fn unknown(&self, name: &str) -> String {
@@ -199,8 +290,12 @@ impl Scope for SiteScope<'_> {
             return ambiguity.to_string();
         } else if locals.iter().any(|local| local == name) {
             return format!(
-                "the variable `{name}` is known only before an instruction of its function; use when = \"before\""
+                "the variable `{name}` is gone at the return; probe a line of its function, with when = \"before\""
             );
+        } else if name == "curtask" {
+            return "`curtask` is known only in a Linux kernel that has BTF or DWARF, and in its modules".into();
+        } else if program.scattered_global(self.site, name, true).is_some() {
+            return format!("the compiler has left `{name}` without an address; its value is `*{name}`");
         }
         let entry = program.containing(self.site.addr).map(|function| (function, program.signature(function.addr)));
         if let Some((function, Some(signature))) = &entry
@@ -223,6 +318,6 @@ impl Scope for SiteScope<'_> {
     }
 
     fn types(&self) -> Option<&dyn Types> {
-        self.program.types()
+        Some(self.program)
     }
 }

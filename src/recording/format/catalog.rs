@@ -7,10 +7,12 @@ use bincode::{Decode, Encode};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::branches::{Branches, Fact};
+use super::labels::{Labels, Lifetimes};
 use super::model::*;
 use super::row::{Detail, Row};
 use super::timeline::Transition;
 use crate::addr::VirtAddr;
+use crate::fields::TypeLayout;
 
 /// One statement about the run. The order of the variants is the file format: only append to it.
 #[derive(Debug, Clone, Encode, Decode)]
@@ -42,6 +44,8 @@ pub(crate) enum Item {
     Stopped(ModuleId, StopCause),
     /// For the graph with this entry.
     Lines(VirtAddr, Vec<FileLines>),
+    /// How to decode the field's values.
+    Layout(FieldId, Arc<TypeLayout>),
 }
 
 #[derive(Debug, Clone, Encode, Decode)]
@@ -112,6 +116,7 @@ pub(crate) struct Catalog {
     pub modules: FxHashMap<ModuleId, Module>,
     pub probes: FxHashMap<ProbeId, Arc<Probe>>,
     pub fields: FxHashMap<FieldId, Arc<Field>>,
+    pub layouts: FxHashMap<FieldId, Arc<TypeLayout>>,
     pub places: FxHashMap<PlaceId, Arc<Place>>,
     /// Every site's probe and place are in their tables.
     pub sites: FxHashMap<SiteId, Site>,
@@ -119,6 +124,7 @@ pub(crate) struct Catalog {
     pub stacks: FxHashMap<StackId, Stack>,
     /// Name, address and size.
     pub symbols: Vec<(String, VirtAddr, u64)>,
+    lifetimes: Lifetimes,
     pub mangled: Vec<(String, VirtAddr)>,
     pub images: Vec<ImageInfo>,
     pub graphs: BTreeMap<VirtAddr, FunctionGraph>,
@@ -149,6 +155,7 @@ impl Catalog {
                 self.probes.insert(id, Probe { name, module_id, module, when, mechanism }.into());
             }
             Item::Field(id, field) => _ = self.fields.insert(id, field.into()),
+            Item::Layout(id, layout) => _ = self.layouts.insert(id, layout),
             Item::Place(id, place) => _ = self.places.insert(id, place.into()),
             Item::Site(id, site) => {
                 self.probes.get(&site.probe)?;
@@ -161,7 +168,10 @@ impl Catalog {
                 let stack = frames.collect::<Option<_>>()?;
                 self.stacks.insert(id, stack);
             }
-            Item::Symbols(symbols) => self.symbols.extend(symbols),
+            Item::Symbols(symbols) => {
+                self.lifetimes.begin(self.symbols.len()..self.symbols.len() + symbols.len());
+                self.symbols.extend(symbols);
+            }
             Item::Mangled(names) => self.mangled.extend(names),
             Item::Image(image) => self.images.push(image),
             Item::Graph(graph) => _ = self.graphs.insert(graph.entry, graph),
@@ -174,7 +184,10 @@ impl Catalog {
             Item::Totals(site, totals) => _ = self.totals.insert(site, totals),
             Item::Absent(probe, absent) => _ = self.absent.insert(probe, absent),
             Item::End(end) => self.end = Some(*end),
-            Item::Transition(transition) => self.timeline.push(transition),
+            Item::Transition(transition) => {
+                self.lifetimes.follow(&transition, &self.symbols);
+                self.timeline.push(transition);
+            }
             Item::Branches(fact) => self.branches.apply(fact)?,
         }
         Some(())
@@ -187,6 +200,15 @@ impl Catalog {
 
     pub fn place(&self, id: Option<PlaceId>) -> Option<&Arc<Place>> {
         self.places.get(&id?)
+    }
+
+    pub(in crate::recording) fn labels(&self) -> &Arc<Labels> {
+        self.lifetimes.labels(&self.symbols)
+    }
+
+    /// Whether any probe captures a struct or an array.
+    pub fn has_fields(&self) -> bool {
+        self.layouts.values().any(|layout| layout.has_parts())
     }
 
     pub fn probe_of(&self, site: &Site) -> &Arc<Probe> {

@@ -7,6 +7,7 @@ pub(crate) mod branches;
 pub(super) mod catalog;
 pub(super) mod codec;
 pub(super) mod frame;
+pub(super) mod labels;
 pub(super) mod model;
 pub(super) mod row;
 pub(super) mod segment;

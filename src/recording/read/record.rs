@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use crate::addr::VirtAddr;
+use crate::fields::{Decoded, TypeLayout};
 use crate::recording::format::catalog::{Catalog, Field, Probe, Site, Stack};
+use crate::recording::format::labels::Labels;
 use crate::recording::format::model::{Phase, Place};
 use crate::recording::format::row::{Entry, Row};
 use crate::recording::format::timeline::Task;
@@ -17,7 +19,9 @@ pub struct Record {
     phase: Phase,
     probe: Arc<Probe>,
     place: Option<Arc<Place>>,
-    values: Vec<(Arc<Field>, Value)>,
+    values: Vec<(Arc<Field>, Value, Option<Arc<TypeLayout>>)>,
+    /// Set if a value has a layout.
+    labels: Option<Arc<Labels>>,
     caller: Option<Arc<Place>>,
     stack: Option<Stack>,
     never_returned: bool,
@@ -94,14 +98,17 @@ impl<'a> StackFrame<'a> {
 impl Record {
     pub(crate) fn new(entry: &Entry, site: &Site, catalog: &Catalog) -> Self {
         let row = &entry.row;
-        let values = row.values.iter().filter_map(|(id, value)| Some((catalog.fields.get(id)?.clone(), value.clone())));
+        let values = Vec::from_iter(row.values.iter().filter_map(|(id, value)| {
+            Some((catalog.fields.get(id)?.clone(), value.clone(), catalog.layouts.get(id).cloned()))
+        }));
         Self {
             seq: entry.seq,
             time_ns: entry.time_ns,
             phase: site.phase,
             probe: catalog.probe_of(site).clone(),
             place: catalog.place(row.place).cloned(),
-            values: values.collect(),
+            labels: values.iter().any(|(.., layout)| layout.is_some()).then(|| catalog.labels().clone()),
+            values,
             caller: row.caller().and_then(|(_, place)| catalog.place(place)).cloned(),
             stack: row.stack().and_then(|id| catalog.stacks.get(&id)).cloned(),
             never_returned: catalog.never_returned(row, site),
@@ -223,11 +230,26 @@ impl Record {
 
     /// The captured values, in the order of their captures.
     pub fn arguments(&self) -> impl ExactSizeIterator<Item = Argument<'_>> {
-        self.values.iter().map(|(field, value)| Argument {
+        self.values.iter().map(|(field, value, _)| Argument {
             name: &field.name,
             type_name: field.type_name.as_deref().unwrap_or(value.type_name()),
             value,
         })
+    }
+
+    /// The captured struct, array or pointer of this name, taken apart by its type.
+    pub fn decoded(&self, name: &str) -> Option<Decoded> {
+        self.decode(self.values.iter().position(|(field, ..)| field.name == name)?)
+    }
+
+    /// The captured values, each with what [`Self::decoded`] gives for it.
+    pub(crate) fn decoded_arguments(&self) -> impl Iterator<Item = (Argument<'_>, Option<Decoded>)> {
+        self.arguments().enumerate().map(|(index, argument)| (argument, self.decode(index)))
+    }
+
+    fn decode(&self, index: usize) -> Option<Decoded> {
+        let ((_, value, layout), labels) = (&self.values[index], self.labels.as_ref()?);
+        layout.as_ref()?.decode(value, &|addr| labels.at(addr, self.time_ns))
     }
 
     /// The stack, innermost frame first. It is empty unless the probe asked for one.

@@ -79,7 +79,7 @@ impl Fixture {
     }
 
     pub fn field(&mut self, name: &str) -> FieldId {
-        self.composer.registry.field(Field { name: name.into(), type_name: None })
+        self.composer.registry.field(Field { name: name.into(), type_name: None }, None)
     }
 
     pub fn place(&mut self, place: Place) -> Option<PlaceId> {

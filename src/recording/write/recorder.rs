@@ -11,6 +11,7 @@ use super::vcpu_queues::{Batch, HOST};
 use super::writer_thread::{Subscriber, WriterThread};
 use crate::addr::VirtAddr;
 use crate::error::{Context, Result};
+use crate::fields::TypeLayout;
 use crate::recording::format::branches::{ChunkHead, Fact};
 use crate::recording::format::catalog::{Field, Item, Module, Site};
 use crate::recording::format::model::*;
@@ -59,7 +60,12 @@ impl Recorder {
     }
 
     pub fn field(&self, name: &str, type_name: Option<&str>) -> FieldId {
-        lock(&self.shared.registry).field(Field { name: name.into(), type_name: type_name.map(Into::into) })
+        self.typed_field(name, type_name, None)
+    }
+
+    /// A field whose values readers decode by `layout`.
+    pub fn typed_field(&self, name: &str, type_name: Option<&str>, layout: Option<Arc<TypeLayout>>) -> FieldId {
+        lock(&self.shared.registry).field(Field { name: name.into(), type_name: type_name.map(Into::into) }, layout)
     }
 
     pub fn place(&self, place: Place) -> PlaceId {

@@ -1,8 +1,11 @@
 //! Giving ids to the things that rows refer to.
 
+use std::sync::Arc;
+
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::addr::VirtAddr;
+use crate::fields::TypeLayout;
 use crate::recording::format::catalog::{Field, Item, Module, Site};
 use crate::recording::format::model::{FieldId, ModuleId, Place, PlaceId, ProbeId, ProbeInfo, SiteId, StackId};
 use crate::recording::format::timeline::Transition;
@@ -23,7 +26,7 @@ pub(super) struct Registry {
     probes: u32,
     sites: u32,
     armed: FxHashSet<SiteId>,
-    fields: FxHashMap<Field, FieldId>,
+    fields: FxHashMap<(Field, Option<Arc<TypeLayout>>), FieldId>,
     places: FxHashMap<Place, PlaceId>,
     pub(super) place_bytes: usize,
     stacks: FxHashMap<Vec<(VirtAddr, Option<PlaceId>)>, StackId>,
@@ -62,10 +65,11 @@ impl Registry {
         }
     }
 
-    pub fn field(&mut self, field: Field) -> FieldId {
+    pub fn field(&mut self, field: Field, layout: Option<Arc<TypeLayout>>) -> FieldId {
         let id = FieldId(self.fields.len() as u32);
-        *self.fields.entry(field).or_insert_with_key(|field| {
+        *self.fields.entry((field, layout)).or_insert_with_key(|(field, layout)| {
             self.pending.push(Item::Field(id, field.clone()));
+            self.pending.extend(layout.clone().map(|layout| Item::Layout(id, layout)));
             id
         })
     }

@@ -5,6 +5,7 @@ use std::io::{self, Write};
 
 use rustc_hash::FxHashMap;
 
+use super::jsonl;
 use crate::error::{Error, Result};
 use crate::recording::{Record, Recording};
 use crate::report::render::table;
@@ -81,8 +82,12 @@ pub(crate) fn write(
             cells.len() - 1
         });
     }
-    let fixed = Vec::from_iter((0..).zip(&columns).chain((cells.len()..).zip(LAST_COLUMNS)));
-    cells.extend(LAST_COLUMNS.iter().map(|(name, _)| (*name).into()));
+    let mut last = LAST_COLUMNS.to_vec();
+    if recording.catalog.has_fields() {
+        last.push((if captured.contains_key("fields") { "record.fields" } else { "fields" }, jsonl::fields_text));
+    }
+    let fixed = Vec::from_iter((0..).zip(&columns).chain((cells.len()..).zip(&last)));
+    cells.extend(last.iter().map(|(name, _)| (*name).into()));
     let (mut writer, mut count) = (csv::Writer::from_writer(out), 0);
     writer.write_record(&cells).map_err(cause)?;
     for record in records {

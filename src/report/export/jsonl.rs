@@ -7,6 +7,7 @@ use serde::ser::{Serialize, SerializeMap, Serializer};
 
 use crate::addr::VirtAddr;
 use crate::error::Result;
+use crate::fields::Decoded;
 use crate::recording::{Record, StackFrame};
 use crate::report::render::json::{self, Shown};
 use crate::value::Value;
@@ -40,6 +41,9 @@ impl Serialize for Line<'_> {
         map.serialize_entry("addr", &Shown(record.addr()))?;
         map.serialize_entry("symbol", &record.symbol())?;
         map.serialize_entry("values", &Values(record))?;
+        let decoded = decoded(record);
+        optional(&mut map, "fields", fields(&decoded))?;
+        optional(&mut map, "points_to", points_to(&decoded))?;
         optional(&mut map, "id", record.id())?;
         optional(&mut map, "parent", record.parent())?;
         optional(&mut map, "depth", record.depth())?;
@@ -71,18 +75,73 @@ struct Faulted {
 
 impl Serialize for Values<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let mut map = serializer.serialize_map(None)?;
-        for argument in self.0.arguments() {
-            match argument.value {
-                Value::Fault(fault) => {
-                    let addr = fault.addr.map(|addr| Shown(VirtAddr(addr)));
-                    map.serialize_entry(argument.name, &Faulted { fault: fault.kind.to_string(), addr })?;
-                }
-                value => map.serialize_entry(argument.name, &Shown(value))?,
-            }
-        }
-        map.end()
+        serializer.collect_map(self.0.arguments().map(|argument| (argument.name, Plain(argument.value))))
     }
+}
+
+struct Plain<'a>(&'a Value);
+
+impl Serialize for Plain<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match self.0 {
+            Value::Fault(fault) => {
+                let addr = fault.addr.map(|addr| Shown(VirtAddr(addr)));
+                Faulted { fault: fault.kind.to_string(), addr }.serialize(serializer)
+            }
+            value => Shown(value).serialize(serializer),
+        }
+    }
+}
+
+struct Nested<'a>(&'a Decoded);
+
+impl Serialize for Nested<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match self.0 {
+            Decoded::Value(value) => Plain(value).serialize(serializer),
+            Decoded::Pointer(addr, _) => Plain(&Value::Unsigned(*addr)).serialize(serializer),
+            Decoded::Struct(members) => serializer.collect_map(members.iter().map(|(name, it)| (name, Nested(it)))),
+            Decoded::Array(elements) => serializer.collect_seq(elements.iter().map(Nested)),
+        }
+    }
+}
+
+/// Serializes as an object with these keys and values, in order.
+struct Object<K, V>(Vec<(K, V)>);
+
+impl<K: Serialize, V: Serialize> Serialize for Object<K, V> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(self.0.iter().map(|(key, value)| (key, value)))
+    }
+}
+
+impl<K, V> Object<K, V> {
+    fn unless_empty(entries: Vec<(K, V)>) -> Option<Self> {
+        (!entries.is_empty()).then_some(Self(entries))
+    }
+}
+
+fn decoded(record: &Record) -> Vec<(&str, Decoded)> {
+    record.decoded_arguments().filter_map(|(argument, decoded)| Some((argument.name, decoded?))).collect()
+}
+
+fn fields<'a>(decoded: &'a [(&str, Decoded)]) -> Option<Object<&'a str, Nested<'a>>> {
+    Object::unless_empty(
+        decoded.iter().filter(|(_, it)| it.has_parts()).map(|(name, it)| (*name, Nested(it))).collect(),
+    )
+}
+
+fn points_to(decoded: &[(&str, Decoded)]) -> Option<Object<String, String>> {
+    let mut symbols = Vec::new();
+    for (name, value) in decoded {
+        value.leaves(name, &mut |path, _, symbol| symbols.extend(symbol.map(|symbol| (path.into(), symbol.into()))));
+    }
+    Object::unless_empty(symbols)
+}
+
+/// The JSON that a record has under `fields`.
+pub(super) fn fields_text(record: &Record) -> Option<String> {
+    String::from_utf8(json::to_bytes(&fields(&decoded(record))?).ok()?).ok()
 }
 
 #[derive(serde::Serialize)]

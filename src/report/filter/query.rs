@@ -3,6 +3,7 @@
 use crate::error::{Error, Result};
 use crate::expr::types::Types;
 use crate::expr::{self, Binding, Env, Expr, Scope, Space};
+use crate::fields::Slot;
 use crate::recording::{Catalog, Entry, FieldId, Place, Site};
 use crate::report::names::is_named;
 use crate::text;
@@ -19,7 +20,8 @@ type Getter = fn(&Subject) -> Option<Value>;
 /// What a name stands for: the first of `captured` that the record has, else the record's own `field`.
 #[derive(Clone)]
 struct Input {
-    captured: Vec<FieldId>,
+    /// Each with the part of it that is meant, unless that is the whole.
+    captured: Vec<(FieldId, Option<Slot>)>,
     field: Option<Getter>,
 }
 
@@ -95,9 +97,13 @@ impl Env<Input> for Subject<'_> {
     const LENIENT: bool = true;
 
     fn input(&self, input: &Input) -> Result<Value, Fault> {
-        match self.entry.row.values.iter().find(|(id, _)| input.captured.contains(id)) {
+        let wanted = |id: &FieldId| input.captured.iter().find(|(known, _)| known == id);
+        match self.entry.row.values.iter().find_map(|(id, value)| Some((wanted(id)?, value))) {
             Some((_, Value::Fault(fault))) => Err(*fault),
-            Some((_, value)) => Ok(value.clone()),
+            Some(((_, None), value)) => Ok(value.clone()),
+            Some(((id, slot), value)) => {
+                self.catalog.layouts[id].select(value, *slot).ok_or(FaultKind::Unavailable.into())
+            }
             None => input.field.and_then(|get| get(self)).ok_or(FaultKind::Unavailable.into()),
         }
     }
@@ -127,10 +133,19 @@ impl<'a> Names<'a> {
         Self { catalog, captured: catalog.fields.iter().map(|(id, field)| (normalize(&field.name), *id)).collect() }
     }
 
-    fn captured(&self, name: &str) -> Option<Vec<FieldId>> {
+    fn captured(&self, name: &str) -> Option<Vec<(FieldId, Option<Slot>)>> {
         let name = normalize(name);
-        let fields: Vec<_> = self.captured.iter().filter(|(known, _)| *known == name).map(|(_, id)| *id).collect();
-        (!fields.is_empty()).then_some(fields)
+        let whole = self.captured.iter().filter(|(known, _)| *known == name).map(|(_, id)| (*id, None));
+        let part = |(known, id): &(String, FieldId)| Some((*id, Some(self.part(known, *id, &name)?)));
+        [Vec::from_iter(whole), self.captured.iter().filter_map(part).collect()].into_iter().find(|it| !it.is_empty())
+    }
+
+    /// Where in the struct or array `whole` the part lies that `text` names: `whole.pid`, `(*q).pid` or `q->pid`.
+    fn part(&self, whole: &str, id: FieldId, text: &str) -> Option<Slot> {
+        let layout = self.catalog.layouts.get(&id)?;
+        let direct = || text.strip_prefix(whole).or_else(|| text.strip_prefix(&format!("({whole})")));
+        let through = || Some(format!(".{}", text.strip_prefix(whole.strip_prefix('*')?)?.strip_prefix("->")?));
+        layout.slot(&direct().map(String::from).or_else(through).filter(|path| !path.is_empty())?)
     }
 }
 

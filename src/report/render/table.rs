@@ -7,7 +7,9 @@ use unicode_width::UnicodeWidthStr;
 use super::columns::{self, Align, GAP};
 use crate::addr::VirtAddr;
 use crate::error::Result;
+use crate::fields::Decoded;
 use crate::recording::{Phase, Record, StackFrame};
+use crate::value::Value;
 use crate::{text, units};
 
 const HEADINGS: [&str; 6] = ["SEQ", "TIME", "VCPU", "PROBE", "PHASE", "WHERE"];
@@ -85,7 +87,12 @@ impl Table {
 
 /// `name=value` for each captured value, safe for a terminal.
 pub(in crate::report) fn values(record: &Record) -> impl Iterator<Item = String> {
-    record.arguments().map(|argument| format!("{}={}", text::printable(argument.name), argument.value.quoted()))
+    record.decoded_arguments().map(|(it, decoded)| format!("{}={}", text::printable(it.name), shown(it.value, decoded)))
+}
+
+/// A value by its fields, or with its symbol, if it has those.
+pub(in crate::report) fn shown(value: &Value, decoded: Option<Decoded>) -> String {
+    decoded.map_or_else(|| value.quoted(), |decoded| decoded.to_string())
 }
 
 /// The symbol, or the address where there is none.

@@ -1,5 +1,6 @@
 mod calls;
 mod extremes;
+mod fields;
 mod filters;
 mod follow;
 mod gaps;

@@ -130,7 +130,7 @@ impl Dwarf {
 }
 
 impl Die<'_> {
-    fn declared_type(&self) -> Option<Self> {
+    pub(super) fn declared_type(&self) -> Option<Self> {
         self.origins().find_map(|origin| origin.follow(dw::DW_AT_type))
     }
 

@@ -21,8 +21,8 @@ impl Index {
             match entry.tag() {
                 dw::DW_TAG_subprogram => *function = Some(self.add_function(&die(), qualifier.take())),
                 dw::DW_TAG_inlined_subroutine => self.add_copy(&die(), *function),
-                dw::DW_TAG_variable if function.is_none() && entry.has_attr(dw::DW_AT_location) => {
-                    self.statics.extend(die().fixed_address().map(|addr| (die().offset(), addr)))
+                dw::DW_TAG_variable if entry.has_attr(dw::DW_AT_location) || entry.has_attr(dw::DW_AT_const_value) => {
+                    self.add_variable(&die(), function.is_none(), qualifier.take())
                 }
                 tag if types::is_record(tag) || tag == dw::DW_TAG_enumeration_type || tag == dw::DW_TAG_namespace => {
                     let name = self.add_type(&die());
@@ -46,6 +46,17 @@ impl Index {
         self.qualifiers
             .extend(qualifier.filter(|_| !die.entry.has_attr(dw::DW_AT_linkage_name)).map(|it| (offset, it)));
         offset
+    }
+
+    fn add_variable(&mut self, die: &Die, is_global: bool, qualifier: Option<Arc<str>>) {
+        let offset = die.offset();
+        if let Some(addr) = die.fixed_address() {
+            self.by_address.push((addr, offset));
+            self.statics.extend(is_global.then_some((offset, addr)));
+        } else if is_global {
+            self.scattered.push(offset);
+            self.qualifiers.extend(qualifier.map(|qualifier| (offset, qualifier)));
+        }
     }
 
     fn add_copy(&mut self, die: &Die, container: Option<Offset>) {
@@ -76,6 +87,7 @@ impl Dwarf {
             let mut index = Index::default();
             self.units.iter().filter_map(|unit| self.root(unit)).for_each(|root| index.add_unit(&root));
             index.parts.sort_by_key(|(range, _)| range.start);
+            index.by_address.sort_unstable();
             index
         })
     }

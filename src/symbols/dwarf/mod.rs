@@ -14,6 +14,7 @@ mod lines;
 mod load;
 mod location;
 mod model;
+mod names;
 mod types;
 mod units;
 

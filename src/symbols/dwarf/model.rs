@@ -86,12 +86,16 @@ pub(super) struct Index {
     pub(super) parts: Vec<(Range<u64>, Offset)>,
     /// The functions that hold inlined copies, by what the copies refer to.
     pub(super) containers: FxHashMap<Offset, Vec<Offset>>,
-    /// The namespaces and classes around the functions that have no mangled name, as `a::b::`.
+    /// The namespaces and classes around the functions and scattered variables that have no mangled name, as `a::b::`.
     pub(super) qualifiers: FxHashMap<Offset, Arc<str>>,
     /// Functions that have a definition but no code of their own, as when they are folded into another.
     pub(super) codeless: Vec<Offset>,
     /// The variables that have a fixed address.
     pub(super) statics: Vec<(Offset, u64)>,
+    /// The same with those within functions, by address.
+    pub(super) by_address: Vec<(u64, Offset)>,
+    /// The variables outside any function that have a value but no one address.
+    pub(super) scattered: Vec<Offset>,
     /// The starts of the units in which something has a type.
     pub(super) typed_units: FxHashSet<usize>,
     /// Complete structs, classes, unions and enums, by name; `None` if several of different sizes share it.
@@ -99,6 +103,7 @@ pub(super) struct Index {
     /// By their names without generic arguments.
     pub(super) inlined: OnceLock<FxHashMap<String, Vec<Inlined>>>,
     pub(super) statics_by_name: OnceLock<FxHashMap<String, Vec<Static>>>,
+    pub(super) scattered_by_name: OnceLock<FxHashMap<String, Vec<Offset>>>,
 }
 
 /// A function that has been inlined somewhere.

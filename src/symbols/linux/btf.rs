@@ -27,6 +27,7 @@ pub(super) enum Kind {
     /// An attribute on a type, which changes nothing about it.
     Tag,
     Enum64,
+    Variable,
     Other,
 }
 
@@ -38,7 +39,7 @@ pub(in crate::symbols) struct Btf {
     strings: Vec<u8>,
     /// Where each entry starts in `words`.
     starts: Vec<u32>,
-    /// Functions, structs and unions.
+    /// Functions, variables and types.
     by_name: OnceLock<FxHashMap<Box<[u8]>, Vec<u32>>>,
 }
 
@@ -74,7 +75,8 @@ impl<'b> Entry<'b> {
             11 => (Kind::Qualifier("restrict"), 0),
             12 => (Kind::Function, 0),
             13 => (Kind::Prototype, 2 * count),
-            14 | 17 => (Kind::Other, 1),
+            14 => (Kind::Variable, 1),
+            17 => (Kind::Other, 1),
             15 => (Kind::Other, 3 * count),
             16 => (Kind::Float, 0),
             18 => (Kind::Tag, 0),
@@ -132,6 +134,7 @@ impl Btf {
             let is_kernels = is_distilled && kernel.named(&self.string(name), &[Kind::Struct, Kind::Union]).len() == 1;
             let (operand, item): (u32, &[u32]) = match kind {
                 Kind::Pointer | Kind::Typedef | Kind::Qualifier(_) | Kind::Tag | Kind::Function => (ids, &[]),
+                Kind::Variable => (ids, &[0]),
                 Kind::Prototype => (ids, &[strings, ids]),
                 Kind::Array => (0, &[ids, ids, 0]),
                 Kind::Struct | Kind::Union => (0, &[strings, ids, 0]),
@@ -163,6 +166,11 @@ impl Btf {
         self.base.as_ref().map_or(1, |base| base.first_id() + base.starts.len() as u32)
     }
 
+    /// Every entry, with those of the base.
+    pub(super) fn entries(&self) -> impl Iterator<Item = Entry<'_>> {
+        (1..self.first_id() + self.starts.len() as u32).filter_map(|id| self.entry(id))
+    }
+
     pub(super) fn entry(&self, id: u32) -> Option<Entry<'_>> {
         match id.checked_sub(self.first_id()) {
             Some(index) => Entry::parse(&self.words[*self.starts.get(index as usize)? as usize..]),
@@ -183,12 +191,12 @@ impl Btf {
         String::from_utf8_lossy(self.bytes(offset)).into_owned()
     }
 
-    /// The ids of the functions, structs or unions called `name`. A module's own hide the kernel's.
+    /// The ids of the entries of these kinds that are called `name`. A module's own hide the kernel's.
     pub(super) fn named(&self, name: &str, kinds: &[Kind]) -> Vec<u32> {
         let by_name = self.by_name.get_or_init(|| {
             let mut by_name = FxHashMap::<_, Vec<_>>::default();
             for id in (self.first_id()..).take(self.starts.len()) {
-                if let Some(Entry { kind: Kind::Function | Kind::Struct | Kind::Union, name, .. }) = self.entry(id) {
+                if let Some(Entry { name: name @ 1.., .. }) = self.entry(id) {
                     by_name.entry(self.bytes(name).into()).or_default().push(id);
                 }
             }
@@ -197,8 +205,10 @@ impl Btf {
         let is_wanted = |id: &u32| self.entry(*id).is_some_and(|entry| kinds.contains(&entry.kind));
         let own: Vec<_> = by_name.get(name.as_bytes()).into_iter().flatten().copied().filter(is_wanted).collect();
         match &self.base {
-            // A kernel's function says nothing about a module's of the same name.
-            Some(base) if own.is_empty() && !kinds.contains(&Kind::Function) => base.named(name, kinds),
+            // A kernel's function or variable says nothing about a module's of the same name.
+            Some(base) if own.is_empty() && !matches!(kinds, [Kind::Function | Kind::Variable]) => {
+                base.named(name, kinds)
+            }
             _ => own,
         }
     }

@@ -11,6 +11,8 @@ const MARK: usize = 0xff << 56;
 /// How many references to follow in a row: they may form a cycle.
 const MAX_CHAIN: usize = 32;
 const RECORDS: [Kind; 2] = [Kind::Struct, Kind::Union];
+const TAGGED: [Kind; 4] = [Kind::Struct, Kind::Union, Kind::Enum, Kind::Enum64];
+const UNTAGGED: [Kind; 3] = [Kind::Typedef, Kind::Int, Kind::Float];
 const SIGNED: u32 = 1 << 24;
 
 fn type_id(id: u32) -> TypeId {
@@ -36,6 +38,24 @@ impl Btf {
     /// The structs and unions called `name`.
     pub fn records(&self, name: &str) -> Vec<TypeId> {
         self.named(name, &RECORDS).into_iter().map(type_id).collect()
+    }
+
+    /// The types called `name`. Unless it `is_tag`, a typedef hides a struct, a union or an enum.
+    pub fn types_named(&self, name: &str, is_tag: bool) -> Vec<TypeId> {
+        let untagged = Some(self.named(name, &UNTAGGED)).filter(|ids| !is_tag && !ids.is_empty());
+        untagged.unwrap_or_else(|| self.named(name, &TAGGED)).into_iter().map(type_id).collect()
+    }
+
+    /// The names that [`Self::types_named`] knows.
+    pub fn type_names(&self, is_tag: bool) -> Vec<String> {
+        let is_wanted = |entry: &Entry| TAGGED.contains(&entry.kind) || !is_tag && UNTAGGED.contains(&entry.kind);
+        self.entries().filter(|entry| entry.name != 0 && is_wanted(entry)).map(|it| self.string(it.name)).collect()
+    }
+
+    /// The types of the variables called `name`. Most kernels describe only those that are per CPU.
+    pub fn variables(&self, name: &str) -> Vec<TypeId> {
+        let entries = self.named(name, &[Kind::Variable]).into_iter().filter_map(|id| self.entry(id));
+        entries.map(|entry| type_id(entry.operand)).collect()
     }
 
     /// The function called `name`, unless several of that name differ.

@@ -8,7 +8,8 @@ use object::{Object, ObjectSection};
 use super::Workshop;
 use crate::config::{Guest, Text};
 use crate::expr::types::Shape;
-use crate::symbols::{Program, Want};
+use crate::fields::TypeLayout;
+use crate::symbols::{Program, Site, Want};
 use crate::x86::Cpu;
 use crate::x86::paging::tests::{Ram, long_mode};
 
@@ -50,6 +51,10 @@ fn ask_everything(program: &Program, ram: &Ram) {
         }
     }
     program.table_instructions();
+    for name in ["struct request", "request", "sink"] {
+        let _ = (program.outline(name), program.type_named(None, name, 0).map(|id| TypeLayout::of(program, id)));
+        program.scattered_global(&Site::new(program.entry()), name, true);
+    }
     program.member_offset("task", "times.high");
     for addr in program.symbols().iter().map(|symbol| symbol.addr).chain([program.entry()]) {
         program.blocks(addr);

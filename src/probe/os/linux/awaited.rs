@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
 
 use super::kernel::{Linux, Parts};
+use crate::addr::VirtAddr;
 use crate::error::Result;
 use crate::probe::hit::{Running, Tasks};
 use crate::probe::os::{Os, TaskChange};
@@ -27,6 +28,10 @@ impl AwaitedLinux {
 impl Tasks for AwaitedLinux {
     fn running(&self, vcpu: u32, cpu: &Cpu) -> Running {
         self.linux.get().map_or_else(|| Running::without_task(cpu), |linux| linux.running(vcpu, cpu))
+    }
+
+    fn per_cpu_offset(&self, vcpu: u32, cpu: &Cpu) -> Option<VirtAddr> {
+        self.linux.get()?.per_cpu_offset(vcpu, cpu)
     }
 }
 

@@ -164,6 +164,10 @@ impl Tasks for Linux {
         let known = self.tasks.as_ref().and_then(|tasks| tasks.current(at));
         known.unwrap_or_else(|| Running::without_task(cpu))
     }
+
+    fn per_cpu_offset(&self, vcpu: u32, cpu: &Cpu) -> Option<VirtAddr> {
+        self.tasks.as_ref()?.per_cpu_offset(vcpu, cpu)
+    }
 }
 
 impl Os for Linux {

@@ -32,21 +32,31 @@ struct Seen {
     switch: Option<(VirtAddr, VirtAddr)>,
 }
 
+impl Seen {
+    fn area(&mut self, cpu: &Cpu) -> Option<VirtAddr> {
+        let gs = cpu.segment(Register::GS).base;
+        if cpu.ring() == 0 && gs >> 63 == 1 {
+            self.area = Some(VirtAddr(gs));
+        }
+        self.area
+    }
+}
+
 impl TaskReader {
     pub fn new(kernel: &Program, vcpus: u32) -> Option<Self> {
         let member = |name| kernel.member_offset("task_struct", name);
-        // Where there is a `pcpu_hot`, the pointer is its first member.
-        let current = kernel.address("current_task").or_else(|| kernel.address("pcpu_hot"))?.0;
+        let current = kernel.current_task_pointer()?.0;
         let vcpus = (0..vcpus).map(|_| Mutex::default()).collect();
         Some(Self { current, tgid: member("tgid")?, pid: member("pid")?, comm: member("comm")?, vcpus })
     }
 
+    pub fn per_cpu_offset(&self, vcpu: u32, cpu: &Cpu) -> Option<VirtAddr> {
+        lock(&self.vcpus[vcpu as usize]).area(cpu)
+    }
+
     pub fn current(&self, at: Stopped<'_>) -> Option<Running> {
-        let (mut seen, gs) = (lock(&self.vcpus[at.vcpu as usize]), at.cpu.segment(Register::GS).base);
-        if at.cpu.ring() == 0 && gs >> 63 == 1 {
-            seen.area = Some(VirtAddr(gs));
-        }
-        let pointer = seen.area? + self.current;
+        let mut seen = lock(&self.vcpus[at.vcpu as usize]);
+        let pointer = seen.area(at.cpu)? + self.current;
         let through = |at: Stopped<'_>| {
             let current = at.pointer(pointer)?;
             self.describe(at, seen.switch.filter(|(from, _)| *from == current).map_or(current, |(_, to)| to))

@@ -2,9 +2,9 @@
 
 use super::guest::{GuestCode, Obstacle};
 use crate::addr::VirtAddr;
-use crate::expr::{Env, Expr, Space};
+use crate::expr::Expr;
 use crate::probe::plan::{Captures, Input};
-use crate::value::{Fault, FaultKind, Value};
+use crate::value::Value;
 use crate::x86::Register;
 
 const MAX_LOADS: usize = 64;
@@ -58,6 +58,7 @@ impl Needs {
                 Register::Ip(_) => {}
                 _ => return Err("it reads a segment, control or vector register"),
             },
+            Expr::Input(Input::PerCpuOffset) => return Err("it reads a per-CPU variable"),
             Expr::Load(size, addr) => {
                 let addr = constant(addr).and_then(|addr| addr.as_u64()).map(VirtAddr);
                 let addr = addr.filter(|addr| guest.is_data(*addr, *size)).ok_or("it reads memory that may fault")?;
@@ -75,19 +76,5 @@ impl Needs {
 
 /// The value of `expr`, if that is the same at every hit.
 pub(crate) fn constant(expr: &Expr<Input>) -> Option<Value> {
-    struct Nowhere;
-
-    impl Env<Input> for Nowhere {
-        const LENIENT: bool = false;
-
-        fn input(&self, _: &Input) -> Result<Value, Fault> {
-            Err(FaultKind::Unavailable.into())
-        }
-
-        fn read(&self, _: Space, _: u64, _: &mut [u8]) -> Result<(), Fault> {
-            Err(FaultKind::Unavailable.into())
-        }
-    }
-
-    expr.evaluate(&Nowhere).ok()
+    expr.constant()
 }

@@ -4,6 +4,7 @@ mod debug_files;
 mod lines;
 mod names;
 mod values;
+mod variables;
 
 use std::sync::Arc;
 

@@ -153,10 +153,11 @@ impl Page {
         let site =
             [record.probe(), record.phase().name(), &table::position(record), &record.addr().to_string(), &source]
                 .map(|text| texts.add(text));
-        let values = Vec::from_iter(record.arguments().map(|argument| {
+        let values = Vec::from_iter(record.decoded_arguments().map(|(argument, decoded)| {
             let has_bytes = matches!(argument.value, Value::Bytes(_) | Value::Text(_) | Value::Vector(_));
             let hex = if has_bytes { text::hex(&argument.bytes()) } else { String::new() };
-            [argument.name, argument.type_name, &argument.value.quoted(), &hex].map(|text| texts.add(text))
+            [argument.name, argument.type_name, &table::shown(argument.value, decoded), &hex]
+                .map(|text| texts.add(text))
         }));
         let fields = [
             ("module", Some(record.module().into())),

@@ -46,8 +46,9 @@ function lookUp(record, name) {
   return found && textOf(found[2] ?? found[1]);
 }
 
-// Integers are BigInts, so that addresses keep all their bits. Anything else is text.
-function comparable(text) {
+// Integers are BigInts, so that addresses keep all their bits; a pointer's symbol does not count. Anything else is text.
+function comparable(shown) {
+  const text = shown.replace(/^(0x[\da-f]+) <.*>$/, '$1');
   if (/^(-?\d+|0x[\da-f]+)$/i.test(text)) return BigInt(text);
   return /^-?\d+\.\d+$/.test(text) ? Number(text) : text.replace(/^"(.*)"$/, '$1').toLowerCase();
 }

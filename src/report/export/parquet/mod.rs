@@ -13,6 +13,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::column::Column;
 use self::column::Kind::{self, *};
+use super::jsonl;
 use crate::error::{Result, bail};
 use crate::recording::{Cursor, Record, Recording};
 use crate::report::Filter;
@@ -81,6 +82,10 @@ pub(super) fn write(recording: &Recording, filter: &Filter, out: &mut dyn Write)
         captured.insert(name, columns.len());
         columns.push(Column::new(heading, kind));
     }
+    let fields = recording.catalog.has_fields().then(|| {
+        columns.push(Column::new(if taken.contains("fields") { "record.fields" } else { "fields" }.into(), Text));
+        columns.len() - 1
+    });
 
     let mut table = Table::new(columns)?;
     let (mut count, mut bytes) = (0, 0);
@@ -92,6 +97,9 @@ pub(super) fn write(recording: &Recording, filter: &Filter, out: &mut dyn Write)
             cell(&record).inspect(|value| put(column, value));
         }
         record.stack().for_each(|frame| put(stack, &table::symbol(frame).into()));
+        if let Some((column, text)) = fields.and_then(|column| Some((column, jsonl::fields_text(&record)?))) {
+            put(column, &text.into());
+        }
         for argument in record.arguments() {
             match (argument.value, captured.get(argument.name)) {
                 (Value::Fault(fault), _) => put(faults, &format!("{}: {fault}", argument.name).into()),

@@ -10,7 +10,8 @@ use rustc_hash::FxHashMap;
 
 use self::proto::Message;
 use crate::error::Result;
-use crate::recording::{Phase, Record, Recording};
+use crate::fields::Decoded;
+use crate::recording::{Argument, Phase, Record, Recording};
 use crate::report::Filter;
 use crate::report::owner::Owner;
 use crate::report::render::table;
@@ -147,15 +148,25 @@ fn named(name: &str) -> Message {
 /// The captured values, and beside them `return` for those of a return and `record` for the first record's fields.
 fn annotations<'a>(piece: &'a Piece<'_>) -> impl Iterator<Item = Message> + 'a {
     const GROUPS: [&str; 2] = ["record", "return"];
-    let own = piece.first.arguments().map(|argument| match argument.name {
-        name if GROUPS.contains(&name) => value(&format!("values.{name}"), argument.value),
-        name => value(name, argument.value),
-    });
+    let own = values(piece.first, &GROUPS).into_iter();
     let returned = piece.last.filter(|last| last.phase() == Phase::Return && last.arguments().len() > 0).map(|last| {
-        last.arguments().fold(named("return"), |group, it| group.message(annotation::ENTRY, value(it.name, it.value)))
+        values(last, &[]).into_iter().fold(named("return"), |group, it| group.message(annotation::ENTRY, it))
     });
     let fields = fields(piece.first, piece.is_unfinished());
     own.chain(returned).chain([fields.fold(named("record"), |group, it| group.message(annotation::ENTRY, it))])
+}
+
+/// Each captured value, followed by its fields if it has any. A name that is `taken` gets a prefix.
+fn values(record: &Record, taken: &[&str]) -> Vec<Message> {
+    let mut values = Vec::new();
+    for (Argument { name, value: whole, .. }, decoded) in record.decoded_arguments() {
+        let name = if taken.contains(&name) { &format!("values.{name}") } else { name };
+        values.push(value(name, whole));
+        if let Some(decoded) = decoded.filter(Decoded::has_parts) {
+            decoded.leaves(name, &mut |path, part, _| values.push(value(path, &part)));
+        }
+    }
+    values
 }
 
 fn value(name: &str, value: &Value) -> Message {
