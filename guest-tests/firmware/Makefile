@@ -33,8 +33,12 @@ $(OUT)/isolinux.iso: $(OUT)/kernel_32.elf
 $(OUT)/boot_sector.elf: boot_sector.S | $(OUT)
 	$(CC) $(BARE) -m32 -Wl,-e,entry,-Ttext=0x7c00 -o $@ $<
 
-$(OUT)/boot_sector.img: $(OUT)/boot_sector.elf
+$(OUT)/boot_sector_ide.img: $(OUT)/boot_sector.elf
 	objcopy -O binary -j .text $< $@
+
+# SeaBIOS cannot read a virtio disk of less than two cylinders.
+$(OUT)/boot_sector_virtio.img: $(OUT)/boot_sector_ide.img
+	cp $< $@ && truncate -s 2M $@
 
 # The two usual ways to an EFI file: linked as PE by Clang, or made from an ELF file with gnu-efi.
 PE = clang $(WARNINGS) -target x86_64-unknown-windows -gdwarf -nostdlib -fuse-ld=lld -I$(OUT) -Wl,-entry:efi_main,-debug:dwarf

@@ -79,7 +79,7 @@ fn isolinux_unpacks_a_32_bit_kernel() {
 fn a_boot_sector_reads_its_disk_and_writes_to_the_screen(bus: &str) {
     const MESSAGE: &str = "Hello from sector two";
     // This much of a BIOS is quick enough on any host.
-    let run = boot(build("boot_sector.img", &[]))
+    let run = boot(build(&format!("boot_sector_{bus}.img"), &[]))
         .flag("--disk-bus", bus)
         .flag("--symbols", build("boot_sector.elf", &[]))
         .probe("name = 'reset', at = '0xfffffff0', capture = ['cs', 'cr0']")

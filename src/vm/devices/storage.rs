@@ -14,8 +14,6 @@ use crate::files;
 use crate::sync::lock;
 
 pub(in crate::vm) const SECTOR: u64 = 512;
-pub(super) const HEADS: u64 = 16;
-pub(super) const SECTORS_PER_TRACK: u64 = 63;
 /// The overlay takes over so many bytes at a time.
 const BLOCK: u64 = 4096;
 
@@ -63,10 +61,6 @@ impl Storage {
         let file_size = file.seek(SeekFrom::End(0)).context(&attempt)?;
         let overlay = (writes == Writes::ThrownAway).then(files::temporary).transpose()?;
         Ok(Self { file, file_size, writes, overlay: overlay.map(|file| (file, Mutex::default())), activity })
-    }
-
-    pub fn cylinders(&self) -> u64 {
-        (self.size() / (HEADS * SECTORS_PER_TRACK * SECTOR)).clamp(2, 16_383)
     }
 
     pub fn size(&self) -> u64 {

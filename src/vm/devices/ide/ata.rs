@@ -1,8 +1,10 @@
 //! The commands of a disk.
 
 use super::drive::{ABORTED, COUNT, Data, Drive, HIGH, LOW, MIDDLE, Mode, NOT_FOUND, Reply};
-use crate::vm::devices::storage::{HEADS, SECTOR, SECTORS_PER_TRACK};
+use crate::vm::devices::storage::SECTOR;
 
+const HEADS: u64 = 16;
+const SECTORS_PER_TRACK: u64 = 63;
 const MAX_MULTIPLE: u8 = 16;
 
 /// `select` is the register that chooses the drive, which has part of the address too.
@@ -60,7 +62,7 @@ fn identify(drive: &Drive) -> Reply {
     // Both kinds of flush, and 48-bit addresses.
     const FEATURES: u16 = 0x7400;
     let sectors = drive.storage.size() / SECTOR;
-    let cylinders = drive.storage.cylinders();
+    let cylinders = (sectors / (HEADS * SECTORS_PER_TRACK)).clamp(2, 16_383);
     let mut words = vec![(0, 0x40), (47, 0x8000 | u16::from(MAX_MULTIPLE)), (59, 0x100 | u16::from(drive.multiple))];
     words.extend([(83, FEATURES), (84, 0x4000), (86, FEATURES), (87, 0x4000)]);
     for (numbers, value) in [([1, 54], cylinders), ([3, 55], HEADS), ([6, 56], SECTORS_PER_TRACK)] {

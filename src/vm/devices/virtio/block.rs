@@ -2,9 +2,9 @@
 
 use super::device::{Backend, Description};
 use super::queue::Chain;
-use crate::bytes::{little_endian, pack};
+use crate::bytes::little_endian;
 use crate::vm::bus::Dma;
-use crate::vm::devices::storage::{HEADS, SECTOR, SECTORS_PER_TRACK, Storage, Writes};
+use crate::vm::devices::storage::{SECTOR, Storage, Writes};
 use crate::x86::Memory;
 
 pub(super) const DEVICE_ID: u16 = 2;
@@ -15,7 +15,6 @@ const MAX_SEGMENTS: u32 = 64;
 const MAX_REQUEST: usize = 256 << 20;
 
 const FEATURE_LIMITS: u64 = 1 << 1 | 1 << 2;
-const FEATURE_GEOMETRY: u64 = 1 << 4;
 const FEATURE_READ_ONLY: u64 = 1 << 5;
 const FEATURE_FLUSH: u64 = 1 << 9;
 
@@ -38,12 +37,9 @@ fn require(holds: bool) -> Result<(), Failure> {
 impl Backend for Block {
     fn description(&self) -> Description {
         let limits = [MAX_SEGMENT, MAX_SEGMENTS].map(u32::to_le_bytes);
-        // Without a geometry, SeaBIOS gives a disk of less than one cylinder none, and cannot read it.
-        let geometry = pack(&[(self.0.cylinders(), 2), (HEADS, 1), (SECTORS_PER_TRACK, 1)]);
-        let configuration = [&(self.0.size() / SECTOR).to_le_bytes(), limits.as_flattened(), &geometry].concat();
-        let features = FEATURE_LIMITS
-            | FEATURE_GEOMETRY
-            | if self.0.writes == Writes::Refused { FEATURE_READ_ONLY } else { FEATURE_FLUSH };
+        let configuration = [&(self.0.size() / SECTOR).to_le_bytes(), limits.as_flattened()].concat();
+        let features =
+            FEATURE_LIMITS | if self.0.writes == Writes::Refused { FEATURE_READ_ONLY } else { FEATURE_FLUSH };
         Description { id: DEVICE_ID, features, queues: 1, configuration }
     }
 
