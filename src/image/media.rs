@@ -16,7 +16,7 @@ const FIRST_DESCRIPTOR: u64 = 16;
 const MAX_DESCRIPTORS: u64 = 32;
 /// Where a boot sector's code ends, and its table of partitions begins.
 const BOOT_CODE: usize = 440;
-const PARTITIONS: usize = 446;
+const PARTITIONS: u64 = 446;
 
 pub(super) struct Medium {
     file: File,
@@ -108,6 +108,13 @@ impl Medium {
         self.read(0, 4) == b"QFI\xfb"
     }
 
+    pub fn has_partitions(&self) -> bool {
+        let table = self.read(PARTITIONS, 64);
+        // A boot sector may have code where the table would be.
+        let is_table = self.is_disk() && table.chunks(16).all(|entry| entry[0] & 0x7f == 0);
+        is_table && table.chunks(16).any(|entry| entry[4] != 0)
+    }
+
     pub fn as_disk(&self) -> Result<Bootable> {
         if self.is_qcow2() {
             bail!("this is a qcow2 disk; convert it with `qemu-img convert -O raw`");
@@ -115,10 +122,7 @@ impl Medium {
             bail!("this disk has nothing to boot: its first sector does not end in 55 AA; install a boot loader on it");
         }
         let (first, second) = (self.read(0, SECTOR), self.read(SECTOR, SECTOR));
-        let table = Vec::from_iter(first[PARTITIONS..510].chunks(16));
-        // A boot sector may have code where the table would be.
-        let is_table = table.iter().all(|entry| entry[0] & 0x7f == 0);
-        let has_partitions = is_table && table.iter().any(|entry| entry[4] != 0);
+        let has_partitions = self.has_partitions();
         if second.starts_with(b"EFI PART") {
             let last_sector = little_endian(&second[32..40]);
             self.require(last_sector.saturating_add(1).saturating_mul(SECTOR))?;

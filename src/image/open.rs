@@ -90,10 +90,12 @@ fn recognise_medium(guest: &Guest) -> Result<Option<Image>> {
     }
     let medium = Medium::open(path)?;
     let head = medium.read(0, 33 << 10);
-    let has_own_header = Elf::is_elf(&head)
-        || pe::is_pe(&head)
-        || linux::is_bzimage(&head)
-        || Header::version_1(&head).is_ok_and(|header| header.is_some_and(|header| header.has_addresses()));
+    // GRUB's core, which follows the boot sector of its disk, has a Multiboot header too.
+    let is_flat_kernel = Header::version_1(&head)
+        .is_ok_and(|header| header.is_some_and(|header| header.has_addresses()))
+        && !medium.has_partitions()
+        && !medium.is_cd();
+    let has_own_header = Elf::is_elf(&head) || pe::is_pe(&head) || linux::is_bzimage(&head) || is_flat_kernel;
     let may_be_kernel = [Header::version_1, Header::version_2].iter().any(|find| !matches!(find(&head), Ok(None)));
     let (bootable, target) = if has_own_header {
         return Ok(None);

@@ -7,6 +7,7 @@ pub(crate) mod graph;
 pub(crate) mod paging;
 mod register;
 pub(crate) mod step;
+pub(crate) mod string_out;
 pub(crate) mod tables;
 pub(crate) mod triple_fault;
 pub(crate) mod x87;

@@ -165,5 +165,7 @@ fn a_disk_that_starts_nothing_ends_the_run() {
     fs::write(folder.path().join("disk.img"), sector).unwrap();
     let run = boot(folder.path().join("disk.img")).run();
     run.assert_end("error", 125);
-    assert_contains(&run.stderr, &["disk.img: the firmware found nothing to boot", "install a boot loader"]);
+    // A rig joins the two streams.
+    let output = run.to_string();
+    assert_contains(&output, &["disk.img: the firmware found nothing to boot", "install a boot loader"]);
 }

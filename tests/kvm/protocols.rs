@@ -17,6 +17,7 @@ pub fn tests() -> Vec<Trial> {
         until_ends_the_run_at_a_text_on_the_screen,
         dma_neither_shows_nor_loses_a_probe["ide", "virtio"],
         a_disk_keeps_its_writes_to_itself_by_default["ide", "virtio"],
+        a_string_of_words_reaches_the_disk[Ring0, Ring3],
         what_no_device_answers_is_named[Ring0, Ring3],
     ]
 }
@@ -135,6 +136,16 @@ fn dma_neither_shows_nor_loses_a_probe(bus: &str) {
 
 fn a_disk_keeps_its_writes_to_itself_by_default(bus: &str) {
     assert_eq!(use_disk(bus, false), sectors([0; 6]));
+}
+
+fn a_string_of_words_reaches_the_disk(ring: Ring) {
+    let disk = tempfile::NamedTempFile::new().unwrap();
+    disk.as_file().set_len(1024).unwrap();
+    let guest = Guest::plain("writes_by_pio", ring).flag("--machine", "pc").flag("--disk", disk.path());
+    let run = guest.config("[guest]\ndisk_writable = true\n").around(&["second_sector"], &["rcx"]).passes();
+    let (before, after) = run.pair("second_sector");
+    assert_eq!([before.int("rcx"), after.int("rcx")], [256, 0]);
+    assert_eq!(fs::read(&disk).unwrap(), Vec::from_iter((0..1024).map(|index| (index % 251) as u8)));
 }
 
 fn what_no_device_answers_is_named(ring: Ring) {

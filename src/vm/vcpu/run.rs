@@ -108,7 +108,19 @@ impl Vcpu<'_> {
                 return Some(self.reached_stub(stub));
             }
         }
-        write_device(self.vm, Address::Port(port), &value.to_le_bytes()[..size]).inspect(|_| self.load())
+        let event = write_device(self.vm, Address::Port(port), &value.to_le_bytes()[..size]).inspect(|_| self.load());
+        if event.is_none() && size > 1 { self.write_rest_of_string(port, size) } else { event }
+    }
+
+    /// Spares a `rep outs` at rip most of its exits. The empty KVM_RUN completes the `out` that has just exited.
+    fn write_rest_of_string(&mut self, port: u16, size: usize) -> Option<Event> {
+        let mut cpu = registers::read(self.page.registers());
+        let items = x86::string_out::take_items(&mut cpu, &*self.vm.ram, port, size)?;
+        self.page.set_immediate_exit(true);
+        let _ = self.page.run(&self.fd);
+        self.load();
+        self.cpu.general = cpu.general;
+        items.chunks(size).filter_map(|item| write_device(self.vm, Address::Port(port), item)).last()
     }
 
     fn reached_stub(&mut self, stub: Stub) -> Event {
