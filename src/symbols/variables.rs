@@ -184,7 +184,7 @@ impl Program {
         self.files.iter().find_map(|file| {
             let dwarf = file.dwarf()?;
             let is_it = |addr| VirtAddr(addr) + file.elf.shift == symbol.addr;
-            let found = dwarf.statics(symbol.source_name()).iter().find(|it| is_it(it.addr))?;
+            let found = dwarf.statics(symbol.source_name().rsplit("::").next()?).iter().find(|it| is_it(it.addr))?;
             dwarf.unit_name(found.unit)
         })
     }

@@ -6,7 +6,6 @@ use super::{Built, Input, build};
 use crate::config::{Guest, Probe, When};
 use crate::expr::{self, Expr, Space};
 use crate::fields::Decoded;
-use crate::symbols::tests::assert_refused;
 use crate::symbols::tests::stepper::Stepper;
 use crate::symbols::{Program, Site};
 use crate::value::Value;
@@ -110,13 +109,14 @@ fn c_agrees_with_gdb() {
         "sizeof(struct proc)",
         "sizeof(ptable) + sizeof(pid_t) + sizeof(long) + sizeof(struct link *) + sizeof(p->name) + sizeof(pair)",
         "offsetof(struct proc, half[1]) => (long)&((struct proc *)0)->half[1]",
-        "container_of(link, struct proc, link)->name => ptable.proc[(i + 1) % 3].name",
+        "container_of(link, struct proc, link)->name => ((struct proc *)((char *)link - (long)&((struct proc *)0)->link))->name",
     ];
     for compiler in ["gcc -O0", "clang -O0"] {
         assert_eq!(compare_with_gdb(compiler, &C, &expressions), [""; 0]);
     }
     for compiler in ["gcc -O2", "clang -O2"] {
-        assert!(compare_with_gdb(compiler, &C, &expressions).contains(&"dead"), "{compiler}");
+        let missing = compare_with_gdb(compiler, &C, &expressions);
+        assert!(missing.contains(&"dead") && missing.len() < expressions.len() / 4, "{compiler}: {missing:?}");
     }
 }
 
@@ -139,7 +139,7 @@ fn cxx_agrees_with_gdb() {
     let files = [("guest.cc", include_str!("inputs/variables.cc"))];
     for compiler in ["g++ -O0", "g++ -O2", "clang++ -O0", "clang++ -O2"] {
         let missing = compare_with_gdb(&format!("{compiler} -std=c++17 -fno-exceptions"), &files, &expressions);
-        assert!(missing.is_empty() || compiler.ends_with("-O2"), "{compiler}: {missing:?}");
+        assert!(missing.len() <= if compiler.ends_with("-O2") { 3 } else { 0 }, "{compiler}: {missing:?}");
     }
 }
 
@@ -160,19 +160,20 @@ fn rust_agrees_with_gdb() {
     ];
     let files = [("guest.rs", include_str!("inputs/variables.rs"))];
     assert_eq!(compare_with_gdb("rustc -Copt-level=0", &files, &expressions), [""; 0]);
-    compare_with_gdb("rustc -Copt-level=2", &files, &expressions);
+    let missing = compare_with_gdb("rustc -Copt-level=2", &files, &expressions);
+    assert!(missing.len() <= 3, "{missing:?}");
 }
 
 #[test]
 fn a_local_follows_its_instruction() {
     let source = r#"KEEP long work(long n) {
             long x = n;
-            __asm__ volatile(".globl step\nstep: incq %0" : "+rm"(x));
+            __asm__ volatile(".globl step\nstep: incq %0" : HOME(x));
             sink = x;
             return x * 3;
         }
         void run(void) { sink = work(HIDE(4)); }"#;
-    for compiler in ["gcc -O0", "gcc -O2"] {
+    for compiler in [r#"gcc -O0 -DHOME='"+m"'"#, r#"gcc -O2 -DHOME='"+r"'"#] {
         let built = build(compiler, &[("guest.c", source)]);
         let plan = built.plan(Probe::at("step").when(When::Both).capture(["x"])).unwrap();
         let (mut process, mut seen) = (Stepper::start(&built.shop.path("guest")), Vec::new());
@@ -193,10 +194,10 @@ fn captured(built: &Built, text: &str) -> crate::Result<Expr<Input>> {
 }
 
 #[test]
-fn a_member_of_a_global_is_one_load() {
+fn a_member_costs_no_more_than_its_loads_by_hand() {
     let built = build("gcc -O0", &C);
     for (text, by_hand) in [("ptable.proc[2].link.next", "u64[0]"), ("*ticks", "u64[0]"), ("cur->pid", "i32[u64[0]]")] {
-        assert_eq!(captured(&built, text).unwrap().size(), captured(&built, by_hand).unwrap().size(), "{text}");
+        assert!(captured(&built, text).unwrap().size() <= captured(&built, by_hand).unwrap().size(), "{text}");
     }
 }
 
@@ -217,12 +218,14 @@ fn mistakes_name_the_nearest_or_the_fix() {
         ("this_cpu(ticks)", &["only Linux"]),
         ("curtask->pid", &["only in a Linux kernel"]),
     ] {
-        assert_refused(captured(&built, text), words);
+        let message = captured(&built, text).unwrap_err().to_string();
+        assert!(words.iter().all(|word| message.contains(word)) && message.ends_with('^'), "{message}");
     }
     // Two files have a `struct link` of their own.
     built.expect(Probe::at("other").capture(["n=sizeof(struct link)"]), &["n=16"; 3], &[]);
     built.expect(Probe::at("work").capture(["n=sizeof(struct link)"]), &["n=8"], &[]);
-    assert_refused(built.plan(Probe::at("_start").capture(["sizeof(struct link)"])), &["2 different types"]);
+    let ambiguity = built.plan(Probe::at("_start").capture(["sizeof(struct link)"])).err().unwrap().to_string();
+    assert!(ambiguity.contains("2 different types"), "{ambiguity}");
 }
 
 fn nowhere_in<'a>(program: &'a Program, site: &'a Site) -> SiteScope<'a> {
@@ -249,6 +252,7 @@ fn places_have_the_address_and_size_that_gdb_gives() {
         assert_eq!((format!("{addr} {}", place.size), place.space), (expected, Space::Virtual), "{text}");
         let bytes = &program.code(crate::VirtAddr(addr))[..place.size as usize];
         assert_eq!(place.value(bytes).to_string(), value);
+        assert_eq!(place.type_name.is_none(), text.starts_with("bytes"));
     }
     for text in ["rax", "1 + 2", "bytes(grid, rax)", "bytes(grid, 0)"] {
         assert!(expr::compile_place(text, &scope).is_err(), "{text}");

@@ -33,5 +33,8 @@ for address in ADDRESSES:
 gdb.execute("run")
 while gdb.selected_inferior().pid:
     for expression in EXPRESSIONS:
-        print("@", *sorted(leaves("", gdb.parse_and_eval(expression))))
+        try:
+            print("@", *sorted(leaves("", gdb.parse_and_eval(expression))))
+        except gdb.error as error:
+            print("@", "=<unavailable>" if "optimized out" in str(error) else error)
     gdb.execute("continue")

@@ -38,7 +38,7 @@ KEEP long work(struct proc *p, int rounds)
         int ch = HIDE(i * 7), dead = other();
         total += p->pid + ch, ticks++, count += 2, calls++, split.low += i, split.high -= total;
         use(total); /* here */
-        use(pair.a + pair.b + ch + count + calls + split.low + split.high + limit + (long)link);
+        use(pair.a + pair.b + ch + count + calls + split.low + split.high + limit + (long)link + p->pid);
         p = cur = (struct proc *)((char *)link - __builtin_offsetof(struct proc, link));
     }
     return total;
