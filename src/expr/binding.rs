@@ -40,14 +40,14 @@ impl<I: Clone> Binding<I> {
             Some((id, types)) => {
                 let expr = self.shown(id, types, &mut MAX_VARIANTS.clone());
                 let is_text = matches!(expr, Expr::String(_) | Expr::Text(_));
-                let layout = (!is_text).then(|| self.layout(id, types)).flatten().map(Arc::new);
+                let layout = (!is_text).then(|| self.layout(id, types)).flatten();
                 Compiled { expr, type_name: Some(types.name(id)), layout }
             }
             None => Compiled { expr: self.value(None), type_name: None, layout: None },
         }
     }
 
-    fn layout(&self, id: TypeId, types: &dyn Types) -> Option<TypeLayout> {
+    fn layout(&self, id: TypeId, types: &dyn Types) -> Option<Arc<TypeLayout>> {
         let ty = types.describe(id);
         match ty.shape {
             Shape::Record(_) if let Some((start, _)) = self.slice(types) => {

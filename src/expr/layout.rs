@@ -1,5 +1,7 @@
 //! From one of the guest's types to the layout by which a recording decodes its values.
 
+use std::sync::Arc;
+
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::types::{self, Member, Shape, TypeId, Types, Wide};
@@ -10,16 +12,18 @@ const MAX_ENTRIES: usize = 16_384;
 const MAX_NAME: usize = 256;
 
 impl TypeLayout {
-    pub fn of(types: &dyn Types, id: TypeId) -> Self {
-        let mut builder = Builder { types, parts: Vec::new(), known: FxHashMap::default(), budget: MAX_ENTRIES };
-        builder.add(id, 1);
-        Self { parts: builder.parts }
+    pub fn of(types: &dyn Types, id: TypeId) -> Arc<Self> {
+        types.cached_layout(id, &|| {
+            let mut builder = Builder { types, parts: Vec::new(), known: FxHashMap::default(), budget: MAX_ENTRIES };
+            builder.add(id, 1);
+            Self { parts: builder.parts }
+        })
     }
 
     /// For any number of values of this layout in a row.
-    pub(super) fn repeated(mut self) -> Self {
-        self.parts.push(Part { size: 0, kind: Kind::Array(self.parts.len() as u32 - 1) });
-        self
+    pub(super) fn repeated(&self) -> Arc<Self> {
+        let whole = Part { size: 0, kind: Kind::Array(self.parts.len() as u32 - 1) };
+        Self { parts: self.parts.iter().cloned().chain([whole]).collect() }.into()
     }
 }
 

@@ -40,7 +40,7 @@ pub(crate) fn compile_place<S: Scope>(text: &str, scope: &S) -> Result<Place<S::
     if size == 0 {
         return Err(mistake(&node, format!("`{}` has no bytes", checker.source(&node))));
     }
-    let described = ty.zip(scope.types()).map(|(id, types)| (types.name(id), TypeLayout::of(types, id).into()));
+    let described = ty.zip(scope.types()).map(|(id, types)| (types.name(id), TypeLayout::of(types, id)));
     let (type_name, layout) = described.unzip();
     Ok(Place { space, address: checker.address(&node, variable.binding)?, size, type_name, layout })
 }
@@ -178,6 +178,9 @@ impl<S: Scope> Checker<'_, S> {
         let (id, number) = (self.type_of(target, 0)?, self.number(operand)?);
         let ty = self.scope.types().map(|types| types.describe(id)).filter(|ty| (1..=8).contains(&ty.size));
         let bits = match ty.map(|ty| ty.shape) {
+            Some(Shape::Int(_)) if matches!(self.source(target), "bool" | "_Bool") => {
+                number.binary(Binary::NotEqual, Expr::number(0))
+            }
             Some(Shape::Int(_) | Shape::Char | Shape::Enum(..) | Shape::Pointer(_)) => number,
             Some(Shape::Float) => number.binary(Binary::Multiply, Expr::Constant(Value::Float(1.0))),
             _ => {

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::Int;
+use crate::fields::TypeLayout;
 
 /// Names a type within its [`Types`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -14,6 +15,11 @@ pub(crate) trait Types {
     fn describe(&self, id: TypeId) -> Type;
     /// The type as the source code spells it.
     fn name(&self, id: TypeId) -> String;
+
+    /// The layout that `build` gives for `id`. A probe may have the same large struct at thousands of sites.
+    fn cached_layout(&self, _id: TypeId, build: &dyn Fn() -> TypeLayout) -> Arc<TypeLayout> {
+        build().into()
+    }
 }
 
 #[derive(Debug, Clone)]

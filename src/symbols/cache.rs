@@ -11,6 +11,7 @@ use super::memo::Memo;
 use super::stack::{Rule, StackFrame};
 use crate::addr::VirtAddr;
 use crate::expr::types::TypeId;
+use crate::fields::TypeLayout;
 use crate::files;
 use crate::x86::Bitness;
 
@@ -30,6 +31,7 @@ pub(super) struct Cache {
     pub local_names: Memo<(usize, Offset), Arc<FxHashSet<String>>>,
     /// By their name.
     pub types: Memo<String, Meanings>,
+    pub layouts: Memo<TypeId, Arc<TypeLayout>>,
     pub tail_recursion: Memo<VirtAddr, bool>,
     pub rules: Memo<(StackFrame, Bitness), Rule>,
     pub sources: Sources,

@@ -1,10 +1,13 @@
 //! A program's types, from DWARF or from BTF.
 
+use std::sync::Arc;
+
 use super::collect::unanimous;
 use super::dwarf::{self, Dwarf, Passing};
 use super::linux::Btf;
 use super::{Program, builtin};
 use crate::expr::types::{self, Shape, Type, TypeId, Types, declarator};
+use crate::fields::TypeLayout;
 
 impl Program {
     /// The guest's types, if it has DWARF or BTF.
@@ -63,6 +66,10 @@ impl Types for Program {
             Some(btf) if Btf::owns(id) => btf.describe(id),
             _ => self.dwarf_of(id).and_then(|it| it.describe(id)).unwrap_or(Type { size: 0, shape: Shape::Opaque }),
         }
+    }
+
+    fn cached_layout(&self, id: TypeId, build: &dyn Fn() -> TypeLayout) -> Arc<TypeLayout> {
+        self.cache.layouts.get(id, || build().into())
     }
 
     fn name(&self, id: TypeId) -> String {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use crate::recording::format::catalog::Item;
 use crate::recording::format::codec;
 use crate::recording::read::scan;
 use crate::recording::{Change, Recording, fixture};
@@ -36,4 +37,27 @@ fn tasks_the_timeline_and_mangled_names_read_as_they_were_written() {
         Change::Unload(image) => format!("{} unload {}", entry.time_ns, image.name),
     });
     assert_eq!(Vec::from_iter(changes), ["5 load box", "10 worker 7/8 in 0x3000", "30 unload box"]);
+}
+
+#[test]
+fn a_layout_reads_as_the_format_describes_it() {
+    #[rustfmt::skip]
+    let item = [
+        23, 0, 9,
+        1, 0,                               // 0: a byte
+        1, 1, 1,                            // 1: a signed one
+        4, 2,                               // 2: a float
+        4, 3,                               // 3: a pointer
+        1, 4, 0, 1, 2, 1, b'A',             // 4: an enum, with A = 1
+        2, 5,                               // 5: text
+        2, 6, 1,                            // 6: an array of 1
+        2, 8, 1, 1, 0, 0, 1, 1, 7, 1, b'V', 1, 8, 0,    // 7: V(1) where the tag is 7
+        17, 7, 8,
+        1, b'a', 0, 0, 0, 1, b'b', 1, 12, 1, 4, 1, b'c', 2, 16, 0, 1, b'd', 3, 48, 0,
+        1, b'e', 4, 80, 0, 1, b'f', 5, 88, 0, 1, b'g', 6, 104, 0, 1, b'h', 7, 120, 0,
+    ];
+    let Ok(Item::Layout(_, layout)) = codec::decode(&item) else { panic!() };
+    let bytes = vec![0xab, 0xe0, 0, 0, 0, 0x3f, 0, 0x10, 0, 0, 1, b'x', 0, 1, 0xff, 7, 9];
+    let shown = layout.decode(&bytes.into(), &|_| None).unwrap().to_string();
+    assert_eq!(shown, r#"{a=ab, b=-2, c=0.5, d=0x1000, e=A, f="x", g=[1, -1], h={V=9}}"#);
 }
