@@ -12,8 +12,16 @@ struct { u32 count; struct proc proc[2]; } ptable = {2, {
 }};
 u64 ticks;
 
+PROBED static long advance(long start)
+{
+    long position = start * 2;
+    asm volatile(SITE(adds) "add $0x1000, %0" : "+r"(position));
+    return position * 3;
+}
+
 void entry(void)
 {
+    CHECK(advance(21) == (42 + 0x1000) * 3);
     for (struct proc *q = ptable.proc; q; q = q->next, ticks++)
         q->wake(q);
     report("second", (u64)&ptable.proc[1]);

@@ -21,7 +21,8 @@ impl Machine for Linked<'_> {
     }
 
     fn address(&self, linked: u64) -> Option<Expr<Operand>> {
-        Some(self.0.running_address(VirtAddr(linked) + self.0.files[self.1.file].elf.shift))
+        // A linker leaves 0 for what it has dropped.
+        (linked != 0).then(|| self.0.running_address(VirtAddr(linked) + self.0.files[self.1.file].elf.shift))
     }
 }
 

@@ -6,7 +6,11 @@ use crate::harness::Ring::Ring3;
 use crate::harness::{Guest, Trial, assert_contains, built, symbol};
 
 pub fn tests() -> Vec<Trial> {
-    tests![members_of_globals_need_no_trap, a_struct_is_shown_by_its_fields]
+    tests![
+        members_of_globals_need_no_trap,
+        a_local_is_known_on_both_sides_of_an_instruction,
+        a_struct_is_shown_by_its_fields
+    ]
 }
 
 const GUEST: &str = "variables";
@@ -18,6 +22,12 @@ fn members_of_globals_need_no_trap() {
     let expected = [("0x0", "UNUSED"), ("0x1", "RUNNING")]
         .map(|(ticks, state)| json!({"*ticks": ticks, "ticks": address, "ptable.proc[0].state": state}));
     assert_eq!(Vec::from_iter(run.records().iter().map(|record| record.values.clone())), expected);
+}
+
+fn a_local_is_known_on_both_sides_of_an_instruction() {
+    let run = Guest::plain(GUEST, Ring3).around(&["adds"], &["position"]).passes();
+    let (before, after) = run.pair("adds");
+    assert_eq!([&before.values["position"], &after.values["position"]], ["42", "4138"]);
 }
 
 fn a_struct_is_shown_by_its_fields() {

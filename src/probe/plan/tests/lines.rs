@@ -40,8 +40,9 @@ fn locals_are_known_at_a_line() {
         let notes = built.expect(Probe::at("guest.c:8").capture(["sum", "n"]), hits, &[]).notes;
         assert_eq!(notes.contains("the compiler has removed it"), hits.is_empty());
         built.expect(Probe::at("guest.c:6").condition("i == 4").capture(["sum"]), &["sum=6"], &[]);
-        let refusal = built.plan(Probe::at("guest.c:8").when(When::After).capture(["sum"])).err().unwrap().to_string();
-        assert!(refusal.contains("only before"), "{refusal}");
+        let refusal =
+            built.plan(Probe::at("total").when(When::Call).capture_return(["sum"])).err().unwrap().to_string();
+        assert!(refusal.contains("gone at the return"), "{refusal}");
     }
     // In the prologue its slot holds what was there before.
     build("gcc -O0", &[("guest.c", SOURCE)]).expect(Probe::at("total+1").capture(["n"]), &["n=<unavailable>"], &[]);

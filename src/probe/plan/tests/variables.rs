@@ -116,7 +116,7 @@ fn c_agrees_with_gdb() {
     }
     for compiler in ["gcc -O2", "clang -O2"] {
         let missing = compare_with_gdb(compiler, &C, &expressions);
-        assert!(missing.contains(&"dead") && missing.len() < expressions.len() / 4, "{compiler}: {missing:?}");
+        assert!((1..expressions.len() / 4).contains(&missing.len()), "{compiler}: {missing:?}");
     }
 }
 
