@@ -1,5 +1,7 @@
 //! Variables by name, and structs by their fields in each kind of output.
 
+use parquet::file::reader::SerializedFileReader;
+use parquet::record::RowAccessor;
 use serde_json::json;
 
 use crate::harness::Ring::Ring3;
@@ -54,6 +56,10 @@ fn a_struct_is_shown_by_its_fields() {
     let csv = run.ask(&["report", "copy.gflow", "--format", "csv"]);
     let row = csv::Reader::from_reader(csv.as_bytes()).records().next().unwrap().unwrap();
     assert_eq!(serde_json::from_str::<serde_json::Value>(&row[row.len() - 1]).unwrap(), fields);
+    run.ask(&["export", "trace.gflow", "-o", "trace.parquet"]);
+    let columns = SerializedFileReader::try_from(run.folder.path().join("trace.parquet").as_path()).unwrap();
+    let columns = columns.into_iter().next().unwrap().unwrap();
+    assert_eq!(columns.get_string(columns.len() - 1).unwrap(), &row[row.len() - 1]);
     for (file, text) in [("page.html", "times=[-1, 2]"), ("trace.pftrace", "*q.times[1]")] {
         run.ask(&["export", "trace.gflow", "-o", file]);
         assert_contains(&String::from_utf8_lossy(&std::fs::read(run.folder.path().join(file)).unwrap()), &[text]);
