@@ -118,6 +118,7 @@ impl TracerBuilder<'_> {
             stdout,
             watch,
             piped: (command.is_some() && !has_terminal).then(Default::default),
+            has_terminal,
             last_request: Default::default(),
         };
         for plan in plans {

@@ -50,10 +50,16 @@ impl Tracer {
         true
     }
 
+    /// A boot loader would swallow piped input while it waits. A person can see whom they type at.
+    fn is_for_linux(&self) -> bool {
+        let program = &self.session.program;
+        program.is_linux() || program.linux_kernel().is_some() && !self.has_terminal
+    }
+
     fn transmit(&self, mut input: &[u8]) -> bool {
         let serial = &self.session.vm.devices.serial;
         while !input.is_empty() {
-            let is_ready = || !self.session.runs_linux() || serial.is_open();
+            let is_ready = || !self.is_for_linux() || self.session.runs_linux() && serial.is_open();
             let Some(taken) = self.wait_for(None, || is_ready().then(|| serial.receive(input)).filter(|it| *it > 0))
             else {
                 return false;
@@ -67,7 +73,7 @@ impl Tracer {
     ///
     /// It waits until the guest has taken each key. False if the run ended first.
     pub fn send_input(&self, mut input: &[u8]) -> bool {
-        if self.session.vm.devices.keyboard.is_none() || self.session.program.is_linux() {
+        if self.session.vm.devices.keyboard.is_none() || self.is_for_linux() {
             return self.send_serial(input);
         }
         while let Some(key) = Key::first(input) {

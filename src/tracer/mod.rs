@@ -41,6 +41,8 @@ pub struct Tracer {
     watch: Arc<Watch>,
     /// If the guest runs a host command whose input and output are pipes: how many bytes it has been sent.
     piped: Option<Mutex<usize>>,
+    /// Whether a person types the input, and sees the output.
+    has_terminal: bool,
     /// How many requests the guest's drives had had when input last looked, and since when.
     last_request: Mutex<Option<(u64, Instant)>>,
 }

@@ -140,6 +140,7 @@ fn grub_starts_linux_with_kaslr() {
     let disk =
         build("linux.img", &[format!("LINUX={}", kernel.display()), format!("OPTIONS={}", crate::linux::OPTIONS)]);
     let run = boot(disk)
+        .flag("--disk-bus", "virtio")
         .flag("--symbols", kernel.join("vmlinuz"))
         .input("grep -w start_kernel /proc/kallsyms | sed 's/^/start=0x/; s/ .*//'; open-paths 10 5; health; exit\n")
         .probe("at = 'start_kernel'")

@@ -5,6 +5,7 @@ use iced_x86::{FlowControl, Mnemonic};
 use super::chain::{Chain, Nesting};
 use super::context::HitContext;
 use super::open_calls::{Call, OpenCalls, SlotKey, Transfer};
+use super::stamp::Running;
 use crate::addr::{PhysAddr, VirtAddr};
 use crate::config::When;
 use crate::probe::hook::Hook;
@@ -67,9 +68,17 @@ impl<'a> CallTracker<'a> {
     }
 
     /// Gives the call, which gets a record with `id`, its place among the others.
-    pub(super) fn nest(&mut self, id: u64, entry: &Entry, hook: &Hook, now: HitContext<'_>) -> Nesting {
+    pub(super) fn nest(
+        &mut self,
+        id: u64,
+        entry: &Entry,
+        hook: &Hook,
+        running: &Running,
+        now: HitContext<'_>,
+    ) -> Nesting {
         let is_other_probes_tail_call = self.tail_call.take() == Some((now.cpu.stack_top(), hook.point.addr));
-        self.chain.enter(id, now.cpu.stack_top(), entry.is_tail_call || is_other_probes_tail_call)
+        let space = (running.task.is_none() && now.logged.is_none()).then_some(running.space);
+        self.chain.enter(id, now.cpu.stack_top(), space, entry.is_tail_call || is_other_probes_tail_call)
     }
 
     /// The instruction of `hook`, in the function with `extent`, has led from `then` to `now`.

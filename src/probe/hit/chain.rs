@@ -1,6 +1,6 @@
 //! How recorded calls nest.
 
-use crate::addr::VirtAddr;
+use crate::addr::{PhysAddr, VirtAddr};
 
 const MAX_DEPTH: usize = 1 << 20;
 
@@ -10,6 +10,8 @@ pub(super) struct Link {
     pub id: u64,
     pub depth: u32,
     slot: VirtAddr,
+    /// The address space, in a guest whose tasks are not known.
+    space: Option<PhysAddr>,
 }
 
 /// Where a call stands among the others.
@@ -31,12 +33,16 @@ impl Chain {
     }
 
     /// `shares_slot` says that the innermost call at this slot is still open, as when it has tail-called this one.
-    pub fn enter(&mut self, id: u64, slot: VirtAddr, shares_slot: bool) -> Nesting {
+    pub fn enter(&mut self, id: u64, slot: VirtAddr, space: Option<PhysAddr>, shares_slot: bool) -> Nesting {
         // A call whose slot is used afresh can never go on.
         let previous = self.0.last().copied().filter(|link| link.slot != slot || shares_slot);
-        while self.0.pop_if(|link| link.slot < slot || link.slot == slot && !shares_slot).is_some() {}
+        let is_in_other_process =
+            |link: &Link| link.slot.page() != slot.page() && link.space.zip(space).is_some_and(|(its, own)| its != own);
+        let is_no_parent =
+            |link: &mut Link| link.slot < slot || link.slot == slot && !shares_slot || is_in_other_process(link);
+        while self.0.pop_if(is_no_parent).is_some() {}
         let parent = self.0.last().copied();
-        let own = Link { id, depth: parent.map_or(0, |parent| parent.depth.saturating_add(1)), slot };
+        let own = Link { id, depth: parent.map_or(0, |parent| parent.depth.saturating_add(1)), slot, space };
         if self.0.len() >= MAX_DEPTH {
             self.0.drain(..MAX_DEPTH / 2);
         }
@@ -52,5 +58,22 @@ impl Chain {
                 self.0.push(link);
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_call_on_the_stack_of_another_address_space_is_no_parent() {
+        let parent_of = |slot, space: Option<u64>| {
+            let mut chain = Chain::default();
+            chain.enter(1, VirtAddr(0x9800), Some(PhysAddr(0x1000)), false);
+            chain.enter(2, VirtAddr(slot), space.map(PhysAddr), false).parent.map(|parent| parent.id)
+        };
+        // A deep frame, a function that has loaded cr3, a hit whose space is not known, and another process.
+        let cases = [(0x8800, Some(0x1000)), (0x9700, Some(0x2000)), (0x8800, None), (0x8800, Some(0x2000))];
+        assert_eq!(cases.map(|(slot, space)| parent_of(slot, space)), [Some(1), Some(1), Some(1), None]);
     }
 }

@@ -246,7 +246,7 @@ impl<'a> HitHandler<'a> {
             let (is_in_chain, mut user_data) = (nesting.is_none(), UserData::default());
             let nesting = *nesting.get_or_insert_with(|| {
                 let id = self.next_id();
-                self.calls.nest(id, &entry, hook, now)
+                self.calls.nest(id, &entry, hook, &self.rows.stamp.running, now)
             });
             let time_ns =
                 self.rows.record(RecordRequest { call: Some((nesting, entry.caller)), ..request }, now, &mut user_data);
