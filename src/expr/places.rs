@@ -1,49 +1,11 @@
 //! Expressions that stand for a piece of memory or speak of a type: variables, `&`, `sizeof`, casts and their kin.
 
-use std::sync::Arc;
-
 use super::check::{Checked, Checker, conversion, mistake};
 use super::scope::{Scope, Variable};
 use super::syntax::{Form, Node};
 use super::types::{Shape, TypeId};
-use super::{Binary, Binding, Expr, Mistake, Space, Storage};
-use crate::fields::TypeLayout;
+use super::{Binary, Binding, Expr, Mistake, Storage};
 use crate::value::Value;
-
-/// A piece of the guest's memory.
-#[cfg_attr(not(test), allow(dead_code))]
-pub(crate) struct Place<I> {
-    pub space: Space,
-    pub address: Expr<I>,
-    /// In bytes, and never 0.
-    pub size: u64,
-    pub type_name: Option<String>,
-    pub layout: Option<Arc<TypeLayout>>,
-}
-
-#[cfg_attr(not(test), allow(dead_code))]
-impl<I> Place<I> {
-    /// What its `bytes` mean by its type. A struct or an array stays bytes, for a reader to decode by the layout.
-    pub fn value(&self, bytes: &[u8]) -> Value {
-        let bytes = Value::Bytes(bytes.into());
-        self.layout.as_ref().and_then(|layout| layout.select(&bytes, None)).unwrap_or(bytes)
-    }
-}
-
-/// The memory that `text` names: a variable, a part of one, `*p`, `u32[addr]`, `bytes(addr, n)` or `phys(addr, n)`.
-#[cfg_attr(not(test), allow(dead_code))]
-pub(crate) fn compile_place<S: Scope>(text: &str, scope: &S) -> Result<Place<S::Input>, Mistake> {
-    let checker = Checker { text, scope };
-    let node = checker.parse()?;
-    let (space, variable) = checker.place(&node)?;
-    let (size, ty) = (checker.size(&node, &variable)?, variable.binding.ty);
-    if size == 0 {
-        return Err(mistake(&node, format!("`{}` has no bytes", checker.source(&node))));
-    }
-    let described = ty.zip(scope.types()).map(|(id, types)| (types.name(id), TypeLayout::of(types, id)));
-    let (type_name, layout) = described.unzip();
-    Ok(Place { space, address: checker.address(&node, variable.binding)?, size, type_name, layout })
-}
 
 impl<S: Scope> Checker<'_, S> {
     /// The variable behind a bare name that by itself gives an address or a register.
@@ -73,17 +35,15 @@ impl<S: Scope> Checker<'_, S> {
         Some(variable.binding).filter(|binding| binding.ty.is_some()).ok_or_else(untyped)
     }
 
-    fn place(&self, node: &Node) -> Result<(Space, Variable<S::Input>), Mistake> {
+    fn place(&self, node: &Node) -> Result<Variable<S::Input>, Mistake> {
         let range = |addr, size, ty| {
             let binding = Binding { storage: Storage::Memory(self.number(addr)?), ty };
             Ok(Variable { size: Some(size), ..binding.into() })
         };
         let variable = match (&node.form, &node.children[..]) {
-            (Form::Call(name), [addr, length]) if matches!(&*name.to_ascii_lowercase(), "bytes" | "phys") => {
+            (Form::Call(name), [addr, length]) if name.eq_ignore_ascii_case("bytes") => {
                 let size = self.number(length)?.folded();
-                let size = size.ok_or_else(|| mistake(length, "this length must be a constant".into()))?;
-                let space = if name.eq_ignore_ascii_case("phys") { Space::Physical } else { Space::Virtual };
-                return Ok((space, range(addr, size, None)?));
+                range(addr, size.ok_or_else(|| mistake(length, "this length must be a constant".into()))?, None)?
             }
             (Form::Index, [base, addr]) if let Some((size, _)) = conversion::<()>(self.source(base)) => {
                 range(addr, size as u64, self.scope.type_named(&self.source(base).to_ascii_lowercase(), 0).ok())?
@@ -91,7 +51,7 @@ impl<S: Scope> Checker<'_, S> {
             (Form::Call(name), _) if is_variable(name) => self.chosen_variable(node, name)?,
             _ => self.variable_behind(node)?.map_or_else(|| self.check(node).map(Into::into), Ok)?,
         };
-        Ok((Space::Virtual, variable))
+        Ok(variable)
     }
 
     fn address(&self, node: &Node, binding: Binding<S::Input>) -> Result<Expr<S::Input>, Mistake> {
@@ -122,7 +82,7 @@ impl<S: Scope> Checker<'_, S> {
         {
             return Ok(addr);
         }
-        Ok(self.address(node, self.place(node)?.1.binding)?.into())
+        Ok(self.address(node, self.place(node)?.binding)?.into())
     }
 
     /// `var(name)`, `this_cpu(name)` or `per_cpu(name, cpu)`.
@@ -150,7 +110,7 @@ impl<S: Scope> Checker<'_, S> {
         // As with a literal, a comparison with a signed value stays signed.
         let constant = |number: u64| Ok(Expr::Constant(Value::Signed(number as i64)).into());
         match (name, &node.children[..]) {
-            ("sizeof", [operand]) => constant(self.size(operand, &self.place(operand)?.1)?),
+            ("sizeof", [operand]) => constant(self.size(operand, &self.place(operand)?)?),
             ("offsetof", [path]) => constant(self.offset(path)?),
             ("container_of", [pointer, path]) => {
                 let start = self.number(pointer)?.offset_by(Expr::number(self.offset(path)?.wrapping_neg()));

@@ -4,7 +4,7 @@ use super::super::scope::SiteScope;
 use super::super::stage::Stage;
 use super::{Built, Input, build};
 use crate::config::{Guest, Probe, When};
-use crate::expr::{self, Expr, Space};
+use crate::expr::{self, Expr};
 use crate::fields::Decoded;
 use crate::symbols::tests::stepper::Stepper;
 use crate::symbols::{Program, Site};
@@ -230,33 +230,6 @@ fn mistakes_name_the_nearest_or_the_fix() {
 
 fn nowhere_in<'a>(program: &'a Program, site: &'a Site) -> SiteScope<'a> {
     SiteScope::new(program, site, None, Stage::Instruction, When::Before)
-}
-
-#[test]
-fn places_have_the_address_and_size_that_gdb_gives() {
-    let built = build("gcc -O0", &C);
-    let (program, site) = (built.shop.load(), Site::new(built.shop.nm("_start")));
-    let (scope, process) = (nowhere_in(&program, &site), Stepper::start(&built.shop.path("guest")));
-    for (text, same, value) in [
-        ("ptable.proc[1].state", "ptable.proc[1].state", "DEAD"),
-        ("ticks", "ticks", "0x28"),
-        ("*ticks", "ticks", "0x28"),
-        ("cur->name", "cur->name", "sh"),
-        ("i16[grid + 2]", "grid[0][1]", "-2"),
-        ("bytes(grid, 2 * 3)", "grid[0]", "0100feff0300"),
-    ] {
-        let place: expr::Place<_> = expr::compile_place(text, &scope).unwrap();
-        let addr = place.address.evaluate(&process).unwrap().as_u64().unwrap();
-        let expected =
-            built.shop.run(&format!(r#"gdb -nx -batch -ex 'printf "%lu %lu", &{same}, sizeof({same})' guest"#));
-        assert_eq!((format!("{addr} {}", place.size), place.space), (expected, Space::Virtual), "{text}");
-        let bytes = &program.code(crate::VirtAddr(addr))[..place.size as usize];
-        assert_eq!(place.value(bytes).to_string(), value);
-        assert_eq!(place.type_name.is_none(), text.starts_with("bytes"));
-    }
-    for text in ["rax", "1 + 2", "bytes(grid, rax)", "bytes(grid, 0)"] {
-        assert!(expr::compile_place(text, &scope).is_err(), "{text}");
-    }
 }
 
 #[test]
