@@ -1,5 +1,6 @@
 //! Recognising a trap that the guest has copied along with its code, as a fork or a boot sector does.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
@@ -11,6 +12,8 @@ use crate::probe::hook::Hook;
 const SIDE: usize = 16;
 /// So many of them must be equal, in a row but for other traps.
 const ENOUGH: usize = 12;
+/// And so many must differ from each other, since padding is alike everywhere.
+const ENOUGH_DISTINCT: usize = 8;
 
 pub(super) type Surroundings = [u8; 2 * SIDE];
 
@@ -43,8 +46,9 @@ impl TrapHistory {
             let agrees = |index: &usize| found[*index] == known[*index] || found[*index] == trap;
             let run =
                 SIDE - (0..SIDE).rev().take_while(agrees).count()..SIDE + (SIDE..2 * SIDE).take_while(agrees).count();
-            let equal = run.clone().filter(|index| found[*index] == known[*index] && found[*index] != trap).count();
-            (equal >= ENOUGH).then_some((equal, hook, known, run))
+            let equal = Vec::from_iter(found[run.clone()].iter().filter(|byte| **byte != trap));
+            let is_enough = equal.len() >= ENOUGH && BTreeSet::from_iter(&equal).len() >= ENOUGH_DISTINCT;
+            is_enough.then_some((equal.len(), hook, known, run))
         });
         let scored = Vec::from_iter(scored);
         let best = scored.iter().map(|(equal, ..)| *equal).max();

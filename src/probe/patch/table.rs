@@ -34,7 +34,7 @@ pub(super) struct Table {
     pub bulk_rewrite: Option<BTreeSet<PhysAddr>>,
     /// Sites that are no longer the start of an instruction.
     pub displaced: BTreeSet<PhysAddr>,
-    /// `None` for a guest whose copies of code are made from unpatched pages.
+    /// Only for a guest that loads programs, and is not Linux.
     pub history: Option<TrapHistory>,
 }
 

@@ -75,11 +75,11 @@ impl Session {
         let os: Box<dyn Os> = match program.linux_kernel() {
             Some(_) if program.is_linux() => Box::new(Linux::attach(program.clone(), parts)?),
             Some(_) => Box::new(AwaitedLinux::new(parts)),
-            None => {
-                patches.expect_copies();
-                Box::new(BareMetal)
-            }
+            None => Box::new(BareMetal),
         };
+        if program.linux_kernel().is_none() && !program.guest_loaded.is_empty() {
+            patches.expect_copies();
+        }
         let finder = || Finder::new(vm.pause.clone(), patches.clone(), arming.clone(), places.clone(), images.clone());
         let finder = (!program.guest_loaded.is_empty()).then(finder);
         // The VMM may have loaded a program itself, as a module or within the firmware.
