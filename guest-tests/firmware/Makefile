@@ -61,9 +61,10 @@ $(OUT)/memtest.bin: | $(OUT)
 	dpkg-deb --fsys-tarfile $(OUT)/memtest86+_*.deb | tar -xO --wildcards './boot/m*86+x64*' --occurrence=1 >$@
 
 # A disk with one FAT partition, from 1 MiB to its end, and GRUB before that.
+# The AMD rig's KVM is not told of `xsetbv`, so it misstates the size of that state, and Linux would warn.
 FAT = -i $@@@1M
 $(OUT)/linux.img: $(LINUX)/vmlinuz $(LINUX)/initrd Makefile | $(OUT)
-	printf 'linux (hd0,1)/vmlinuz %s\ninitrd (hd0,1)/initrd\nboot\n' 'console=ttyS0 $(OPTIONS)' >$@.cfg
+	printf 'linux (hd0,1)/vmlinuz %s\ninitrd (hd0,1)/initrd\nboot\n' 'console=ttyS0 noxsave $(OPTIONS)' >$@.cfg
 	grub-mkimage -O i386-pc -p / -c $@.cfg -o $@.core biosdisk part_msdos fat linux
 	cat /usr/lib/grub/i386-pc/boot.img $@.core >$@
 	{ printf '\200\0\0\0\16\0\0\0\0\10\0\0\0\0\2\0' && head -c 48 /dev/zero; } | dd of=$@ bs=1 seek=446 conv=notrunc status=none
