@@ -62,9 +62,10 @@ $(OUT)/memtest.bin: | $(OUT)
 
 # A disk with one FAT partition, from 1 MiB to its end, and GRUB before that.
 # The AMD rig's KVM is not told of `xsetbv`, so it misstates the size of that state, and Linux would warn.
+# `rdinit` keeps the words before it from becoming init's arguments.
 FAT = -i $@@@1M
 $(OUT)/linux.img: $(LINUX)/vmlinuz $(LINUX)/initrd Makefile | $(OUT)
-	printf 'linux (hd0,1)/vmlinuz %s\ninitrd (hd0,1)/initrd\nboot\n' 'console=ttyS0 noxsave $(OPTIONS)' >$@.cfg
+	printf 'linux (hd0,1)/vmlinuz %s\ninitrd (hd0,1)/initrd\nboot\n' 'console=ttyS0 noxsave rdinit=/init $(OPTIONS)' >$@.cfg
 	grub-mkimage -O i386-pc -p / -c $@.cfg -o $@.core biosdisk part_msdos fat linux
 	cat /usr/lib/grub/i386-pc/boot.img $@.core >$@
 	{ printf '\200\0\0\0\16\0\0\0\0\10\0\0\0\0\2\0' && head -c 48 /dev/zero; } | dd of=$@ bs=1 seek=446 conv=notrunc status=none
