@@ -22,7 +22,9 @@ pub fn tests() -> Vec<Trial> {
 /// A file of guest-tests/firmware, for which make gets these `settings`.
 fn build(name: &str, settings: &[String]) -> PathBuf {
     static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
-    let (_turn, folder) = (ONE_AT_A_TIME.lock(), Path::new(env!("CARGO_TARGET_TMPDIR")).join("firmware"));
+    // Two places may run side by side.
+    let (_turn, place) = (ONE_AT_A_TIME.lock(), std::env::var("GUESTFLOW_PLACE").unwrap_or_default());
+    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("firmware").join(place);
     let make = Command::new("make")
         .args(["-s", "-C", concat!(env!("CARGO_MANIFEST_DIR"), "/guest-tests/firmware")])
         .arg(format!("OUT={}", folder.display()))
