@@ -1,16 +1,9 @@
 /* Replaces the instruction at `target` in several ways, and runs it after each. */
 #include "guest.h"
+#include "target.h"
 
 extern volatile u8 target[8];
 IN_WRITABLE_TEXT(FUNCTION(target, "mov $1, %eax; ret; nop; nop"));
-
-static u32 run_target(void)
-{
-    u32 result, leaf = 0;
-    asm volatile("cpuid" : "+a"(leaf) : : "rbx", "rcx", "rdx", "memory");
-    asm volatile("mov $100, %0; call target" : "=a"(result) : : "memory");
-    return result;
-}
 
 void entry(void)
 {

@@ -1,5 +1,6 @@
 /* Saves its probed code to sector 0 of a PC's disk by DMA, on virtio or else on IDE, and loads sector 1 over it. */
 #include "guest.h"
+#include "target.h"
 
 #define SECTOR 512
 #define IDE 0x1f0
@@ -54,14 +55,6 @@ static bool by_virtio(u16 ports, u32 kind, u8 sector)
     out16(ports + 0x10, 0);
     while (queue.used.index != queue.available.index) {}
     return status == 0;
-}
-
-static u32 run_target(void)
-{
-    u32 result, leaf = 0;
-    asm volatile("cpuid" : "+a"(leaf) : : "rbx", "rcx", "rdx", "memory");
-    asm volatile("mov $100, %0; call target" : "=a"(result) : : "memory");
-    return result;
 }
 
 void entry(void)

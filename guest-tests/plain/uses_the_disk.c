@@ -1,5 +1,6 @@
 /* Saves its probed code to sector 0 of the disk, and loads sector 1 over it. */
 #include "guest.h"
+#include "target.h"
 
 #define SECTOR 512
 #define REGISTER(offset) (*(volatile u32 *)(0xfe000000ul + (offset)))
@@ -30,14 +31,6 @@ static u8 transfer(u64 kind, u64 sector)
     REGISTER(0x50) = 0;
     while (used.index != available.index) {}
     return status;
-}
-
-static u32 run_target(void)
-{
-    u32 result, leaf = 0;
-    asm volatile("cpuid" : "+a"(leaf) : : "rbx", "rcx", "rdx", "memory");
-    asm volatile("mov $100, %0; call target" : "=a"(result) : : "memory");
-    return result;
 }
 
 void entry(void)
