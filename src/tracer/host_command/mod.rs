@@ -95,9 +95,7 @@ fn command(guest: &Guest, kernel: &Program) -> Result<Option<Vec<String>>> {
 /// The screen is saved at the end, by when the guest could have put a link to any file of the host's in its place.
 fn check_screen(guest: &Guest) -> Result<()> {
     let Some(screen) = &guest.screen else { return Ok(()) };
-    let passed = Vec::from_iter(std::path::absolute(screen)?.ancestors().flat_map(fs::canonicalize));
-    let mut writable = guest.share_writable.iter().flat_map(fs::canonicalize);
-    if writable.any(|folder| passed.iter().any(|path| path.starts_with(&folder))) {
+    if depth_in_writable(guest, &std::path::absolute(screen)?).is_some() {
         bail!("the guest could redirect {}; save the screen outside its writable folders", screen.display());
     }
     Ok(())
@@ -106,15 +104,21 @@ fn check_screen(guest: &Guest) -> Result<()> {
 /// The recording is made anew in its folder as it goes, and the guest could have put a link in that one's place.
 pub(super) fn check_recording(guest: &Guest, output: &Path) -> Result<()> {
     let file = fs::canonicalize(output).or_else(|_| std::path::absolute(output))?;
-    let passed = Vec::from_iter(file.ancestors().skip(1).flat_map(fs::canonicalize));
-    let mut writable = guest.share_writable.iter().flat_map(fs::canonicalize);
-    if writable.any(|folder| passed.iter().any(|path| path.starts_with(&folder) && *path != folder)) {
+    if file.parent().and_then(|folder| depth_in_writable(guest, folder)).is_some_and(|depth| depth > 0) {
         bail!(
             "the guest could redirect {}; record outside its writable folders, or at the top of one",
             output.display()
         );
     }
     Ok(())
+}
+
+/// How far below the top of a writable share the way to the absolute `path` leads at most, if it enters one.
+fn depth_in_writable(guest: &Guest, path: &Path) -> Option<usize> {
+    let passed = Vec::from_iter(path.ancestors().flat_map(fs::canonicalize));
+    let depth_in =
+        |folder: PathBuf| passed.iter().flat_map(|it| it.strip_prefix(&folder)).map(|it| it.iter().count()).max();
+    guest.share_writable.iter().flat_map(fs::canonicalize).filter_map(depth_in).max()
 }
 
 /// The host's other variables may hold secrets, and stay there.
