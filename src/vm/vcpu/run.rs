@@ -96,10 +96,7 @@ impl Vcpu<'_> {
     fn write_port(&mut self, port: u16, size: usize, value: u32) -> Option<Event> {
         let is_marker = (port, size) == (MARKER_PORT, 4);
         if is_marker || size > 1 && port < 0x100 {
-            // Hosts differ on whether rip has passed the `out` by now; after one empty KVM_RUN it has on all.
-            self.page.set_immediate_exit(true);
-            let _ = self.page.run(&self.fd);
-            self.load();
+            self.complete_out();
             return Some(if is_marker { Event::Marker(value) } else { Event::PortWrite { port, size, value } });
         } else if port == STUB_PORT {
             let cpu = registers::read(self.page.registers());
@@ -112,13 +109,18 @@ impl Vcpu<'_> {
         if event.is_none() && size > 1 { self.write_rest_of_string(port, size) } else { event }
     }
 
-    /// Spares a `rep outs` at rip most of its exits. The empty KVM_RUN completes the `out` that has just exited.
-    fn write_rest_of_string(&mut self, port: u16, size: usize) -> Option<Event> {
-        let mut cpu = registers::read(self.page.registers());
-        let items = x86::string_out::take_items(&mut cpu, &*self.vm.ram, port, size)?;
+    /// Hosts differ on whether rip has passed an `out` at its exit; after one empty KVM_RUN it has on all.
+    fn complete_out(&mut self) {
         self.page.set_immediate_exit(true);
         let _ = self.page.run(&self.fd);
         self.load();
+    }
+
+    /// Spares a `rep outs` at rip most of its exits.
+    fn write_rest_of_string(&mut self, port: u16, size: usize) -> Option<Event> {
+        let mut cpu = registers::read(self.page.registers());
+        let items = x86::string_out::take_items(&mut cpu, &*self.vm.ram, port, size)?;
+        self.complete_out();
         self.cpu.general = cpu.general;
         items.chunks(size).filter_map(|item| write_device(self.vm, Address::Port(port), item)).last()
     }
