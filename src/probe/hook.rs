@@ -71,6 +71,10 @@ impl LiveProbe {
         }
     }
 
+    pub fn is_in_guest_loaded(&self) -> bool {
+        self.object.as_ref().is_some_and(|object| object.is_guest_loaded())
+    }
+
     pub fn user_program(&self) -> Option<&Arc<LoadedObject>> {
         self.object.as_ref().filter(|object| object.program.is_user)
     }

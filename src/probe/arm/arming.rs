@@ -183,10 +183,9 @@ impl Arming {
             Some(_) => self.extend_program(hold, state, hooks).is_ok(),
             None => {
                 // Later copies of a program get them too.
-                let is_guest_loaded = probe.object.as_ref().is_some_and(|object| object.is_guest_loaded());
-                state
-                    .in_programs
-                    .extend(hooks.iter().filter(|_| is_guest_loaded && probe.spec.arm_at.is_none()).cloned());
+                if probe.is_in_guest_loaded() && probe.spec.arm_at.is_none() {
+                    state.in_programs.extend(hooks.iter().cloned());
+                }
                 self.extend(hold, state, &probe.module, self.locate(hooks, Some(cpu))).is_ok()
             }
         })
@@ -204,9 +203,10 @@ impl Arming {
             if hook.probe.spec.mechanism == Mechanism::Hardware && !hook.is_trigger() {
                 return Some(Location::DebugRegister(addr));
             }
-            let is_guest_loaded = hook.probe.object.as_ref().is_some_and(|object| object.is_guest_loaded());
-            let program =
-                if is_guest_loaded { &lock(&hook.probe.planner).program.clone() } else { &self.places.program };
+            let program = match hook.probe.is_in_guest_loaded() {
+                true => &lock(&hook.probe.planner).program.clone(),
+                false => &self.places.program,
+            };
             let (in_image, is_ram) = (program.physical(addr), |it: &_| self.patches.is_guest_ram(*it));
             let phys = match cpu {
                 Some(cpu) => paging::translate(cpu, &View(&self.patches), addr).filter(is_ram).or(in_image),

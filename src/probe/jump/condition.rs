@@ -10,7 +10,7 @@ use super::frame::{Frame, fetch_variable};
 use super::region::{COUNTERS, SPILLED};
 use crate::addr::VirtAddr;
 use crate::expr::{Binary, Expr, Int, Unary};
-use crate::probe::plan::{Input, Load, constant};
+use crate::probe::plan::{Input, Load};
 use crate::value::Value;
 use crate::x86::Register;
 
@@ -37,7 +37,7 @@ enum Sign {
 }
 
 fn integer(expr: &Expr<Input>) -> Option<(u64, Sign)> {
-    match constant(expr)? {
+    match expr.constant()? {
         Value::Unsigned(bits) => Some((bits, Sign::Unsigned)),
         Value::Signed(number) | Value::Enum(number, _) => Some((number as u64, Sign::Signed)),
         _ => None,

@@ -5,7 +5,7 @@ use iced_x86::Register as Iced;
 use crate::addr::VirtAddr;
 use crate::expr::{Expr, Int};
 use crate::probe::hook::Hook;
-use crate::probe::plan::{Input, Load, Needs, Role, constant};
+use crate::probe::plan::{Input, Load, Needs, Role};
 use crate::recording::Slim;
 use crate::x86::Register;
 
@@ -47,7 +47,7 @@ fn pick(expr: &Expr<Input>, needs: &Needs) -> Option<(usize, Int)> {
             (!is_high_byte).then(|| (earlier.count_ones() as usize, unsigned(register.size())))
         }
         Expr::Load(size, addr) => {
-            let load = Load { addr: VirtAddr(constant(addr)?.as_u64()?), size: *size };
+            let load = Load { addr: VirtAddr(addr.constant()?.as_u64()?), size: *size };
             let index = needs.loads.iter().position(|known| *known == load)?;
             Some((needs.words() - needs.loads.len() + index, unsigned(*size)))
         }

@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 
 use self::guest::GuestCode;
 pub(crate) use self::guest::{Environment, Obstacle, first_obstacle};
-pub(crate) use self::needs::{Load, Needs, constant};
+pub(crate) use self::needs::{Load, Needs};
 pub(crate) use self::spans::{JUMP_LENGTH, Span};
 use crate::addr::VirtAddr;
 use crate::config::Config;

@@ -4,7 +4,6 @@ use super::guest::{GuestCode, Obstacle};
 use crate::addr::VirtAddr;
 use crate::expr::Expr;
 use crate::probe::plan::{Captures, Input};
-use crate::value::Value;
 use crate::x86::Register;
 
 const MAX_LOADS: usize = 64;
@@ -60,7 +59,7 @@ impl Needs {
             },
             Expr::Input(Input::PerCpuOffset) => return Err("it reads a per-CPU variable"),
             Expr::Load(size, addr) => {
-                let addr = constant(addr).and_then(|addr| addr.as_u64()).map(VirtAddr);
+                let addr = addr.constant().and_then(|addr| addr.as_u64()).map(VirtAddr);
                 let addr = addr.filter(|addr| guest.is_data(*addr, *size)).ok_or("it reads memory that may fault")?;
                 self.add_load(Load { addr, size: *size });
                 if self.loads.len() > MAX_LOADS {
@@ -72,9 +71,4 @@ impl Needs {
         }
         Ok(())
     }
-}
-
-/// The value of `expr`, if that is the same at every hit.
-pub(crate) fn constant(expr: &Expr<Input>) -> Option<Value> {
-    expr.constant()
 }
