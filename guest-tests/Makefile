@@ -23,7 +23,7 @@ FLAT = $(addprefix $(OUT)/,flat_16 flat_32 flat_64 switches_modes)
 COMPILED = $(addprefix interpreter,-O0 -O2 -Os -rust) $(addprefix typed_arguments,-O0 -O2) $(addprefix optimised,-O0 -O2)
 ELF = $(call guests_in,plain) $(call guests_in,kernel) $(call guests_in,boot) $(FLAT:=.elf) \
 	$(COMPILED:%=$(OUT)/%.elf) $(OUT)/multiboot_info_64.elf $(OUT)/dies_64.elf $(OUT)/tight_spots_high.elf \
-	$(OUT)/multiboot_2_tags_high.elf $(OUT)/limine-static.elf $(OUT)/limine-pie.elf \
+	$(OUT)/writes_at_random_high.elf $(OUT)/multiboot_2_tags_high.elf $(OUT)/limine-static.elf $(OUT)/limine-pie.elf \
 	$(addprefix $(OUT)/zlib,$(addsuffix .elf,-O0 -O2 -Os -short))
 
 .PHONY: all
@@ -64,7 +64,7 @@ $(call guests_in,boot): VARIANT = -m32
 $(OUT)/pvh_info.elf: VARIANT = -DPVH
 $(OUT)/five_levels.elf: VARIANT = -DFIVE_LEVELS
 HIGH_HALF = -mcmodel=kernel -DBASE=0xffffffff80000000 -Wl,--defsym=virtual_base=0xffffffff80000000
-$(OUT)/high_half.elf $(OUT)/tight_spots_high.elf: VARIANT = $(HIGH_HALF)
+$(OUT)/high_half.elf $(OUT)/tight_spots_high.elf $(OUT)/writes_at_random_high.elf: VARIANT = $(HIGH_HALF)
 $(OUT)/multiboot_2_tags.elf: VARIANT = -m32 -DMULTIBOOT_2
 $(OUT)/multiboot_2_tags_high.elf: VARIANT = $(HIGH_HALF) -DMULTIBOOT_2
 

@@ -55,7 +55,8 @@ mod x86;
 
 pub use addr::{PhysAddr, VirtAddr};
 pub use config::{
-    CallbackResult, Config, CpuMode, DiskBus, Firmware, Flow, Guest, Hit, Machine, Mechanism, Module, Probe, Ring, When,
+    CallbackResult, Config, CpuMode, DiskBus, Firmware, Flow, Guest, Hit, Machine, Mechanism, Module, On, Probe, Ring,
+    When,
 };
 pub use error::{Error, Result};
 pub use fields::Decoded;

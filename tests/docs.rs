@@ -21,13 +21,22 @@ const RELAY: &str = r#"cp "$ROOT"/images/relay/{Makefile,relay.c} ."#;
 const PAGES: &[(&str, &str, bool)] = &[
     ("README.md", KERNEL, false),
     ("docs/tutorial.md", RELAY, true),
+    ("docs/watchpoints.md", KERNEL, false),
+    ("docs/events.md", KERNEL, false),
     ("docs/live.md", RELAY, true),
     ("docs/exports.md", "guestflow demo", true),
     ("docs/branch-traces.md", KERNEL, false),
     ("docs/reports.md", "guestflow demo && mv demo.gflow trace.gflow", true),
 ];
 /// The pages whose probe files are for kernel.elf.
-const PROBE_FILES: &[&str] = &["README.md", "docs/probes.md", "docs/exports.md", "docs/branch-traces.md"];
+const PROBE_FILES: &[&str] = &[
+    "README.md",
+    "docs/probes.md",
+    "docs/watchpoints.md",
+    "docs/events.md",
+    "docs/exports.md",
+    "docs/branch-traces.md",
+];
 
 fn main() {
     let commands = PAGES.iter().map(|&(page, setup, is_fixed)| {

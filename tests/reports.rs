@@ -36,13 +36,29 @@ fn version_1_opens_whole() {
     let recording = Recording::open(GOLDEN).unwrap();
     assert!(recording.is_complete());
     assert_eq!(stdout("report", &["--format", "jsonl"]), RECORDS);
-    for phase in Phase::ALL {
+    for phase in Phase::ALL.iter().take_while(|phase| **phase != Phase::Write) {
         assert!(recording.count(&Filter::new().phase(*phase)).unwrap() > 0, "{phase}");
     }
     let enter = recording.records(&Filter::new().phase(Phase::Enter)).unwrap().next().unwrap().unwrap();
     let size = enter.arguments().next().unwrap();
     assert_eq!((size.name, size.type_name, size.value), ("size", "size_t", &Value::Unsigned(64)));
     assert_eq!((size.text(), size.bytes()), ("0x40".into(), vec![64, 0, 0, 0, 0, 0, 0, 0]));
+}
+
+/// The guest was `mov byte [0x8000], 7; mov al, [0x8000]; out 0xf4, al`.
+#[test]
+fn watchpoints_and_events_of_version_1_open_whole() {
+    let recording = Recording::open(GOLDEN.replace("v1.gflow", "v1-data.gflow")).unwrap();
+    let records = recording.records(&Filter::new()).unwrap().map(Result::unwrap).map(|record| {
+        let values = Vec::from_iter(record.arguments().map(|it| format!("{}={}", it.name, it.value)));
+        format!("{} at {}: {}", record.phase(), record.addr(), values.join(" "))
+    });
+    let expected = [
+        "write at 0x100000: address=0x8000 size=1 old=0x0 new=0x7",
+        "read at 0x100008: address=0x8000 size=1 old=0x7 new=0x7",
+        "event at 0x10000f: port=0xf4 size=1 value=0x7 write=1 device=exit",
+    ];
+    assert_eq!((Vec::from_iter(records), recording.is_complete()), (expected.map(String::from).into(), true));
 }
 
 /// The guest was `mov ecx, 2; again: call step; dec ecx; jnz again; xor eax, eax; out 0xf4, al; step: ret`.

@@ -7,6 +7,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -88,11 +90,20 @@ static void crash(void) {
   require(wait(&status) > 0 && WTERMSIG(status) == SIGSEGV, "a crash");
 }
 
+// No other program of the guest's asks for its priority.
+static void rename_itself(void) {
+  struct rusage usage;
+  getpriority(PRIO_PROCESS, 0);
+  require(prctl(PR_SET_NAME, "renamed") == 0 && getrusage(RUSAGE_SELF, &usage) == 0, "renaming");
+  printf("faults=%#lx\n", usage.ru_minflt);
+}
+
 int main(int argc, char **argv) {
-  require(argc > 1, "usage: workload open COUNT | call COUNT | fault COUNT | crash");
+  require(argc > 1, "usage: workload open COUNT | call COUNT | fault COUNT | crash | rename");
   int count = argc > 2 ? atoi(argv[2]) : 0;
   if (!strcmp(argv[1], "open")) open_under_kprobes(count);
   if (!strcmp(argv[1], "fault")) list_to_nowhere(count);
   if (!strcmp(argv[1], "crash")) crash();
+  if (!strcmp(argv[1], "rename")) rename_itself();
   if (!strcmp(argv[1], "call")) in_workers(call_triple, count);
 }

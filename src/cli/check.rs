@@ -57,10 +57,15 @@ fn list(module: &str, probe: &ProbePlan, out: &mut dyn Write) -> Result<()> {
     let waits = spec.arm_at.as_ref().map(|at| format!(", armed at {}", at.text)).unwrap_or_default();
     let chosen = if spec.mechanism == Mechanism::Auto { "chosen by auto" } else { "as asked" };
     let heading =
-        format!("{}: module {module}, {}, {} {chosen}{waits}", probe.name, spec.when.name(), probe.mechanism());
+        format!("{}: module {module}, {}, {} {chosen}{waits}", probe.name, spec.occasion(), probe.mechanism());
     let width = print::width();
     columns::wrap(&printable(&heading), width, INDENT, out)?;
-    let rows = Vec::from_iter(probe.points.iter().map(|point| row(probe, point)));
+    for point in &probe.points {
+        if let Role::Watch(watch) = &point.role {
+            writeln!(out, "  {}", printable(&watch.describe(&probe.planner.program)))?;
+        }
+    }
+    let rows = Vec::from_iter(probe.points.iter().filter(|it| it.role.has_site()).map(|point| row(probe, point)));
     let widest = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
     let widths = [0, 1, 2, 3].map(|column| widest(column).min(40));
     for row in &rows {
@@ -87,7 +92,8 @@ fn row(probe: &ProbePlan, point: &Point) -> [String; 5] {
         Role::Exit(Some(Departure::TailCall(_)), _) => "tail call",
         Role::Exit(Some(Departure::Unknown), _) => "indirect jump",
         Role::Exit(None, _) => "loop to entry",
-        Role::Instruction | Role::Trigger => probe.spec().when.name(),
+        Role::Tracepoint(_) => "tracepoint",
+        _ => probe.spec().when.name(),
     };
     let addr = if point.is_on_edge { point.stop } else { point.addr };
     let role = if point.is_on_edge { format!("{role}, if on to {}", point.addr) } else { role.into() };

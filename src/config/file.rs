@@ -7,7 +7,7 @@ use toml::de::{DeTable, DeValue};
 
 use super::table::{Entry, entries};
 use super::{Config, CpuMode, DEFAULT_MODULE, DiskBus, Firmware, Guest, MAX_STACK, Machine, Mechanism, Module, Probe};
-use super::{ProbeFile, Ring, Text, When};
+use super::{On, ProbeFile, Ring, Subject, Text, When};
 use crate::addr::PhysAddr;
 use crate::error::{Error, Result};
 use crate::{text, units};
@@ -144,7 +144,13 @@ fn probe(table: &Entry<'_>) -> Result<(Probe, Option<Text>)> {
     for entry in table.table()? {
         match entry.key {
             "name" => probe.name = Some(entry.text()?),
+            "at" | "watch" | "event" if !probe.at.is_empty() => {
+                return Err(entry.error("a probe has one of `at`, `watch` and `event`; make it two probes"));
+            }
             "at" => probe.at = entry.texts()?,
+            "watch" => (probe.subject, probe.at) = (Subject::Memory, vec![entry.text()?]),
+            "event" => (probe.subject, probe.at) = (Subject::Event, vec![entry.text()?]),
+            "on" => probe.on = Some(entry.choice(On::NAMES)?),
             "when" => probe.when = entry.choice(When::NAMES)?,
             "if" => probe.condition = Some(entry.text()?),
             "capture" => probe.capture = entry.texts()?,
@@ -165,7 +171,7 @@ fn probe(table: &Entry<'_>) -> Result<(Probe, Option<Text>)> {
         }
     }
     if probe.at.is_empty() {
-        return Err(table.error("this probe has no site; add one, as in at = \"main\""));
+        return Err(table.error("this probe has no site; add one, as in at = \"main\", or a `watch` or an `event`"));
     }
     Ok((probe, module))
 }

@@ -20,7 +20,8 @@ pub use flow::Flow;
 pub use guest::{CpuMode, Guest, Ring};
 pub(crate) use guest::{ScreenFormat, parse_timeout};
 pub use machine::{DiskBus, Firmware, Machine};
-pub use probe::{Mechanism, Module, Probe, When};
+pub(crate) use probe::Subject;
+pub use probe::{Mechanism, Module, On, Probe, When};
 pub(crate) use source::{ProbeFile, Text};
 pub(crate) use table::{SCHEMA, choose};
 

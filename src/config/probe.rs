@@ -59,12 +59,41 @@ impl Mechanism {
         &[("auto", Self::Auto), ("trap", Self::Trap), ("jump", Self::Jump), ("hardware", Self::Hardware)];
 }
 
+/// Which accesses a watchpoint records.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
+#[non_exhaustive]
+pub enum On {
+    /// Each write.
+    #[default]
+    Write,
+    /// Each write that leaves another value than it found.
+    Change,
+    /// Each read and each write.
+    Access,
+}
+
+impl On {
+    pub(crate) const NAMES: &[(&str, Self)] =
+        &[("write", Self::Write), ("change", Self::Change), ("access", Self::Access)];
+}
+
+/// What the texts in a probe's `at` name.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
+pub(crate) enum Subject {
+    #[default]
+    Code,
+    Memory,
+    Event,
+}
+
 /// Where to stop, and what to capture there. Each method matches the probe file's key of the same name.
 #[derive(Debug, Clone, Default)]
 #[must_use]
 pub struct Probe {
     pub(crate) name: Option<Text>,
     pub(crate) at: Vec<Text>,
+    pub(crate) subject: Subject,
+    pub(crate) on: Option<On>,
     pub(crate) when: When,
     pub(crate) condition: Option<Text>,
     pub(crate) capture: Vec<Text>,
@@ -90,6 +119,31 @@ impl Probe {
     /// One probe with several sites.
     pub fn at_each(sites: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self { at: sites.into_iter().map(Text::new).collect(), ..Self::default() }
+    }
+
+    /// A watchpoint on a variable or a part of one, on `bytes(addr, n)` or on `phys(addr, n)`.
+    pub fn watch(memory: impl Into<String>) -> Self {
+        Self { subject: Subject::Memory, ..Self::at(memory) }
+    }
+
+    /// A probe on `io`, `mmio`, `msr`, `exception`, `interrupt`, `syscall`, `console` or `tracepoint:NAME`.
+    pub fn event(event: impl Into<String>) -> Self {
+        Self { subject: Subject::Event, ..Self::at(event) }
+    }
+
+    /// Sets which accesses a watchpoint records.
+    pub fn on(self, on: On) -> Self {
+        Self { on: Some(on), ..self }
+    }
+
+    /// When it fires, in the probe file's word.
+    pub(crate) fn occasion(&self) -> &'static str {
+        let on = On::NAMES.iter().find(|(_, on)| *on == self.on.unwrap_or_default());
+        match self.subject {
+            Subject::Memory => on.map_or("", |(name, _)| name),
+            Subject::Event if self.when != When::Call => "event",
+            _ => self.when.name(),
+        }
     }
 
     /// Names the probe; by default it is named by its sites.

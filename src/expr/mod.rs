@@ -19,6 +19,7 @@ pub(crate) mod types;
 pub(crate) use binding::{Binding, Compiled};
 pub(crate) use check::compile;
 pub(crate) use eval::{Env, read_string};
+pub(crate) use places::{Place, compile_place};
 pub(crate) use scope::{Scope, Variable};
 pub(crate) use storage::{Piece, Storage};
 pub(crate) use syntax::Mistake;

@@ -4,8 +4,35 @@ use super::check::{Checked, Checker, conversion, mistake};
 use super::scope::{Scope, Variable};
 use super::syntax::{Form, Node};
 use super::types::{Shape, TypeId};
-use super::{Binary, Binding, Expr, Mistake, Storage};
+use super::{Binary, Binding, Expr, Mistake, Space, Storage};
 use crate::value::Value;
+
+/// A piece of the guest's memory.
+pub(crate) struct Place<I> {
+    pub space: Space,
+    pub address: Expr<I>,
+    /// In bytes, and never 0.
+    pub size: u64,
+    pub ty: Option<TypeId>,
+}
+
+/// The memory that `text` names: a variable, a part of one, `*p`, `u32[addr]`, `bytes(addr, n)` or `phys(addr, n)`.
+pub(crate) fn compile_place<S: Scope>(text: &str, scope: &S) -> Result<Place<S::Input>, Mistake> {
+    let checker = Checker { text, scope };
+    let node = checker.parse()?;
+    let (space, variable) = checker.place(&node)?;
+    let (ty, is_symbol) = (variable.binding.ty, variable.is_global);
+    let size = checker.size(&node, &variable).map_err(|unknown| {
+        mistake(&node, format!("{}; give one, as in `bytes({}, 8)`", unknown.message, checker.source(&node)))
+    });
+    let (size, address) = (size?, checker.address(&node, variable.binding)?);
+    if size == 0 {
+        return Err(mistake(&node, format!("`{}` has no bytes", checker.source(&node))));
+    }
+    let as_number =
+        || (is_symbol && matches!(size, 1 | 2 | 4 | 8)).then(|| scope.type_named(&format!("u{}", 8 * size), 0));
+    Ok(Place { space, address, size, ty: ty.or_else(|| as_number()?.ok()) })
+}
 
 impl<S: Scope> Checker<'_, S> {
     /// The variable behind a bare name that by itself gives an address or a register.
@@ -35,15 +62,17 @@ impl<S: Scope> Checker<'_, S> {
         Some(variable.binding).filter(|binding| binding.ty.is_some()).ok_or_else(untyped)
     }
 
-    fn place(&self, node: &Node) -> Result<Variable<S::Input>, Mistake> {
+    fn place(&self, node: &Node) -> Result<(Space, Variable<S::Input>), Mistake> {
         let range = |addr, size, ty| {
             let binding = Binding { storage: Storage::Memory(self.number(addr)?), ty };
             Ok(Variable { size: Some(size), ..binding.into() })
         };
         let variable = match (&node.form, &node.children[..]) {
-            (Form::Call(name), [addr, length]) if name.eq_ignore_ascii_case("bytes") => {
+            (Form::Call(name), [addr, length]) if matches!(&*name.to_ascii_lowercase(), "bytes" | "phys") => {
                 let size = self.number(length)?.folded();
-                range(addr, size.ok_or_else(|| mistake(length, "this length must be a constant".into()))?, None)?
+                let size = size.ok_or_else(|| mistake(length, "this length must be a constant".into()))?;
+                let space = if name.eq_ignore_ascii_case("phys") { Space::Physical } else { Space::Virtual };
+                return Ok((space, range(addr, size, None)?));
             }
             (Form::Index, [base, addr]) if let Some((size, _)) = conversion::<()>(self.source(base)) => {
                 range(addr, size as u64, self.scope.type_named(&self.source(base).to_ascii_lowercase(), 0).ok())?
@@ -51,7 +80,7 @@ impl<S: Scope> Checker<'_, S> {
             (Form::Call(name), _) if is_variable(name) => self.chosen_variable(node, name)?,
             _ => self.variable_behind(node)?.map_or_else(|| self.check(node).map(Into::into), Ok)?,
         };
-        Ok(variable)
+        Ok((Space::Virtual, variable))
     }
 
     fn address(&self, node: &Node, binding: Binding<S::Input>) -> Result<Expr<S::Input>, Mistake> {
@@ -82,7 +111,7 @@ impl<S: Scope> Checker<'_, S> {
         {
             return Ok(addr);
         }
-        Ok(self.address(node, self.place(node)?.binding)?.into())
+        Ok(self.address(node, self.place(node)?.1.binding)?.into())
     }
 
     /// `var(name)`, `this_cpu(name)` or `per_cpu(name, cpu)`.
@@ -110,7 +139,7 @@ impl<S: Scope> Checker<'_, S> {
         // As with a literal, a comparison with a signed value stays signed.
         let constant = |number: u64| Ok(Expr::Constant(Value::Signed(number as i64)).into());
         match (name, &node.children[..]) {
-            ("sizeof", [operand]) => constant(self.size(operand, &self.place(operand)?)?),
+            ("sizeof", [operand]) => constant(self.size(operand, &self.place(operand)?.1)?),
             ("offsetof", [path]) => constant(self.offset(path)?),
             ("container_of", [pointer, path]) => {
                 let start = self.number(pointer)?.offset_by(Expr::number(self.offset(path)?.wrapping_neg()));

@@ -8,6 +8,7 @@ use super::notify::Warnings;
 use super::patch::{Patches, View};
 use super::places::Places;
 use super::plan::{self, JumpAnalysis, LoadedObject, ProbePlan};
+use super::watch::{Observer, Watches};
 use crate::addr::{PhysAddr, VirtAddr};
 use crate::config::{Config, Guest, Module, Probe};
 use crate::recording::{Header, Recorder};
@@ -61,6 +62,7 @@ pub(super) struct Fixture {
     pub places: Arc<Places>,
     pub warnings: Warnings,
     pub arming: Arming,
+    pub watches: Watches,
     /// As if the guest's entry point had just been called.
     start: Cpu,
 }
@@ -83,7 +85,8 @@ impl Fixture {
         let places = Arc::new(Places::new(program.clone(), recorder.clone()));
         let warnings = Warnings::new(recorder.clone(), places.clone());
         let arming = Arming::new(patches.clone(), recorder.clone(), places.clone(), true);
-        Self { program, layout, pause: Pause::default(), recorder, patches, places, warnings, arming, start }
+        let watches = Watches::new(patches.ram.clone(), recorder.clone());
+        Self { watches, program, layout, pause: Pause::default(), recorder, patches, places, warnings, arming, start }
     }
 
     /// As if `name` had just been called with these arguments.
@@ -92,6 +95,10 @@ impl Fixture {
         let mut cpu = Cpu { rip: at(name).0, ..self.start.clone() };
         [RDI, RSI, RDX].into_iter().zip(arguments).for_each(|(register, value)| cpu.set(register, *value));
         cpu
+    }
+
+    pub fn observer(&self) -> Observer<'_> {
+        Observer::new(&self.watches, View(&self.patches), &self.recorder, 0)
     }
 
     pub fn plan(&self, module: &Module) -> plan::ModulePlan {

@@ -3,8 +3,8 @@
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use super::plan::{LoadedObject, Planner, Point, Role, mechanism};
-use crate::config::{Mechanism, Probe, When};
+use super::plan::{LoadedObject, Planner, Point, Role, Watch, mechanism};
+use crate::config::{Mechanism, Probe, Subject, When};
 use crate::recording::{ModuleId, PlaceId, ProbeId, ProbeInfo, SiteId};
 use crate::sync::lock;
 
@@ -65,7 +65,10 @@ impl LiveProbe {
         let (info, counts) = &mut *lock(&self.description);
         change(counts);
         let mechanism = mechanism::name(counts[0], counts[1]);
-        if self.spec.mechanism != Mechanism::Hardware && info.mechanism != mechanism {
+        if self.spec.mechanism != Mechanism::Hardware
+            && self.spec.subject == Subject::Code
+            && info.mechanism != mechanism
+        {
             info.mechanism = mechanism.into();
             describe(self.id, info.clone());
         }
@@ -87,7 +90,8 @@ pub(crate) struct Hook {
     pub place: Option<PlaceId>,
     /// Where hits before the instruction are counted.
     pub before: Option<SiteId>,
-    /// Where those after it are. For an entry, those at the return or, under `blocks`, at a loop back to it.
+    /// Where those after it are. For an entry, those at the return or, under `blocks`, at a loop back to it. For a
+    /// watchpoint, these are its reads and those above its writes.
     pub after: Option<SiteId>,
     /// The image does not hold this instruction, so the site counts as armed only once its page has run.
     pub awaits_its_code: bool,
@@ -117,6 +121,10 @@ impl Hook {
 
     pub fn is_trigger(&self) -> bool {
         matches!(self.point.role, Role::Trigger)
+    }
+
+    pub fn watch(&self) -> Option<&Watch> {
+        if let Role::Watch(watch) = &self.point.role { Some(watch) } else { None }
     }
 
     pub fn when(&self) -> When {

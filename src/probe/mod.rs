@@ -32,3 +32,5 @@ pub(crate) mod session;
 pub(crate) mod starter;
 #[cfg(feature = "kvm")]
 mod step;
+#[cfg(feature = "kvm")]
+mod watch;

@@ -4,9 +4,12 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
+use super::hook::Hook;
+use super::plan::Role;
 use crate::addr::VirtAddr;
 use crate::recording::{
-    BlockLine, FileLines, FunctionGraph, GraphBlock, GraphInstruction, ImageInfo, Inlined, Place, PlaceId, Recorder,
+    BlockLine, FileLines, FunctionGraph, GraphBlock, GraphInstruction, ImageInfo, Inlined, Phase, Place, PlaceId,
+    Recorder,
 };
 use crate::symbols::{LineInBlock, Program, Stack};
 use crate::sync::lock;
@@ -118,6 +121,27 @@ impl Places {
 
     pub fn place_in(&self, program: &Program, addr: VirtAddr, is_return_address: bool) -> Option<PlaceId> {
         Some(self.recorder.place(self.describe(program, addr, is_return_address)?))
+    }
+
+    /// A place for what is no code, such as a device.
+    pub fn place_called(&self, name: &str) -> PlaceId {
+        let (symbol, function) = (name.into(), name.into());
+        self.recorder.place(Place { addr: VirtAddr(0), symbol, function, file: None, line: None, inlined: Vec::new() })
+    }
+
+    /// Whether an instruction is known to start at `addr`.
+    pub fn starts_instruction(&self, addr: VirtAddr) -> bool {
+        self.program.starts_instruction(addr) || self.modules().iter().any(|it| it.starts_instruction(addr))
+    }
+
+    /// What subscribers know a hit of `hook` in `phase` by.
+    pub fn operation(&self, hook: &Hook, phase: Phase) -> String {
+        match &hook.point.role {
+            Role::Watch(_) => phase.name().into(),
+            Role::Event(source, _) => source.name().into(),
+            Role::Tracepoint(tracepoint) => format!("tracepoint:{}", tracepoint.name),
+            _ => self.function_name(hook.point.addr, hook.point.function.as_deref()),
+        }
     }
 
     /// The place of a probe's site, under the name of the `function` that was asked for.

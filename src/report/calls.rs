@@ -65,6 +65,9 @@ impl CallTree {
         let entered = catalog.sites.values().filter(|site| site.phase == Phase::Enter);
         let functions =
             entered.map(|site| catalog.place(site.place).map_or(site.addr.to_string(), |place| place.function.clone()));
+        // System calls share one site, and each has a place of its own, at address 0.
+        let system_calls = catalog.places.values().filter(|place| place.addr.0 == 0);
+        let functions = functions.chain(system_calls.map(|place| place.function.clone()));
         if let Some(glob) = self.function.as_ref().filter(|_| !functions.clone().any(|name| is_root(&name))) {
             bail!("no traced function matches `{glob}`{}", text::suggestion(glob, functions));
         }

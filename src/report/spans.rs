@@ -49,12 +49,13 @@ impl Piece<'_> {
         Owner::name(self.first) + if self.lane > 0 { ", overlapping" } else { "" }
     }
 
-    /// A marker's text, a call's function, or else the probe.
+    /// A marker's text, a console's line, a call's function, or else the probe.
     pub fn name(&self) -> String {
         let record = self.first;
         match record.phase() {
             Phase::Marker => record.value("text").or(record.value("op")).map_or("marker".into(), Value::to_string),
             Phase::Enter | Phase::Return => table::function(record),
+            Phase::Event if let Some(Value::Text(line)) = record.value("line") => line.clone(),
             _ => record.probe().into(),
         }
     }

@@ -35,6 +35,7 @@ pub(super) struct Cache {
     pub tail_recursion: Memo<VirtAddr, bool>,
     pub rules: Memo<(StackFrame, Bitness), Rule>,
     pub sources: Sources,
+    pub idt_loads: OnceLock<Vec<VirtAddr>>,
     pub scan: OnceLock<Scan>,
 }
 

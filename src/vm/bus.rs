@@ -20,6 +20,9 @@ pub(crate) enum Address {
 
 /// An access has 1 to 8 bytes, and its offset counts from the start of the device's range.
 pub(super) trait Device: Send + Sync {
+    /// What records call it.
+    fn name(&self) -> &'static str;
+
     /// `bytes` start out as all ones.
     fn read(&self, _offset: u64, _bytes: &mut [u8]) -> Response {
         Response::Unanswered
@@ -40,6 +43,8 @@ pub(super) enum Response {
     Unanswered,
     /// The guest has read the last bytes that it asked a drive for.
     Delivered,
+    /// The first byte has gone to the console.
+    Printed,
     StartDma,
     End(Ending),
 }
@@ -56,6 +61,10 @@ impl Response {
 pub(super) struct Shifted(pub u64, pub Arc<dyn Device>);
 
 impl Device for Shifted {
+    fn name(&self) -> &'static str {
+        self.1.name()
+    }
+
     fn read(&self, offset: u64, bytes: &mut [u8]) -> Response {
         self.1.read(self.0 + offset, bytes)
     }
@@ -168,6 +177,11 @@ impl Bus {
         let mut movable = self.movable.iter();
         fixed
             .or_else(|| movable.find_map(|(start, size, device)| Some((&**device, offset((*lock(&start.0))?, *size)?))))
+    }
+
+    /// The name of the device at `address`.
+    pub fn name(&self, address: Address) -> Option<&'static str> {
+        self.find(address).map(|(device, _)| device.name())
     }
 
     /// Reads `bytes` in items of `size`, as a string instruction does. True if a drive has delivered its last bytes.

@@ -7,20 +7,28 @@ use crate::sync::lock;
 
 /// It leaves flushing a part of a line to the ticks, and hides a closed pipe from the guest.
 #[derive(Clone)]
-pub(crate) struct Console(Arc<Mutex<LineWriter<Box<dyn Write + Send>>>>);
+pub(crate) struct Console {
+    output: Arc<Mutex<LineWriter<Box<dyn Write + Send>>>>,
+    was_written: bool,
+}
 
 impl Console {
     pub fn new(output: impl Write + Send + 'static) -> Self {
-        Self(Arc::new(Mutex::new(LineWriter::new(Box::new(output)))))
+        Self { output: Arc::new(Mutex::new(LineWriter::new(Box::new(output)))), was_written: false }
+    }
+
+    /// Whether this copy has been written to as a [`Write`] since the last call.
+    pub(super) fn take_written(&mut self) -> bool {
+        std::mem::take(&mut self.was_written)
     }
 
     pub fn put(&self, bytes: &[u8]) {
-        let _ = lock(&self.0).write_all(bytes);
+        let _ = lock(&self.output).write_all(bytes);
     }
 
     pub fn flush_line(&self) {
         // Whoever has the lock is writing, and perhaps waiting for a slow reader.
-        if let Ok(mut output) = self.0.try_lock() {
+        if let Ok(mut output) = self.output.try_lock() {
             let _ = output.flush();
         }
     }
@@ -29,6 +37,7 @@ impl Console {
 impl Write for Console {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.put(bytes);
+        self.was_written = true;
         Ok(bytes.len())
     }
 

@@ -22,6 +22,12 @@ pub(crate) enum Event {
     Marker(u32),
     /// KVM emulated a store to a protected page, and leaves the write itself to the VMM.
     RamWrite { addr: PhysAddr, bytes: Vec<u8> },
+    /// KVM is emulating the instruction at rip, and waits for these bytes of a watched page.
+    RamRead { addr: PhysAddr, size: usize },
+    /// The vCPU's log of accesses has new entries. The instruction may be half done.
+    Accessed,
+    /// rip is at an `rdmsr` or `wrmsr` that the filter has stopped, and that only KVM can carry out exactly.
+    Msr,
     /// The device at this address is about to access guest memory.
     Dma(Address),
     /// An instruction has completed that read a drive's last bytes, or that KVM emulated a read of a protected page for.
@@ -29,7 +35,7 @@ pub(crate) enum Event {
     Loaded,
     /// The periodic interruption, counted from 1. An idle vCPU has halted for good, or has not been started.
     Tick { number: u64, is_idle: bool },
-    /// Another thread wants a hold.
+    /// The vCPU stands between two instructions, because its caller has asked for that or another thread wants a hold.
     Held,
     /// The CPU has shut down. The loop ends the run, and gives its caller [`Self::Stop`].
     TripleFault,

@@ -6,7 +6,7 @@ use kvm_ioctls::{VcpuFd, VmFd};
 
 use super::control::VcpuControl;
 use super::platform::{self, Devices, Wiring};
-use super::{Clock, Console, GuestTraits, Layout, Pause, Ram, TrapInstruction, WriteLog};
+use super::{Clock, Console, GuestTraits, Layout, MsrFilter, Pause, Ram, TrapInstruction, WriteLog};
 use super::{boot, cpuid, interrupts, kvm, registers};
 use crate::config::{Guest, Machine};
 use crate::error::{Context, Result};
@@ -21,6 +21,7 @@ pub(crate) struct Vm {
     pub control: VcpuControl,
     pub clock: Clock,
     pub options: Options,
+    pub msr_filter: MsrFilter,
 }
 
 /// How the machine is to be traced.
@@ -82,7 +83,8 @@ impl Vm {
         };
         let (devices, pause) = (platform::build(guest, image, &layout, wiring)?, Arc::new(Pause::default()));
         let control = VcpuControl::new(pause.clone(), guest.cpus);
-        Ok(Self { devices, fd, ram, layout: layout.into(), pause, control, clock: Clock::new(), options })
+        let msr_filter = MsrFilter::new(fd.clone());
+        Ok(Self { msr_filter, devices, fd, ram, layout: layout.into(), pause, control, clock: Clock::new(), options })
     }
 
     pub(super) fn boot(&self, guest: &Guest, image: &Image) -> Result<Booted> {

@@ -34,6 +34,9 @@ pub(crate) enum Reason {
     ProbedCode,
     /// It holds a copy of the start of a program that the guest is expected to run.
     AwaitedCode,
+    Watched,
+    /// It holds an IDT whose handlers have traps.
+    Gates,
 }
 
 pub(crate) struct Ram {
@@ -189,12 +192,18 @@ impl Ram {
         }
         let access = if self.is_read_only(page) { least.min(Access::Read) } else { least };
         let protected = if least == before { Ok(()) } else { self.protect(&(page..page + PAGE_SIZE), access) };
-        protected.context("cannot protect a probed page; probe fewer pages or raise vm.max_map_count")
+        protected.context("cannot protect a page; probe or watch fewer pages or raise vm.max_map_count")
     }
 
     /// What all reasons together let the guest do with the page at `addr`.
     pub fn allowed(&self, addr: PhysAddr) -> Access {
         lock(&self.restrictions).get(&addr.page()).map_or(Access::All, Restrictions::least)
+    }
+
+    /// Whether reads of the page at `addr` are watched, and may not be made on the guest's behalf unannounced.
+    pub(super) fn has_watched_reads(&self, addr: PhysAddr) -> bool {
+        let is_closed = |it: &Restrictions| !it.are_lifted && it.by_reason.get(&Reason::Watched) == Some(&Access::None);
+        lock(&self.restrictions).get(&addr.page()).is_some_and(is_closed)
     }
 
     pub fn restricted_pages(&self) -> Vec<PhysAddr> {

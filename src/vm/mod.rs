@@ -20,6 +20,7 @@ mod kvm;
 mod layout;
 mod machine;
 mod memory;
+mod msr_filter;
 mod pause;
 mod platform;
 mod registers;
@@ -32,6 +33,7 @@ mod write_log;
 
 #[cfg(test)]
 pub(crate) use self::boot::load;
+pub(crate) use self::bus::Address;
 pub(crate) use self::clock::{Clock, Reading};
 pub(crate) use self::console::Console;
 pub(crate) use self::devices::Key;
@@ -40,9 +42,10 @@ pub(crate) use self::event::{Blocked, Event};
 pub(crate) use self::layout::{GuestTraits, LARGE_PAGE, Layout, OWN_LOG};
 pub(crate) use self::machine::{Booted, Options, Vm};
 pub(crate) use self::memory::{Access, Ram, Reason};
+pub(crate) use self::msr_filter::{FilteredMsrs, MsrFilter};
 pub(crate) use self::pause::{Hold, Pause};
 pub(crate) use self::platform::share_tag;
 pub(crate) use self::threads::run;
 pub(crate) use self::trap::{PatchSet, TrapInstruction};
-pub(crate) use self::vcpu::{Store, Vcpu};
+pub(crate) use self::vcpu::{DeviceAccess, Logged, Store, Target, Vcpu};
 pub(crate) use self::write_log::WriteLog;

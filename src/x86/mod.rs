@@ -1,11 +1,14 @@
 //! The x86 architecture as pure functions: no KVM and no files.
 
+pub(crate) mod access;
 mod cpu;
 mod decode;
 mod emulate;
 pub(crate) mod graph;
+pub(crate) mod msr;
 pub(crate) mod paging;
 mod register;
+pub(crate) mod shadow;
 pub(crate) mod step;
 pub(crate) mod string_out;
 pub(crate) mod tables;

@@ -4,13 +4,9 @@ use iced_x86::{
     Code, CpuidFeature, Encoder, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register,
 };
 
+use super::msr::{CSTAR, LSTAR, STAR, SYSENTER_EIP};
 use super::{Bitness, Cpu, Memory, may_write, paging, tables};
 use crate::addr::VirtAddr;
-
-const STAR: u32 = 0xc000_0081;
-const LSTAR: u32 = 0xc000_0082;
-const CSTAR: u32 = 0xc000_0083;
-const SYSENTER_EIP: u32 = 0x176;
 
 /// Every address at which execution may go on once `instruction` completes.
 pub(crate) fn successors(
@@ -105,6 +101,20 @@ fn operand_ends(instruction: &Instruction, cpu: &Cpu, is_wanted: impl Fn(OpAcces
 /// Whether `instruction` starts an interrupt shadow: interrupts wait for one more instruction.
 pub(crate) fn casts_shadow(instruction: &Instruction) -> bool {
     matches!(instruction.mnemonic(), Mnemonic::Mov | Mnemonic::Pop) && instruction.op0_register() == Register::SS
+}
+
+/// Whether `instruction` may load a descriptor, and so mark that as accessed or busy.
+pub(crate) fn loads_descriptor(instruction: &Instruction) -> bool {
+    use Mnemonic::*;
+    let is_far = instruction.is_jmp_far()
+        || instruction.is_call_far()
+        || instruction.is_jmp_far_indirect()
+        || instruction.is_call_far_indirect();
+    match instruction.mnemonic() {
+        Mov | Pop => instruction.op0_register().is_segment_register(),
+        Retf | Iret | Iretd | Iretq | Ltr | Lds | Les | Lfs | Lgs | Lss => true,
+        _ => is_far,
+    }
 }
 
 /// Whether an instruction that is no branch could behave differently, or be seen to, if it ran at another address.

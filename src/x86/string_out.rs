@@ -3,12 +3,18 @@
 use iced_x86::{Mnemonic, OpKind, Register};
 
 use super::{Bitness, Cpu, Memory, fetch, flags, paging};
-use crate::addr::PAGE_SIZE;
+use crate::addr::{PAGE_SIZE, PhysAddr};
 
 /// If `cpu` stands at a `rep outs` of items of `size` to `port`, takes those that lie on one page, and moves past them.
 ///
 /// The last item is left to the CPU, which then ends the instruction as it would have.
-pub(crate) fn take_items(cpu: &mut Cpu, memory: &impl Memory, port: u16, size: usize) -> Option<Vec<u8>> {
+pub(crate) fn take_items(
+    cpu: &mut Cpu,
+    memory: &impl Memory,
+    port: u16,
+    size: usize,
+    may_read: impl Fn(PhysAddr) -> bool,
+) -> Option<Vec<u8>> {
     let (instruction, _) = fetch(cpu, memory);
     let is_that = matches!(instruction.mnemonic(), Mnemonic::Outsw | Mnemonic::Outsd)
         && instruction.has_rep_prefix()
@@ -27,7 +33,7 @@ pub(crate) fn take_items(cpu: &mut Cpu, memory: &impl Memory, port: u16, size: u
     let mut items = vec![0; count as usize * size];
     let is_allowed = count > 0
         && (cpu.bitness() == Bitness::Bits64 || cpu.segment(segment).allows(offset, items.len(), false))
-        && paging::walk(cpu, memory, start).is_ok_and(|page| page.allows_as_is(cpu, false));
+        && paging::walk(cpu, memory, start).is_ok_and(|page| page.allows_as_is(cpu, false) && may_read(page.phys));
     (is_allowed && paging::read(cpu, memory, start, &mut items).is_ok()).then(|| {
         cpu.set(source, offset + items.len() as u64);
         cpu.set(counter, cpu.get(counter) - count);

@@ -11,6 +11,7 @@ pub fn tests() -> Vec<Trial> {
         unknown_names_get_the_nearest_valid_one,
         impossible_sites_are_refused,
         limits_are_stated,
+        mistakes_in_watchpoints_and_events_are_explained,
         mistakes_in_the_branch_trace_are_explained,
         bad_images_get_one_line,
         bad_media_and_firmware_get_one_line,
@@ -81,6 +82,30 @@ fn mistakes_in_the_branch_trace_are_explained() {
         ("[[probe]]\nat = 'bump'\nflow = 'start'", "--flow"),
     ] {
         assert_contains(&refusal(&image(), probes), &[part]);
+    }
+}
+
+fn mistakes_in_watchpoints_and_events_are_explained() {
+    let accounts = fs::read(built("keeps_accounts")).unwrap();
+    for (lines, part) in [
+        ("watch = 'accounts[1].balanec'", "did you mean `balance`"),
+        ("watch = 'acounts'", "did you mean `accounts`"),
+        ("watch = '0x1000'", "`bytes(0x1000, 8)`"),
+        ("watch = 'bytes(accounts, 0)'", "no bytes"),
+        ("watch = 'phys(0, 1 << 40)'", "larger than the guest's RAM"),
+        ("watch = 'last_owner[0]'", "`arm_at`"),
+        ("watch = 'history'\non = 'wirte'", "`write`"),
+        ("watch = 'history'\nif = 'nwe == 1'", "did you mean `new`"),
+        ("at = 'entry'\nwatch = 'history'", "make it two probes"),
+        ("mechanism = 'hardware'\nwatch = 'history'", "other mappings"),
+        ("when = 'after'\nwatch = 'history'", "`on`"),
+        ("on = 'change'\nevent = 'io'", "for a watchpoint"),
+        ("event = 'exceptoin'", "did you mean `exception`"),
+        ("event = 'io'\nif = 'prot == 1'", "did you mean `port`"),
+        ("event = 'tracepoint:sched_switch'", "only Linux"),
+    ] {
+        let message = refusal(&accounts, &format!("[[probe]]\n{lines}\n"));
+        assert_contains(&message, &[&format!("probes.toml:{}:", 1 + lines.lines().count()), part]);
     }
 }
 

@@ -1,5 +1,7 @@
 //! Distribution kernels, from their first instruction to power-off.
 
+pub mod events;
+
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs;
 use std::path::{Path, PathBuf};

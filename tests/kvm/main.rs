@@ -16,6 +16,7 @@ mod changing_code;
 mod control;
 mod disk;
 mod endings;
+mod events;
 mod exceptions;
 mod firmware;
 mod flow;
@@ -35,6 +36,7 @@ mod sites;
 mod triple_faults;
 mod variables;
 mod vcpus;
+mod watchpoints;
 mod zlib;
 
 use harness::by_each_mechanism;
@@ -50,6 +52,7 @@ fn main() {
         control::tests(),
         disk::tests(),
         endings::tests(),
+        events::tests(),
         exceptions::tests(),
         firmware::tests(),
         by_each_mechanism(flow::tests),
@@ -59,6 +62,7 @@ fn main() {
         jumps::tests(),
         library::tests(),
         linux::tests(),
+        linux::events::tests(),
         by_each_mechanism(modules::tests),
         by_each_mechanism(optimised::tests),
         paging::tests(),
@@ -69,6 +73,7 @@ fn main() {
         triple_faults::tests(),
         by_each_mechanism(variables::tests),
         by_each_mechanism(vcpus::tests),
+        watchpoints::tests(),
         by_each_mechanism(zlib::tests),
     ];
     libtest_mimic::run(&libtest_mimic::Arguments::from_args(), tests.into_iter().flatten().collect()).exit();

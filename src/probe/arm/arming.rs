@@ -67,6 +67,13 @@ pub(super) fn stops(hooks: &[Located]) -> impl Iterator<Item = (Location, StopRe
     })
 }
 
+/// The location of a hook that needs no patch.
+pub(super) fn outside_memory(hook: &Hook) -> Option<Location> {
+    let is_hardware = hook.probe.spec.mechanism == Mechanism::Hardware && !hook.is_trigger();
+    let in_register = is_hardware.then_some(Location::DebugRegister(hook.point.stop));
+    if hook.point.role.has_site() { in_register } else { Some(Location::Anywhere) }
+}
+
 /// Modules.
 impl Arming {
     pub fn new(
@@ -148,20 +155,20 @@ impl Arming {
         self.patches.remove(hold, stops(&lock(&self.state).modules[module.index].located))
     }
 
-    /// Arms the probe whose `arm_at` is `trigger`, through the page tables of `cpu`.
-    pub fn pull_trigger(&self, hold: &Hold<'_>, trigger: &Hook, cpu: &Cpu) -> Result<()> {
+    /// Arms the probe whose `arm_at` is `trigger`, through the page tables of `cpu`. Returns the hooks that have waited.
+    pub fn pull_trigger(&self, hold: &Hold<'_>, trigger: &Hook, cpu: &Cpu) -> Result<Vec<Arc<Hook>>> {
         let (mut state, probe) = (lock(&self.state), &trigger.probe);
         let ModuleState { located, waiting, .. } = &mut state.modules[probe.module.index];
         let triggers =
             Vec::from_iter(located.extract_if(.., |(_, hook)| hook.probe.id == probe.id && hook.is_trigger()));
-        let waiting = waiting.extract_if(.., |hook| hook.probe.id == probe.id).collect();
+        let waiting = Vec::from_iter(waiting.extract_if(.., |hook| hook.probe.id == probe.id));
         self.patches.remove(hold, stops(&triggers))?;
-        self.extend(hold, &mut state, &probe.module, self.locate(waiting, Some(cpu)))
+        self.extend(hold, &mut state, &probe.module, self.locate(waiting.clone(), Some(cpu))).map(|()| waiting)
     }
 
     /// Takes away a `once` hook that has fired at the instruction at `phys`.
     pub fn retire(&self, hold: &Hold<'_>, hook: &Arc<Hook>, phys: PhysAddr) -> Result<()> {
-        let locations = [Location::Memory(phys), Location::DebugRegister(hook.point.stop)];
+        let locations = [Location::Memory(phys), Location::DebugRegister(hook.point.stop), Location::Anywhere];
         self.patches.remove(hold, locations.map(|location| (location, StopReason::Hook(hook.clone()))))
     }
 
@@ -200,8 +207,8 @@ impl Arming {
     fn locate(&self, hooks: Vec<Arc<Hook>>, cpu: Option<&Cpu>) -> Vec<Located> {
         let location = |hook: &Hook| {
             let addr = hook.point.stop;
-            if hook.probe.spec.mechanism == Mechanism::Hardware && !hook.is_trigger() {
-                return Some(Location::DebugRegister(addr));
+            if let Some(location) = outside_memory(hook) {
+                return Some(location);
             }
             let program = match hook.probe.is_in_guest_loaded() {
                 true => &lock(&hook.probe.planner).program.clone(),
@@ -240,7 +247,10 @@ impl Arming {
             return self.patches.remove(hold, stops(&hooks)).and(Err(error));
         }
         hooks.iter().for_each(|(_, hook)| hook.is_armed_from_start.store(!self.has_started.load(Relaxed), Relaxed));
-        let can_fire = |(location, hook): &&Located| !hook.awaits_its_code || location.in_memory().is_none();
+        // A watchpoint has yet to find its memory.
+        let can_fire = |(location, hook): &&Located| {
+            hook.watch().is_none() && (!hook.awaits_its_code || location.in_memory().is_none())
+        };
         self.mark_armed(hooks.iter().filter(can_fire).map(|(_, hook)| hook));
         Ok(())
     }

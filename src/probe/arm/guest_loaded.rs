@@ -2,9 +2,8 @@
 
 use std::sync::Arc;
 
-use super::arming::{Arming, State, stops};
+use super::arming::{Arming, State, outside_memory, stops};
 use crate::addr::{PhysAddr, VirtAddr};
-use crate::config::Mechanism;
 use crate::error::Result;
 use crate::probe::hook::{Hook, LiveModule, LiveProbe};
 use crate::probe::patch::Location;
@@ -61,10 +60,8 @@ impl Arming {
             }
         }
         let located = hooks.iter().filter_map(|hook| {
-            let location = match probe.spec.mechanism == Mechanism::Hardware && !hook.is_trigger() {
-                true => Location::DebugRegister(hook.point.stop),
-                false => Location::Memory((instance.locate)(hook.point.stop).filter(|it| self.patches.can_patch(*it))?),
-            };
+            let in_memory = || (instance.locate)(hook.point.stop).filter(|it| self.patches.can_patch(*it));
+            let location = outside_memory(hook).or_else(|| in_memory().map(Location::Memory))?;
             Some((location, hook.clone()))
         });
         let located = Vec::from_iter(located);

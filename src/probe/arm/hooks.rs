@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::addr::VirtAddr;
-use crate::config::When;
+use crate::config::{On, When};
 use crate::probe::hook::{Hook, LiveModule, LiveProbe};
 use crate::probe::places::Places;
 use crate::probe::plan::{Captures, ObjectKind, Point, ProbePlan, Role, mechanism};
@@ -25,7 +25,7 @@ impl HookMaker {
             (plan.points, plan.triggers, plan.planner.graphs) = Default::default();
         }
         let spec = plan.spec().clone();
-        let (when, mechanism) = (spec.when.name().into(), plan.mechanism().into());
+        let (when, mechanism) = (spec.occasion().into(), plan.mechanism().into());
         let info = ProbeInfo { module: module.id, name: plan.name.clone(), when, mechanism };
         plan.notes.into_iter().for_each(|note| self.recorder.note(note));
         let probe = Arc::new(LiveProbe {
@@ -77,12 +77,20 @@ impl HookMaker {
             (Role::Block, _) => [Some(Phase::Block), None],
             (Role::Exit(Some(_), _), When::Blocks) if probe.pairs_calls => [None, Some(Phase::Return)],
             (Role::Exit(..) | Role::Trigger, _) => [None, None],
+            (Role::Watch(_), _) => [Some(Phase::Write), (probe.spec.on == Some(On::Access)).then_some(Phase::Read)],
+            (Role::Event(_, Some(at_return)), _) => {
+                name_fields(at_return);
+                [Some(Phase::Enter), probe.pairs_calls.then_some(Phase::Return)]
+            }
+            (Role::Event(..) | Role::Tracepoint(_), _) => [Some(Phase::Event), None],
         };
         let place = || self.places.place_of_site(program, point.addr, point.function.as_deref());
-        let place = (phases != [None; 2]).then(place).flatten();
+        let place = (phases != [None; 2] && point.role.has_site()).then(place).flatten();
         let [before, after] = phases.map(|phase| Some(self.recorder.add_site(probe.id, point.addr, place, phase?)));
-        let awaits_its_code =
-            probe.object.is_none() && probe.spec.arm_at.is_none() && !self.places.program.is_in_image(point.addr);
+        let awaits_its_code = point.role.has_site()
+            && probe.object.is_none()
+            && probe.spec.arm_at.is_none()
+            && !self.places.program.is_in_image(point.addr);
         if !matches!(point.role, Role::Trigger) {
             let count = |counts: &mut [usize; 2]| counts[usize::from(point.jump.is_err())] += 1;
             probe.recount(count, |id, info| self.recorder.describe_probe(id, info));

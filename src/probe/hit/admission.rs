@@ -59,6 +59,7 @@ impl<'a> Admission<'a> {
             return true;
         }
         let phys = paging::translate(at.cpu, &at.guest.memory, at.cpu.pc());
+        let phys = phys.or((!hook.point.role.has_site()).then(PhysAddr::default));
         self.follow_ups.extend(phys.map(|phys| FollowUp::Retire(hook.clone(), phys)));
         !hook.is_spent.swap(true, Relaxed)
     }

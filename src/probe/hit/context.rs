@@ -5,11 +5,11 @@ use crate::addr::{PhysAddr, VirtAddr};
 use crate::config::{Hit, Inspect};
 use crate::expr::{Env, Space};
 use crate::probe::patch::View;
-use crate::probe::plan::{Input, Kept, Load};
+use crate::probe::plan::{Input, Kept, Load, Watch};
 use crate::recording::Task;
 use crate::value::{Fault, FaultKind, Value};
 use crate::vm::{Layout, Vcpu};
-use crate::x86::{Cpu, Register, paging};
+use crate::x86::{Cpu, Memory, Register, paging};
 
 /// The registers that do not come with an exit.
 pub(crate) trait FloatRegisters {
@@ -49,6 +49,23 @@ pub(crate) struct HitContext<'a> {
     pub slide: u64,
     /// Set if the vCPU has moved on since the hit.
     pub logged: Option<&'a Logged<'a>>,
+    pub occurrence: Occurrence<'a>,
+}
+
+/// What an event or an access to watched memory brings with it.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Occurrence<'a> {
+    /// In the order in which the plan names them.
+    pub values: &'a [Value],
+    /// The watched bytes before the access and after it.
+    pub old_and_new: Option<[&'a [u8]; 2]>,
+}
+
+impl Occurrence<'_> {
+    fn watched(&self, addr: u64, size: usize) -> Option<&[u8]> {
+        let mut both = Watch::OLD_AND_NEW.into_iter().zip(self.old_and_new?);
+        both.find_map(|(start, bytes)| bytes.get(usize::try_from(addr.wrapping_sub(start)).ok()?..)?.get(..size))
+    }
 }
 
 /// The arguments of a call that are not in general registers. By its return, the callee may have overwritten them.
@@ -60,6 +77,15 @@ pub(crate) struct Arguments {
 
 impl Arguments {
     const VECTORS: usize = 8;
+
+    /// Of a call that has only been tried out on `memory`, with the registers `cpu` at its entry.
+    pub(super) fn of_trial(cpu: &Cpu, memory: &impl Memory) -> Self {
+        const STACK: usize = 1024;
+        let (stack_top, mut stack) = (cpu.stack_top(), vec![0; STACK]);
+        let readable = paging::read_some(cpu, memory, stack_top, &mut stack);
+        stack.truncate(readable);
+        Self { stack_top, stack, vectors: Vec::new() }
+    }
 
     fn on_stack(&self, addr: VirtAddr, size: usize) -> Option<&[u8]> {
         self.stack.get(usize::try_from(addr - self.stack_top).ok()?..)?.get(..size)
@@ -77,7 +103,16 @@ pub(crate) struct Logged<'a> {
 
 impl<'a> HitContext<'a> {
     pub fn new(guest: &'a GuestAccess<'a>, floats: &'a dyn FloatRegisters, cpu: &'a Cpu) -> Self {
-        Self { guest, floats, cpu, entry: None, arguments: None, slide: 0, logged: None }
+        Self {
+            guest,
+            floats,
+            cpu,
+            entry: None,
+            arguments: None,
+            slide: 0,
+            logged: None,
+            occurrence: Occurrence::default(),
+        }
     }
 
     /// What is `kept` of a call that begins now.
@@ -138,6 +173,10 @@ impl Env<Input> for HitContext<'_> {
         match (*input, self.entry) {
             (Input::Vcpu, _) => Ok(Value::Unsigned(self.guest.vcpu.into())),
             (Input::Slide, _) => Ok(Value::Unsigned(self.slide)),
+            (Input::Number(index) | Input::Text(index), _) => match self.occurrence.values.get(index) {
+                Some(Value::Fault(fault)) => Err(*fault),
+                value => value.cloned().ok_or(FaultKind::Unavailable.into()),
+            },
             (Input::PerCpuOffset, _) => {
                 let offset = self.guest.tasks.per_cpu_offset(self.guest.vcpu, self.cpu);
                 offset.map(|offset| Value::Unsigned(offset.0)).ok_or(FaultKind::Unavailable.into())
@@ -165,7 +204,8 @@ impl Env<Input> for HitContext<'_> {
 
     fn read(&self, space: Space, addr: u64, bytes: &mut [u8]) -> Result<(), Fault> {
         let arguments = self.arguments.filter(|_| space == Space::Virtual);
-        match arguments.and_then(|it| it.on_stack(VirtAddr(addr), bytes.len())) {
+        let on_stack = arguments.and_then(|it| it.on_stack(VirtAddr(addr), bytes.len()));
+        match on_stack.or_else(|| self.occurrence.watched(addr, bytes.len())) {
             Some(kept) => bytes.copy_from_slice(kept),
             None => Inspect::read(self, space, addr, bytes)?,
         }

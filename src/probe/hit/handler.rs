@@ -11,6 +11,7 @@ use super::open_calls::{Call, Recorded};
 use super::overhead::Overhead;
 use super::rows::{RecordRequest, RowBuilder};
 use super::stamp::Running;
+use super::tracepoint;
 use crate::config::When;
 use crate::probe::hook::Hook;
 use crate::probe::notify::UserData;
@@ -124,6 +125,11 @@ impl<'a> HitHandler<'a> {
                     continue;
                 }
                 (_, Some(_)) if !self.admission.may_fire(hook, now) => continue,
+                (Role::Tracepoint(tracepoint), Some(site)) => {
+                    let request = RecordRequest::new(hook, site, Phase::Event);
+                    tracepoint::with_arguments(tracepoint, now, |now| self.single(request, now));
+                    continue;
+                }
                 (_, Some(site)) => self.reach(hook, site, now),
             };
             if hook.waits_for_completion() {
@@ -178,7 +184,7 @@ impl<'a> HitHandler<'a> {
     }
 
     /// Unique in the run, without asking the other vCPUs.
-    fn next_id(&mut self) -> u64 {
+    pub(super) fn next_id(&mut self) -> u64 {
         self.ids += 1;
         (self.ids - 1) * u64::from(self.guest.layout.vcpus) + u64::from(self.guest.vcpu) + 1
     }

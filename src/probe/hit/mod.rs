@@ -5,18 +5,23 @@ mod calls;
 mod chain;
 mod context;
 mod handler;
+mod occurrences;
 mod open_calls;
 mod overhead;
+mod preceding;
 mod rows;
 mod stamp;
 #[cfg(test)]
 mod tests;
+mod tracepoint;
 
 pub(crate) use self::admission::{Admission, FollowUp, HitCounts};
 pub(crate) use self::calls::CallTracker;
-pub(crate) use self::context::{FloatRegisters, GuestAccess, HitContext, Logged};
+pub(crate) use self::context::{FloatRegisters, GuestAccess, HitContext, Logged, Occurrence};
 pub(crate) use self::handler::{HitHandler, Unfinished};
+pub(crate) use self::occurrences::Begun;
 pub(crate) use self::open_calls::OpenCalls;
 pub(crate) use self::overhead::Overhead;
-pub(crate) use self::rows::RowBuilder;
+pub(crate) use self::preceding::Preceding;
+pub(crate) use self::rows::{Origin, RowBuilder};
 pub(crate) use self::stamp::{Running, Tasks};

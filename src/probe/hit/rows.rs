@@ -12,7 +12,7 @@ use crate::config::{Hit, When};
 use crate::probe::hook::Hook;
 use crate::probe::notify::{Event, Kind, SubscriberList, UserData, Warnings};
 use crate::probe::places::Places;
-use crate::probe::plan::Captures;
+use crate::probe::plan::{Capture, Captures};
 use crate::recording::{Argument, Detail, Phase, PlaceId, Recorder, Row, SiteId};
 use crate::symbols::Program;
 use crate::value::{FaultKind, Value};
@@ -23,6 +23,7 @@ const MAX_RECORD: usize = 512 << 10;
 const MAX_ADDED_VALUES: usize = 64;
 const MAX_ERROR: usize = 4096;
 const MAX_CACHED_PLACES: usize = 1 << 16;
+const INEXACT: &str = "this is the address after the instruction, whose start is not known";
 
 /// One record about to be made.
 pub(super) struct RecordRequest<'a> {
@@ -37,11 +38,41 @@ pub(super) struct RecordRequest<'a> {
     pub overhead_ns: Option<u64>,
     /// The time of the entry that this return belongs to.
     pub since: Option<u64>,
+    /// Set for a hook that has no site.
+    pub origin: Option<Origin<'a>>,
+}
+
+/// What has caused an event or an access to watched memory.
+#[derive(Clone, Copy)]
+pub(crate) struct Origin<'a> {
+    /// The registers at its instruction, which give the record's address and its stack.
+    pub cpu: &'a Cpu,
+    /// False if they are those after an instruction that could not be told from others.
+    pub is_exact: bool,
+    /// What to show in place of the instruction's symbol.
+    pub name: Option<&'a str>,
+    pub time_ns: Option<u64>,
+}
+
+impl<'a> Origin<'a> {
+    pub fn at(cpu: &'a Cpu) -> Self {
+        Self { cpu, is_exact: true, name: None, time_ns: None }
+    }
 }
 
 impl<'a> RecordRequest<'a> {
     pub fn new(hook: &'a Hook, site: SiteId, phase: Phase) -> Self {
-        Self { hook, site, phase, captures: &hook.point.captures, id: None, call: None, overhead_ns: None, since: None }
+        Self {
+            hook,
+            site,
+            phase,
+            captures: &hook.point.captures,
+            id: None,
+            call: None,
+            overhead_ns: None,
+            since: None,
+            origin: None,
+        }
     }
 }
 
@@ -89,12 +120,17 @@ impl<'a> RowBuilder<'a> {
         };
         for capture in &request.captures.values {
             let value = fit(capture.compiled.expr.evaluate(&now).unwrap_or_else(Value::Fault));
-            row.values.extend(capture.field.get().map(|field| (*field, value)));
+            let is_empty =
+                || matches!(&value, Value::Fault(_)) || matches!(&value, Value::Text(text) if text.is_empty());
+            if let Some(field) = capture.field.get().filter(|_| !capture.is_optional || !is_empty()) {
+                row.values.push((*field, value));
+            }
         }
         if request.phase != Phase::Return || spec.when == When::Blocks {
-            self.add_stack(&mut row, now, spec.stack as usize);
+            let cpu = request.origin.map_or(now.cpu, |origin| origin.cpu);
+            self.add_stack(&mut row, HitContext { cpu, ..now }, spec.stack as usize);
         }
-        let mut hit = now.as_hit(point.addr);
+        let mut hit = now.as_hit(row.addr);
         if let Some(Err(error)) = spec.callback.as_ref().map(|callback| callback.0(&mut hit)) {
             row.details.push(Detail::Error(error.to_string().chars().take(MAX_ERROR).collect()));
         }
@@ -103,12 +139,15 @@ impl<'a> RowBuilder<'a> {
             row.values.push((self.recorder.field(&name, None), fit(value)));
             added_names.push(name);
         }
-        if self.subscribers.want_any(Kind::of(spec.when)) {
+        if self.subscribers.want_any(Kind::of(spec)) {
             self.notify(&request, &row, &added_names, &hit, user_data);
         }
         self.flow_switches.extend(spec.flow);
         self.stamp.apply(&mut row);
-        let time_ns = self.recorder.record_hit(&mut row, now.logged.map(|logged| logged.time_ns), request.since);
+        let time_ns = match request.origin {
+            Some(origin) => self.recorder.record_elsewhere(&mut row, origin.time_ns, request.since),
+            None => self.recorder.record_hit(&mut row, now.logged.map(|logged| logged.time_ns), request.since),
+        };
         self.spare = row;
         time_ns
     }
@@ -125,7 +164,13 @@ impl<'a> RowBuilder<'a> {
             details.extend(parent.map(|parent| Detail::Parent(parent.id)));
         }
         details.extend(request.overhead_ns.map(Detail::Overhead));
-        Row { values, details, ..Row::new(vcpu, request.site, request.hook.point.addr, request.hook.place) }
+        let (mut addr, mut place) = (request.hook.point.addr, request.hook.place);
+        if let Some(origin) = request.origin {
+            addr = origin.cpu.pc();
+            place = origin.name.map(|name| self.places.place_called(name)).or_else(|| self.place(addr, false));
+            details.extend((!origin.is_exact).then(|| Detail::Error(INEXACT.into())));
+        }
+        Row { values, details, ..Row::new(vcpu, request.site, addr, place) }
     }
 
     fn notify(
@@ -136,22 +181,24 @@ impl<'a> RowBuilder<'a> {
         hit: &Hit<'_>,
         user_data: &mut UserData,
     ) {
-        let (hook, captures) = (request.hook, request.captures.values.iter());
-        let captured = captures.map(|capture| (&capture.name, capture.compiled.type_name.as_deref()));
+        let (hook, own_values) = (request.hook, &row.values[..row.values.len() - added.len()]);
+        let is_present = |capture: &&Capture| own_values.iter().any(|(field, _)| capture.field.get() == Some(field));
+        let captured = request.captures.values.iter().filter(is_present);
+        let captured = captured.map(|capture| (&capture.name, capture.compiled.type_name.as_deref()));
         let labelled = captured.chain(added.iter().map(|name| (name, None))).zip(&row.values);
         let arguments = labelled.map(|((name, type_name), (_, value))| Argument {
             name,
             type_name: type_name.unwrap_or(value.type_name()),
             value,
         });
-        let operation = self.places.function_name(hook.point.addr, hook.point.function.as_deref());
+        let operation = self.places.operation(hook, request.phase);
         let event = Event {
             phase: Some(request.phase),
             probe: Some(&hook.probe.name),
             id: request.id.or(request.call.map(|(nesting, _)| nesting.own.id)),
             arguments: &Vec::from_iter(arguments),
             hit: Some(hit),
-            ..Event::new(Kind::of(hook.when()), &operation)
+            ..Event::new(Kind::of(&hook.probe.spec), &operation)
         };
         self.subscribers.notify_of_pair(event, user_data);
     }

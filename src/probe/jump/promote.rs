@@ -70,6 +70,7 @@ impl Promoter<'_> {
         first_obstacle([
             (is_shared, "something else there needs a stopped vCPU"),
             (self.guest_has_breakpoints, "the guest has breakpoints of its own"),
+            (self.patches.hooks_anywhere().iter().any(|hook| hook.watch().is_some()), "the run has a watchpoint"),
             (may_be_interrupted, "it was armed late, when the guest may have been interrupted within the jump's bytes"),
         ])?;
         let hooks = reasons.iter().map(|reasons| reasons.iter().filter_map(StopReason::hook).cloned().collect());
@@ -78,7 +79,7 @@ impl Promoter<'_> {
 
     /// Whether a subscriber, for whom the vCPU must be stopped, may hear of a hit of `hook`.
     fn has_subscriber(&self, hook: &Hook) -> bool {
-        let kind = Kind::of(hook.when());
+        let kind = Kind::of(&hook.probe.spec);
         let is_wanted = |addr, asked_for| self.subscribers.want(kind, &self.places.function_name(addr, asked_for));
         match &hook.point.role {
             _ if !self.subscribers.want_any(kind) => false,

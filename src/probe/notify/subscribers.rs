@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use wildmatch::WildMatch;
 
-use crate::config::{Hit, When};
+use crate::config::{Hit, Probe, Subject, When};
 use crate::recording::{Argument, ImageInfo, Phase};
 use crate::sync::lock;
 
@@ -25,11 +25,24 @@ pub enum Kind {
     Sample,
     /// The guest's image, and code that the guest names. The operations are `load` and `unload`.
     Image,
+    /// Hits of watchpoints. The operations are `write` and `read`.
+    Watch,
+    /// Hits of event probes. The operation is the event, such as `io` or `tracepoint:sched_switch`.
+    Event,
 }
 
 impl Kind {
     /// Every kind.
-    pub const ALL: &[Self] = &[Self::Call, Self::Instruction, Self::Block, Self::Marker, Self::Sample, Self::Image];
+    pub const ALL: &[Self] = &[
+        Self::Call,
+        Self::Instruction,
+        Self::Block,
+        Self::Marker,
+        Self::Sample,
+        Self::Image,
+        Self::Watch,
+        Self::Event,
+    ];
 
     /// The kind's name, in lower case.
     pub fn name(self) -> &'static str {
@@ -40,12 +53,16 @@ impl Kind {
             Self::Marker => "marker",
             Self::Sample => "sample",
             Self::Image => "image",
+            Self::Watch => "watch",
+            Self::Event => "event",
         }
     }
 
     /// Of the events of a probe.
-    pub(crate) fn of(when: When) -> Self {
-        match when {
+    pub(crate) fn of(probe: &Probe) -> Self {
+        match probe.when {
+            _ if probe.subject == Subject::Memory => Self::Watch,
+            _ if probe.subject == Subject::Event => Self::Event,
             When::Call => Self::Call,
             When::Blocks => Self::Block,
             _ => Self::Instruction,

@@ -25,6 +25,8 @@ pub(crate) struct DecodedSite {
     pub hooks: Vec<Arc<Hook>>,
     pub loads_idt: bool,
     pub concerns_os: bool,
+    pub is_crossing: bool,
+    pub uses_pages: bool,
     /// The span that is waiting for its jump, or has one.
     pub span: Option<Arc<Span>>,
     /// Set for a trap in a stub.
@@ -66,6 +68,8 @@ impl<'a> SiteCache<'a> {
             hooks: reasons.iter().filter_map(StopReason::hook).cloned().collect(),
             loads_idt: reasons.contains(&StopReason::IdtLoad),
             concerns_os: reasons.iter().any(|reason| matches!(reason, StopReason::Os(_))),
+            is_crossing: reasons.iter().any(|reason| matches!(reason, StopReason::Crossing(_))),
+            uses_pages: reasons.contains(&StopReason::PageUse),
             span: span.filter(|span| span.range().contains(&addr)).cloned(),
             fallback: patches.fallback(phys),
         });

@@ -30,6 +30,7 @@ pub(crate) struct Patches {
     // The rest is written under a hold, whose lock orders it before any vCPU's next read.
     touched: Arc<PageSet>,
     generation: AtomicU64,
+    changes_anywhere: AtomicU64,
     ever_had_traps: AtomicBool,
     ever_had_breakpoints: AtomicBool,
 }
@@ -39,9 +40,21 @@ impl Patches {
     pub fn new(ram: Arc<Ram>, layout: Arc<Layout>, trap: TrapInstruction, idt_loads: Vec<PhysAddr>) -> Self {
         let touched = Arc::new(PageSet::below(ram.end()));
         let table = Table::new(ram.clone(), trap, touched.clone()).into();
-        let (freed, generation, ever_had_traps, ever_had_breakpoints) = Default::default();
+        let (freed, generation, changes_anywhere, ever_had_traps, ever_had_breakpoints) = Default::default();
         let idt_loads = idt_loads.into();
-        Self { trap, ram, layout, table, idt_loads, freed, touched, generation, ever_had_traps, ever_had_breakpoints }
+        Self {
+            trap,
+            ram,
+            layout,
+            table,
+            idt_loads,
+            freed,
+            touched,
+            generation,
+            changes_anywhere,
+            ever_had_traps,
+            ever_had_breakpoints,
+        }
     }
 
     fn change(&self, _: &Hold<'_>) -> MutexGuard<'_, Table> {
@@ -52,6 +65,18 @@ impl Patches {
     /// A number that grows with each change to the table that outlasts its hold.
     pub fn generation(&self) -> u64 {
         self.generation.load(Relaxed)
+    }
+
+    /// A number that grows with each change to [`Self::hooks_anywhere`], and is 0 until there are some.
+    pub fn changes_anywhere(&self) -> u64 {
+        self.changes_anywhere.load(Relaxed)
+    }
+
+    /// Those of the watchpoints and events that are armed, each once.
+    pub fn hooks_anywhere(&self) -> Vec<Arc<Hook>> {
+        let (table, mut seen) = (lock(&self.table), BTreeSet::new());
+        let hooks = table.reasons.get(&Location::Anywhere).into_iter().flatten().filter_map(StopReason::hook);
+        hooks.filter(|hook| seen.insert(hook.before)).cloned().collect()
     }
 
     pub fn ever_had_traps(&self) -> bool {
@@ -110,9 +135,11 @@ impl Patches {
     pub fn add(&self, hold: &Hold<'_>, stops: impl IntoIterator<Item = (Location, StopReason)>) -> Result<()> {
         let mut table = self.change(hold);
         for (location, reason) in stops {
-            let ever_had =
-                if location.in_memory().is_some() { &self.ever_had_traps } else { &self.ever_had_breakpoints };
-            ever_had.store(true, Relaxed);
+            match location {
+                Location::Memory(_) => self.ever_had_traps.store(true, Relaxed),
+                Location::DebugRegister(_) => self.ever_had_breakpoints.store(true, Relaxed),
+                Location::Anywhere => _ = self.changes_anywhere.fetch_add(1, Relaxed),
+            }
             table.add(location, reason)?;
         }
         let idt_loads = if self.ever_had_traps() { std::mem::take(&mut *lock(&self.idt_loads)) } else { Vec::new() };
@@ -121,7 +148,12 @@ impl Patches {
 
     pub fn remove(&self, hold: &Hold<'_>, stops: impl IntoIterator<Item = (Location, StopReason)>) -> Result<()> {
         let mut table = self.change(hold);
-        stops.into_iter().try_for_each(|(location, reason)| table.remove(location, |other| *other == reason))
+        stops.into_iter().try_for_each(|(location, reason)| {
+            let may_be_anywhere =
+                location == Location::Anywhere && reason.hook().is_some_and(|it| !it.point.role.has_site());
+            self.changes_anywhere.fetch_add(may_be_anywhere.into(), Relaxed);
+            table.remove(location, |other| *other == reason)
+        })
     }
 
     /// Removes the sites in `memory`, whatever their reasons.

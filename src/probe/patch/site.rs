@@ -9,6 +9,8 @@ use crate::probe::hook::Hook;
 pub(crate) enum Location {
     Memory(PhysAddr),
     DebugRegister(VirtAddr),
+    /// Of watchpoints and events, which any instruction may fire.
+    Anywhere,
 }
 
 impl Location {
@@ -32,6 +34,10 @@ pub(crate) enum StopReason {
     IdtLoad,
     /// A stop for following the guest's operating system. The number tells several at one place apart.
     Os(u64),
+    /// A way into the kernel or out of it, at which this vCPU may have an event.
+    Crossing(u32),
+    /// An instruction after which the host may need a watched page as a stack or a page table.
+    PageUse,
     /// A stop of the branch trace, in the traced code or at the start of an interrupt handler.
     Branch,
     InterruptHandler,

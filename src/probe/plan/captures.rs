@@ -23,6 +23,8 @@ pub(crate) struct Captures {
 pub(crate) struct Capture {
     pub name: String,
     pub compiled: Compiled<Input>,
+    /// A record leaves it out where it is empty or unavailable, since it does not apply then.
+    pub is_optional: bool,
     /// Set once there is a recording.
     pub field: OnceLock<FieldId>,
 }
@@ -77,10 +79,19 @@ impl Captures {
         Self { condition, ..self }
     }
 
+    /// The same, after the `own` values of a watchpoint or an event, each with whether it is optional.
+    pub(super) fn after(mut self, own: impl IntoIterator<Item = (String, Compiled<Input>, bool)>) -> Self {
+        let own = own.into_iter().filter(|(name, ..)| self.values.iter().all(|capture| capture.name != *name));
+        let own =
+            own.map(|(name, compiled, is_optional)| Capture { name, compiled, is_optional, field: OnceLock::new() });
+        self.values.splice(..0, Vec::from_iter(own));
+        self
+    }
+
     /// A parameter may be captured both by `args` and by name; the later, more particular capture wins.
     pub fn add(&mut self, name: String, compiled: Compiled<Input>) {
         self.values.retain(|capture| capture.name != name);
-        self.values.push(Capture { name, compiled, field: OnceLock::new() });
+        self.values.push(Capture { name, compiled, is_optional: false, field: OnceLock::new() });
     }
 }
 

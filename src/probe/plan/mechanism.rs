@@ -80,7 +80,7 @@ impl JumpPlanner {
                 needs.merge(at_return.as_ref().map_err(|obstacle| *obstacle)?);
                 false
             }
-            Role::Trigger => return point.jump.clone(),
+            Role::Trigger | Role::Watch(_) | Role::Event(..) | Role::Tracepoint(_) => return point.jump.clone(),
         };
         let span = analysis.span(point.stop)?;
         if matches!(point.role, Role::Entry(_) | Role::Exit(..)) {

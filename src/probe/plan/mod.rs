@@ -11,16 +11,19 @@ mod plans;
 mod point;
 mod scope;
 mod sites;
+mod source;
 mod stage;
+mod subjects;
 #[cfg(test)]
 mod tests;
+mod watch;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use rustc_hash::FxHashSet;
 
-pub(crate) use self::captures::Captures;
+pub(crate) use self::captures::{Capture, Captures};
 pub(crate) use self::debug_registers::DebugRegisters;
 pub(crate) use self::flow::FlowPlan;
 pub(crate) use self::jumps::{Environment, JumpAnalysis, Obstacle, first_obstacle};
@@ -32,8 +35,10 @@ pub(crate) use self::planner::Planner;
 pub(crate) use self::plans::{ModulePlan, ProbePlan};
 pub(crate) use self::point::{Point, Role};
 pub(crate) use self::scope::Input;
+pub(crate) use self::source::Source;
 pub(crate) use self::stage::Kept;
-use crate::config::{Config, Guest, MAX_STACK, Mechanism, Module, Probe, Text, When};
+pub(crate) use self::watch::Watch;
+use crate::config::{Config, Guest, MAX_STACK, Mechanism, Module, Probe, Subject, Text, When};
 use crate::error::{Result, bail};
 use crate::symbols::Resolved;
 use crate::units;
@@ -63,6 +68,7 @@ pub(crate) fn plan(config: &Config, analysis: &Arc<JumpAnalysis>) -> Result<Vec<
     let plans = config.modules.iter().map(|module| planning.module(module));
     let mut plans = plans.collect::<Result<Vec<_>>>()?;
     reconcile(&mut plans)?;
+    plans.iter().filter(|plan| plan.spec.enabled).flat_map(|plan| &plan.probes).try_for_each(check_known_at_boot)?;
     // Whether they fire is known only once there is a host.
     DebugRegisters::new([], true).claim_for(&plans)?;
     Ok(plans)
@@ -73,6 +79,14 @@ pub(crate) fn plan_module(module: &Module, analysis: &Arc<JumpAnalysis>, guest: 
     check_probe_count(std::slice::from_ref(module))?;
     let mut plan = Planning::new(guest, analysis).module(module)?;
     reconcile(std::slice::from_mut(&mut plan)).map(|()| plan)
+}
+
+fn check_known_at_boot(probe: &ProbePlan) -> Result<()> {
+    let is_unknown = |point: &Point| matches!(&point.role, Role::Watch(watch) if watch.fixed_address().is_none());
+    if probe.triggers.is_empty() && probe.points.iter().any(is_unknown) {
+        return Err(probe.error("this address is known only once the guest runs; say where with `arm_at`"));
+    }
+    Ok(())
 }
 
 fn check_probe_count(modules: &[Module]) -> Result<()> {
@@ -109,6 +123,7 @@ fn vcpu_mask(listed: Option<&[Text]>, cpus: u32, owner: &str) -> Result<Option<u
 /// What the modules that are planned together share.
 struct Planning<'a> {
     cpus: u32,
+    memory: u64,
     analysis: &'a Arc<JumpAnalysis>,
     objects: ObjectFiles<'a>,
     budget: Budget,
@@ -117,7 +132,7 @@ struct Planning<'a> {
 impl<'a> Planning<'a> {
     fn new(guest: &'a Guest, analysis: &'a Arc<JumpAnalysis>) -> Self {
         let objects = ObjectFiles::new(guest, &analysis.guest.program);
-        Self { cpus: guest.cpus, analysis, objects, budget: Budget(MAX_POINTS) }
+        Self { cpus: guest.cpus, memory: guest.memory, analysis, objects, budget: Budget(MAX_POINTS) }
     }
 
     fn module(&mut self, module: &Module) -> Result<ModulePlan> {
@@ -130,6 +145,9 @@ impl<'a> Planning<'a> {
     fn probe(&mut self, spec: &Probe, module: &Module) -> Result<ProbePlan> {
         let Some(first) = spec.at.first() else { bail!("a probe needs at least one site") };
         check_keys(spec, first)?;
+        if spec.subject != Subject::Code {
+            return self.probe_of_subject(spec, module);
+        }
         let (object, named) = self.objects.of(spec)?;
         let program = object.as_ref().map_or(&self.analysis.guest.program, |object| &object.program);
         let Resolved { sites, mut notes } =
@@ -140,6 +158,27 @@ impl<'a> Planning<'a> {
         self.budget.take_points(points.len().saturating_sub(site_count), first)?;
         Ok(ProbePlan { name: name(spec), object, points, notes, triggers: planner.triggers()?, planner })
     }
+
+    /// A watchpoint or an event, in the first program that has all its names.
+    fn probe_of_subject(&mut self, spec: &Probe, module: &Module) -> Result<ProbePlan> {
+        let plan_in = |object: Option<Arc<LoadedObject>>| -> Result<ProbePlan> {
+            let program = object.as_ref().map_or(&self.analysis.guest.program, |object| &object.program);
+            let jumps = JumpPlanner::new(spec, module, self.analysis, true);
+            let (planner, points) = Planner::new(spec, &module.common, Vec::new(), program, jumps)?;
+            let notes = subjects::notes(spec, program);
+            Ok(ProbePlan { name: name(spec), object, points, notes, triggers: planner.triggers()?, planner })
+        };
+        let mut plans = self.objects.candidates(spec)?.into_iter().map(plan_in);
+        let plan = match plans.next() {
+            Some(Err(error)) => plans.find(Result::is_ok).unwrap_or(Err(error))?,
+            Some(Ok(plan)) => plan,
+            None => bail!("the guest has no program"),
+        };
+        if plan.points.iter().any(|point| matches!(&point.role, Role::Watch(watch) if watch.size > self.memory)) {
+            return Err(plan.error("this is larger than the guest's RAM"));
+        }
+        self.budget.take_points(plan.points.len(), &spec.at[0]).map(|()| plan)
+    }
 }
 
 fn check_keys(spec: &Probe, at: &Text) -> Result<()> {
@@ -149,6 +188,10 @@ fn check_keys(spec: &Probe, at: &Text) -> Result<()> {
         Err(capture.error("`capture_entry` and `capture_return` need when = \"call\" or \"blocks\""))
     } else if spec.stack > MAX_STACK {
         Err(at.error(format_args!("this probe's `stack` is past the limit of {MAX_STACK} frames")))
+    } else if spec.on.is_some() && spec.subject != Subject::Memory {
+        Err(at.error("`on` is for a watchpoint; use `watch`, or leave it out"))
+    } else if spec.subject != Subject::Code {
+        subjects::check_keys(spec, at)
     } else if spec.mechanism == Mechanism::Hardware && spec.when == When::Blocks {
         Err(at.error("four debug registers cannot cover a function's blocks; use mechanism = \"auto\""))
     } else {

@@ -4,8 +4,9 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use super::source::Source;
 use crate::addr::VirtAddr;
-use crate::config::{Guest, Mechanism, Probe, Text};
+use crate::config::{Guest, Mechanism, Probe, Subject, Text};
 use crate::error::Result;
 use crate::symbols::{KernelModule, Program, Want, module_files};
 use crate::{text, units};
@@ -71,6 +72,33 @@ impl<'a> ObjectFiles<'a> {
             return Err(spec.at[0].error(why));
         }
         Ok((object, sites))
+    }
+
+    /// The objects whose names a watchpoint or an event may use, the likeliest first. `None` stands for the image.
+    pub fn candidates(&mut self, spec: &Probe) -> Result<Vec<Option<Arc<LoadedObject>>>> {
+        let at = &spec.at[0];
+        if let Some((name, _)) = split_watched(at).filter(|_| spec.subject == Subject::Memory) {
+            let object = (!is_called(self.image, name)).then(|| self.open(name, at)).transpose()?;
+            return match object.as_ref().map(|object| &object.kind) {
+                Some(ObjectKind::UserProgram) => {
+                    Err(at.error("Linux moves a program's pages, so they cannot be watched"))
+                }
+                Some(ObjectKind::KernelModule(_)) if spec.arm_at.is_some() => {
+                    Err(at.error("a watchpoint in a module arms itself; leave out `arm_at`"))
+                }
+                _ => Ok(vec![object]),
+            };
+        } else if let Some(arm_at) = &spec.arm_at {
+            return Ok(vec![self.holder_of(arm_at)?]);
+        }
+        let mut all = Vec::from_iter(self.opened.iter().filter(|it| it.is_guest_loaded()).cloned().map(Some));
+        // What needs no names is armed from the start, in the firmware too.
+        let names_nothing = match spec.subject {
+            Subject::Memory => at.text.to_ascii_lowercase().starts_with("phys"),
+            _ => Source::named(&at.text).is_some_and(|source| source != Source::SystemCall),
+        };
+        all.insert(if names_nothing || !self.image.symbols().is_empty() { 0 } else { all.len() }, None);
+        Ok(all)
     }
 
     fn of_site(&mut self, at: &Text) -> Result<(Option<Arc<LoadedObject>>, Text)> {
@@ -150,6 +178,11 @@ fn split(at: &Text) -> Option<(&str, Text)> {
     let mut site = at.clone();
     site.text = rest.into();
     (!rest.starts_with(':') && rest.trim().parse::<u32>().is_err()).then_some((name.trim(), site))
+}
+
+/// The same for what a watchpoint names, in which a colon may also belong to a `?`.
+pub(super) fn split_watched(at: &Text) -> Option<(&str, Text)> {
+    split(at).filter(|(name, _)| name.chars().all(|c| c.is_alphanumeric() || "_-.".contains(c)))
 }
 
 /// The sites of a probe in an object, without the object's name.

@@ -14,11 +14,12 @@ use super::mechanism::{JumpPlanner, pairs_calls};
 use super::point::{Point, Role};
 use super::scope::{Input, SiteScope};
 use super::stage::{Kept, Stage};
+use super::subjects;
 use crate::addr::VirtAddr;
-use crate::config::{Probe, Text, When};
+use crate::config::{Probe, Subject, Text, When};
 use crate::error::Result;
 use crate::expr::{Binary, Expr};
-use crate::symbols::{Meaning, Program, Site, Want};
+use crate::symbols::{Meaning, Program, Site};
 use crate::units;
 use crate::x86::graph::{Departure, Extent, Graph, SeenTargets};
 
@@ -67,6 +68,9 @@ impl Planner {
             graphs: Vec::new(),
         };
         let mut points = planner.cover(program, planner.functions.keys().rev().copied().collect())?;
+        if spec.subject != Subject::Code {
+            return Ok((planner, subjects::points(spec, common, program)?));
+        }
         for site in single {
             points.push(planner.single_point(program, &site)?);
         }
@@ -88,13 +92,14 @@ impl Planner {
 
     /// Where execution must get before the points are armed.
     pub fn triggers(&self) -> Result<Vec<VirtAddr>> {
-        let found = self.spec.arm_at.as_ref().map(|at| self.program.resolve(at, Want::default(), None)).transpose()?;
-        Ok(Vec::from_iter(BTreeSet::from_iter(found.iter().flat_map(|found| &found.sites).map(|site| site.addr))))
+        let sites = super::sites::of_arm_at(&self.spec, &self.program)?;
+        Ok(Vec::from_iter(BTreeSet::from_iter(sites.iter().map(|site| site.addr))))
     }
 
     /// Plans the probe afresh, now that the guest has `placed` its code.
     pub fn start_over(&mut self, placed: Arc<Program>) -> Result<Vec<Point>> {
         let mut named = Vec::from_iter(super::objects::sites_within(&self.spec));
+        named.retain(|_| self.spec.subject == Subject::Code);
         // An address is one that the code was linked for.
         for at in named.iter_mut().filter(|_| placed.image.shift != 0) {
             let moved = units::parse_number(at.text.trim()).map(|addr| VirtAddr(addr) + placed.image.shift);

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{LoadedObject, Planner, Point, mechanism};
+use super::{LoadedObject, Planner, Point, Role, mechanism};
 use crate::addr::VirtAddr;
 use crate::config::{Mechanism, Module, Probe};
 use crate::error::Error;
@@ -39,7 +39,12 @@ impl ProbePlan {
 
     pub fn mechanism(&self) -> &'static str {
         let jumps = self.points.iter().filter(|point| point.jump.is_ok()).count();
-        if self.is_hardware() { "hardware" } else { mechanism::name(jumps, self.points.len() - jumps) }
+        match self.points.first().map(|point| &point.role) {
+            Some(Role::Watch(_)) => "page",
+            Some(Role::Event(source, _)) if source.has_own_exit() => "exit",
+            _ if self.is_hardware() => "hardware",
+            _ => mechanism::name(jumps, self.points.len() - jumps),
+        }
     }
 
     /// An error that points at the probe's first site.

@@ -1,13 +1,15 @@
-//! One instruction at which a probe stops.
+//! One instruction at which a probe stops, or the one stand-in for all of a watchpoint or an event.
 
 use std::sync::Arc;
 
 use super::captures::Captures;
 use super::jumps::{Jump, Obstacle};
+use super::source::Source;
 use super::stage::Kept;
+use super::watch::Watch;
 use crate::addr::VirtAddr;
 use crate::config::When;
-use crate::symbols::Program;
+use crate::symbols::{Program, Tracepoint};
 use crate::x86::graph::{Departure, Extent};
 
 #[derive(Clone)]
@@ -52,4 +54,15 @@ pub(crate) enum Role {
     Exit(Option<Departure>, Arc<Extent>),
     /// `arm_at`.
     Trigger,
+    Watch(Arc<Watch>),
+    /// With the captures for the return of a system call.
+    Event(Source, Option<Arc<Captures>>),
+    Tracepoint(Arc<Tracepoint>),
+}
+
+impl Role {
+    /// False for one that any instruction may fire. Its point's addresses are 0.
+    pub fn has_site(&self) -> bool {
+        !matches!(self, Self::Watch(_) | Self::Event(..))
+    }
 }

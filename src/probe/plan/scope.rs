@@ -15,7 +15,7 @@ use crate::text;
 use crate::value::Value;
 use crate::x86::{Bitness, Register};
 
-const ARGUMENTS: [&str; 6] = ["arg0", "arg1", "arg2", "arg3", "arg4", "arg5"];
+pub(super) const ARGUMENTS: [&str; 6] = ["arg0", "arg1", "arg2", "arg3", "arg4", "arg5"];
 
 /// What an expression can ask of a vCPU.
 #[derive(Debug, Clone, Copy)]
@@ -29,6 +29,9 @@ pub(crate) enum Input {
     Slide,
     /// What Linux adds to the address of a per-CPU variable on this vCPU.
     PerCpuOffset,
+    /// One of the values of an event or of an access to watched memory, by its place among them.
+    Number(usize),
+    Text(usize),
 }
 
 impl Input {
@@ -58,11 +61,22 @@ pub(super) struct SiteScope<'a> {
     pub depends_on_site: Cell<bool>,
     /// What the parameters that have come up need of the entry.
     pub kept: Cell<Kept>,
+    /// The names of a watchpoint or an event, which hide all others.
+    pub own_names: Vec<(&'static str, Binding<Input>)>,
 }
 
 impl<'a> SiteScope<'a> {
     pub fn new(program: &'a Program, site: &'a Site, signature: Option<Signature>, stage: Stage, when: When) -> Self {
-        Self { program, site, signature, stage, when, depends_on_site: false.into(), kept: Cell::default() }
+        Self {
+            program,
+            site,
+            signature,
+            stage,
+            when,
+            depends_on_site: false.into(),
+            kept: Cell::default(),
+            own_names: Vec::new(),
+        }
     }
 
     /// What `args` stands for.
@@ -80,6 +94,10 @@ impl<'a> SiteScope<'a> {
 
     pub fn returns_nothing(&self) -> bool {
         self.signature.as_ref().is_some_and(|signature| signature.result.is_none())
+    }
+
+    fn own(&self, name: &str) -> Option<Binding<Input>> {
+        self.own_names.iter().find(|(known, _)| *known == name).map(|(_, binding)| binding.clone())
     }
 
     fn has_tasks(&self) -> bool {
@@ -100,6 +118,9 @@ impl<'a> SiteScope<'a> {
     /// By the usual convention, which passes everything on the stack in 32-bit code. A function that is known not to
     /// follow it has its parameters' bits instead.
     fn argument(&self, index: usize) -> Expr<Input> {
+        if let Some(own) = self.own(ARGUMENTS[index]) {
+            return own.value(None);
+        }
         let word = self.program.bitness().word();
         let is_changed = matches!(self.site.meaning, Meaning::Clone | Meaning::Copy(_));
         let registers: &[Iced] = match self.program.bitness() {
@@ -223,6 +244,7 @@ impl Scope for SiteScope<'_> {
 
     fn is_text(input: &Input) -> bool {
         matches!(input, Input::Task(field) if matches!(field(Task::default()), Value::Text(_)))
+            || matches!(input, Input::Text(_))
     }
 
     fn resolve(&self, name: &str) -> Option<Binding<Input>> {
@@ -230,7 +252,7 @@ impl Scope for SiteScope<'_> {
             Named::Automatic(binding) => binding,
             Named::Static(addr, _) => self.address(addr).into(),
         };
-        match self.named_parameter(name) {
+        match self.own(name).or_else(|| self.named_parameter(name)) {
             None if name == "retval" && matches!(self.stage, Stage::Entry | Stage::Block) => None,
             None => (self.builtin(name).or_else(|| self.lookup(name).map(bare)))
                 .or_else(|| (name == "curtask").then(|| self.current_task())?),
@@ -309,11 +331,15 @@ impl Scope for SiteScope<'_> {
         let builtin = ARGUMENTS.into_iter().chain(["retval", "vcpu", "args"]).chain(Register::names());
         let parameters = self.signature.iter().flat_map(|signature| &signature.parameters);
         let known = (parameters.map(|parameter| parameter.name.as_str()).chain(locals.iter().map(String::as_str)))
+            .chain(self.own_names.iter().map(|(name, _)| -> &str { name }))
             .chain(builtin.map(|name| -> &str { name }))
             .chain(program.symbols().iter().map(|symbol| symbol.name.as_str()));
         let place = program.label(self.site.addr).unwrap_or_else(|| self.site.addr.to_string());
         let missing = program.missing_debug_info();
         let hint = missing.map_or_else(|| text::suggestion(name, known), |missing| format!("; {missing}"));
+        if self.site.addr.0 == 0 {
+            return format!("unknown name `{name}`: it is no register, symbol or value of this probe{hint}");
+        }
         format!("unknown name `{name}`: it is no register, symbol, parameter or variable at {place}{hint}")
     }
 

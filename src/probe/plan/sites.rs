@@ -35,3 +35,8 @@ pub(super) fn of_probe(
     });
     Ok(Resolved { sites, notes })
 }
+
+/// Where execution must get before the probe is armed.
+pub(super) fn of_arm_at(spec: &Probe, program: &Program) -> Result<Vec<Site>> {
+    spec.arm_at.as_ref().map_or(Ok(Vec::new()), |at| Ok(program.resolve(at, Want::default(), None)?.sites))
+}

@@ -4,6 +4,7 @@ mod searching;
 mod shared;
 mod strategy;
 mod vcpu_loop;
+mod watching;
 
 pub(crate) use self::shared::Session;
 pub(crate) use self::strategy::TrapStrategy;

@@ -6,18 +6,19 @@ use std::sync::Arc;
 use super::TrapStrategy;
 use crate::error::{Result, bail};
 use crate::probe::arm::Arming;
-use crate::probe::events::{self, EventKind, PseudoProbes};
+use crate::probe::events::{self, EventKind, PseudoProbes, SharedEvents};
 use crate::probe::find::Finder;
 use crate::probe::flow::{self, BranchTrace};
 use crate::probe::hit::{HitCounts, OpenCalls};
-use crate::probe::hook::LiveModule;
+use crate::probe::hook::{Hook, LiveModule};
 use crate::probe::jump::Stubs;
 use crate::probe::notify::{Images, Kind, Warnings};
 use crate::probe::os::{AwaitedLinux, BareMetal, Linux, Os, Parts};
 use crate::probe::patch::{Patches, View};
 use crate::probe::places::Places;
 use crate::probe::plan::{JumpAnalysis, ModulePlan};
-use crate::recording::{Recorder, Recording};
+use crate::probe::watch::{HostNeeds, Watches};
+use crate::recording::{Phase, Recorder, Recording};
 use crate::symbols::Program;
 use crate::vm::Vm;
 use crate::x86::{Cpu, Memory};
@@ -41,6 +42,8 @@ pub(crate) struct Session {
     pub(super) finder: Option<Finder>,
     pub(super) event_kinds: Vec<Box<dyn EventKind>>,
     pub(super) pseudo_probes: PseudoProbes,
+    pub(super) events: SharedEvents,
+    pub(super) watches: Watches,
 }
 
 impl Session {
@@ -93,6 +96,8 @@ impl Session {
             calls: OpenCalls::new(recorder.clone()),
             event_kinds: events::kinds(images.clone(), stubs.clone(), sample_every),
             pseudo_probes: PseudoProbes::new(recorder.clone(), hits.clone()),
+            events: SharedEvents::new(vm.clone(), patches.clone(), places.clone(), stubs.clone(), warnings.clone()),
+            watches: Watches::new(vm.ram.clone(), recorder.clone()),
             vm,
             program,
             analysis,
@@ -122,6 +127,13 @@ impl Session {
         Ok(module)
     }
 
+    /// What this host needs of watched pages, if there are some and it needs anything.
+    pub(super) fn host_needs(&self) -> Option<HostNeeds<'_>> {
+        let (Self { vm, patches, watches, .. }, is_needed) =
+            (self, self.vm.options.is_emulated && self.strategy.has_own_tables());
+        (is_needed && watches.is_active()).then_some(HostNeeds { pause: &vm.pause, patches, watches })
+    }
+
     /// Whether the guest is Linux, or has got as far as a Linux kernel that guestflow has the symbols of.
     pub fn runs_linux(&self) -> bool {
         self.program.is_linux() || self.places.modules().iter().any(|program| program.is_linux())
@@ -149,9 +161,15 @@ impl Session {
         let fixed = self.event_kinds.iter().map(|it| it.operations()).chain([(Kind::Image, Images::OPERATIONS)]);
         let fixed =
             fixed.filter(|(own, _)| *own == kind).flat_map(|(_, names)| names.iter().map(|name| name.to_string()));
-        let hooks =
-            self.arming.hooks().into_iter().filter(|it| Kind::of(it.when()) == kind && it.sites().next().is_some());
-        let probed = hooks.map(|hook| self.places.function_name(hook.point.addr, hook.point.function.as_deref()));
+        let hooks = self
+            .arming
+            .hooks()
+            .into_iter()
+            .filter(|it| Kind::of(&it.probe.spec) == kind && it.sites().next().is_some());
+        // Only a watchpoint's operation depends on the phase.
+        let phases = |hook: &Hook| [hook.before.and(Some(Phase::Write)), hook.after.and(Some(Phase::Read))];
+        let probed =
+            hooks.flat_map(|hook| phases(&hook).into_iter().flatten().map(move |it| self.places.operation(&hook, it)));
         fixed.chain(BTreeSet::from_iter(probed)).collect()
     }
 
@@ -167,6 +185,7 @@ impl Session {
     /// The guest has ended: its open calls never returned, and the code that it has named is gone.
     pub fn finish(&self) {
         self.calls.abandon_all();
+        self.events.abandon_system_calls(&self.recorder);
         self.finder.iter().for_each(Finder::finish);
         self.places.forget_all_generated().for_each(|code| self.images.unloaded(0, &code));
     }

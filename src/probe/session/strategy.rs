@@ -58,6 +58,10 @@ impl TrapStrategy {
         found.into_iter().flat_map(|found| found.lidt_sites).filter_map(|addr| program.physical(addr)).collect()
     }
 
+    pub(super) fn has_own_tables(&self) -> bool {
+        self.has_own_idt || self.edits_page_tables
+    }
+
     /// What the machine has to allow for.
     pub fn machine(&self, has_jumps: bool) -> (GuestTraits, Options) {
         let traits =

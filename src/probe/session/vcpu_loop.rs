@@ -6,9 +6,11 @@
 use std::rc::Rc;
 
 use super::Session;
+use super::watching::Watching;
 use crate::addr::PhysAddr;
 use crate::config::Machine;
 use crate::error::Result;
+use crate::probe::events::EventProbes;
 use crate::probe::flow::Stream;
 use crate::probe::hit::*;
 use crate::probe::jump::{LogReader, Promoter};
@@ -16,6 +18,7 @@ use crate::probe::os::TaskChange;
 use crate::probe::patch::{DecodedSite, Fallback, Location, SiteCache, SpanEntry, StopReason, View};
 use crate::probe::plan::Span;
 use crate::probe::step::{Outcome, Stepper};
+use crate::probe::watch::Observer;
 use crate::sync::lock;
 use crate::vm::{Blocked, Event, Vcpu};
 use crate::x86::{Cpu, paging};
@@ -29,6 +32,11 @@ struct VcpuLoop<'a> {
     hit: Unfinished,
     log: LogReader<'a>,
     stream: Option<Stream<'a>>,
+    watching: Watching<'a>,
+    events: EventProbes<'a>,
+    /// Whether KVM has told its registers yet, and whether it has left an instruction half done.
+    has_registers: bool,
+    is_within_instruction: bool,
     /// The generation of the site table for which this vCPU has its hardware breakpoints, and its rip outside any jump.
     generation: Option<u64>,
     /// The guest's handler that has a patch for this vCPU's sake.
@@ -39,8 +47,11 @@ struct VcpuLoop<'a> {
 pub(crate) fn run_vcpu(session: &Session, vcpu: Vcpu<'_>) -> Result<()> {
     let Session { vm, patches, recorder, warnings, strategy, .. } = session;
     let guest = &GuestAccess { vcpu: vcpu.index, memory: View(patches), layout: &vm.layout, tasks: &*session.os };
-    let defers =
-        &|event: &Event| matches!(event, Event::Tick { .. }) || session.event_kinds.iter().any(|it| it.wants(event));
+    let defers = &|event: &Event| {
+        matches!(event, Event::Tick { .. } | Event::Exception { .. })
+            || session.event_kinds.iter().any(|it| it.wants(event))
+    };
+    let observer = Observer::new(&session.watches, View(patches), recorder, vcpu.index);
     let scratch = (!strategy.has_own_idt).then(|| vm.layout.scratch(vcpu.index));
     let admission = Admission::new(vcpu.index, recorder, &session.hits);
     let calls = CallTracker::new(&session.calls, &session.places);
@@ -48,11 +59,15 @@ pub(crate) fn run_vcpu(session: &Session, vcpu: Vcpu<'_>) -> Result<()> {
     let mut vcpu_loop = VcpuLoop {
         session,
         sites: SiteCache::new(patches),
-        stepper: Stepper::new(patches, &vm.pause, &vm.layout, warnings, scratch, defers),
+        stepper: Stepper::new(patches, &vm.pause, &vm.layout, warnings, observer, scratch, defers),
         hits: HitHandler::new(guest, admission, calls, rows, Overhead::new(strategy.host.exit_cost)),
         hit: Unfinished::default(),
         log: LogReader::new(&session.stubs, &vm.clock, vcpu.index),
         stream: session.flow.as_ref().map(|flow| Stream::new(flow, &vcpu)).transpose()?,
+        watching: Watching::new(session),
+        events: EventProbes::new(&session.events, vcpu.index),
+        has_registers: false,
+        is_within_instruction: false,
         generation: None,
         user_trap_handler: None,
         vcpu,
@@ -68,20 +83,28 @@ impl VcpuLoop<'_> {
             let event = self.next_event()?;
             let has_found_program = self.session.finds_program(&event, &self.vcpu)?;
             match &event {
-                Event::Trap => self.arrive()?,
+                Event::Trap | Event::Msr => self.arrive()?,
                 Event::Blocked(_) if has_found_program => self.patch_user_trap_handler()?,
                 Event::Blocked(blocked) => self.unblock(blocked, &event)?,
-                Event::Held | Event::Stop => {}
+                Event::Held | Event::Stop | Event::Accessed => {}
+                _ if self.watching.takes(&event, &mut self.vcpu, &mut self.stepper)? => self.end_step(None)?,
                 _ => {
                     self.stepper.forward(&mut self.vcpu, &event, None)?;
                     self.observe(&event, &self.vcpu.cpu.clone())?;
                 }
             }
+            self.report(None);
             self.follow_up()?;
             self.session.search_after(&event, &self.vcpu)?;
             match event {
-                Event::Stop => return Ok(()),
-                Event::Held | Event::Tick { .. } => {}
+                Event::Stop => {
+                    self.events.end_line(&self.vcpu, &mut self.hits);
+                    return self.session.host_needs().map_or(Ok(()), |it| it.check(self.vcpu.last_registers()));
+                }
+                Event::Tick { is_idle: false, .. } if let Some(needs) = self.session.host_needs() => {
+                    needs.check(&self.vcpu.cpu)?
+                }
+                Event::Held | Event::Tick { .. } | Event::Accessed => {}
                 Event::Loaded => self.patch_loaded_code()?,
                 _ => self.keep_stack_writable()?,
             }
@@ -91,9 +114,15 @@ impl VcpuLoop<'_> {
     /// Runs the guest, and handles the hits that it has logged on the way.
     fn next_event(&mut self) -> Result<Event> {
         self.hits.overhead.enter_guest();
-        let event = self.enter_guest();
+        let mut event = self.enter_guest();
+        while matches!(event, Ok(Event::Accessed)) && self.events.put_off(&mut self.vcpu, &self.hits.rows) {
+            event = self.vcpu.run(&mut self.sites);
+        }
         self.hits.overhead.leave_guest();
+        self.events.catch_up(&self.vcpu, &mut self.hits);
         self.log.read(&mut self.hits, &self.vcpu);
+        self.has_registers = true;
+        self.is_within_instruction = matches!(event, Ok(Event::Accessed | Event::RamRead { .. }));
         event
     }
 
@@ -102,9 +131,17 @@ impl VcpuLoop<'_> {
         if !self.session.vm.pause.wait_until_runnable() {
             return Ok(Event::Stop);
         }
+        let has_siteless_probes = patches.changes_anywhere() > 0;
+        let is_out_of_date = self.generation != Some(patches.generation());
+        if has_siteless_probes && !self.has_registers || self.is_within_instruction && is_out_of_date {
+            self.vcpu.stop_between_instructions();
+            return self.vcpu.run(&mut self.sites);
+        } else if has_siteless_probes && self.follow_siteless_probes()? {
+            return Ok(Event::Held);
+        }
         self.log.expect_entries();
-        let has_table_changed = self.generation.replace(patches.generation()) != self.generation;
-        if self.stepper.has_run_in_place() || has_table_changed {
+        self.generation = Some(patches.generation());
+        if self.stepper.has_run_in_place() || is_out_of_date {
             let phys = self.session.stubs.are_in_use().then(|| self.physical_pc()).flatten();
             if let Some(SpanEntry::Stub(entry)) = phys.map(|phys| patches.span_entry(phys, pc)) {
                 // Just past the `int3` of a one-byte instruction the vCPU stays, and that trap leads it to the stub.
@@ -113,6 +150,27 @@ impl VcpuLoop<'_> {
             self.vcpu.set_breakpoints(patches.breakpoints())?;
         }
         self.vcpu.run(&mut self.sites)
+    }
+
+    /// Brings the machine in line with the watchpoints and event probes. True if that took a hold.
+    fn follow_siteless_probes(&mut self) -> Result<bool> {
+        let now = HitContext::new(self.hits.guest, &self.vcpu, &self.vcpu.cpu);
+        Ok(self.watching.follow(now)? || self.events.follow(&mut self.vcpu, self.hits.rows.recorder)?)
+    }
+
+    /// Records the accesses to watched memory and to devices so far. Those in a step were made from the registers `before` it.
+    fn report(&mut self, before: Option<&Cpu>) {
+        if self.stepper.observer.has_hits() {
+            self.watching.report(&self.stepper.observer, &self.vcpu, &mut self.hits);
+        }
+        if !self.vcpu.accesses.entries.is_empty() {
+            self.events.report_accesses(&mut self.vcpu, before, &mut self.hits);
+        }
+    }
+
+    fn end_step(&mut self, before: Option<&Cpu>) -> Result<()> {
+        self.report(before);
+        self.stepper.take_deferred().iter().try_for_each(|(event, cpu)| self.observe(event, cpu))
     }
 
     fn physical_pc(&self) -> Option<PhysAddr> {
@@ -183,8 +241,18 @@ impl VcpuLoop<'_> {
         let mut triggers = site.hooks.iter().filter(|hook| hook.is_trigger()).peekable();
         // Arming may add probes to this very instruction, so it starts over.
         if triggers.peek().is_some() {
-            return triggers
-                .try_for_each(|it| session.arming.pull_trigger(&session.vm.pause.hold(), it, &self.vcpu.cpu));
+            return triggers.try_for_each(|trigger| {
+                let (hold, now) =
+                    (session.vm.pause.hold(), HitContext::new(self.hits.guest, &self.vcpu, &self.vcpu.cpu));
+                let armed = session.arming.pull_trigger(&hold, trigger, now.cpu)?;
+                self.watching.locate_at(&hold, &armed, trigger.point.addr, now)
+            });
+        }
+        if let Some(needs) = session.host_needs().filter(|_| site.uses_pages) {
+            needs.check_before(&site.instruction, &self.vcpu.cpu)?;
+        }
+        if site.is_crossing {
+            self.events.cross(&self.vcpu, &mut self.hits);
         }
         self.carry_out(&site)?;
         next_task.into_iter().for_each(|next| self.hits.switch_to(next));
@@ -204,16 +272,17 @@ impl VcpuLoop<'_> {
 
         let may_debug = self.session.os.may_debug().unwrap_or(self.session.strategy.may_debug);
         let is_debugging = may_debug && self.vcpu.guest_is_debugging()?;
+        let before = self.events.hears_of_accesses().then(|| self.vcpu.cpu.clone());
         let after = match self.stepper.step(&mut self.vcpu, site, is_debugging)? {
             Outcome::Completed => None,
             Outcome::CompletedAndTrapped(cpu) => Some(cpu),
             Outcome::Faulted => {
                 self.hits.faulted(&self.hit, &site.hooks, HitContext::new(guest, &self.vcpu, &self.vcpu.cpu));
-                return self.observe_deferred();
+                return self.end_step(before.as_ref());
             }
         };
-        if self.stepper.has_deferred() {
-            self.observe_deferred()?;
+        if self.stepper.has_deferred() || self.stepper.observer.has_hits() || !self.vcpu.accesses.entries.is_empty() {
+            self.end_step(before.as_ref())?;
             self.hits.locate(self.hit.before(), &site.hooks);
         }
         let cpu = after.as_deref().unwrap_or(&self.vcpu.cpu);
@@ -232,7 +301,7 @@ impl VcpuLoop<'_> {
             self.patch_user_trap_handler()
         } else if let Some(vector) = blocked.vector {
             self.stepper.deliver(&mut self.vcpu, vector)?;
-            self.observe_deferred()
+            self.end_step(None)
         } else if blocked.by_protection {
             self.arrive()
         } else {
@@ -243,6 +312,9 @@ impl VcpuLoop<'_> {
     /// Offers `event`, at which the registers were `cpu`, to each kind of event, and does what is due at a tick.
     fn observe(&mut self, event: &Event, cpu: &Cpu) -> Result<()> {
         let session = self.session;
+        if let Event::Exception { vector, error_code } = *event {
+            self.events.report_vector(&[vector], error_code, cpu, None, &self.vcpu, &mut self.hits);
+        }
         let mut kinds = session.event_kinds.iter().filter(|kind| kind.wants(event)).peekable();
         if kinds.peek().is_some() || matches!(event, Event::Tick { is_idle: false, .. }) {
             self.hits.observe(cpu, &[]);
@@ -255,10 +327,6 @@ impl VcpuLoop<'_> {
             self.stream.as_mut().map_or(Ok(()), Stream::tick)?;
         }
         Ok(())
-    }
-
-    fn observe_deferred(&mut self) -> Result<()> {
-        self.stepper.take_deferred().iter().try_for_each(|(event, cpu)| self.observe(event, cpu))
     }
 
     /// Does what recorded probes have asked of the branch trace. On a vCPU that is not traced, that is nothing.
@@ -292,6 +360,9 @@ impl VcpuLoop<'_> {
         // A boot sector has its stack just below itself, where the BIOS makes a hundred pushes at each interrupt.
         let used_by_bios = (vm.layout.machine == Machine::Pc && !cpu.is_protected()).then(|| cpu.stack_top().back(1));
         let page = self.vcpu.page_needed_writable(&View(patches)).or(used_by_bios.map(|top| PhysAddr(top.0).page()));
+        if let Some(needs) = self.session.host_needs().filter(|it| page.is_some_and(|page| it.watches.has_page(page))) {
+            needs.check(cpu)?;
+        }
         if let Some(page) = page.filter(|page| patches.is_protected(*page)) {
             let warning = "a stack shares its page with a probe, so a rewrite of that code would end the probe";
             warnings.once(warning, cpu.pc());

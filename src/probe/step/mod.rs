@@ -4,7 +4,8 @@
 //! 2. From a copy, while the other vCPUs run on. Only under the VMM's own IDT, where no handler can see the copy's address.
 //! 3. In place, with the other vCPUs held, interrupts blocked, and a trap wherever the instruction can lead.
 //!
-//! None uses the trap flag, which the guest could see and which not every host honours.
+//! None uses the trap flag, which the guest could see and which not every host honours. Whatever touches a watched page
+//! comes through here, and is shown to the observer.
 
 mod processor;
 #[cfg(test)]
@@ -17,9 +18,10 @@ use iced_x86::{Instruction, Mnemonic};
 use self::processor::Processor;
 use super::notify::Warnings;
 use super::patch::{DecodedSite, Patches, View};
+use super::watch::{Accessor, Observer};
 use crate::addr::{PhysAddr, VirtAddr};
 use crate::error::Result;
-use crate::vm::{Event, Hold, Layout, PatchSet, Pause};
+use crate::vm::{Address, Event, Hold, Layout, PatchSet, Pause};
 use crate::x86::{self, Bitness, Cpu, Emulated, Memory, flags, paging, tables};
 
 /// A `rep` may cause any number of events within one step.
@@ -39,6 +41,7 @@ pub(crate) struct Stepper<'a> {
     pause: &'a Pause,
     layout: &'a Layout,
     warnings: &'a Warnings,
+    pub observer: Observer<'a>,
     /// Where copies run. `None` if the guest may have handlers, which could see that address.
     scratch: Option<PhysAddr>,
     /// Which of the events within a step are kept for afterwards, since whoever hears of them may want a hold.
@@ -53,10 +56,21 @@ impl<'a> Stepper<'a> {
         pause: &'a Pause,
         layout: &'a Layout,
         warnings: &'a Warnings,
+        observer: Observer<'a>,
         scratch: Option<PhysAddr>,
         defers: &'a dyn Fn(&Event) -> bool,
     ) -> Self {
-        Self { patches, pause, layout, warnings, scratch, defers, deferred: Vec::new(), has_run_in_place: false }
+        Self {
+            patches,
+            pause,
+            layout,
+            warnings,
+            observer,
+            scratch,
+            defers,
+            deferred: Vec::new(),
+            has_run_in_place: false,
+        }
     }
 
     pub fn has_deferred(&self) -> bool {
@@ -84,34 +98,100 @@ impl<'a> Stepper<'a> {
         } else if let Some(outcome) = self.run_copy(vcpu, site)? {
             return Ok(outcome);
         }
+        let (hold, before) = (self.pause.hold(), vcpu.cpu().clone());
+        self.in_place(vcpu, &hold, before, !is_debugging)
+    }
+
+    /// Carries out the instruction at rip, which KVM has begun to emulate and which waits at the read of `event`.
+    pub fn finish_read(&mut self, vcpu: &mut impl Processor, event: &Event) -> Result<()> {
+        let (hold, before) = (self.pause.hold(), vcpu.cpu().clone());
+        self.forward(vcpu, event, Some(&hold))?;
+        self.in_place(vcpu, &hold, before, false).map(drop)
+    }
+
+    /// Makes the `stores` that KVM has left of the first item of the `rep` at rip, and carries out the other items.
+    pub fn finish_rep(&mut self, vcpu: &mut impl Processor, before: Cpu, stores: &[(PhysAddr, Vec<u8>)]) -> Result<()> {
         let hold = self.pause.hold();
-        let outcome = self.run_in_place(vcpu, &hold, !is_debugging);
-        self.patches.end_step(&hold).and(outcome)
+        self.observer.keep(stores.iter().map(|(addr, _)| addr.page()));
+        stores.iter().try_for_each(|(addr, bytes)| self.store(*addr, bytes, Some(&hold), None))?;
+        self.in_place(vcpu, &hold, before, false).map(drop)
+    }
+
+    /// Makes the `stores` that KVM has left of an instruction that is otherwise done.
+    pub fn finish_store(&mut self, by: &Accessor, stores: &[(PhysAddr, Vec<u8>)]) -> Result<()> {
+        let (view, written) =
+            (View(self.patches), stores.iter().map(|(addr, bytes)| (*addr, bytes.len() as u64, true)));
+        let may_be_code = stores.iter().any(|(addr, _)| self.patches.may_have_sites(*addr));
+        let hold = may_be_code.then(|| self.pause.hold());
+        let store = |(addr, bytes): &(PhysAddr, Vec<u8>)| match &hold {
+            Some(hold) => self.store(*addr, bytes, Some(hold), None),
+            None => Ok(_ = view.write(*addr, bytes)),
+        };
+        self.observer.observe(&Vec::from_iter(written), by, || (true, stores.iter().try_for_each(store)))
+    }
+
+    /// Runs the instruction at rip, which began with the registers `before`.
+    fn in_place(
+        &mut self,
+        vcpu: &mut impl Processor,
+        hold: &Hold<'_>,
+        before: Cpu,
+        may_emulate: bool,
+    ) -> Result<Outcome> {
+        // Another vCPU may have rewritten the instruction while this one waited for the hold.
+        let (instruction, _) = x86::fetch(vcpu.cpu(), &View(self.patches));
+        let outcome = self.run_in_place(vcpu, hold, &instruction, may_emulate);
+        let has_run = !matches!(outcome, Ok(Outcome::Faulted)) || x86::access::repeats(&instruction);
+        self.observer.end_step(has_run.then_some(&instruction), before, vcpu.cpu());
+        self.patches.end_step(hold).and(outcome)
+    }
+
+    /// As [`Patches::open`], with the observer told first.
+    fn open(&mut self, hold: &Hold<'_>, pages: Option<&[PhysAddr]>) -> Result<bool> {
+        self.observer.keep(pages.map_or_else(|| self.patches.ram.restricted_pages(), <[_]>::to_vec));
+        self.patches.open(hold, pages)
     }
 
     /// Lets the CPU deliver `vector`, which needs a protected page for its stack or its tables.
     pub fn deliver(&mut self, vcpu: &mut impl Processor, vector: u8) -> Result<()> {
-        let (hold, view, cpu) = (self.pause.hold(), View(self.patches), vcpu.cpu());
-        let handler = Vec::from_iter(tables::handler(cpu, &view, vector));
-        self.patches.open(&hold, Some(&paging::pages(cpu, &view, [cpu.stack_top().back(1)])))?;
+        let (hold, view, cpu) = (self.pause.hold(), View(self.patches), vcpu.cpu().clone());
+        let handler = Vec::from_iter(tables::handler(&cpu, &view, vector));
+        self.open(&hold, Some(&paging::pages(&cpu, &view, [cpu.stack_top().back(1)])))?;
         let delivered = self.run_until(vcpu, &hold, &handler, Vec::new());
+        self.observer.end_step(None, cpu, vcpu.cpu());
         self.patches.end_step(&hold).and(delivered)
     }
 
     /// Leaves `event` to the machine. `hold` is the vCPU's own, if it has one.
     pub fn forward(&self, vcpu: &mut impl Processor, event: &Event, hold: Option<&Hold<'_>>) -> Result<()> {
-        let view = View(self.patches);
-        let store = |addr, bytes: &[u8]| match hold {
-            _ if view.write(addr, bytes) => Ok(()),
-            Some(hold) => self.patches.write_code(hold, addr, bytes),
-            None => self.patches.write_code(&self.pause.hold(), addr, bytes),
+        let device = match *event {
+            Event::Dma(device) => Some(device),
+            Event::PortWrite { port, .. } => Some(Address::Port(port)),
+            _ => None,
         };
-        vcpu.forward(event, &view, &store)?.inspect(|warning| self.warnings.once(warning, vcpu.cpu().pc()));
+        let store = |addr, bytes: &[u8]| self.store(addr, bytes, hold, device);
+        let warning = vcpu.forward(event, &self.observer.memory_for(device), &store)?;
+        warning.inspect(|warning| self.warnings.once(warning, vcpu.cpu().pc()));
         Ok(())
     }
 
+    /// Writes within one page, even over probed code. What a `device` writes is observed.
+    fn store(&self, addr: PhysAddr, bytes: &[u8], hold: Option<&Hold<'_>>, device: Option<Address>) -> Result<()> {
+        let write_code = |hold| {
+            let write = || (true, self.patches.write_code(hold, addr, bytes));
+            let written = [(addr, bytes.len() as u64, true)];
+            device.map_or_else(|| write().1, |device| self.observer.observe(&written, &Accessor::Device(device), write))
+        };
+        match hold {
+            _ if self.observer.memory_for(device).write(addr, bytes) => Ok(()),
+            Some(hold) => write_code(hold),
+            None => write_code(&self.pause.hold()),
+        }
+    }
+
     fn emulate(&self, vcpu: &mut impl Processor, instruction: &Instruction) -> Result<bool> {
-        let emulated = x86::emulate(instruction, vcpu.cpu(), &View(self.patches));
+        let emulate = |cpu: &mut Cpu| x86::emulate(instruction, cpu, &View(self.patches));
+        let emulated = self.observer.observe_emulation(instruction, vcpu.cpu(), emulate);
         if emulated == Some(Emulated::Halted) {
             vcpu.halt()?;
         }
@@ -127,8 +207,12 @@ impl<'a> Stepper<'a> {
         let event = vcpu.run_within_step(patches)?;
         if (self.defers)(&event) && self.deferred.len() < MAX_DEFERRED {
             // A tick may find the vCPU in the copy or on its way to a trap, and belongs to the instruction.
-            let cpu = if matches!(event, Event::Tick { .. }) { before } else { vcpu.cpu() };
-            self.deferred.push((event.clone(), cpu.clone()));
+            let cpu = match event {
+                Event::Tick { .. } => before.clone(),
+                Event::Exception { .. } => Cpu { rip: before.rip, ..vcpu.cpu().clone() },
+                _ => vcpu.cpu().clone(),
+            };
+            self.deferred.push((event.clone(), cpu));
         }
         Ok(event)
     }
@@ -138,7 +222,8 @@ impl<'a> Stepper<'a> {
         let (before, instruction) = (vcpu.cpu().clone(), &site.instruction);
         let is_unseen =
             self.layout.supplies_tables(&before) && before.bitness() == Bitness::Bits64 && !before.flag(flags::TF);
-        let Some(scratch) = self.scratch.filter(|_| is_unseen) else { return Ok(None) };
+        // A copy would make its accesses past the observer.
+        let Some(scratch) = self.scratch.filter(|_| is_unseen && !self.observer.is_active()) else { return Ok(None) };
         let touches_sites = || self.data_pages(instruction, &before).iter().any(|it| self.patches.may_have_sites(*it));
         let Some(copy) = x86::step::movable_copy(instruction, &site.bytes).filter(|_| !touches_sites()) else {
             return Ok(None);
@@ -167,11 +252,15 @@ impl<'a> Stepper<'a> {
         }
     }
 
-    fn run_in_place(&mut self, vcpu: &mut impl Processor, hold: &Hold<'_>, may_emulate: bool) -> Result<Outcome> {
+    fn run_in_place(
+        &mut self,
+        vcpu: &mut impl Processor,
+        hold: &Hold<'_>,
+        &instruction: &Instruction,
+        may_emulate: bool,
+    ) -> Result<Outcome> {
         let (view, before) = (&View(self.patches), vcpu.cpu().clone());
-        // Another vCPU may have rewritten the instruction while this one waited for the hold.
-        let (instruction, _) = x86::fetch(&before, view);
-        let has_opened_pages = self.patches.open(hold, Some(&self.data_pages(&instruction, &before)))?;
+        let has_opened_pages = self.open(hold, Some(&self.data_pages(&instruction, &before)))?;
         if has_opened_pages && may_emulate && self.emulate(vcpu, &instruction)? {
             return Ok(Outcome::Completed);
         }
@@ -223,9 +312,13 @@ impl<'a> Stepper<'a> {
                 Event::Trap | Event::Stop => break,
                 Event::Blocked(blocked) => {
                     let likely = [&blocked.code[..], &blocked.data].concat();
-                    if !self.patches.open(hold, Some(&likely))? && !self.patches.open(hold, None)? {
+                    if !self.open(hold, Some(&likely))? && !self.open(hold, None)? {
                         self.forward(vcpu, &event, Some(hold))?;
                     }
+                }
+                Event::RamWrite { addr, .. } | Event::RamRead { addr, .. } if self.observer.is_watched(addr.page()) => {
+                    self.open(hold, Some(&[addr.page()]))?;
+                    self.forward(vcpu, &event, Some(hold))?;
                 }
                 // An instruction that leads to itself leaves no room for a trap.
                 Event::Tick { .. } if cpu.pc() == start && goals.contains(&start) => break,
@@ -240,7 +333,7 @@ impl<'a> Stepper<'a> {
                 _ => self.forward(vcpu, &event, Some(hold))?,
             }
         }
-        vcpu.block_interrupts(false)
+        vcpu.end_msr().and(vcpu.block_interrupts(false))
     }
 }
 

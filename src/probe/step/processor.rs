@@ -13,6 +13,7 @@ pub(crate) trait Processor {
     fn halt(&self) -> Result<()>;
     fn msr(&self, index: u32) -> Option<u64>;
     fn mark_own_fault(&mut self);
+    fn end_msr(&mut self) -> Result<()>;
     fn block_interrupts(&mut self, block: bool) -> Result<()>;
     fn set_breakpoints(&mut self, addrs: Vec<VirtAddr>) -> Result<()>;
 }
@@ -40,6 +41,10 @@ impl Processor for Vcpu<'_> {
 
     fn mark_own_fault(&mut self) {
         self.mark_own_fault();
+    }
+
+    fn end_msr(&mut self) -> Result<()> {
+        self.end_msr()
     }
 
     fn block_interrupts(&mut self, block: bool) -> Result<()> {

@@ -66,6 +66,10 @@ impl Processor for Scripted<'_> {
         self.note("own fault").unwrap();
     }
 
+    fn end_msr(&mut self) -> Result<()> {
+        Ok(())
+    }
+
     fn block_interrupts(&mut self, block: bool) -> Result<()> {
         self.note(if block { "cli" } else { "sti" })
     }
@@ -93,7 +97,8 @@ fn step(guest: &Fixture, site: &str, data: u64, adjust: Setup, script: &[Run]) -
     let (is_debugging, scratch) = (cpu.flag(flags::AC), Some(guest.layout.scratch(0)));
     let mut vcpu = Scripted { guest, cpu, script: script.iter().copied().collect(), log: Default::default() };
     let defers = &|event: &Event| matches!(event, Event::Tick { .. } | Event::Marker(_));
-    let mut stepper = Stepper::new(&guest.patches, &guest.pause, &guest.layout, &guest.warnings, scratch, defers);
+    let mut stepper =
+        Stepper::new(&guest.patches, &guest.pause, &guest.layout, &guest.warnings, guest.observer(), scratch, defers);
     let outcome = stepper.step(&mut vcpu, &decoded, is_debugging).unwrap();
     let log = vcpu.log.take().join(", ");
     assert!(vcpu.script.is_empty(), "{log}");
@@ -188,7 +193,8 @@ fn a_vector_is_delivered_with_its_stack_open_and_a_trap_on_its_handler() {
     cpu.set(RSP, at("far").0 + 4096);
     let script = [(|cpu, guest| enter_handler(cpu, guest, &[])) as Run].into();
     let mut vcpu = Scripted { guest: &guest, cpu, script, log: Default::default() };
-    let mut stepper = Stepper::new(&guest.patches, &guest.pause, &guest.layout, &guest.warnings, None, &|_| false);
+    let mut stepper =
+        Stepper::new(&guest.patches, &guest.pause, &guest.layout, &guest.warnings, guest.observer(), None, &|_| false);
     stepper.deliver(&mut vcpu, 13).unwrap();
     assert_eq!(
         (vcpu.log.take().join(", "), guest.changed()),

@@ -159,12 +159,28 @@ pub enum Phase {
     Marker,
     /// The sampler looked at a vCPU.
     Sample,
+    /// Watched memory was written.
+    Write,
+    /// Watched memory was read.
+    Read,
+    /// An event of the machine or of its kernel took place.
+    Event,
 }
 
 impl Phase {
     /// Every kind of record.
-    pub const ALL: &[Self] =
-        &[Self::Before, Self::After, Self::Enter, Self::Return, Self::Block, Self::Marker, Self::Sample];
+    pub const ALL: &[Self] = &[
+        Self::Before,
+        Self::After,
+        Self::Enter,
+        Self::Return,
+        Self::Block,
+        Self::Marker,
+        Self::Sample,
+        Self::Write,
+        Self::Read,
+        Self::Event,
+    ];
 
     /// The name that reports show and filters take.
     pub fn name(self) -> &'static str {
@@ -176,6 +192,9 @@ impl Phase {
             Self::Block => "block",
             Self::Marker => "marker",
             Self::Sample => "sample",
+            Self::Write => "write",
+            Self::Read => "read",
+            Self::Event => "event",
         }
     }
 }

@@ -11,7 +11,7 @@ use crate::recording::format::row::{Entry, Row};
 use crate::recording::format::timeline::Task;
 use crate::value::Value;
 
-/// One firing of a probe, one marker or one sample. It does not borrow from its recording.
+/// One firing of a probe or a watchpoint, one marker or one sample. It does not borrow from its recording.
 #[derive(Debug, Clone)]
 pub struct Record {
     seq: u64,

@@ -175,6 +175,14 @@ impl Recorder {
         })
     }
 
+    /// The same for a row at any address.
+    pub fn record_elsewhere(&self, row: &mut Row, time_ns: Option<u64>, since: Option<u64>) -> u64 {
+        self.push(row.vcpu, time_ns, |queue, time_ns| {
+            row.details.extend(since.map(|since| Detail::Duration(time_ns.saturating_sub(since))));
+            queue.push(time_ns, row)
+        })
+    }
+
     /// Records some rows, each with its time.
     #[inline]
     pub fn record_slim(&self, vcpu: u32, rows: impl Iterator<Item = (u64, Slim)>) {

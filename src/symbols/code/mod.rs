@@ -87,6 +87,25 @@ impl Program {
         Some(start..end)
     }
 
+    /// Whether an instruction is known to start at `addr`.
+    pub fn starts_instruction(&self, addr: VirtAddr) -> bool {
+        let addr = self.linked(addr);
+        self.boundaries(addr).is_some_and(|it| it.is_start.get((addr - it.start) as usize) == Some(&true))
+    }
+
+    /// Its instructions that are `wanted`, but for those in stretches that may be data.
+    pub fn find_instructions(&self, wanted: impl Fn(&Instruction) -> bool) -> Vec<VirtAddr> {
+        let is_data =
+            |range: &Range<VirtAddr>| self.containing(range.start).is_some_and(|it| it.kind == SymbolKind::Data);
+        let listings = self
+            .stretches()
+            .filter(|it| !is_data(it))
+            .map(|it| Vec::from_iter(self.listing(&it, self.bitness_of(&it))));
+        // Padding may end within an instruction.
+        let code = listings.filter(|listing| !listing.iter().rev().skip(1).any(Instruction::is_invalid));
+        code.flatten().filter(wanted).map(|it| VirtAddr(it.ip())).collect()
+    }
+
     /// The instruction boundaries around `addr`, if its code is known.
     pub(super) fn boundaries(&self, addr: VirtAddr) -> Option<Arc<Boundaries>> {
         let range = self.stretch(addr).filter(|range| (addr - range.start) < self.bytes_in(range).len() as u64)?;

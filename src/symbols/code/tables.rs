@@ -22,6 +22,11 @@ pub(crate) struct TableUse {
 const LIDT_16_BIT: [u8; 3] = [0x0f, 0x01, 0x1e];
 
 impl Program {
+    /// Its `lidt` instructions.
+    pub fn idt_loads(&self) -> &[VirtAddr] {
+        self.cache.idt_loads.get_or_init(|| self.table_instructions().lidt_sites)
+    }
+
     pub fn table_instructions(&self) -> TableUse {
         let mut found = TableUse::default();
         for text in &self.text {

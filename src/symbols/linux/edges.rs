@@ -19,6 +19,8 @@ pub(in crate::symbols) struct Edges {
     pub extra: FxHashMap<VirtAddr, Vec<VirtAddr>>,
     /// Jumps that give way to their `extra` successors altogether.
     pub replaced: FxHashMap<VirtAddr, VirtAddr>,
+    /// The static branches, each as its key, its nop and where that may come to jump.
+    pub static_branches: Vec<[VirtAddr; 3]>,
 }
 
 fn bytes_at((start, bytes): Section<'_>, addr: VirtAddr) -> &[u8] {
@@ -40,8 +42,12 @@ impl Edges {
         let mut edges = Self::default();
         let next = |site: VirtAddr| VirtAddr(x86::decode(code(site), site.0, Bitness::Bits64).next_ip());
         let pair = |(entry, second)| relative(entry, 0).zip(relative(entry, second));
-        for (site, target) in layouts.entries(Table::Jumps, &section).filter_map(pair) {
+        for (entry, second) in layouts.entries(Table::Jumps, &section) {
+            let Some((site, target)) = pair((entry, second)) else { continue };
             edges.add(site, [next(site), target]);
+            // The key's offset has 64 bits, and flags in the lowest two.
+            let key = int::<8>(entry.1, 8).map(|offset| entry.0 + 8 + (offset & !3));
+            edges.static_branches.extend(key.map(|key| [key, site, target]));
         }
         for (site, fix_up) in layouts.entries(Table::Exceptions, &section).filter_map(pair) {
             edges.add(site, [fix_up]);

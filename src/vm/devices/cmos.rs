@@ -104,6 +104,10 @@ fn keep_time(state: &Weak<Mutex<State>>) {
 }
 
 impl Device for Cmos {
+    fn name(&self) -> &'static str {
+        "cmos"
+    }
+
     fn read(&self, offset: u64, bytes: &mut [u8]) -> Response {
         let (state, now) = (&mut *lock(&self.0), now());
         bytes[0] = match state.index {

@@ -14,12 +14,17 @@ const PRESENT: u8 = 0xe9;
 pub(in crate::vm) struct DebugConsole(pub Option<Console>);
 
 impl Device for DebugConsole {
+    fn name(&self) -> &'static str {
+        "debug-console"
+    }
+
     fn read(&self, _: u64, bytes: &mut [u8]) -> Response {
         Response::with(bytes, if self.0.is_some() { PRESENT } else { 0xff })
     }
 
     fn write(&self, _: u64, bytes: &[u8]) -> Response {
-        self.0.iter().for_each(|console| console.put(&bytes[..1]));
-        Response::Done
+        let Some(console) = &self.0 else { return Response::Done };
+        console.put(&bytes[..1]);
+        Response::Printed
     }
 }

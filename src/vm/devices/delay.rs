@@ -9,6 +9,10 @@ pub(super) const PORTS: Range<u16> = 0x80..0x81;
 pub(in crate::vm) struct Delay;
 
 impl Device for Delay {
+    fn name(&self) -> &'static str {
+        "unused"
+    }
+
     fn read(&self, _: u64, _: &mut [u8]) -> Response {
         Response::Done
     }

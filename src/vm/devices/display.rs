@@ -210,6 +210,10 @@ impl State {
 }
 
 impl Device for Display {
+    fn name(&self) -> &'static str {
+        "vga"
+    }
+
     fn read(&self, port: u64, bytes: &mut [u8]) -> Response {
         let state = &mut *lock(&self.state);
         let (index, registers) = (usize::from(state.extension.0), &state.extension.1);

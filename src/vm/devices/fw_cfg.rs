@@ -103,6 +103,10 @@ impl FwCfg {
 }
 
 impl Device for FwCfg {
+    fn name(&self) -> &'static str {
+        "fw_cfg"
+    }
+
     /// Past the end of an item, and for unknown keys, there are zeros.
     fn read(&self, offset: u64, bytes: &mut [u8]) -> Response {
         let found = match offset {

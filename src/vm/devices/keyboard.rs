@@ -173,6 +173,10 @@ impl State {
 
 /// Its offsets count from the data port.
 impl Device for Keyboard {
+    fn name(&self) -> &'static str {
+        "keyboard"
+    }
+
     fn read(&self, offset: u64, bytes: &mut [u8]) -> Response {
         let state = &mut *lock(&self.0);
         if offset != 0 {

@@ -151,6 +151,10 @@ impl State {
 }
 
 impl Device for Pci {
+    fn name(&self) -> &'static str {
+        "pci"
+    }
+
     fn read(&self, offset: u64, bytes: &mut [u8]) -> Response {
         let state = &mut *lock(&self.0);
         if offset < DATA {

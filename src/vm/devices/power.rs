@@ -28,6 +28,10 @@ impl Power {
 }
 
 impl Device for Power {
+    fn name(&self) -> &'static str {
+        "acpi"
+    }
+
     fn read(&self, offset: u64, bytes: &mut [u8]) -> Response {
         const IN_ACPI_MODE: u32 = 1;
         let value = match PORTS.start + offset as u16 {

@@ -14,6 +14,10 @@ pub(super) const SYSTEM_CONTROL_PORTS: Range<u16> = 0x92..0x93;
 pub(super) struct Chipset;
 
 impl Device for Chipset {
+    fn name(&self) -> &'static str {
+        "reset"
+    }
+
     fn write(&self, _: u64, bytes: &[u8]) -> Response {
         // The other bits choose the kind of reset, and are often written first.
         if matches!(bytes, [value] if value & RESET_BIT != 0) { Response::End(Ending::Reset) } else { Response::Done }
@@ -24,6 +28,10 @@ impl Device for Chipset {
 pub(in crate::vm) struct KeyboardController;
 
 impl Device for KeyboardController {
+    fn name(&self) -> &'static str {
+        "keyboard"
+    }
+
     fn write(&self, _: u64, bytes: &[u8]) -> Response {
         if bytes == [0xfe] { Response::End(Ending::Reset) } else { Response::Unanswered }
     }
@@ -39,6 +47,10 @@ impl Default for SystemControl {
 }
 
 impl Device for SystemControl {
+    fn name(&self) -> &'static str {
+        "system-control"
+    }
+
     fn read(&self, _: u64, bytes: &mut [u8]) -> Response {
         Response::with(bytes, self.0.load(Relaxed))
     }

@@ -39,6 +39,10 @@ impl Trigger for Irq {
 }
 
 impl Device for Serial {
+    fn name(&self) -> &'static str {
+        "serial"
+    }
+
     fn read(&self, offset: u64, bytes: &mut [u8]) -> Response {
         self.polls.fetch_add((offset == LINE_STATUS).into(), Relaxed);
         let mut port = lock(&self.port);
@@ -56,8 +60,9 @@ impl Device for Serial {
     fn write(&self, offset: u64, bytes: &[u8]) -> Response {
         self.polls.store(0, Relaxed);
         // It fails only for a full FIFO in loopback mode, where a real port drops the byte too.
-        let _ = lock(&self.port).write(offset as u8, bytes[0]);
-        Response::Done
+        let mut port = lock(&self.port);
+        let _ = port.write(offset as u8, bytes[0]);
+        if port.writer_mut().take_written() { Response::Printed } else { Response::Done }
     }
 }
 

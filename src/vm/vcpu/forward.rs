@@ -5,7 +5,6 @@ use std::cell::Cell;
 use kvm_bindings::kvm_debugregs;
 
 use super::Vcpu;
-use super::run::write_device;
 use crate::addr::{PhysAddr, VirtAddr};
 use crate::error::{Context, Result};
 use crate::vm::bus::{Address, Dma};
@@ -44,7 +43,7 @@ impl Vcpu<'_> {
                 }
             }
             Event::PortWrite { port, size, value } => {
-                if let Some(event) = write_device(self.vm, Address::Port(port), &value.to_le_bytes()[..size]) {
+                if let Some(event) = self.accesses.write(self.vm, Address::Port(port), &value.to_le_bytes()[..size]) {
                     return self.forward(&event, memory, store);
                 }
             }
@@ -53,7 +52,9 @@ impl Vcpu<'_> {
                 self.crash(self.describe_stray_write(addr).unwrap_or_default(), Some(EMULATED_STRAY_WRITE));
             }
             Event::Dma(device) => return self.transfer(device, memory, store),
-            Event::Trap | Event::Loaded | Event::Marker(_) | Event::Tick { .. } | Event::Held => {}
+            Event::RamRead { addr, size } => self.answer_read(addr, size, memory),
+            Event::Msr => self.pass_msr()?,
+            Event::Accessed | Event::Trap | Event::Loaded | Event::Marker(_) | Event::Tick { .. } | Event::Held => {}
             Event::TripleFault | Event::Stop => {}
         }
         Ok(None)

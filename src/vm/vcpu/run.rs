@@ -2,6 +2,7 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 
+use iced_x86::Instruction;
 use kvm_bindings::{KVM_EXIT_INTERNAL_ERROR, KVM_EXIT_SHUTDOWN, KVM_MP_STATE_RUNNABLE};
 
 use super::Vcpu;
@@ -9,10 +10,10 @@ use super::run_page::Exit;
 use crate::addr::PhysAddr;
 use crate::bytes::little_endian;
 use crate::error::{Context, Result, bail};
-use crate::vm::bus::{Address, Response};
+use crate::vm::bus::Address;
 use crate::vm::layout::{STUB_PORT, Stub};
 use crate::vm::{Access, Blocked, Event, PatchSet, Vm, registers};
-use crate::x86::{self, Memory, flags, paging, tables};
+use crate::x86::{self, Cpu, Memory, flags, paging, tables};
 
 const MARKER_PORT: u16 = 0x6766;
 
@@ -20,6 +21,7 @@ impl Vcpu<'_> {
     /// Runs the guest up to the next event.
     pub fn run(&mut self, patches: &mut impl PatchSet) -> Result<Event> {
         let stays = self.is_sent_astray(&patches.memory());
+        self.stopped_msr = None;
         self.run_raw(false).map(|event| self.interpret(event, stays, patches))
     }
 
@@ -33,7 +35,7 @@ impl Vcpu<'_> {
         let Vm { pause, control, .. } = self.vm;
         loop {
             self.page.set_immediate_exit(false);
-            let is_held = !ignores_holds && pause.is_held();
+            let is_held = !ignores_holds && (pause.is_held() || self.is_finishing);
             if pause.has_ended() {
                 return Ok(Event::Stop);
             }
@@ -52,7 +54,7 @@ impl Vcpu<'_> {
         let vm = self.vm;
         let event = match self.page.run(&self.fd) {
             Ok(Exit::Port { port, size, is_write: false, data }) => {
-                self.is_loading |= vm.devices.bus.read(Address::Port(port), data, size);
+                self.is_loading |= self.accesses.read(vm, Address::Port(port), data, size);
                 None
             }
             Ok(Exit::Port { port, size, data, .. }) if data.len() == size => {
@@ -60,20 +62,26 @@ impl Vcpu<'_> {
                 return Ok(self.write_port(port, size, value));
             }
             Ok(Exit::Port { port, size, data, .. }) => {
-                data.chunks(size).filter_map(|item| write_device(vm, Address::Port(port), item)).last()
+                data.chunks(size).filter_map(|item| self.accesses.write(vm, Address::Port(port), item)).last()
+            }
+            Ok(Exit::Mmio { addr, is_write: false, data })
+                if vm.ram.contains(addr) && vm.ram.has_watched_reads(addr) =>
+            {
+                Some(Event::RamRead { addr, size: data.len() })
             }
             Ok(Exit::Mmio { addr, is_write: false, data }) => {
                 if vm.ram.read(addr, data) {
                     self.is_loading |= vm.ram.logs_writes();
                 } else {
-                    vm.devices.bus.read(Address::Memory(addr), data, data.len());
+                    self.accesses.read(vm, Address::Memory(addr), data, data.len());
                 }
                 None
             }
             Ok(Exit::Mmio { addr, data, .. }) if vm.ram.contains(addr) => {
                 Some(Event::RamWrite { addr, bytes: data.into() })
             }
-            Ok(Exit::Mmio { addr, data, .. }) => write_device(vm, Address::Memory(addr), data),
+            Ok(Exit::Mmio { addr, data, .. }) => self.accesses.write(vm, Address::Memory(addr), data),
+            Ok(Exit::Msr { index, written }) => return Ok(Some(self.access_msr(index, written))),
             Ok(Exit::Debug(debug)) if debug.exception == u32::from(tables::BREAKPOINT) => Some(Event::Breakpoint),
             Ok(Exit::Debug(debug)) => Some(Event::Debug { dr6: debug.dr6 }),
             Ok(Exit::Other(KVM_EXIT_INTERNAL_ERROR)) => {
@@ -84,13 +92,16 @@ impl Vcpu<'_> {
             Err(error) => match error.raw_os_error() {
                 Some(libc::EINTR) if std::mem::take(&mut self.is_loading) => Some(Event::Loaded),
                 Some(libc::EINTR) if vm.control.tick_due(self.index).swap(false, SeqCst) => Some(self.tick()?),
-                Some(libc::EINTR) if is_held => Some(Event::Held),
+                Some(libc::EINTR) if is_held => {
+                    self.is_finishing = false;
+                    Some(Event::Held)
+                }
                 Some(libc::EINTR | libc::EAGAIN) => None,
                 Some(libc::EFAULT | libc::EHWPOISON) => Some(Event::Blocked(Blocked::default())),
                 _ => bail!("KVM_RUN failed: {error}"),
             },
         };
-        Ok(event.inspect(|_| self.load()))
+        Ok(self.accesses.or_accessed(event).inspect(|_| self.load()))
     }
 
     fn write_port(&mut self, port: u16, size: usize, value: u32) -> Option<Event> {
@@ -105,12 +116,17 @@ impl Vcpu<'_> {
                 return Some(self.reached_stub(stub));
             }
         }
-        let event = write_device(self.vm, Address::Port(port), &value.to_le_bytes()[..size]).inspect(|_| self.load());
-        if event.is_none() && size > 1 { self.write_rest_of_string(port, size) } else { event }
+        let event = self.accesses.write(self.vm, Address::Port(port), &value.to_le_bytes()[..size]);
+        let event = self.accesses.or_accessed(event).inspect(|_| self.load());
+        if matches!(event, None | Some(Event::Accessed)) && size > 1 {
+            let of_rest = self.write_rest_of_string(port, size);
+            return self.accesses.or_accessed(of_rest).or(event);
+        }
+        event
     }
 
     /// Hosts differ on whether rip has passed an `out` at its exit; after one empty KVM_RUN it has on all.
-    fn complete_out(&mut self) {
+    pub(super) fn complete_out(&mut self) {
         self.page.set_immediate_exit(true);
         let _ = self.page.run(&self.fd);
         self.load();
@@ -119,10 +135,11 @@ impl Vcpu<'_> {
     /// Spares a `rep outs` at rip most of its exits.
     fn write_rest_of_string(&mut self, port: u16, size: usize) -> Option<Event> {
         let mut cpu = registers::read(self.page.registers());
-        let items = x86::string_out::take_items(&mut cpu, &*self.vm.ram, port, size)?;
+        let ram = &*self.vm.ram;
+        let items = x86::string_out::take_items(&mut cpu, ram, port, size, |page| !ram.has_watched_reads(page))?;
         self.complete_out();
         self.cpu.general = cpu.general;
-        items.chunks(size).filter_map(|item| write_device(self.vm, Address::Port(port), item)).last()
+        items.chunks(size).filter_map(|item| self.accesses.write(self.vm, Address::Port(port), item)).last()
     }
 
     fn reached_stub(&mut self, stub: Stub) -> Event {
@@ -165,6 +182,9 @@ impl Vcpu<'_> {
         match event {
             Event::Debug { dr6 } if dr6 & 0xf != 0 && self.has_breakpoint_at(self.cpu.pc()) => Event::Trap,
             Event::Blocked(blocked) => Event::Blocked(self.explain(blocked.is_emulation_failure, &patches.memory())),
+            Event::Tick { .. } if self.spins_on_descriptor(&patches.memory()) => {
+                Event::Blocked(self.explain(false, &patches.memory()))
+            }
             Event::TripleFault => {
                 self.end_with_triple_fault(stayed, patches);
                 Event::Stop
@@ -173,12 +193,22 @@ impl Vcpu<'_> {
         }
     }
 
+    /// KVM's emulator tries for ever to mark a descriptor on a protected page as accessed.
+    fn spins_on_descriptor(&self, memory: &impl Memory) -> bool {
+        let is_protected =
+            |page: &PhysAddr| self.vm.ram.allowed(*page) != Access::All && !self.vm.ram.is_read_only(*page);
+        self.vm.options.is_emulated
+            && descriptor_pages(&x86::fetch(&self.cpu, memory).0, &self.cpu, memory).iter().any(is_protected)
+            && self.fd.get_mp_state().is_ok_and(|state| state.mp_state == KVM_MP_STATE_RUNNABLE)
+    }
+
     fn explain(&mut self, is_emulation_failure: bool, memory: &impl Memory) -> Blocked {
         let (vector, cpu) = (self.vector_under_way(), &self.cpu);
         let (instruction, _) = x86::fetch(cpu, memory);
         let length = instruction.len().max(self.traps.instruction.bytes().len()) as u64;
         let code = paging::pages(cpu, memory, [cpu.pc(), cpu.pc() + (length - 1)]);
-        let data = paging::pages(cpu, memory, x86::step::accessed(&instruction, cpu));
+        let mut data = paging::pages(cpu, memory, x86::step::accessed(&instruction, cpu));
+        data.extend(descriptor_pages(&instruction, cpu, memory));
         // A host that emulates the guest reports a protected page as it does an instruction that it does not know.
         let is_protected = |page: &PhysAddr| self.vm.ram.allowed(*page) != Access::All;
         let by_protection = paging::translate(cpu, memory, cpu.pc()).is_some()
@@ -187,12 +217,12 @@ impl Vcpu<'_> {
     }
 }
 
-/// Gives the event that the write leads to, if any.
-pub(super) fn write_device(vm: &Vm, address: Address, bytes: &[u8]) -> Option<Event> {
-    match vm.devices.bus.write(address, bytes) {
-        Response::StartDma => return Some(Event::Dma(address)),
-        Response::End(ending) => vm.control.end(ending),
-        Response::Done | Response::Delivered | Response::Unanswered => {}
-    }
-    None
+/// The pages of the GDT, if `instruction` may write to that.
+fn descriptor_pages(instruction: &Instruction, cpu: &Cpu, memory: &impl Memory) -> Vec<PhysAddr> {
+    let ends = [cpu.gdt.base, cpu.gdt.base + cpu.gdt.limit.into()];
+    paging::pages(
+        cpu,
+        memory,
+        ends.into_iter().filter(|_| cpu.is_protected() && x86::step::loads_descriptor(instruction)),
+    )
 }

@@ -21,6 +21,8 @@ pub(super) enum Exit<'a> {
     Port { port: u16, size: usize, is_write: bool, data: &'a mut [u8] },
     /// An access to a device's memory, or one to a protected page that KVM has emulated.
     Mmio { addr: PhysAddr, is_write: bool, data: &'a mut [u8] },
+    /// An `rdmsr`, or a `wrmsr` of this value, that the filter has stopped.
+    Msr { index: u32, written: Option<u64> },
     /// A #BP or a #DB.
     Debug(kvm_debug_exit_arch),
     /// Any other, by its reason.
@@ -106,6 +108,19 @@ impl RunPage {
         self.registers()
     }
 
+    /// Answers an [`Exit::Msr`] with the register's value, or with `None` for a #GP.
+    pub fn answer_msr(&mut self, value: Option<u64>) {
+        // SAFETY: any bits are valid for the union's fields, which KVM accesses only within `run`.
+        let msr = unsafe { &mut (*self.mapping.run).__bindgen_anon_1.msr };
+        (msr.data, msr.error) = (value.unwrap_or(0), value.is_none().into());
+    }
+
+    /// The answer to an [`Exit::Mmio`] that reads.
+    pub fn mmio_answer(&mut self) -> &mut [u8; 8] {
+        // SAFETY: as in `answer_msr`.
+        unsafe { &mut (*self.mapping.run).__bindgen_anon_1.mmio.data }
+    }
+
     /// Runs `vcpu`, whose page this is.
     pub fn run(&mut self, vcpu: &VcpuFd) -> io::Result<Exit<'_>> {
         vmm_sys_util::ioctl_io_nr!(KVM_RUN, KVMIO, 0x80);
@@ -129,6 +144,10 @@ impl RunPage {
                     let (addr, is_write) = (PhysAddr(mmio.phys_addr), mmio.is_write != 0);
                     Exit::Mmio { addr, is_write, data: &mut mmio.data[..mmio.len as usize] }
                 }
+                reason @ (KVM_EXIT_X86_RDMSR | KVM_EXIT_X86_WRMSR) => Exit::Msr {
+                    index: detail.msr.index,
+                    written: (reason == KVM_EXIT_X86_WRMSR).then_some(detail.msr.data),
+                },
                 KVM_EXIT_DEBUG => Exit::Debug(detail.debug.arch),
                 reason => Exit::Other(reason),
             }

@@ -3,6 +3,7 @@
 use kvm_bindings::*;
 use kvm_ioctls::VcpuFd;
 
+use super::access_log::AccessLog;
 use super::run_page::RunPage;
 use crate::addr::{PhysAddr, VirtAddr};
 use crate::error::{Context, Result, bail};
@@ -26,6 +27,11 @@ pub(crate) struct Vcpu<'vm> {
     pub(super) was_idle: bool,
     /// An [`Event::Loaded`](crate::vm::Event::Loaded) is due once KVM has completed the present instruction.
     pub(super) is_loading: bool,
+    /// The same for an [`Event::Held`](crate::vm::Event::Held).
+    pub(super) is_finishing: bool,
+    pub accesses: AccessLog,
+    /// The registers before an access to an MSR that has to run again, and the value if it writes.
+    pub(super) stopped_msr: Option<(Cpu, Option<u64>)>,
     debug: kvm_guest_debug,
     defers_interrupts: bool,
 }
@@ -45,8 +51,24 @@ impl<'vm> Vcpu<'vm> {
         let traps = TrapDecoder::new(vm.options.trap);
         let debug = kvm_guest_debug { control: KVM_GUESTDBG_ENABLE, ..Default::default() };
         let (cpu, synced, ticks, was_idle, is_loading, defers_interrupts) = Default::default();
-        let mut vcpu =
-            Self { index, cpu, synced, vm, fd, page, traps, ticks, was_idle, is_loading, debug, defers_interrupts };
+        let (is_finishing, accesses, stopped_msr) = Default::default();
+        let mut vcpu = Self {
+            is_finishing,
+            accesses,
+            stopped_msr,
+            index,
+            cpu,
+            synced,
+            vm,
+            fd,
+            page,
+            traps,
+            ticks,
+            was_idle,
+            is_loading,
+            debug,
+            defers_interrupts,
+        };
         vcpu.set_debug_control(KVM_GUESTDBG_USE_SW_BP, true).map(|()| vcpu)
     }
 
@@ -75,6 +97,11 @@ impl<'vm> Vcpu<'vm> {
     pub fn page_needed_writable(&self, memory: &impl Memory) -> Option<PhysAddr> {
         let (cpu, is_emulated) = (&self.cpu, self.vm.options.is_emulated && self.cpu.ring() == 0);
         is_emulated.then(|| paging::translate(cpu, memory, cpu.stack_top().back(1)))?.map(PhysAddr::page)
+    }
+
+    /// Makes the next run end with [`Event::Held`](crate::vm::Event::Held), before it starts another instruction.
+    pub fn stop_between_instructions(&mut self) {
+        self.is_finishing = true;
     }
 
     /// Whether rip has been moved to another page since the last exit.

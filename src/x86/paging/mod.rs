@@ -145,6 +145,38 @@ pub(crate) fn pages(cpu: &Cpu, memory: &impl Memory, addrs: impl IntoIterator<It
     pages
 }
 
+/// The pages that hold the tables of `cpu`, or the first few thousand.
+pub(crate) fn tables(cpu: &Cpu, memory: &impl Memory) -> Vec<PhysAddr> {
+    const MAX_TABLES: usize = 4096;
+    let (levels, entry_size) = match (cpu.is_long_mode(), cpu.cr4 & cr4::PAE != 0) {
+        _ if cpu.cr0 & cr0::PG == 0 => return Vec::new(),
+        (true, _) => (if cpu.cr4 & cr4::LA57 != 0 { 5 } else { 4 }, 8),
+        (false, true) => (3, 8),
+        (false, false) => (2, 4),
+    };
+    let (mut all, mut done) = (vec![PhysAddr(cpu.page_table_root().0 & if levels == 3 { !31 } else { !0xfff })], 0);
+    for level in (1..levels).rev() {
+        let size = if (levels, level) == (3, 2) { 32 } else { PAGE_SIZE as usize };
+        for index in std::mem::replace(&mut done, all.len())..done {
+            let mut bytes = [0; PAGE_SIZE as usize];
+            memory.read(all[index], &mut bytes[..size]);
+            let entries = bytes.chunks(entry_size).map(crate::bytes::little_endian);
+            let below = entries.filter(|bits| bits & (entry::PRESENT | entry::LARGE) == entry::PRESENT);
+            all.extend(below.map(|bits| PhysAddr(bits & entry::FRAME)).take(MAX_TABLES - all.len()));
+        }
+    }
+    all.into_iter().map(PhysAddr::page).collect()
+}
+
+/// The `size` bytes from `start`, cut where pages end: each piece's address and size.
+pub(crate) fn pieces(start: VirtAddr, size: u64) -> impl Iterator<Item = (VirtAddr, u64)> {
+    let piece = move |addr: VirtAddr| {
+        let left = size - (addr - start);
+        (left > 0).then(|| (addr, left.min(PAGE_SIZE - addr.page_offset())))
+    };
+    std::iter::successors(piece(start), move |(addr, size)| piece(*addr + *size))
+}
+
 /// Fills `bytes` a page at a time, from wherever `locate` says each address is.
 fn read_pages(
     memory: &impl Memory,

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::addr::{PhysAddr, VirtAddr};
-use crate::config::{Config, CpuMode, Guest, Ring};
+use crate::config::{Config, CpuMode, Guest, Ring, Subject};
 use crate::image::Protocol;
 use crate::symbols::Program;
 use crate::x86::Bitness;
@@ -57,6 +57,10 @@ impl GuestCode {
         };
         // Its traps could lie under any jump, and generated code would run displaced branches unseen.
         let environment = if config.flow.is_some() { Err("the run has a branch trace") } else { environment };
+        let mut probes = config.modules.iter().filter(|module| module.enabled).flat_map(|module| &module.probes);
+        let has_watchpoint = probes.any(|probe| probe.subject == Subject::Memory);
+        // Generated code has accesses of its own, and would make the guest's from another address.
+        let environment = if has_watchpoint { Err("the run has a watchpoint") } else { environment };
         Self { environment, program: program.clone(), data }
     }
 

@@ -4,7 +4,7 @@ use super::super::scope::SiteScope;
 use super::super::stage::Stage;
 use super::{Built, Input, build};
 use crate::config::{Guest, Probe, When};
-use crate::expr::{self, Expr};
+use crate::expr::{self, Expr, Space};
 use crate::fields::Decoded;
 use crate::symbols::tests::stepper::Stepper;
 use crate::symbols::{Program, Site};
@@ -230,6 +230,31 @@ fn mistakes_name_the_nearest_or_the_fix() {
 
 fn nowhere_in<'a>(program: &'a Program, site: &'a Site) -> SiteScope<'a> {
     SiteScope::new(program, site, None, Stage::Instruction, When::Before)
+}
+
+#[test]
+fn places_have_the_address_and_size_that_gdb_gives() {
+    let built = build("gcc -O0", &C);
+    let (program, site) = (built.shop.load(), Site::new(built.shop.nm("_start")));
+    let (scope, process) = (nowhere_in(&program, &site), Stepper::start(&built.shop.path("guest")));
+    for (text, same) in [
+        ("ptable.proc[1].state", "ptable.proc[1].state"),
+        ("ticks", "ticks"),
+        ("*ticks", "ticks"),
+        ("cur->name", "cur->name"),
+        ("i16[grid + 2]", "grid[0][1]"),
+        ("bytes(grid, 2 * 3)", "grid[0]"),
+    ] {
+        let place = expr::compile_place(text, &scope).unwrap();
+        let addr = place.address.evaluate(&process).unwrap().as_u64().unwrap();
+        let expected =
+            built.shop.run(&format!(r#"gdb -nx -batch -ex 'printf "%lu %lu", &{same}, sizeof({same})' guest"#));
+        assert_eq!((format!("{addr} {}", place.size), place.space), (expected, Space::Virtual), "{text}");
+        assert_eq!(place.ty.is_none(), text.starts_with("bytes"));
+    }
+    for text in ["rax", "1 + 2", "bytes(grid, rax)", "bytes(grid, 0)"] {
+        assert!(expr::compile_place(text, &scope).is_err(), "{text}");
+    }
 }
 
 #[test]

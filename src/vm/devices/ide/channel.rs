@@ -273,6 +273,10 @@ impl State {
 }
 
 impl Device for Channel {
+    fn name(&self) -> &'static str {
+        "ide"
+    }
+
     fn read(&self, offset: u64, bytes: &mut [u8]) -> Response {
         let state = &mut *lock(&self.0);
         if offset == DATA {

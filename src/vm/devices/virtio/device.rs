@@ -103,6 +103,11 @@ impl Virtio {
         self.description.id
     }
 
+    pub fn name(&self) -> &'static str {
+        const BLOCK: u16 = 2;
+        if self.id() == BLOCK { "virtio-blk" } else { "virtio-fs" }
+    }
+
     fn update_level(&self, state: &State) {
         if self.is_level_triggered {
             self.irq.set(state.interrupts != 0);

@@ -39,6 +39,10 @@ impl Mmio {
 }
 
 impl Device for Mmio {
+    fn name(&self) -> &'static str {
+        self.0.name()
+    }
+
     fn read(&self, offset: u64, bytes: &mut [u8]) -> Response {
         self.0.read(self.register(offset), bytes)
     }

@@ -51,6 +51,10 @@ fn legacy(offset: u64) -> Register {
 }
 
 impl Device for Interface {
+    fn name(&self) -> &'static str {
+        self.0.name()
+    }
+
     fn read(&self, offset: u64, bytes: &mut [u8]) -> Response {
         self.0.read(self.1(offset), bytes)
     }
