@@ -11,7 +11,7 @@ use crate::shop::{Guest, SOURCES, Shop};
 
 pub const TWO_REGISTERS: &str = "capture = ['rdi', 'rsi']";
 
-/// A run of guestflow, with at most one probe, on `work`.
+/// A run of guestflow, with at most one probe: on `work`, unless its keys start with `watch` or `event`.
 #[derive(Clone, Copy)]
 pub struct Trace<'a> {
     pub shop: &'a Shop,
@@ -20,13 +20,18 @@ pub struct Trace<'a> {
     pub cpus: u64,
 }
 
+fn has_site(keys: &str) -> bool {
+    !keys.starts_with("watch") && !keys.starts_with("event")
+}
+
 impl<'a> Trace<'a> {
     pub fn new(shop: &'a Shop, guest: &'a Guest, ring: &'a str) -> Self {
         Self { shop, guest, ring, cpus: 1 }
     }
 
     pub fn command(self, keys: Option<&str>) -> Command {
-        let probes = keys.map(|keys| format!("probe = [{{ at = 'work', {keys} }}]")).unwrap_or_default();
+        let site = |keys| if has_site(keys) { "at = 'work'," } else { "" };
+        let probes = keys.map(|keys| format!("probe = [{{ {} {keys} }}]", site(keys))).unwrap_or_default();
         fs::write(self.shop.path("probes.toml"), probes).unwrap();
         // Freeing the last run's file is not this run's cost.
         let _ = fs::remove_file(self.shop.path("trace.gflow"));
@@ -45,8 +50,14 @@ impl<'a> Trace<'a> {
         let seconds = run(&mut self.command(Some(keys))).seconds;
         let recording = Recording::open(self.shop.path("trace.gflow")).unwrap();
         let account = &recording.accounts()[0];
-        assert_eq!([account.hits, account.dropped, account.evicted], [hits * self.cpus * self.guest.calls, 0, 0]);
-        assert!(keys.contains(&format!("'{}'", account.mechanism)), "{keys} got a {}", account.mechanism);
+        // The guest ends with an `out`.
+        let expected = hits * self.cpus * self.guest.calls + u64::from(keys.contains("'io'"));
+        assert_eq!([account.hits, account.dropped, account.evicted], [expected, 0, 0]);
+        assert!(
+            !has_site(keys) || keys.contains(&format!("'{}'", account.mechanism)),
+            "{keys} got a {}",
+            account.mechanism
+        );
         seconds
     }
 
@@ -86,13 +97,24 @@ pub struct Debugged {
 
 /// `accelerator` is `kvm` or `tcg`.
 pub fn qemu_and_gdb(shop: &Shop, guest: &Guest, accelerator: &str, is_probed: bool) -> Debugged {
+    let stop = if accelerator == "kvm" { "hbreak *work" } else { "break *work" };
+    debug(shop, guest, accelerator, is_probed.then_some((stop, guest.calls)))
+}
+
+/// Under TCG, since debug registers do not watch on every KVM. GDB passes over the first store, which changes nothing.
+pub fn qemu_and_gdb_watch(shop: &Shop, guest: &Guest, is_probed: bool) -> f64 {
+    debug(shop, guest, "tcg", is_probed.then_some(("watch *(long *)&watched", guest.calls - 1))).end
+}
+
+/// `stop` is GDB's command, and how often it is to fire.
+fn debug(shop: &Shop, guest: &Guest, accelerator: &str, stop: Option<(&str, u64)>) -> Debugged {
     let elf = guest.elf.to_str().unwrap();
     shop.run("gcc", &["-c", &format!("-DENTRY={}", guest.entry), &format!("{SOURCES}/firmware.S")]);
     shop.run("objcopy", &["-O", "binary", "-j", ".text", "firmware.o", "firmware"]);
-    let kind = if accelerator == "kvm" { "hbreak" } else { "break" };
-    let probe = format!("{kind} *work\ncommands\nsilent\nprintf \"hit %lx %lx\\n\", $rdi, $rsi\ncontinue\nend\n");
+    let probe = stop
+        .map(|(stop, _)| format!("{stop}\ncommands\nsilent\nprintf \"hit %lx %lx\\n\", $rdi, $rsi\ncontinue\nend\n"));
     let tuning = "set pagination off\nset breakpoint always-inserted on\nset trust-readonly-sections on\n";
-    let script = format!("{tuning}target remote socket\n{}continue\n", if is_probed { &probe } else { "" });
+    let script = format!("{tuning}target remote socket\n{}continue\n", probe.unwrap_or_default());
     fs::write(shop.path("script"), script).unwrap();
     let _ = fs::remove_file(shop.path("socket"));
 
@@ -110,6 +132,6 @@ pub fn qemu_and_gdb(shop: &Shop, guest: &Guest, accelerator: &str, is_probed: bo
     let (hits, first_record) =
         lines_with(shop.command("gdb", &["-nx", "-batch", "-x", "script", elf]), "hit ", started);
     let (status, end) = (qemu.wait().unwrap(), started.elapsed().as_secs_f64());
-    assert_eq!((status.code(), hits), (Some(1), if is_probed { guest.calls } else { 0 }));
+    assert_eq!((status.code(), hits), (Some(1), stop.map_or(0, |(_, hits)| hits)));
     Debugged { first_record, end }
 }

@@ -12,12 +12,14 @@ use shop::Shop;
 
 type Section = (&'static str, fn(&Shop));
 
-const SECTIONS: [Section; 8] = [
+const SECTIONS: [Section; 10] = [
     ("traps", tracing::traps),
     ("exits", tracing::exits),
     ("peers", tracing::peers),
     ("jumps", tracing::jumps),
     ("bystanders", tracing::bystanders),
+    ("watchpoints", tracing::watchpoints),
+    ("events", tracing::events),
     ("scaling", tracing::scaling),
     ("queries", reading::queries),
     ("memory", reading::memory),

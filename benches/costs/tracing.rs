@@ -2,7 +2,7 @@
 
 use guestflow::Recording;
 
-use crate::contenders::{self, TWO_REGISTERS, Trace, floor, qemu_and_gdb};
+use crate::contenders::{self, TWO_REGISTERS, Trace, floor, qemu_and_gdb, qemu_and_gdb_watch};
 use crate::measure::Target::{self, AtLeast, AtMost};
 use crate::measure::{medians, medians_of, show, time};
 use crate::shop::Shop;
@@ -114,6 +114,41 @@ pub fn bystanders(shop: &Shop) {
     let [unprobed, probed] = medians([&|| trace.unprobed(), &|| trace.probed(&jump(TWO_REGISTERS), 0)]);
     let detail = format!("{} / {}", time(probed), time(unprobed));
     show("work away from the probe / unprobed", probed / unprobed, AtMost(1.02), detail);
+}
+
+pub fn watchpoints(shop: &Shop) {
+    const WATCH: &str = "watch = 'u64[watched]'";
+    let [stores, few] = [TRAPS, PEER_HITS].map(|calls| shop.guest("STORE", calls));
+    let [peer] = medians([&|| {
+        (qemu_and_gdb_watch(shop, &few, true) - qemu_and_gdb_watch(shop, &few, false)) / PEER_HITS as f64
+    }]);
+    for ring in ["0", "3"] {
+        let trace = Trace::new(shop, &stores, ring);
+        let [trapped, watched] =
+            medians_of(MANY_ROUNDS, [&|| trace.cost(&trap("before"), 1), &|| trace.cost(WATCH, 1)]);
+        let detail = format!("{} / {}", time(watched), time(trapped));
+        show(&format!("watchpoint, ring {ring} / trap"), watched / trapped, AtMost(2.0), detail);
+        show(&format!("GDB's watch / watchpoint, ring {ring}"), peer / watched, AtLeast(20.0), time(peer));
+    }
+    let idle = shop.guest("IDLE", 1_000_000_000);
+    let trace = Trace::new(shop, &idle, "3");
+    let [unprobed, probed] = medians([&|| trace.unprobed(), &|| trace.probed(WATCH, 0)]);
+    let detail = format!("{} / {}", time(probed), time(unprobed));
+    show("work on other pages / unwatched", probed / unprobed, AtMost(1.02), detail);
+}
+
+pub fn events(shop: &Shop) {
+    let plain = shop.guest("PLAIN", TRAPS);
+    for (variant, event) in [("PORT", "io"), ("MMIO", "mmio")] {
+        let (guest, keys) = (shop.guest(variant, TRAPS), format!("event = '{event}'"));
+        for ring in ["0", "3"] {
+            let trace = Trace::new(shop, &guest, ring);
+            let exit = || (trace.unprobed() - Trace::new(shop, &plain, ring).unprobed()) / TRAPS as f64;
+            let [exit, added] = medians_of(MANY_ROUNDS, [&exit, &|| trace.cost(&keys, 1)]);
+            let detail = format!("{} / {}", time(added), time(exit));
+            show(&format!("{event} event, ring {ring} / its exit"), added / exit, AtMost(0.25), detail);
+        }
+    }
 }
 
 pub fn scaling(shop: &Shop) {

@@ -1,6 +1,7 @@
 /*
  * The work of every contender: each vCPU calls `work` CALLS times, with a pointer to a random slot and a count.
  * -DBREAKPOINT starts it with an int3, -DTRAMPOLINE with a hand-written logger, and -DIDLE leaves it uncalled.
+ * With -DSTORE it first writes `watched`, with -DPORT a port, and with -DMMIO a device's address.
  */
 typedef unsigned long u64;
 
@@ -8,6 +9,12 @@ typedef unsigned long u64;
 #define PREFIX "int3"
 #elif defined TRAMPOLINE
 #define PREFIX "jmp logger; back:"
+#elif defined STORE
+#define PREFIX "mov %rsi, watched(%rip)"
+#elif defined PORT
+#define PREFIX "out %al, $0x80"
+#elif defined MMIO
+#define PREFIX "mov $0xe0000000, %eax; mov %esi, (%rax)"
 #else
 #define PREFIX ""
 #endif
@@ -24,6 +31,9 @@ asm("logger: lea -128(%rsp), %rsp; push %rax; push %rdx; push %rcx; lahf; seto %
     "rdtsc; mov %eax, ring(%rcx); mov %edx, ring+4(%rcx); mov %rdi, ring+8(%rcx); mov %rsi, ring+16(%rcx)\n"
     "pop %rax; add $0x7f, %al; sahf; pop %rcx; pop %rdx; pop %rax; lea 128(%rsp), %rsp; jmp back");
 #endif
+
+/* On a page of its own. */
+struct { u64 value; } __attribute__((aligned(4096))) watched;
 
 static u64 slots[1 << 14];
 static unsigned finished;
