@@ -36,7 +36,7 @@ pub(super) struct Filters {
     /// Probe names, with * and ?
     #[arg(long, value_name = "GLOB")]
     probe: Vec<String>,
-    /// before, after, enter, return, block, marker or sample
+    /// before, after, enter, return, write, read, event, block, marker or sample
     #[arg(long)]
     phase: Vec<Phase>,
     /// An expression over fields, captured values and symbols, such as 'rdi > 4096 && vcpu == 1'

@@ -46,7 +46,7 @@ pub(super) struct Setup {
     /// Arm them only once execution reaches this site
     #[arg(long, requires = "probes", value_name = "AT")]
     arm_at: Option<String>,
-    /// How every probe gets control: auto, trap, jump or hardware
+    /// How every probe on code gets control: auto, trap, jump or hardware
     #[arg(long, value_parser = |name: &str| config::choose("mechanism", name, Mechanism::NAMES))]
     mechanism: Option<Mechanism>,
     /// Record a branch trace of these functions, or of the addresses A..B; may be repeated

@@ -62,6 +62,24 @@ pub(super) fn enable_local_apic(vcpu: &VcpuFd) -> Result<()> {
     vcpu.set_lapic(&apic).context("KVM_SET_LAPIC failed")
 }
 
+/// The vectors that the PICs and the local APIC of `vcpu` have delivered, and whose handlers have yet to say so.
+pub(super) fn in_service(vm: &VmFd, vcpu: &VcpuFd) -> Vec<u8> {
+    const APIC_IN_SERVICE: usize = 0x100;
+    let apic = vcpu.get_lapic().unwrap_or_default();
+    let is_in_apic =
+        |vector: &usize| apic.regs[APIC_IN_SERVICE + vector / 32 * 16 + vector % 32 / 8] >> (vector % 8) & 1 == 1;
+    let mut vectors = Vec::from_iter((0..256).rfind(is_in_apic).map(|vector| vector as u8));
+    for (chip_id, cascade) in [(KVM_IRQCHIP_PIC_MASTER, 1 << 2), (KVM_IRQCHIP_PIC_SLAVE, 0)] {
+        let mut chip = kvm_irqchip { chip_id, ..Default::default() };
+        // SAFETY: all bits are valid for a PIC's state, which is all integers.
+        let Ok(pic) = vm.get_irqchip(&mut chip).map(|()| unsafe { chip.chip.pic }) else { continue };
+        // One that ends its interrupts by itself may have delivered any that is not masked.
+        let lines = if pic.auto_eoi == 0 { pic.isr } else { !pic.imr } & !cascade;
+        vectors.extend((0..8).filter(|line| lines >> line & 1 == 1).map(|line| pic.irq_base | line));
+    }
+    vectors
+}
+
 /// Whether KVM answers an access of `size` bytes at `port` itself, which it does if one of its devices spans it all.
 pub(super) fn is_kernel_port(port: u8, size: u8) -> bool {
     const DEVICES: [(u8, u8); 4] = [(0x20, 2), (0xa0, 2), (0x40, 4), (0x61, 4)];

@@ -102,6 +102,7 @@ fn mistakes_in_watchpoints_and_events_are_explained() {
         ("on = 'change'\nevent = 'io'", "for a watchpoint"),
         ("event = 'exceptoin'", "did you mean `exception`"),
         ("event = 'io'\nif = 'prot == 1'", "did you mean `port`"),
+        ("event = 'io'\ncapture = ['size=rsp']", "another name"),
         ("event = 'tracepoint:sched_switch'", "only Linux"),
     ] {
         let message = refusal(&accounts, &format!("[[probe]]\n{lines}\n"));

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::harness::Ring::{self, Ring0, Ring3};
-use crate::harness::{Guest, Run, Trial, assert_contains, host, instructions, symbol};
+use crate::harness::{Guest, Run, Trial, assert_contains, host, instructions, skip_unless, symbol};
 
 pub fn tests() -> Vec<Trial> {
     tests![
@@ -11,6 +11,7 @@ pub fn tests() -> Vec<Trial> {
         every_byte_sent_is_among_the_other_records[Ring0, Ring3],
         interrupts_are_as_many_as_the_guest_counts[Ring0, Ring3],
         an_exception_without_a_handler_is_recorded[Ring0, Ring3],
+        vectors_that_share_a_handler_are_told_apart,
     ]
 }
 
@@ -128,4 +129,21 @@ fn an_exception_without_a_handler_is_recorded(ring: Ring) {
         (json!(format!("{:#x}", record.addr)), &record.values["vector"]),
         (run.info["end"]["crash"]["addr"].clone(), &json!("6"))
     );
+}
+
+fn vectors_that_share_a_handler_are_told_apart() {
+    const GUEST: &str = "shares_a_handler";
+    skip_unless(!host().emulates_ring0, "this KVM cannot deliver `int n` in ring 0");
+    let run = Guest::new(GUEST).probe("event = 'exception'").probe("event = 'interrupt'").passes();
+    let found = Vec::from_iter(run.records().iter().map(|it| (it.probe.as_str(), it.addr)));
+    let [calls, breaks, loads, undefined, wakes] =
+        ["calls", "breaks", "loads", "undefined", "wakes"].map(|label| symbol(GUEST, label));
+    let exceptions = [breaks, loads, undefined].map(|addr| ("exception", addr));
+    assert_eq!(found, [&[("interrupt", calls)][..], &exceptions, &[("interrupt", wakes)]].concat());
+    assert_eq!(found.len() as u64, run.said("deliveries"));
+    // Nothing in a fault's frame names its vector.
+    let unknown = json!({"fault": "unavailable"});
+    let vectors = Value::from_iter(run.records().iter().map(|it| it.values["vector"].clone()));
+    assert_eq!(vectors, json!(["128", "3", unknown, unknown, "32"]));
+    assert_eq!(run.of("exception")[1].int("error_code"), 0x40);
 }

@@ -58,8 +58,11 @@ fn trace_kernel(image: Guest, kernel: &str) -> Run {
         .flag("--symbols", built(&format!("{kernel}.elf")))
         .probe("at = 'entry', capture = ['eax']")
         .probe("at = 'kmalloc', when = 'call', capture = ['size'], capture_return = ['retval'], stack = 2")
+        .probe("watch = 'allocations'")
         .passes();
     assert_eq!(run.only("entry").int("eax"), run.said("magic"));
+    assert_eq!(run.ints("allocations", "new"), Vec::from_iter(1..=run.said("allocations")));
+    assert_eq!(run.probe("allocations")["mechanism"], "page");
     let calls = Vec::from_iter(run.of("kmalloc").chunks(2).map(|call| (call[0].int("size"), call[1].int("retval"))));
     let blocks = (0..run.said("allocations")).map(|index| (8 * (index + 1), run.said(&format!("block.{index}"))));
     assert_eq!(calls, Vec::from_iter(blocks));
@@ -70,8 +73,14 @@ fn trace_kernel(image: Guest, kernel: &str) -> Run {
 }
 
 fn grub_starts_a_higher_half_kernel(firmware: &str) {
-    let run = trace_kernel(boot(built("grub.iso")).flag("--firmware", firmware), "kernel_64");
+    let mut guest = boot(built("grub.iso")).flag("--firmware", firmware);
+    if firmware == "bios" {
+        // GRUB goes in and out of real mode, whose table must not be read as gates.
+        guest = guest.flag("--event", "exception");
+    }
+    let run = trace_kernel(guest, "kernel_64");
     assert_eq!(run.said("magic"), 0x36d7_6289);
+    assert!(run.records().iter().all(|record| record.probe != "exception"));
 }
 
 fn isolinux_unpacks_a_32_bit_kernel() {

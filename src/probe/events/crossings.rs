@@ -2,6 +2,7 @@
 
 use iced_x86::{Mnemonic, Register};
 
+use super::gates::Delivery;
 use super::probes::EventProbes;
 use super::system_calls::{Caller, OpenCall};
 use crate::addr::VirtAddr;
@@ -29,9 +30,10 @@ impl EventProbes<'_> {
     /// `vcpu` stands at a stop that the event probes of some vCPU have asked for.
     pub fn cross(&self, vcpu: &Vcpu<'_>, hits: &mut HitHandler<'_>) {
         let (cpu, memory) = (&vcpu.cpu, &View(&self.shared.patches));
-        if let Some((vectors, error_code, mut interrupted)) = self.gates.delivered(cpu, memory) {
-            let is_past_int3 = paging::read_int(cpu, memory, interrupted.pc().back(1), 1) == Some(0xcc);
-            interrupted.rip -= u64::from(vectors == [tables::BREAKPOINT] && is_past_int3 && interrupted.rip > 0);
+        let is_instruction = |addr| self.shared.places.starts_instruction(addr);
+        if let Some(Delivery { vectors, error_code, interrupted }) =
+            self.gates.delivered(cpu, memory, is_instruction, || vcpu.vectors_in_service())
+        {
             self.report_vector(&vectors, error_code, &interrupted, Some(cpu.pc()), vcpu, hits);
         } else if self.gates.has_handler(cpu.pc()) {
             self.shared.warnings.once("a handler's frame could not be read, so its event is missing", cpu.pc());

@@ -96,7 +96,7 @@ impl Captures {
 }
 
 /// A capture's name, and where its expression starts.
-fn split_name(text: &str) -> (String, usize) {
+pub(super) fn split_name(text: &str) -> (String, usize) {
     let is_name = |name: &str| !name.is_empty() && name.chars().all(|c| c.is_alphanumeric() || "_-.".contains(c));
     match text.split_once('=') {
         Some((name, rest)) if is_name(name.trim()) && !rest.starts_with('=') => (name.trim().into(), name.len() + 1),

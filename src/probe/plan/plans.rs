@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use super::{LoadedObject, Planner, Point, Role, mechanism};
+use super::{LoadedObject, Planner, Point, Source, mechanism};
 use crate::addr::VirtAddr;
-use crate::config::{Mechanism, Module, Probe};
+use crate::config::{Mechanism, Module, Probe, Subject};
 use crate::error::Error;
 
 pub(crate) struct ModulePlan {
@@ -39,9 +39,9 @@ impl ProbePlan {
 
     pub fn mechanism(&self) -> &'static str {
         let jumps = self.points.iter().filter(|point| point.jump.is_ok()).count();
-        match self.points.first().map(|point| &point.role) {
-            Some(Role::Watch(_)) => "page",
-            Some(Role::Event(source, _)) if source.has_own_exit() => "exit",
+        match self.spec().subject {
+            Subject::Memory => "page",
+            Subject::Event if Source::named(&self.spec().at[0].text).is_some_and(Source::has_own_exit) => "exit",
             _ if self.is_hardware() => "hardware",
             _ => mechanism::name(jumps, self.points.len() - jumps),
         }

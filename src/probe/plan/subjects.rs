@@ -6,7 +6,7 @@ use std::sync::Arc;
 use iced_x86::Register::{R8, R9, R10, RDI, RDX, RSI};
 use wildmatch::WildMatch;
 
-use super::captures::Captures;
+use super::captures::{self, Captures};
 use super::point::{Point, Role};
 use super::scope::{ARGUMENTS, Input, SiteScope};
 use super::source::{Field, Source, WATCH_FIELDS};
@@ -106,7 +106,16 @@ impl Subjects<'_> {
         let mut scope = SiteScope::new(self.program, &nowhere, None, stage, self.spec.when);
         let named = fields.iter().enumerate().map(|(index, field)| (field.name, input(index, *field).into()));
         scope.own_names = named.chain(more).collect();
-        Captures::compile(self.spec, self.common, stage, &scope)
+        let spec = self.spec;
+        for capture in
+            [&spec.capture, &spec.capture_entry, &spec.capture_return].into_iter().flatten().chain(self.common)
+        {
+            let (name, start) = captures::split_name(&capture.text);
+            if start > 0 && scope.own_names.iter().any(|(own, _)| *own == name && !ARGUMENTS.contains(own)) {
+                return Err(capture.error(format_args!("this probe has a value `{name}` already; choose another name")));
+            }
+        }
+        Captures::compile(spec, self.common, stage, &scope)
     }
 
     fn event(&self, source: Source) -> Result<Point> {

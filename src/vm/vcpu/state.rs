@@ -8,7 +8,7 @@ use super::run_page::RunPage;
 use crate::addr::{PhysAddr, VirtAddr};
 use crate::error::{Context, Result, bail};
 use crate::vm::trap::TrapDecoder;
-use crate::vm::{Crash, Ending, Vm, kvm, registers};
+use crate::vm::{Crash, Ending, Vm, interrupts, kvm, registers};
 use crate::x86::{Cpu, Memory, flags, paging, tables};
 
 /// It stays on the thread that made it.
@@ -180,6 +180,10 @@ impl<'vm> Vcpu<'vm> {
             (events.interrupt.injected, events.interrupt.nr),
         ];
         candidates.into_iter().find_map(|(injected, vector)| (injected != 0).then_some(vector))
+    }
+
+    pub fn vectors_in_service(&self) -> Vec<u8> {
+        interrupts::in_service(&self.vm.fd, &self.fd)
     }
 
     /// Waits for an interrupt, as after `hlt`.
