@@ -30,6 +30,8 @@ pub mod cli;
 mod config;
 #[cfg(feature = "kvm")]
 mod control;
+#[cfg(feature = "kvm")]
+mod debugger;
 mod draft;
 mod error;
 mod expr;
@@ -58,6 +60,8 @@ pub use config::{
     CallbackResult, Config, CpuMode, DiskBus, Firmware, Flow, Guest, Hit, Machine, Mechanism, Module, On, Probe, Ring,
     When,
 };
+#[cfg(feature = "kvm")]
+pub use debugger::GdbServer;
 pub use error::{Error, Result};
 pub use fields::Decoded;
 #[cfg(feature = "kvm")]

@@ -92,7 +92,7 @@ fn vcpu(machine: &Arc<Machine>, index: u32, at_first_exit: fn(&Machine)) -> Join
         let kicked = kvm.clone();
         pause.join(index, Box::new(move || kicked.kick()));
         at_first_exit(&machine);
-        while pause.wait_until_runnable() {
+        while pause.wait_until_runnable(|| false) {
             machine.patches.with(|_| ());
             kvm.immediate_exit.swap(false, SeqCst);
             if !pause.is_held() && !pause.has_ended() {

@@ -5,7 +5,7 @@ use std::path::{PathBuf, absolute};
 
 use super::print;
 use crate::config::ProbeFile;
-use crate::control::{self, Reply, Request, Status};
+use crate::control::{self, Actions, Reply, Request, Status};
 use crate::error::{Context, Result, bail};
 use crate::report::render::columns::Align::*;
 use crate::report::render::{columns, json};
@@ -83,6 +83,12 @@ enum Action {
         #[arg(value_name = "OUT")]
         output: PathBuf,
     },
+    /// Write an ELF core of the guest as it is now
+    Core {
+        /// The file to write
+        #[arg(value_name = "OUT")]
+        output: PathBuf,
+    },
     /// End the run, with a complete recording
     Stop,
 }
@@ -99,13 +105,37 @@ impl Args {
         match control::ask(&self.socket, &self.action.into_request()?)? {
             Reply::Refused(reason) => bail!("{reason}"),
             Reply::Status(status) if as_json => print::to_stdout(|out| json::write_line(out, &status)),
-            Reply::Status(status) => print::to_stdout(|out| write_status(&status, out)),
+            Reply::Status(status) => print::to_stdout(|out| write_status(&status, print::width(), out)),
             Reply::Done(outcome) => {
                 print::say(&outcome);
                 Ok(0)
             }
         }
     }
+}
+
+/// Steer the run, as `guestflow ctl` does
+#[derive(clap::Parser)]
+#[command(name = "monitor", no_binary_name = true)]
+struct Monitor {
+    #[command(subcommand)]
+    action: Action,
+}
+
+/// Carries out a debugger's `monitor` command, and gives what to show.
+pub(super) fn monitor(actions: &Actions, line: &str) -> Result<String> {
+    let Some(words) = shlex::split(line) else { bail!("a quote is not closed") };
+    let action = match <Monitor as clap::Parser>::try_parse_from(words) {
+        Ok(monitor) => monitor.action,
+        Err(help) => return Ok(help.to_string()),
+    };
+    let (as_json, mut out) = (matches!(action, Action::Status { json: true }), Vec::new());
+    match actions.carry_out(action.into_request()?)? {
+        Reply::Status(status) if as_json => json::write_line(&mut out, &status)?,
+        Reply::Status(status) => write_status(&status, None, &mut out)?,
+        Reply::Done(text) | Reply::Refused(text) => writeln!(out, "{text}")?,
+    }
+    Ok(String::from_utf8_lossy(&out).into())
 }
 
 impl Action {
@@ -126,13 +156,18 @@ impl Action {
             Self::Marker { text } => Request::Marker { text },
             Self::Snapshot { output } if output.as_os_str() == "-" => bail!("a snapshot goes to a file; name one"),
             Self::Snapshot { output } => Request::Snapshot { path: absolute(&output).context(output.display())? },
+            Self::Core { output } => Request::Core { path: absolute(&output).context(output.display())? },
             Self::Stop => Request::Stop,
         })
     }
 }
 
-fn write_status(status: &Status, out: &mut dyn Write) -> Result<()> {
-    let state = if status.paused { "paused" } else { "running" };
+fn write_status(status: &Status, width: Option<usize>, out: &mut dyn Write) -> Result<()> {
+    let state = match (status.paused, status.stopped) {
+        (true, _) => "paused",
+        (false, true) => "stopped for a debugger",
+        (false, false) => "running",
+    };
     writeln!(out, "The guest is {state}; {}.", text::count(status.records, "record"))?;
     let probes = status.modules.iter().flat_map(|module| module.probes.iter().map(move |probe| (module, probe)));
     let rows = Vec::from_iter(probes.map(|(module, probe)| {
@@ -145,5 +180,5 @@ fn write_status(status: &Status, out: &mut dyn Write) -> Result<()> {
     let mut headings =
         ["PROBE", "MODULE", "STATE", "ARMED", "HITS", "RECORDED", "FILTERED", "EVICTED"].map(|name| (name, Right));
     headings[..3].iter_mut().for_each(|(_, align)| *align = Left);
-    if rows.is_empty() { Ok(()) } else { columns::write(headings, rows, print::width(), out) }
+    if rows.is_empty() { Ok(()) } else { columns::write(headings, rows, width, out) }
 }

@@ -1,4 +1,4 @@
-//! Running a guest with the terminal as its console, signal handlers and a control socket.
+//! Running a guest with the terminal as its console, signal handlers, a control socket and a debugger.
 
 use std::io::{self, BufWriter, IsTerminal, Read, Write};
 use std::path::Path;
@@ -11,15 +11,16 @@ use terminal_size::terminal_size_of;
 
 use super::screen::ScreenView;
 use super::terminal::{self, GuestOutput, RawInput};
-use super::{print, stderr};
-use crate::config::Config;
-use crate::control::{Server, Socket};
+use super::{ctl, print, stderr};
+use crate::config::{Config, CpuMode};
+use crate::control::{Actions, Server, Socket};
+use crate::debugger::GdbServer;
 use crate::error::{Context, Result};
 use crate::files;
 use crate::recording::Recording;
 use crate::report::info;
 use crate::report::render::table::Table;
-use crate::tracer::{BackgroundWriter, Tracer};
+use crate::tracer::{BackgroundWriter, Tracer, TracerBuilder};
 
 /// How many probes the summary of a run lists.
 const SUMMARY_PROBES: usize = 30;
@@ -34,6 +35,9 @@ pub(super) struct Session<'a> {
     pub live: bool,
     pub control: Option<&'a Path>,
     pub paused: bool,
+    pub gdb: Option<&'a str>,
+    pub gdb_mode: Option<CpuMode>,
+    pub core: Option<&'a Path>,
     /// What to print on standard output after the summary.
     pub epilogue: Option<Epilogue>,
 }
@@ -43,8 +47,13 @@ impl Session<'_> {
     pub fn run(&self, config: &Config, output: &Path) -> Result<u8> {
         // With a handler, a file-size limit fails the write instead of killing the process.
         signal_hook::flag::register(SIGXFSZ, Arc::default()).context(NO_SIGNALS)?;
-        let socket = self.control.map(Socket::bind).transpose()?;
-        let mut builder = Tracer::builder(config).output(output);
+        let stopping = config.modules.iter().flat_map(|module| &module.probes).find(|probe| probe.stop);
+        if let Some(at) = stopping.and_then(|probe| probe.at.first()).filter(|_| self.gdb.is_none()) {
+            return Err(at.error("this probe stops in a debugger, and there is none; add --gdb SOCKET or --gdb PORT"));
+        }
+        let socket = self.control.map(|path| Socket::bind(path, "--control")).transpose()?;
+        let mut debugger = self.gdb.map(GdbServer::bind).transpose()?;
+        let mut builder = self.core.into_iter().fold(Tracer::builder(config).output(output), TracerBuilder::core);
         let reads_input = self.interactive && terminal::may_read_input();
         builder.has_terminal = reads_input && io::stdin().is_terminal() && io::stdout().is_terminal();
         let mut stdout = BackgroundWriter::new(io::stdout(), files::STDOUT, builder.shutdown.clone())?;
@@ -64,15 +73,19 @@ impl Session<'_> {
         let tracer = Arc::new(tracer);
         end_on_signals(&tracer).context(NO_SIGNALS)?;
         stderr::divert(stderr.clone());
-        let inputs = config.inputs().cloned().collect();
-        let server = socket.map(|socket| Server::start(socket, tracer.clone(), inputs)).transpose()?;
+        let actions = Arc::new(Actions::new(tracer.clone(), config.inputs().cloned().collect()));
+        let server = socket.map(|socket| Server::start(socket, actions.clone())).transpose()?;
+        if let Some(debugger) = &mut debugger {
+            debugger.serve_with(tracer.clone(), self.gdb_mode, Box::new(move |line| ctl::monitor(&actions, line)))?;
+            print::say(&format!("waiting for a debugger; in GDB, type: target remote {}", debugger.address()));
+        }
         let raw_input = forward_input(&tracer, reads_input)?;
         if let Some((_, rows)) = terminal_size_of(io::stdout()).filter(|_| !self.live && tracer.screen_text().is_some())
         {
             screen.follow(tracer.clone(), rows.0.into()).context("cannot start a thread for the screen")?;
         }
         let recording = tracer.run();
-        drop((server, raw_input));
+        drop((server, debugger, raw_input));
         screen.finish(&tracer.screen_text().unwrap_or_default());
 
         terminal::reset_colours(&mut stdout);

@@ -46,6 +46,9 @@ pub(super) struct Setup {
     /// Arm them only once execution reaches this site
     #[arg(long, requires = "probes", value_name = "AT")]
     arm_at: Option<String>,
+    /// Stop in the debugger at each of their records
+    #[arg(long, requires = "probes")]
+    stop: bool,
     /// How every probe on code gets control: auto, trap, jump or hardware
     #[arg(long, value_parser = |name: &str| config::choose("mechanism", name, Mechanism::NAMES))]
     mechanism: Option<Mechanism>,
@@ -261,6 +264,7 @@ impl Setup {
             if probe.when == When::Call {
                 probe = probe.capture(["args"]).capture_return(["retval"]);
             }
+            probe.stop = self.stop;
             probe = self.arm_at.iter().fold(self.condition.iter().fold(probe, Probe::condition), Probe::arm_at);
             config.modules[0].probes.push(probe.capture(&self.capture).stack(self.stack.unwrap_or(0)));
         }

@@ -165,6 +165,7 @@ fn probe(table: &Entry<'_>) -> Result<(Probe, Option<Text>)> {
             "count_only" => probe.count_only = entry.flag()?,
             "inlined" => probe.inlined = Some(entry.flag()?),
             "once" => probe.once = entry.flag()?,
+            "stop" => probe.stop = entry.flag()?,
             "flow" => probe.flow = Some(entry.choice(&[("start", true), ("stop", false)])?),
             "module" => module = Some(entry.text()?),
             _ => return Err(entry.unknown_key("in a probe", "/definitions/probe")),

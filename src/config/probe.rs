@@ -104,6 +104,7 @@ pub struct Probe {
     pub(crate) arm_at: Option<Text>,
     pub(crate) count_only: bool,
     pub(crate) once: bool,
+    pub(crate) stop: bool,
     pub(crate) inlined: Option<bool>,
     /// Whether it starts or stops the branch trace.
     pub(crate) flow: Option<bool>,
@@ -202,6 +203,11 @@ impl Probe {
     /// Removes each site after its first hit.
     pub fn once(self) -> Self {
         Self { once: true, ..self }
+    }
+
+    /// Stops the guest at each record, while a debugger is attached.
+    pub fn stop(self) -> Self {
+        Self { stop: true, ..self }
     }
 
     /// Says whether a function's inlined copies are sites too. By default they are for a name, and not for a glob.

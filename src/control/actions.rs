@@ -14,9 +14,9 @@ use crate::sync::lock;
 use crate::tracer::{ModuleHandle, Tracer};
 use crate::{files, text};
 
-pub(super) struct Actions {
+pub(crate) struct Actions {
     tracer: Arc<Tracer>,
-    /// The files that no snapshot may replace.
+    /// The files that no snapshot or core may replace.
     inputs: Vec<PathBuf>,
     /// Changes to the guest take turns.
     turn: Mutex<()>,
@@ -62,6 +62,7 @@ impl Actions {
                 "the marker is recorded".into()
             }
             Request::Snapshot { path } => self.snapshot(&path)?,
+            Request::Core { path } => self.core(&path)?,
             Request::Stop => {
                 tracer.stop();
                 "the run is ending".into()
@@ -100,6 +101,15 @@ impl Actions {
         Ok(format!("wrote {} to {}", text::count(records, "record"), path.display()))
     }
 
+    fn core(&self, path: &Path) -> Result<String> {
+        self.inputs.iter().try_for_each(|input| files::keep_input(input, path))?;
+        // Requests are answered from just before the run starts.
+        while !self.tracer.has_started() {
+            std::thread::yield_now();
+        }
+        self.tracer.write_core(path).map(|()| format!("wrote a core to {}", path.display()))
+    }
+
     fn status(&self) -> Result<Status> {
         let (recording, mut probes) = (self.tracer.snapshot()?, FxHashMap::<_, Vec<_>>::default());
         for account in recording.accounts() {
@@ -113,6 +123,7 @@ impl Actions {
             enabled: module.is_enabled(),
             probes: probes.remove(module.name()).unwrap_or_default(),
         });
-        Ok(Status { paused: self.tracer.is_paused(), records: recording.record_count(), modules: modules.collect() })
+        let (paused, stopped) = (self.tracer.is_paused(), self.tracer.session().stops.is_guest_stopped());
+        Ok(Status { paused, stopped, records: recording.record_count(), modules: modules.collect() })
     }
 }

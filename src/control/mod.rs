@@ -13,6 +13,7 @@ use std::path::{Path, PathBuf};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::actions::Actions;
 pub(crate) use self::server::Server;
 pub(crate) use self::socket::Socket;
 use crate::error::{Context, Error, Result, bail};
@@ -37,6 +38,7 @@ pub(crate) enum Request {
     Flow { on: bool, vcpu: Option<u32> },
     Marker { text: String },
     Snapshot { path: PathBuf },
+    Core { path: PathBuf },
     Stop,
 }
 
@@ -53,6 +55,9 @@ pub(crate) enum Reply {
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Status {
     pub paused: bool,
+    /// In a debugger.
+    #[serde(default)]
+    pub stopped: bool,
     pub records: u64,
     pub modules: Vec<ModuleStatus>,
 }

@@ -1,7 +1,6 @@
 //! Answering requests while the guest runs.
 
 use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
 use std::sync::{Arc, RwLock};
 use std::thread;
 use std::time::Duration;
@@ -9,7 +8,6 @@ use std::time::Duration;
 use super::actions::Actions;
 use super::{Reply, Socket};
 use crate::error::{Context, Result};
-use crate::tracer::Tracer;
 
 /// How long a client may take to say, or to read, the next part of a message.
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -22,11 +20,9 @@ pub(crate) struct Server {
 }
 
 impl Server {
-    /// No snapshot will replace one of `inputs`.
-    pub fn start(socket: Socket, tracer: Arc<Tracer>, inputs: Vec<PathBuf>) -> Result<Self> {
+    pub fn start(socket: Socket, actions: Arc<Actions>) -> Result<Self> {
         const ATTEMPT: &str = "cannot serve the control socket";
         let listener = socket.listener.try_clone().context(ATTEMPT)?;
-        let actions = Arc::new(Actions::new(tracer, inputs));
         let server = Self { _socket: socket, busy: Arc::default() };
         let busy = server.busy.clone();
         let serve = move || {

@@ -15,23 +15,23 @@ const BACKLOG: i32 = 64;
 
 /// Dropping it removes its file.
 pub(crate) struct Socket {
-    pub(super) listener: UnixListener,
+    pub listener: UnixListener,
     path: PathBuf,
     inode: u64,
 }
 
 impl Socket {
-    /// Takes the place of a socket that a killed run left behind, and of nothing else.
-    pub fn bind(path: &Path) -> Result<Self> {
+    /// Takes the place of a socket that a killed run left behind, and of nothing else. Messages name its `flag`.
+    pub fn bind(path: &Path, flag: &str) -> Result<Self> {
         let name = path.display();
         let Ok(address) = SocketAddrUnix::new(path) else {
             bail!("cannot listen at {name}: a socket's path has at most 107 bytes; choose a shorter one");
         };
         if let Ok(existing) = fs::symlink_metadata(path) {
             if !existing.file_type().is_socket() {
-                bail!("{name} exists and is not a socket; choose another name for --control");
+                bail!("{name} exists and is not a socket; choose another name for {flag}");
             } else if !UnixStream::connect(path).is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused) {
-                bail!("something listens at {name} already; choose another name for --control");
+                bail!("something listens at {name} already; choose another name for {flag}");
             }
             fs::remove_file(path).context(format_args!("cannot replace {name}"))?;
         }
@@ -66,14 +66,14 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let [dead, file] = ["dead", "file"].map(|name| folder.path().join(name));
         drop(UnixListener::bind(&dead).unwrap());
-        let socket = Socket::bind(&dead).unwrap();
+        let socket = Socket::bind(&dead, "--control").unwrap();
         assert_eq!(fs::metadata(&dead).unwrap().mode() & 0o777, 0o600);
-        assert!(Socket::bind(&dead).err().unwrap().to_string().contains("listens"));
+        assert!(Socket::bind(&dead, "--control").err().unwrap().to_string().contains("listens"));
         drop(socket);
         assert!(!dead.exists());
 
         fs::write(&file, "precious").unwrap();
-        assert!(Socket::bind(&file).err().unwrap().to_string().contains("not a socket"));
+        assert!(Socket::bind(&file, "--control").err().unwrap().to_string().contains("not a socket"));
         assert_eq!(fs::read_to_string(&file).unwrap(), "precious");
     }
 }

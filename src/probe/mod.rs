@@ -5,6 +5,10 @@
 #[cfg(feature = "kvm")]
 mod arm;
 #[cfg(feature = "kvm")]
+pub(crate) mod breakpoint;
+#[cfg(feature = "kvm")]
+pub(crate) mod debug;
+#[cfg(feature = "kvm")]
 mod events;
 #[cfg(feature = "kvm")]
 mod find;

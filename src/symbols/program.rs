@@ -44,6 +44,10 @@ impl Program {
         self.image.protocol == Protocol::Linux
     }
 
+    pub fn is_kernel_module(&self) -> bool {
+        self.kernel.is_some()
+    }
+
     /// Whether its functions follow Microsoft's calling convention unless they say otherwise.
     pub fn uses_microsoft_abi(&self) -> bool {
         self.files.first().is_some_and(|file| file.elf.uses_microsoft_abi)

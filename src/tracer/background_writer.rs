@@ -2,7 +2,7 @@
 
 use std::io::{self, ErrorKind, Write};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use crate::error::{Context, Error, Result};
@@ -20,7 +20,7 @@ const GRACE_PERIOD: Duration = Duration::from_secs(1);
 /// Whether the user has asked for the run to end, so that no reader of its output is worth waiting for.
 #[derive(Default)]
 pub(crate) struct Shutdown {
-    deadline: OnceLock<Instant>,
+    deadline: Mutex<Option<Instant>>,
     /// A flag alone: nothing else is ordered by it.
     is_asked: AtomicBool,
 }
@@ -31,11 +31,11 @@ impl Shutdown {
     }
 
     pub(super) fn start_after(&self, timeout: Duration) {
-        let _ = Instant::now().checked_add(timeout).map(|deadline| self.deadline.set(deadline));
+        *lock(&self.deadline) = Instant::now().checked_add(timeout);
     }
 
     fn is_on(&self) -> bool {
-        self.is_asked.load(Relaxed) || self.deadline.get().is_some_and(|deadline| Instant::now() > *deadline)
+        self.is_asked.load(Relaxed) || lock(&self.deadline).is_some_and(|deadline| Instant::now() > deadline)
     }
 }
 

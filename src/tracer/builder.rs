@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use super::host_command::{self, HostCommand};
 use super::watch::{Watch, Watched};
-use super::{BackgroundWriter, Shutdown, Tracer};
+use super::{BackgroundWriter, Shutdown, Tracer, core_file};
 use crate::config::{Config, Ring};
 use crate::error::{Result, bail};
 use crate::files;
@@ -22,6 +22,7 @@ use crate::vm::{Console, Ending, Vm, host};
 pub struct TracerBuilder<'a> {
     config: &'a Config,
     output: Option<PathBuf>,
+    core: Option<PathBuf>,
     /// `None` is standard output.
     serial: Option<Box<dyn Write + Send>>,
     pub(crate) shutdown: Arc<Shutdown>,
@@ -37,7 +38,7 @@ impl Tracer {
 
     /// As [`new`](Self::new), with a choice of where the output goes.
     pub fn builder(config: &Config) -> TracerBuilder<'_> {
-        TracerBuilder { config, output: None, serial: None, shutdown: Arc::default(), has_terminal: false }
+        TracerBuilder { config, output: None, core: None, serial: None, shutdown: Arc::default(), has_terminal: false }
     }
 }
 
@@ -47,6 +48,11 @@ impl TracerBuilder<'_> {
         Self { output: Some(path.into()), ..self }
     }
 
+    /// Writes an ELF core to this file if the guest crashes.
+    pub fn core(self, path: impl Into<PathBuf>) -> Self {
+        Self { core: Some(path.into()), ..self }
+    }
+
     /// Sends what the guest writes to its serial port here. While `output` blocks, so do the guest and its end.
     pub fn serial(self, output: impl Write + Send + 'static) -> Self {
         Self { serial: Some(Box::new(output)), ..self }
@@ -54,7 +60,7 @@ impl TracerBuilder<'_> {
 
     /// Checks the probes against the image, loads the guest and arms the probes.
     pub fn build(self) -> Result<Tracer> {
-        let Self { config, output, serial, shutdown, has_terminal } = self;
+        let Self { config, output, core, serial, shutdown, has_terminal } = self;
         let guest = &config.guest;
         let program = Arc::new(Program::load(guest)?);
         let is_linux = program.is_linux();
@@ -76,9 +82,13 @@ impl TracerBuilder<'_> {
             host_command::check_recording(guest, output)?;
             config.inputs().try_for_each(|input| files::keep_input(input, output))?;
         }
-        if let Some(screen) = &guest.screen {
-            config.inputs().try_for_each(|input| files::keep_input(input, screen))?;
+        for written in guest.screen.iter().chain(&core) {
+            config.inputs().try_for_each(|input| files::keep_input(input, written))?;
         }
+        if core.is_some() && core == output {
+            bail!("the core and the recording would be one file; choose another name for --core");
+        }
+        core.as_deref().map(core_file::check).transpose()?;
         let strategy = TrapStrategy::choose(guest, &program, host::behaviour(guest.ring)?);
         plan::DebugRegisters::new([], strategy.host.has_hardware_breakpoints).claim_for(&plans)?;
         tracing::info!(protocol = ?program.image.protocol, route = strategy.route(), "loading {}", guest.image.display());
@@ -115,6 +125,7 @@ impl TracerBuilder<'_> {
             tick,
             guest: guest.clone(),
             shutdown,
+            core: core.into(),
             stdout,
             watch,
             piped: (command.is_some() && !has_terminal).then(Default::default),

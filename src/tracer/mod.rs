@@ -2,6 +2,8 @@
 
 mod background_writer;
 mod builder;
+mod core_file;
+mod debugging;
 mod ending;
 mod host_command;
 mod input;
@@ -10,6 +12,7 @@ mod screen;
 mod steering;
 mod watch;
 
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -20,10 +23,10 @@ use self::watch::Watch;
 use crate::config::{Guest, Machine};
 use crate::error::{Error, Result, bail};
 use crate::probe::notify::{Event, Kind, Subscription};
-use crate::probe::session::{Session, run_vcpu};
+use crate::probe::session::{CrashHandler, Session, run_vcpu};
 use crate::recording::{ImageInfo, Record, Recording};
 use crate::sync::lock;
-use crate::vm::{self, Booted, Ending};
+use crate::vm::{self, Booted, Ending, Vcpu};
 
 /// A loaded guest, ready to [`run`](Self::run).
 ///
@@ -36,6 +39,8 @@ pub struct Tracer {
     tick: Duration,
     guest: Guest,
     shutdown: Arc<Shutdown>,
+    /// Where to write a core, until a crash has.
+    core: Mutex<Option<PathBuf>>,
     /// The way to standard output, if the guest prints there.
     stdout: Option<BackgroundWriter>,
     watch: Arc<Watch>,
@@ -96,10 +101,18 @@ impl Tracer {
         session.images.loaded(0, &self.image);
         session.recorder.start_clock();
         session.arming.start();
-        self.guest.timeout.inspect(|timeout| self.shutdown.start_after(*timeout));
+        let (started, stopped_before) = (Instant::now(), session.stops.time_stopped());
+        let time_out = || {
+            let ran = started.elapsed().saturating_sub(session.stops.time_stopped() - stopped_before);
+            let left = self.guest.timeout?.saturating_sub(ran);
+            self.shutdown.start_after(left);
+            left.is_zero().then_some(Ending::Timeout)
+        };
         let watch = || self.watch.has_phrases().then(|| self.watch.ending(self.screen_text().as_deref()))?;
-        let mut ending =
-            vm::run(&session.vm, booted, self.tick, self.guest.timeout, watch, |vcpu| run_vcpu(session, vcpu));
+        let write_core: CrashHandler<'_> = &|inspection, crash| self.write_core_of_crash(inspection, crash);
+        let on_crash = lock(&self.core).is_some().then_some(write_core);
+        let drive = |vcpu: Vcpu<'_>| run_vcpu(session, vcpu, on_crash);
+        let mut ending = vm::run(&session.vm, booted, self.tick, || watch().or_else(time_out), drive);
         session.vm.devices.console.flush_line();
         // The guest may have ended in some other way before the next tick.
         let has_shown_text = matches!(watch(), Some(Ending::Stopped));
@@ -122,7 +135,9 @@ impl Tracer {
             }
         }
         let end = ending::describe(session, &ending);
+        let code = end.code;
         let recording = session.recorder.finish(end).inspect(|it| session.log_hits(it));
+        session.stops.finish(code);
         if let Some(Err(error)) = self.stdout.as_ref().map(BackgroundWriter::finish) {
             tracing::warn!("{error}");
         }

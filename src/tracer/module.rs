@@ -34,7 +34,7 @@ impl Tracer {
         let mut names = BTreeSet::from_iter(self.session.arming.modules().iter().map(|module| module.name.clone()));
         if let Some(taken) = modules.iter().find(|module| !names.insert(module.name.clone())) {
             bail!("there is a module called `{}` already; choose another name", taken.name);
-        } else if self.session.flow.is_none() {
+        } else if self.session.flow.get().is_none() {
             plan::FlowPlan::refuse_switches(modules)?;
         }
         let plans = modules.iter().map(|module| plan::plan_module(module, &self.session.analysis, &self.guest));

@@ -226,6 +226,14 @@ impl Layout {
         addr < self.area || (high_start..HIGH_RAM + (self.memory - self.area.0)).contains(&addr)
     }
 
+    /// The memory that the guest may know of: its RAM, its ROM, and the tables and stacks that it was started with.
+    pub fn known_to_guest(&self) -> Vec<Range<PhysAddr>> {
+        let starts = [self.stubs()].into_iter().chain((0..self.vcpus).map(|vcpu| self.scratch(vcpu) + PAGE_SIZE));
+        let ends = (0..self.vcpus).map(|vcpu| self.scratch(vcpu)).chain([self.gdt(self.vcpus)]);
+        let given = starts.zip(ends).map(|(start, end)| start..end).filter(|_| self.rom.is_none());
+        self.guest_ram().into_iter().chain(self.rom.clone()).chain(given).collect()
+    }
+
     /// What lies at `addr`, if that is not the guest's to write.
     pub fn describe_reserved(&self, addr: PhysAddr) -> Option<&'static str> {
         if !self.area().contains(&addr) || self.stacks().any(|stack| stack.contains(&addr)) {

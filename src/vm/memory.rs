@@ -168,6 +168,30 @@ impl Ram {
             .map(|()| self.note_write(addr, bytes.len()))
     }
 
+    /// Calls `visit` for each page of `range` that is not all zeros, without giving the others memory. No vCPU may run.
+    pub fn each_used_page(&self, range: Range<PhysAddr>, mut visit: impl FnMut(PhysAddr) -> Result<()>) -> Result<()> {
+        const PAGE: usize = PAGE_SIZE as usize;
+        let start = self.memory.get_host_address(GuestAddress(range.start.0)).context(MAPPING_FAILED)?;
+        let mut resident = vec![0; (range.end - range.start) as usize / PAGE];
+        // SAFETY: the call only reads the state of these pages, and writes one byte of `resident` for each.
+        if unsafe { libc::mincore(start.cast(), resident.len() * PAGE, resident.as_mut_ptr()) } != 0 {
+            return Err(io::Error::last_os_error().into());
+        }
+        // A page that is not resident has never been touched, unless it may lie in swap.
+        let (host, mut bytes) = (rustix::system::sysinfo(), [0; PAGE]);
+        let pages = resident.into_iter().map(|state| state & 1 == 1).enumerate();
+        for (index, is_resident) in pages.filter(|(_, is_resident)| *is_resident || host.freeswap != host.totalswap) {
+            let page = range.start + (index * PAGE) as u64;
+            if self.read(page, &mut bytes) && bytes != [0; PAGE] {
+                visit(page)?;
+            } else if !is_resident {
+                // SAFETY: the page is within the mapping and all zeros, as it will read again.
+                unsafe { libc::madvise(start.add(index * PAGE).cast(), PAGE, libc::MADV_REMOVE) };
+            }
+        }
+        Ok(())
+    }
+
     /// Sets what `reason` lets the guest do with the page at `addr`.
     pub fn restrict(&self, addr: PhysAddr, reason: Reason, access: Access) -> Result<()> {
         self.change_restrictions(addr.page(), |restrictions| match access {

@@ -88,7 +88,9 @@ impl Pause {
     }
 
     /// On a vCPU's thread, between two exits: waits out any hold or pause. False once the run has ended.
-    pub fn wait_until_runnable(&self) -> bool {
+    ///
+    /// A pause also ends for a vCPU that `is_wanted` elsewhere. Whoever makes that true takes a hold afterwards.
+    pub fn wait_until_runnable(&self, is_wanted: impl Fn() -> bool) -> bool {
         if self.is_held() || self.is_paused() {
             let mut state = lock(&self.state);
             state.running -= 1;
@@ -99,10 +101,19 @@ impl Pause {
             state.woke_at = Some(Instant::now());
             self.changed.notify_all();
             // A paused vCPU is neither running nor parked, so holds come and go around it.
-            state = self.wait(state, |_| !self.is_held() && (!self.is_paused() || self.has_ended()));
+            state = self.wait(state, |_| !self.is_held() && (!self.is_paused() || self.has_ended() || is_wanted()));
             state.running += 1;
         }
         !self.has_ended()
+    }
+
+    /// On a vCPU's thread, between two exits: lets holds come and go while `wait` blocks.
+    pub fn while_waiting<T>(&self, wait: impl FnOnce() -> T) -> T {
+        lock(&self.state).running -= 1;
+        self.changed.notify_all();
+        let outcome = wait();
+        self.wait(lock(&self.state), |_| !self.is_held()).running += 1;
+        outcome
     }
 
     /// Stops every other vCPU. Any thread may ask, but holds do not nest, and others may be granted first.

@@ -35,7 +35,19 @@ pub(super) fn general(cpu: &Cpu) -> kvm_regs {
     kvm_regs { rax, rbx, rcx, rdx, rsi, rdi, rsp, rbp, r8, r9, r10, r11, r12, r13, r14, r15, rip, rflags }
 }
 
-pub(super) fn write_segments(cpu: &Cpu, sregs: &mut kvm_sregs) {
+/// Gives `sregs`, which are those of a vCPU that has run, the segments of `cpu`.
+pub(super) fn change_segments(cpu: &Cpu, sregs: &mut kvm_sregs) {
+    write_segments(cpu, sregs);
+    // KVM only ever sets these bits, and would deliver an interrupt of some earlier exit again.
+    sregs.interrupt_bitmap = [0; 4];
+    // On AMD, KVM makes up the task's busy bit. With it, an emulated CPU lets ring 3 have no port.
+    if super::kvm::module() == "kvm_amd" {
+        const BUSY: u8 = 2;
+        sregs.tr.type_ &= !BUSY;
+    }
+}
+
+fn write_segments(cpu: &Cpu, sregs: &mut kvm_sregs) {
     let registers = [&mut sregs.es, &mut sregs.cs, &mut sregs.ss, &mut sregs.ds, &mut sregs.fs, &mut sregs.gs];
     for (register, new) in registers.into_iter().zip(cpu.segments).filter(|(old, new)| segment(old) != *new) {
         *register = kvm_segment(new);

@@ -12,7 +12,6 @@ pub(crate) fn run(
     vm: &Vm,
     booted: Booted,
     tick: Duration,
-    timeout: Option<Duration>,
     watch: impl Fn() -> Option<Ending>,
     drive: impl Fn(Vcpu<'_>) -> Result<()> + Sync,
 ) -> Ending {
@@ -38,8 +37,6 @@ pub(crate) fn run(
                 return ending;
             } else if let Some(ending) = watch() {
                 control.end(ending);
-            } else if timeout.is_some_and(|timeout| started.elapsed() >= timeout) {
-                control.end(Ending::Timeout);
             }
             control.tick();
         }

@@ -63,6 +63,10 @@ impl BranchTrace {
         self.vcpus.checked_shr(vcpu).is_some_and(|bits| bits & 1 == 1)
     }
 
+    pub fn is_on(&self, vcpu: u32) -> bool {
+        self.has_stream(vcpu) && self.wanted.load(Relaxed) >> vcpu & 1 == 1
+    }
+
     /// Starts or stops the branch trace of one vCPU, or of all that have one.
     pub fn switch(&self, vcpu: Option<u32>, is_on: bool) -> Result<()> {
         let vcpus = match vcpu {
@@ -145,6 +149,18 @@ impl<'e> Stream<'e> {
             self.drained_at = Instant::now();
         }
         self.collector.drain(&mut self.chunker, is_due)
+    }
+
+    /// Writes out all that has led to `cpu`, where the vCPU waits for a debugger.
+    pub fn suspend(&mut self, cpu: &Cpu) -> Result<()> {
+        self.collector.suspend(cpu)?;
+        self.collector.drain(&mut self.chunker, true)
+    }
+
+    /// The vCPU goes on from `cpu` after waiting for a debugger, which may have moved it or started the trace.
+    pub fn go_on(&mut self, cpu: &Cpu) -> Result<()> {
+        self.apply_switch()?;
+        self.collector.go_on(cpu)
     }
 
     pub fn finish(mut self, cpu: &Cpu) -> Result<()> {

@@ -45,6 +45,16 @@ pub(crate) trait Collector {
         Ok(())
     }
 
+    /// The vCPU waits at `cpu`, and its packets are to lead all the way there.
+    fn suspend(&mut self, _: &Cpu) -> Result<()> {
+        Ok(())
+    }
+
+    /// It goes on from `cpu`, perhaps after that or after a switch.
+    fn go_on(&mut self, _: &Cpu) -> Result<()> {
+        Ok(())
+    }
+
     /// The vCPU has stopped for good, at `cpu`.
     fn finish(&mut self, cpu: &Cpu) -> Result<()>;
 

@@ -85,6 +85,8 @@ pub(crate) struct RowBuilder<'a> {
     pub stamp: Stamp,
     /// Whether the branch trace is to be on, as each recorded probe has asked since this was last emptied.
     pub flow_switches: Vec<bool>,
+    /// The name of a probe with `stop` that has had a record since this was last taken.
+    pub stopping_probe: Option<String>,
     /// The user program that the present hit is in, and how far it lies from where it was linked.
     pub(super) user: Option<(Arc<Program>, u64)>,
     /// The last row, kept for its memory.
@@ -100,8 +102,8 @@ impl<'a> RowBuilder<'a> {
         warnings: &'a Warnings,
         subscribers: SubscriberList,
     ) -> Self {
-        let (stamp, flow_switches, user, spare, place_cache) = Default::default();
-        Self { recorder, places, warnings, subscribers, stamp, flow_switches, user, spare, place_cache }
+        let (stamp, flow_switches, stopping_probe, user, spare, place_cache) = Default::default();
+        Self { recorder, places, warnings, subscribers, stamp, flow_switches, stopping_probe, user, spare, place_cache }
     }
 
     /// Returns the record's time.
@@ -143,6 +145,9 @@ impl<'a> RowBuilder<'a> {
             self.notify(&request, &row, &added_names, &hit, user_data);
         }
         self.flow_switches.extend(spec.flow);
+        if spec.stop {
+            self.stopping_probe = Some(request.hook.probe.name.clone());
+        }
         self.stamp.apply(&mut row);
         let time_ns = match request.origin {
             Some(origin) => self.recorder.record_elsewhere(&mut row, origin.time_ns, request.since),

@@ -7,7 +7,7 @@ use iced_x86::{Code, Instruction};
 
 use super::assembler::{Assembler, at, emit};
 use super::frame::{Frame, fetch_variable};
-use super::region::{COUNTERS, SPILLED};
+use super::region::{COUNTERS, SPILLED, StubRegion};
 use crate::addr::VirtAddr;
 use crate::expr::{Binary, Expr, Int, Unary};
 use crate::probe::plan::{Input, Load};
@@ -20,6 +20,10 @@ const MAX_OPERATIONS: u32 = 256;
 /// Leaves in rax a number that is zero just if `condition` is false. `None` if it cannot be compiled.
 pub(super) fn compile(condition: &Expr<Input>, frame: Frame<'_>, code: &mut Assembler) -> Option<()> {
     Compiler { frame, code, spill: SPILLED, budget: MAX_OPERATIONS }.value(condition).map(drop)
+}
+
+pub(super) fn compiles(condition: &Expr<Input>, region: &StubRegion) -> bool {
+    compile(condition, Frame(region), &mut Assembler::default()).is_some()
 }
 
 struct Compiler<'a> {
@@ -82,8 +86,23 @@ impl Compiler<'_> {
                 sign
             }
             Expr::Binary(operator, operands) => self.binary(*operator, operands)?,
+            Expr::Choice(parts) => self.choice(parts)?,
             _ => return None,
         })
+    }
+
+    /// Its sign must not depend on the way that it takes.
+    fn choice(&mut self, [test, then, otherwise]: &[Expr<Input>; 3]) -> Option<Sign> {
+        let (skipped, done) = (self.code.label(), self.code.label());
+        self.value(test)?;
+        emit!(self.code, Test_rm64_r64, RAX, RAX);
+        self.code.branch(Code::Je_rel32_64, skipped);
+        let sign = self.value(then)?;
+        self.code.branch(Code::Jmp_rel32_64, done);
+        self.code.bind(skipped);
+        let other_sign = self.value(otherwise)?;
+        self.code.bind(done);
+        (sign == other_sign).then_some(sign)
     }
 
     fn cast(&mut self, int: Int) -> Sign {

@@ -4,8 +4,9 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use iced_x86::{Code, Instruction, Mnemonic, Register};
 
+use super::condition;
 use super::region::StubRegion;
-use super::stub::HookedSpan;
+use super::stub::{Hooked, HookedSpan};
 use super::stubs::Stubs;
 use crate::addr::{PhysAddr, VirtAddr};
 use crate::config::{Mechanism, When};
@@ -29,6 +30,8 @@ pub(crate) struct Promoter<'a> {
     pub environment: Attempt<Environment>,
     pub has_shared_tsc: bool,
     pub guest_has_breakpoints: bool,
+    pub has_watchpoints: bool,
+    pub has_branch_trace: bool,
 }
 
 impl Promoter<'_> {
@@ -36,7 +39,7 @@ impl Promoter<'_> {
     pub fn promote(&self, hold: &Hold<'_>, vcpu: u32, cpu: &Cpu, span: &Span, start: PhysAddr) -> Result<()> {
         let physical = |addr: VirtAddr| start + (addr - span.range().start);
         let reasons = Vec::from_iter(span.addrs().map(|addr| self.patches.reasons(physical(addr), addr)));
-        let owners = Vec::from_iter(reasons[0].iter().filter_map(StopReason::span_owner));
+        let owners = Vec::from_iter(reasons[0].iter().filter(|reason| reason.span().is_some()));
         if owners.is_empty() || self.patches.has_jump(start) {
             return Ok(());
         }
@@ -44,9 +47,8 @@ impl Promoter<'_> {
             Ok(jump) => self.patches.add_jump(hold, start, jump),
             Err(obstacle) => {
                 tracing::debug!(span = %span.range().start, "a trap, because {obstacle}");
-                owners.iter().for_each(|hook| self.fall_back_to_trap(hook, obstacle));
-                let stops =
-                    |addr| owners.iter().map(move |&it| (Location::Memory(addr), StopReason::InSpan(it.clone())));
+                owners.iter().filter_map(|it| it.span_owner()).for_each(|hook| self.fall_back_to_trap(hook, obstacle));
+                let stops = |addr| owners.iter().map(move |&it| (Location::Memory(addr), it.clone()));
                 self.patches.remove(hold, span.addrs().map(physical).flat_map(stops))?;
             }
         }
@@ -60,21 +62,26 @@ impl Promoter<'_> {
         let instructions = present_instructions(span, &bytes).ok_or("the guest has rewritten the code")?;
         let needs_stop = |reason: &StopReason| match reason {
             StopReason::Hook(hook) => hook.point.jump.is_err() || self.has_subscriber(hook),
-            StopReason::InSpan(_) => false,
+            StopReason::Breakpoint(breakpoint) => breakpoint.span.is_none(),
+            StopReason::InSpan(_) | StopReason::InBreakpointSpan(_) => false,
             _ => true,
         };
         let is_shared = reasons.iter().flatten().any(needs_stop) || !self.patches.allows_jump(start, span);
-        let had_traps =
-            reasons[0].iter().filter_map(StopReason::span_owner).any(|it| it.is_armed_from_start.load(Relaxed));
+        let had_traps = reasons[0].iter().filter_map(StopReason::span).any(|(_, from_start)| from_start.load(Relaxed));
         let may_be_interrupted = self.environment != Ok(Environment::VmmTables) && instructions.len() > 1 && !had_traps;
         first_obstacle([
             (is_shared, "something else there needs a stopped vCPU"),
             (self.guest_has_breakpoints, "the guest has breakpoints of its own"),
-            (self.patches.hooks_anywhere().iter().any(|hook| hook.watch().is_some()), "the run has a watchpoint"),
+            (self.has_watchpoints, "the run has a watchpoint"),
+            (self.has_branch_trace, "the run has a branch trace"),
             (may_be_interrupted, "it was armed late, when the guest may have been interrupted within the jump's bytes"),
         ])?;
-        let hooks = reasons.iter().map(|reasons| reasons.iter().filter_map(StopReason::hook).cloned().collect());
-        Ok(HookedSpan { bytes, instructions: instructions.into_iter().zip(hooks).collect() })
+        let hooked = |(instruction, reasons): (Instruction, &Vec<StopReason>)| Hooked {
+            instruction,
+            hooks: reasons.iter().filter_map(StopReason::hook).cloned().collect(),
+            breakpoints: reasons.iter().filter_map(StopReason::breakpoint).cloned().collect(),
+        };
+        Ok(HookedSpan { bytes, instructions: instructions.into_iter().zip(reasons).map(hooked).collect() })
     }
 
     /// Whether a subscriber, for whom the vCPU must be stopped, may hear of a hit of `hook`.
@@ -93,6 +100,9 @@ impl Promoter<'_> {
 
     fn jump(&self, vcpu: u32, cpu: &Cpu, span: HookedSpan) -> Attempt<JumpPatch> {
         let (region, start) = (self.region_for(vcpu, cpu)?, span.start());
+        if !span.instructions.iter().flat_map(Hooked::stop_conditions).all(|it| condition::compiles(it, region)) {
+            return Err("its condition for stopping may fail");
+        }
         let stub = self.stubs.stub(region, span)?;
         let distance = i32::try_from((stub.code.start - (start + JUMP_LENGTH)) as i64)
             .or(Err("generated code would be out of its reach"))?;

@@ -13,8 +13,10 @@ use super::frame::{Frame, fetch_variable};
 use super::region::{COUNTERS, CURSOR, SLACK, StubRegion};
 use super::{condition, intact};
 use crate::addr::VirtAddr;
+use crate::expr::Expr;
+use crate::probe::breakpoint::Breakpoint;
 use crate::probe::hook::Hook;
-use crate::probe::plan::Needs;
+use crate::probe::plan::{Input, Needs};
 use crate::recording::{SiteId, Unrecorded};
 use crate::vm::TrapInstruction;
 
@@ -22,12 +24,27 @@ use crate::vm::TrapInstruction;
 #[derive(PartialEq)]
 pub(super) struct HookedSpan {
     pub bytes: Vec<u8>,
-    pub instructions: Vec<(Instruction, Vec<Arc<Hook>>)>,
+    pub instructions: Vec<Hooked>,
+}
+
+#[derive(PartialEq)]
+pub(super) struct Hooked {
+    pub instruction: Instruction,
+    pub hooks: Vec<Arc<Hook>>,
+    pub breakpoints: Vec<Arc<Breakpoint>>,
+}
+
+impl Hooked {
+    /// If one of these holds, the vCPU is to stop in a debugger, and so takes a trap.
+    pub fn stop_conditions(&self) -> impl Iterator<Item = &Expr<Input>> {
+        let of_hooks = self.hooks.iter().filter(|hook| hook.probe.spec.stop).map(|hook| &hook.point.captures.condition);
+        of_hooks.chain(self.breakpoints.iter().map(|breakpoint| &breakpoint.condition)).flatten()
+    }
 }
 
 impl HookedSpan {
     pub fn start(&self) -> VirtAddr {
-        VirtAddr(self.instructions[0].0.ip())
+        VirtAddr(self.instructions[0].instruction.ip())
     }
 }
 
@@ -59,7 +76,8 @@ pub(super) struct Builder<'a> {
 
 /// The ways to the trap that takes a hit which cannot be logged.
 struct Fallbacks {
-    log_is_full: Label,
+    /// The log is full, or the vCPU is to stop.
+    log_is_claimed: Label,
     /// An interrupted stub is using the log, or the CPU is in ring 3.
     log_is_unusable: Label,
 }
@@ -68,19 +86,19 @@ impl Builder<'_> {
     /// The stub and its code, if it can lie at `start`.
     pub fn build(mut self, span: HookedSpan, start: VirtAddr) -> Option<(Stub, Vec<u8>)> {
         let (frame, mut labels) = (Frame(self.region), Vec::new());
-        for (instruction, hooks) in &span.instructions {
+        for hooked @ Hooked { instruction, hooks, breakpoints } in &span.instructions {
             let entry = self.code.here();
-            let fallbacks = (!hooks.is_empty())
-                .then(|| Fallbacks { log_is_full: self.code.label(), log_is_unusable: self.code.label() });
+            let fallbacks = (!hooks.is_empty() || !breakpoints.is_empty())
+                .then(|| Fallbacks { log_is_claimed: self.code.label(), log_is_unusable: self.code.label() });
             let copy = match &fallbacks {
-                Some(fallbacks) => self.probed(instruction, hooks, fallbacks)?,
+                Some(fallbacks) => self.probed(hooked, fallbacks)?,
                 None => self.copy(instruction),
             };
             labels.push((VirtAddr(instruction.ip()), entry, copy, fallbacks));
         }
-        self.code.jump(VirtAddr(span.instructions.last()?.0.next_ip()));
-        let mut fall_back = |Fallbacks { log_is_full, log_is_unusable }| {
-            self.code.bind(log_is_full);
+        self.code.jump(VirtAddr(span.instructions.last()?.instruction.next_ip()));
+        let mut fall_back = |Fallbacks { log_is_claimed, log_is_unusable }| {
+            self.code.bind(log_is_claimed);
             frame.release(&mut self.code);
             self.code.bind(log_is_unusable);
             frame.restore(&mut self.code);
@@ -120,7 +138,8 @@ impl Builder<'_> {
     }
 
     /// Returns the label of the instruction's copy.
-    fn probed(&mut self, instruction: &Instruction, hooks: &[Arc<Hook>], fallbacks: &Fallbacks) -> Option<Label> {
+    fn probed(&mut self, hooked: &Hooked, fallbacks: &Fallbacks) -> Option<Label> {
+        let (instruction, hooks) = (&hooked.instruction, &hooked.hooks[..]);
         let (frame, mut needs) = (Frame(self.region), Needs::default());
         hooks.iter().filter_map(|hook| hook.point.jump.as_ref().ok()).for_each(|jump| needs.merge(&jump.needs));
         let waits = hooks.iter().any(|hook| hook.waits_for_completion());
@@ -133,13 +152,18 @@ impl Builder<'_> {
         let needs = &whole.needs;
 
         frame.open(&mut self.code, needs.flags, fallbacks.log_is_unusable);
+        for condition in hooked.stop_conditions() {
+            condition::compile(condition, frame, &mut self.code)?;
+            emit!(self.code, Test_rm64_r64, RAX, RAX);
+            self.code.branch(Code::Jne_rel32_64, fallbacks.log_is_claimed);
+        }
         let done = self.code.label();
         let filtered = hooks.first().filter(|hook| hooks.len() == 1 && self.filter(hook, done));
-        if !filtered.is_some_and(|hook| hook.probe.spec.count_only) {
+        if !hooks.is_empty() && !filtered.is_some_and(|hook| hook.probe.spec.count_only) {
             (2 * whole.size() <= SLACK).then_some(())?;
             emit!(self.code, Mov_r64_rm64, RCX, at(RBX, CURSOR));
             emit!(self.code, Cmp_rm64_imm32, RCX, -(self.region.room() as i32));
-            self.code.branch(Code::Jb_rel32_64, fallbacks.log_is_full);
+            self.code.branch(Code::Jb_rel32_64, fallbacks.log_is_claimed);
             let direct = filtered.and_then(|hook| DirectRow::of(hook, needs));
             let half = if has_two_halves { Half::First } else { Half::Whole };
             self.log(EntryKind { half, direct, ..whole.clone() })?;
@@ -161,11 +185,10 @@ impl Builder<'_> {
     /// Counts the hits of `hook` that get no record, and sends them to `done`. False if that is left to the host.
     fn filter(&mut self, hook: &Hook, done: Label) -> bool {
         let (frame, condition) = (Frame(self.region), hook.point.captures.condition.as_ref());
-        let is_compiled = |condition| condition::compile(condition, frame, &mut Assembler::default()).is_some();
         let can_filter = hook.point.jump.as_ref().is_ok_and(|jump| jump.is_independent)
             && hook.probe.module.takes_every_hit()
             && self.catalog.counters.len() + 2 <= self.region.counters()
-            && condition.is_none_or(is_compiled);
+            && condition.is_none_or(|condition| condition::compiles(condition, self.region));
         let Some(site) = hook.before.filter(|_| can_filter) else { return false };
         if let Some(condition) = condition {
             let holds = self.code.label();

@@ -71,12 +71,26 @@ impl Stubs {
         let Some(region) = self.region.get().filter(|region| region.code.contains(&cpu.pc())) else {
             return Some(cpu.clone());
         };
-        let stubs = &lock(&self.built).stubs;
-        let stub = stubs.get(stubs.partition_point(|stub| stub.code.end <= cpu.pc()))?;
+        let stub = self.stub_at(cpu.pc())?;
         let relocated = stub.instructions.iter().rfind(|relocated| relocated.entry <= cpu.pc())?;
         let is_exact =
             region.environment == Environment::VmmTables || [relocated.entry, relocated.copy].contains(&cpu.pc());
         is_exact.then(|| Cpu { rip: relocated.original.0, ..cpu.clone() })
+    }
+
+    pub fn contains(&self, addr: VirtAddr) -> bool {
+        self.region.get().is_some_and(|region| region.code.contains(&addr))
+    }
+
+    /// The guest's instruction that a vCPU at `addr` in a stub is about to begin, with every register the guest's own.
+    pub fn instruction_before(&self, addr: VirtAddr) -> Option<VirtAddr> {
+        let stub = self.stub_at(addr)?;
+        stub.instructions.iter().find(|it| it.entry == addr || it.fallback == Some(addr)).map(|it| it.original)
+    }
+
+    fn stub_at(&self, addr: VirtAddr) -> Option<Arc<Stub>> {
+        let stubs = &lock(&self.built).stubs;
+        stubs.get(stubs.partition_point(|stub| stub.code.end <= addr)).cloned()
     }
 
     /// Builds the stub for `span`, unless there is one already.

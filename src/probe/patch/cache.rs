@@ -8,6 +8,7 @@ use rustc_hash::FxHashMap;
 
 use super::{CopiedTrap, Fallback, Patches, StopReason, View};
 use crate::addr::PhysAddr;
+use crate::probe::breakpoint::Breakpoint;
 use crate::probe::hook::Hook;
 use crate::probe::plan::Span;
 use crate::vm::PatchSet;
@@ -23,6 +24,7 @@ pub(crate) struct DecodedSite {
     /// Not empty if the instruction is under a trap that the guest has copied from elsewhere.
     pub copied: Vec<CopiedTrap>,
     pub hooks: Vec<Arc<Hook>>,
+    pub breakpoints: Vec<Arc<Breakpoint>>,
     pub loads_idt: bool,
     pub concerns_os: bool,
     pub is_crossing: bool,
@@ -59,13 +61,14 @@ impl<'a> SiteCache<'a> {
         }
         let (instruction, bytes) = x86::fetch(&Cpu { rip: ip, ..cpu.clone() }, &View(patches));
         let (reasons, is_patched) = (patches.reasons(phys, addr), patches.is_patched(phys));
-        let span = reasons.iter().find_map(|reason| Some(&reason.span_owner()?.point.jump.as_ref().ok()?.span));
+        let span = reasons.iter().find_map(|reason| Some(reason.span()?.0));
         let site = Rc::new(DecodedSite {
             instruction,
             bytes,
             is_patched,
             copied: if is_patched { Vec::new() } else { patches.copied_trap(phys) },
             hooks: reasons.iter().filter_map(StopReason::hook).cloned().collect(),
+            breakpoints: reasons.iter().filter_map(StopReason::breakpoint).cloned().collect(),
             loads_idt: reasons.contains(&StopReason::IdtLoad),
             concerns_os: reasons.iter().any(|reason| matches!(reason, StopReason::Os(_))),
             is_crossing: reasons.iter().any(|reason| matches!(reason, StopReason::Crossing(_))),

@@ -1,9 +1,12 @@
 //! Where a vCPU stops, why, and whether there is a trap there now.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use crate::addr::{PhysAddr, VirtAddr};
+use crate::probe::breakpoint::Breakpoint;
 use crate::probe::hook::Hook;
+use crate::probe::plan::Span;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Location {
@@ -28,6 +31,10 @@ pub(crate) enum StopReason {
     Hook(Arc<Hook>),
     /// The instruction is among those that a jump for this hook would displace.
     InSpan(Arc<Hook>),
+    Breakpoint(Arc<Breakpoint>),
+    InBreakpointSpan(Arc<Breakpoint>),
+    /// The instruction that this vCPU is to step for a debugger, once it has handled an interrupt.
+    AwaitedStep(u32),
     /// The handler to which traps in ring 3 go on this vCPU.
     UserTrapHandler(u32),
     /// An `lidt`, after which that handler may be another.
@@ -46,6 +53,23 @@ pub(crate) enum StopReason {
 impl StopReason {
     pub fn hook(&self) -> Option<&Arc<Hook>> {
         if let Self::Hook(hook) = self { Some(hook) } else { None }
+    }
+
+    pub fn breakpoint(&self) -> Option<&Arc<Breakpoint>> {
+        if let Self::Breakpoint(breakpoint) = self { Some(breakpoint) } else { None }
+    }
+
+    pub(super) fn awaits_its_code(&self) -> bool {
+        self.hook().is_some_and(|it| it.awaits_its_code) || self.breakpoint().is_some_and(|it| it.awaits_its_code)
+    }
+
+    /// The span that this is a stop for, and whether that has had its traps since before the guest started.
+    pub fn span(&self) -> Option<(&Arc<Span>, &AtomicBool)> {
+        match self {
+            Self::InSpan(hook) => Some((&hook.point.jump.as_ref().ok()?.span, &hook.is_armed_from_start)),
+            Self::InBreakpointSpan(breakpoint) => Some((breakpoint.span.as_ref()?, &breakpoint.is_armed_from_start)),
+            _ => None,
+        }
     }
 
     pub fn span_owner(&self) -> Option<&Arc<Hook>> {

@@ -109,7 +109,7 @@ impl Table {
     }
 
     pub fn add(&mut self, location: Location, reason: StopReason) -> Result<()> {
-        let awaits_its_code = reason.hook().is_some_and(|hook| hook.awaits_its_code);
+        let awaits_its_code = reason.awaits_its_code();
         // A hardware breakpoint would miss its instruction's copy in a stub, and a watchpoint would name that.
         if location.in_debug_register().is_some() || reason.hook().is_some_and(|hook| hook.watch().is_some()) {
             self.remove_jumps();

@@ -40,6 +40,7 @@ impl JumpPlanner {
             (matches!(spec.mechanism, Mechanism::Trap | Mechanism::Hardware), "the probe asks for it"),
             (is_in_object, "the site is in a module or program"),
             (spec.callback.is_some(), "a callback needs a stopped vCPU"),
+            (spec.stop && (spec.condition.is_none() || spec.when != When::Before), "it stops in the debugger"),
             (spec.stack > 0, "a stack is read from a stopped vCPU"),
             (spec.once, "the site fires only once"),
             (module.max_hits.is_some() && analysis.vcpus > 1, "several vCPUs share one `max_hits`"),

@@ -188,6 +188,8 @@ fn check_keys(spec: &Probe, at: &Text) -> Result<()> {
         Err(capture.error("`capture_entry` and `capture_return` need when = \"call\" or \"blocks\""))
     } else if spec.stack > MAX_STACK {
         Err(at.error(format_args!("this probe's `stack` is past the limit of {MAX_STACK} frames")))
+    } else if spec.stop && spec.count_only {
+        Err(at.error("`stop` stops at each record, and `count_only` makes none; leave one out"))
     } else if spec.on.is_some() && spec.subject != Subject::Memory {
         Err(at.error("`on` is for a watchpoint; use `watch`, or leave it out"))
     } else if spec.subject != Subject::Code {

@@ -7,7 +7,7 @@ use crate::error::Result;
 use crate::probe::patch::{CopiedTrap, Location, StopReason, View};
 use crate::symbols::Program;
 use crate::vm::{Event, Vcpu};
-use crate::x86::Memory;
+use crate::x86::{Cpu, Memory};
 
 impl Session {
     /// Before `event` is handled. True if the vCPU stands in a program that has just been found.
@@ -21,7 +21,7 @@ impl Session {
             let _hold = self.vm.pause.hold();
             self.vm.write_log().stop()?;
         }
-        found.map_or(Ok(false), |program| self.follow(&program).map(|()| true))
+        found.map_or(Ok(false), |program| self.follow(&program, &vcpu.cpu).map(|()| true))
     }
 
     /// After it has been handled.
@@ -43,11 +43,17 @@ impl Session {
         vcpu.page_needed_writable(&View(&self.patches)).map_or(Ok(()), |page| finder.give_up(page))
     }
 
+    /// What a tick would do, before a debugger's step.
+    pub(super) fn search_before_step(&self, vcpu: &Vcpu<'_>) -> Result<()> {
+        let tick = Event::Tick { number: 0, is_idle: false };
+        self.search_after(&tick, vcpu).and_then(|()| self.finds_program(&tick, vcpu)).map(drop)
+    }
+
     /// The vCPU stands at a trap that the guest has copied, which is one of `explanations`.
     pub(super) fn leave_copied_trap(&self, explanations: &[CopiedTrap], vcpu: &Vcpu<'_>) -> Result<()> {
         for (finder, copied) in self.finder.iter().flat_map(|finder| explanations.iter().map(move |it| (finder, it))) {
             if let Some(program) = finder.recognise_copy(&copied.hook, &vcpu.cpu)? {
-                return self.follow(&program);
+                return self.follow(&program, &vcpu.cpu);
             }
         }
         let _hold = self.vm.pause.hold();
@@ -56,8 +62,9 @@ impl Session {
         Ok(())
     }
 
-    /// Adds the stops that guestflow itself needs in a program that has been found.
-    fn follow(&self, program: &Arc<Program>) -> Result<()> {
+    /// Adds the stops that guestflow itself and a debugger need in a program that has been found.
+    fn follow(&self, program: &Arc<Program>, cpu: &Cpu) -> Result<()> {
+        self.breakpoints.place_the_rest(cpu)?;
         let idt_loads = self.strategy.idt_loads_in(program).into_iter();
         let stops = idt_loads.map(|addr| (Location::Memory(addr), StopReason::IdtLoad));
         if self.patches.ever_had_traps() {

@@ -1,11 +1,13 @@
 //! What all vCPUs share, and what other threads can ask of it.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use super::TrapStrategy;
 use crate::error::{Result, bail};
 use crate::probe::arm::Arming;
+use crate::probe::breakpoint::Watchpoint;
+use crate::probe::debug::{Breakpoints, DebugMemory, Stops};
 use crate::probe::events::{self, EventKind, PseudoProbes, SharedEvents};
 use crate::probe::find::Finder;
 use crate::probe::flow::{self, BranchTrace};
@@ -30,7 +32,11 @@ pub(crate) struct Session {
     pub recorder: Arc<Recorder>,
     pub images: Images,
     pub arming: Arc<Arming>,
-    pub flow: Option<BranchTrace>,
+    /// A debugger may start one that the run was not configured with.
+    pub flow: OnceLock<BranchTrace>,
+    pub stops: Stops,
+    pub breakpoints: Breakpoints,
+    pub debug_memory: DebugMemory,
     pub(super) strategy: TrapStrategy,
     pub(super) patches: Arc<Patches>,
     pub places: Arc<Places>,
@@ -87,12 +93,14 @@ impl Session {
         let finder = (!program.guest_loaded.is_empty()).then(finder);
         // The VMM may have loaded a program itself, as a module or within the firmware.
         finder.iter().try_for_each(|finder| finder.search(&vm.write_log().take()?))?;
-        let start_flow = |flow: flow::Prepared| {
-            let (program, patches, pause) = (program.clone(), patches.clone(), vm.pause.clone());
-            flow.start(flow::Target { program, patches, pause, recorder: recorder.clone(), warnings: warnings.clone() })
-        };
-        Ok(Self {
-            flow: flow.map(start_flow).transpose()?,
+        let (layout, pause) = (vm.layout.clone(), vm.pause.clone());
+        let debug_memory = DebugMemory { patches: patches.clone(), places: places.clone(), layout, pause };
+        let session = Self {
+            flow: OnceLock::new(),
+            stops: Stops::new(vm.pause.clone(), vm.layout.vcpus),
+            // A host that emulates the guest takes longer for a stub than for an exit.
+            breakpoints: Breakpoints::new(debug_memory.clone(), (!vm.options.is_emulated).then(|| analysis.clone())),
+            debug_memory,
             calls: OpenCalls::new(recorder.clone()),
             event_kinds: events::kinds(images.clone(), stubs.clone(), sample_every),
             pseudo_probes: PseudoProbes::new(recorder.clone(), hits.clone()),
@@ -112,7 +120,37 @@ impl Session {
             stubs,
             os,
             finder,
-        })
+        };
+        flow.map_or(Ok(()), |flow| session.start_flow(flow)).map(|()| session)
+    }
+
+    /// Gives the run its branch trace. No vCPU may be running.
+    pub fn start_flow(&self, flow: flow::Prepared) -> Result<()> {
+        let (program, patches, pause) = (self.program.clone(), self.patches.clone(), self.vm.pause.clone());
+        self.patches.remove_jumps(&pause.hold());
+        let (recorder, warnings) = (self.recorder.clone(), self.warnings.clone());
+        let trace = flow.start(flow::Target { program, patches, pause, recorder, warnings })?;
+        self.flow.get_or_init(|| trace);
+        Ok(())
+    }
+
+    /// Watches memory for a debugger, through the page tables of `cpu`.
+    pub fn add_watchpoint(&self, watchpoint: Watchpoint, cpu: &Cpu) -> Result<()> {
+        let Watchpoint { addr, size, .. } = watchpoint;
+        let pieces = self.debug_memory.pieces(cpu, addr, size.min(self.vm.ram.end().0));
+        let pieces = Vec::from_iter(pieces.filter(|(start, _)| !self.vm.ram.is_read_only(*start)));
+        if size == 0 || pieces.iter().map(|(_, size)| size).sum::<u64>() != size {
+            bail!("{addr} cannot be watched, since it is not in RAM");
+        }
+        let hold = self.vm.pause.hold();
+        self.patches.remove_jumps(&hold);
+        self.watches.set_for_debugger(&hold, watchpoint, Some(pieces))?;
+        self.host_needs().map_or(Ok(()), |needs| needs.begin(&hold, &self.places, cpu))?;
+        self.watches.take_refusal().map_or(Ok(()), |why| bail!("{why}"))
+    }
+
+    pub fn remove_watchpoint(&self, watchpoint: Watchpoint) -> Result<()> {
+        self.watches.set_for_debugger(&self.vm.pause.hold(), watchpoint, None)
     }
 
     /// Adds a module, disabled.
@@ -136,7 +174,7 @@ impl Session {
 
     /// Whether the guest is Linux, or has got as far as a Linux kernel that guestflow has the symbols of.
     pub fn runs_linux(&self) -> bool {
-        self.program.is_linux() || self.places.modules().iter().any(|program| program.is_linux())
+        self.debug_memory.runs_linux()
     }
 
     /// Disables `module` if, with every vCPU held, it still `should` be.
@@ -146,7 +184,7 @@ impl Session {
     }
 
     pub fn switch_flow(&self, vcpu: Option<u32>, is_on: bool) -> Result<()> {
-        let Some(flow) = &self.flow else {
+        let Some(flow) = self.flow.get() else {
             bail!("this run has no branch trace; start it with --flow GLOB or a [flow] table")
         };
         flow.switch(vcpu, is_on)

@@ -6,10 +6,12 @@
 use std::rc::Rc;
 
 use super::Session;
+use super::stopping::{CrashHandler, Stopping};
 use super::watching::Watching;
-use crate::addr::PhysAddr;
+use crate::addr::{PhysAddr, VirtAddr};
 use crate::config::Machine;
 use crate::error::Result;
+use crate::probe::debug::Cause;
 use crate::probe::events::EventProbes;
 use crate::probe::flow::Stream;
 use crate::probe::hit::*;
@@ -34,6 +36,8 @@ struct VcpuLoop<'a> {
     stream: Option<Stream<'a>>,
     watching: Watching<'a>,
     events: EventProbes<'a>,
+    stopping: Stopping<'a>,
+    stopped_hit: Option<StoppedHit>,
     /// Whether KVM has told its registers yet, and whether it has left an instruction half done.
     has_registers: bool,
     is_within_instruction: bool,
@@ -43,8 +47,16 @@ struct VcpuLoop<'a> {
     user_trap_handler: Option<PhysAddr>,
 }
 
+/// A hit that has stopped in the debugger with its record made and its instruction still to run.
+struct StoppedHit {
+    /// The instruction, and the top of the stack. The debugger may call a function before it goes on from there.
+    at: [VirtAddr; 2],
+    hit: Unfinished,
+    next_task: Option<Running>,
+}
+
 /// Runs `vcpu` until it stops for good.
-pub(crate) fn run_vcpu(session: &Session, vcpu: Vcpu<'_>) -> Result<()> {
+pub(crate) fn run_vcpu(session: &Session, vcpu: Vcpu<'_>, on_crash: Option<CrashHandler<'_>>) -> Result<()> {
     let Session { vm, patches, recorder, warnings, strategy, .. } = session;
     let guest = &GuestAccess { vcpu: vcpu.index, memory: View(patches), layout: &vm.layout, tasks: &*session.os };
     let defers = &|event: &Event| {
@@ -63,9 +75,11 @@ pub(crate) fn run_vcpu(session: &Session, vcpu: Vcpu<'_>) -> Result<()> {
         hits: HitHandler::new(guest, admission, calls, rows, Overhead::new(strategy.host.exit_cost)),
         hit: Unfinished::default(),
         log: LogReader::new(&session.stubs, &vm.clock, vcpu.index),
-        stream: session.flow.as_ref().map(|flow| Stream::new(flow, &vcpu)).transpose()?,
+        stream: session.flow.get().map(|flow| Stream::new(flow, &vcpu)).transpose()?,
         watching: Watching::new(session),
         events: EventProbes::new(&session.events, vcpu.index),
+        stopping: Stopping::new(session, vcpu.index),
+        stopped_hit: None,
         has_registers: false,
         is_within_instruction: false,
         generation: None,
@@ -74,7 +88,11 @@ pub(crate) fn run_vcpu(session: &Session, vcpu: Vcpu<'_>) -> Result<()> {
     };
     let outcome = vcpu_loop.run();
     session.stubs.tally(guest.vcpu);
-    outcome.and_then(|()| vcpu_loop.stream.map_or(Ok(()), |stream| stream.finish(vcpu_loop.vcpu.last_registers())))
+    outcome?;
+    let VcpuLoop { mut vcpu, mut stream, mut stopping, .. } = vcpu_loop;
+    stopping.show_crash(&mut vcpu, &mut stream, on_crash)?;
+    stream.map_or(Ok(()), |stream| stream.finish(vcpu.last_registers()))?;
+    vcpu.registers().map(|registers| session.stops.leave(vcpu.index, registers))
 }
 
 impl VcpuLoop<'_> {
@@ -86,6 +104,7 @@ impl VcpuLoop<'_> {
                 Event::Trap | Event::Msr => self.arrive()?,
                 Event::Blocked(_) if has_found_program => self.patch_user_trap_handler()?,
                 Event::Blocked(blocked) => self.unblock(blocked, &event)?,
+                Event::Held if self.stopping.is_arriving() => self.stop_for_debugger()?,
                 Event::Held | Event::Stop | Event::Accessed => {}
                 _ if self.watching.takes(&event, &mut self.vcpu, &mut self.stepper)? => self.end_step(None)?,
                 _ => {
@@ -94,6 +113,7 @@ impl VcpuLoop<'_> {
                 }
             }
             self.report(None);
+            self.stops_at_record();
             self.follow_up()?;
             self.session.search_after(&event, &self.vcpu)?;
             match event {
@@ -128,16 +148,22 @@ impl VcpuLoop<'_> {
 
     fn enter_guest(&mut self) -> Result<Event> {
         let (patches, pc) = (&self.session.patches, self.vcpu.cpu.pc());
-        if !self.session.vm.pause.wait_until_runnable() {
+        if self.vcpu.has_stopped() || !self.session.vm.pause.wait_until_runnable(|| self.stopping.is_wanted()) {
             return Ok(Event::Stop);
         }
         let has_siteless_probes = patches.changes_anywhere() > 0;
         let is_out_of_date = self.generation != Some(patches.generation());
-        if has_siteless_probes && !self.has_registers || self.is_within_instruction && is_out_of_date {
+        if self.stopping.begins()
+            || has_siteless_probes && !self.has_registers
+            || self.is_within_instruction && is_out_of_date
+        {
             self.vcpu.stop_between_instructions();
             return self.vcpu.run(&mut self.sites);
         } else if has_siteless_probes && self.follow_siteless_probes()? {
             return Ok(Event::Held);
+        } else if self.stopping.is_stepping() {
+            // No fetch will show that the vCPU has come to a program that is being searched for.
+            return self.session.search_before_step(&self.vcpu).map(|()| Event::Trap);
         }
         self.log.expect_entries();
         self.generation = Some(patches.generation());
@@ -152,6 +178,33 @@ impl VcpuLoop<'_> {
         self.vcpu.run(&mut self.sites)
     }
 
+    /// KVM has left the vCPU between two instructions, because it is wanted stopped.
+    fn stop_for_debugger(&mut self) -> Result<()> {
+        if !self.stopping.can_stop(&mut self.vcpu, &mut self.sites)? {
+            return Ok(());
+        }
+        self.log.expect_entries();
+        self.stopping.leave_stub(&mut self.vcpu, &mut self.sites, &mut self.stepper)?;
+        self.log.read(&mut self.hits, &self.vcpu);
+        self.end_step(None)?;
+        if self.vcpu.has_stopped() {
+            return Ok(());
+        }
+        self.stopping.wait(&mut self.vcpu, &mut self.stream)?;
+        // rip may be within the bytes of a jump now.
+        self.generation = None;
+        self.patch_user_trap_handler()?;
+        let here = [self.vcpu.cpu.pc(), self.vcpu.cpu.stack_top()];
+        if let Some((stopped, site)) = self.stopped_hit.take_if(|stopped| stopped.at == here).zip(self.site()) {
+            self.hit = stopped.hit;
+            self.hits.observe(&self.vcpu.cpu, &site.hooks);
+            self.complete(&site, stopped.next_task)?;
+        }
+        // An interrupt within a span that has only its traps would later return into the midst of its jump.
+        let span = self.site().and_then(|site| site.span.clone()).zip(self.physical_pc());
+        span.map_or(Ok(()), |(span, phys)| self.promote(&span, phys))
+    }
+
     /// Brings the machine in line with the watchpoints and event probes. True if that took a hold.
     fn follow_siteless_probes(&mut self) -> Result<bool> {
         let now = HitContext::new(self.hits.guest, &self.vcpu, &self.vcpu.cpu);
@@ -160,12 +213,21 @@ impl VcpuLoop<'_> {
 
     /// Records the accesses to watched memory and to devices so far. Those in a step were made from the registers `before` it.
     fn report(&mut self, before: Option<&Cpu>) {
-        if self.stepper.observer.has_hits() {
-            self.watching.report(&self.stepper.observer, &self.vcpu, &mut self.hits);
+        if self.stepper.observer.has_hits()
+            && let Some(watchpoint) = self.watching.report(&self.stepper.observer, &self.vcpu, &mut self.hits)
+        {
+            self.stopping.stop(Cause::Watchpoint(watchpoint));
         }
         if !self.vcpu.accesses.entries.is_empty() {
             self.events.report_accesses(&mut self.vcpu, before, &mut self.hits);
         }
+    }
+
+    /// Whether the vCPU is to stop for a record that it has just made.
+    fn stops_at_record(&mut self) -> bool {
+        // One that is stepping stops anyway.
+        let probe = self.hits.rows.stopping_probe.take().filter(|_| !self.stopping.is_stepping());
+        probe.is_some_and(|probe| self.stopping.stop(Cause::Notice(format!("the probe `{probe}` has a record"))))
     }
 
     fn end_step(&mut self, before: Option<&Cpu>) -> Result<()> {
@@ -183,27 +245,34 @@ impl VcpuLoop<'_> {
 
     /// Deals with the site at rip, or hands it to its stub.
     fn arrive(&mut self) -> Result<()> {
-        let Some(site) = self.site() else { return Ok(()) };
+        let Some(site) = self.site() else {
+            if self.stopping.is_stepping() {
+                self.stepper.fault(&mut self.vcpu)?;
+                self.stopping.end_instruction();
+            }
+            return self.end_step(None);
+        };
         if let Some(fallback) = site.fallback {
             return self.trap_from_stub(fallback);
         } else if !site.copied.is_empty() {
             return self.session.leave_copied_trap(&site.copied, &self.vcpu);
         }
-        let Some((span, phys)) = site.span.as_ref().and_then(|span| Some((span, self.physical_pc()?))) else {
+        let span = site.span.as_ref().filter(|_| !self.stopping.is_stepping());
+        let Some((span, phys)) = span.and_then(|span| Some((span, self.physical_pc()?))) else {
             return self.trap(site);
         };
-        let pc = self.vcpu.cpu.pc();
-        match self.session.patches.span_entry(phys, pc) {
+        match self.session.patches.span_entry(phys, self.vcpu.cpu.pc()) {
             SpanEntry::Trap => return self.trap(site),
             SpanEntry::Stub(entry) => self.vcpu.cpu.rip = entry.0,
-            SpanEntry::NoStubYet => self.promote(span, phys + (span.range().start - pc))?,
+            SpanEntry::NoStubYet => self.promote(span, phys)?,
         }
         Ok(())
     }
 
-    fn promote(&self, span: &Span, start: PhysAddr) -> Result<()> {
-        let Session { vm, stubs, patches, places, analysis, os, .. } = self.session;
-        let hold = vm.pause.hold();
+    /// The vCPU stands in `span`, at `phys`.
+    fn promote(&self, span: &Span, phys: PhysAddr) -> Result<()> {
+        let Session { vm, stubs, patches, places, analysis, os, watches, flow, .. } = self.session;
+        let (hold, start) = (vm.pause.hold(), phys + (span.range().start - self.vcpu.cpu.pc()));
         let promoter = Promoter {
             stubs,
             patches,
@@ -212,6 +281,8 @@ impl VcpuLoop<'_> {
             environment: analysis.guest.environment,
             has_shared_tsc: vm.clock.is_shared(),
             guest_has_breakpoints: os.may_debug() == Some(true),
+            has_watchpoints: watches.is_active() || patches.hooks_anywhere().iter().any(|hook| hook.watch().is_some()),
+            has_branch_trace: flow.get().is_some(),
         };
         promoter.promote(&hold, self.vcpu.index, &self.vcpu.cpu, span, start)
     }
@@ -230,7 +301,9 @@ impl VcpuLoop<'_> {
     /// Tells [`Os`](crate::probe::os::Os) of `site` and pulls its triggers, and then carries its instruction out.
     fn trap(&mut self, mut site: Rc<DecodedSite>) -> Result<()> {
         let (session, mut next_task) = (self.session, None);
-        if site.concerns_os {
+        if self.stopping.breaks_at(&site, HitContext::new(self.hits.guest, &self.vcpu, &self.vcpu.cpu))? {
+            return Ok(());
+        } else if site.concerns_os {
             match session.os.reached(&mut self.vcpu)? {
                 Some(TaskChange::Switch(next)) => next_task = Some(next),
                 Some(TaskChange::Exit(task)) => session.calls.abandon_task(task),
@@ -254,13 +327,25 @@ impl VcpuLoop<'_> {
         if site.is_crossing {
             self.events.cross(&self.vcpu, &mut self.hits);
         }
-        self.carry_out(&site)?;
+        self.begin(&site)?;
+        if self.stops_at_record() {
+            let at = [self.vcpu.cpu.pc(), self.vcpu.cpu.stack_top()];
+            self.stopped_hit = Some(StoppedHit { at, hit: std::mem::take(&mut self.hit), next_task });
+            return Ok(());
+        }
+        self.complete(&site, next_task)
+    }
+
+    /// The rest of a trap, once its hit has begun.
+    fn complete(&mut self, site: &DecodedSite, next_task: Option<Running>) -> Result<()> {
+        self.carry_out(site)?;
+        self.stopping.end_instruction();
         next_task.into_iter().for_each(|next| self.hits.switch_to(next));
         if site.loads_idt { self.patch_user_trap_handler() } else { Ok(()) }
     }
 
-    /// Steps the instruction of `site`, with its probes and the branch trace before and after it.
-    fn carry_out(&mut self, site: &DecodedSite) -> Result<()> {
+    /// The probes and the branch trace before the instruction of `site`.
+    fn begin(&mut self, site: &DecodedSite) -> Result<()> {
         let (guest, instruction) = (self.hits.guest, &site.instruction);
         self.stream.as_mut().map_or(Ok(()), |stream| stream.before(&self.vcpu.cpu, instruction))?;
         if !site.hooks.is_empty() {
@@ -268,8 +353,12 @@ impl VcpuLoop<'_> {
         }
         self.hits.before(&mut self.hit, &site.hooks, HitContext::new(guest, &self.vcpu, &self.vcpu.cpu));
         self.switch_flow()?;
-        self.stream.as_mut().map_or(Ok(()), |stream| stream.resume(&self.vcpu.cpu, instruction))?;
+        self.stream.as_mut().map_or(Ok(()), |stream| stream.resume(&self.vcpu.cpu, instruction))
+    }
 
+    /// Steps that instruction, with the probes and the branch trace after it.
+    fn carry_out(&mut self, site: &DecodedSite) -> Result<()> {
+        let (guest, instruction) = (self.hits.guest, &site.instruction);
         let may_debug = self.session.os.may_debug().unwrap_or(self.session.strategy.may_debug);
         let is_debugging = may_debug && self.vcpu.guest_is_debugging()?;
         let before = self.events.hears_of_accesses().then(|| self.vcpu.cpu.clone());
@@ -323,6 +412,8 @@ impl VcpuLoop<'_> {
         kinds.for_each(|kind| kind.record(event, now, &mut self.hits.rows, &session.pseudo_probes));
         if let Event::Tick { .. } = event {
             session.stubs.tally(self.vcpu.index);
+            session.breakpoints.place_the_rest(cpu)?;
+            session.watches.take_refusal().into_iter().for_each(|why| _ = self.stopping.stop(Cause::Notice(why)));
             self.patch_user_trap_handler()?;
             self.stream.as_mut().map_or(Ok(()), Stream::tick)?;
         }
@@ -332,7 +423,7 @@ impl VcpuLoop<'_> {
     /// Does what recorded probes have asked of the branch trace. On a vCPU that is not traced, that is nothing.
     fn switch_flow(&mut self) -> Result<()> {
         let (vcpu, mut switches) = (self.vcpu.index, self.hits.rows.flow_switches.drain(..));
-        let flow = self.session.flow.as_ref().filter(|flow| flow.has_stream(vcpu));
+        let flow = self.session.flow.get().filter(|flow| flow.has_stream(vcpu));
         flow.map_or(Ok(()), |flow| switches.try_for_each(|is_on| flow.switch(Some(vcpu), is_on)))
     }
 

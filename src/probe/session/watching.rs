@@ -6,11 +6,12 @@ use super::Session;
 use crate::addr::{PAGE_SIZE, PhysAddr, VirtAddr};
 use crate::error::Result;
 use crate::expr::Space;
+use crate::probe::breakpoint::Watchpoint;
 use crate::probe::hit::{HitContext, HitHandler, Occurrence, Origin, Preceding};
 use crate::probe::hook::Hook;
 use crate::probe::patch::View;
 use crate::probe::step::Stepper;
-use crate::probe::watch::{Accessor, Observer, Watched};
+use crate::probe::watch::{Accessor, Observer, Owner, Watched};
 use crate::recording::Phase;
 use crate::sync::lock;
 use crate::value::Value;
@@ -61,11 +62,9 @@ impl<'a> Watching<'a> {
         now: HitContext<'_>,
     ) -> Result<()> {
         let now = HitContext { entry: Some(&now.cpu.general), ..now };
-        for hook in hooks.iter().filter(|hook| hook.watch().is_some()) {
-            self.session.watches.locate(hook, self.find(hook, Some(trigger), now));
-            self.arm(hold, now.cpu)?;
-        }
-        Ok(())
+        let watches = Vec::from_iter(hooks.iter().filter(|hook| hook.watch().is_some()));
+        watches.iter().for_each(|hook| self.session.watches.locate(hook, self.find(hook, Some(trigger), now)));
+        if watches.is_empty() { Ok(()) } else { self.arm(hold, now.cpu) }
     }
 
     fn arm(&self, hold: &Hold<'_>, cpu: &Cpu) -> Result<()> {
@@ -114,7 +113,7 @@ impl<'a> Watching<'a> {
         };
         let pieces =
             paging::pieces(VirtAddr(address), watch.size).map(locate).collect::<std::result::Result<_, _>>()?;
-        Ok(Watched { hook: hook.clone(), address, pieces })
+        Ok(Watched { owner: Owner::Probe(hook.clone()), address, pieces })
     }
 
     /// Deals with `event` if it is an access to a watched page that KVM has emulated.
@@ -163,9 +162,17 @@ impl<'a> Watching<'a> {
     }
 
     /// Makes the records of what `observer` has seen. Their captures have the registers after the access.
-    pub fn report(&self, observer: &Observer<'_>, vcpu: &Vcpu<'_>, hits: &mut HitHandler<'_>) {
+    ///
+    /// Returns a watchpoint of the debugger's that has been hit.
+    pub fn report(&self, observer: &Observer<'_>, vcpu: &Vcpu<'_>, hits: &mut HitHandler<'_>) -> Option<Watchpoint> {
+        let mut of_debugger = None;
         hits.observe(&vcpu.cpu, &[]);
         observer.take_hits(|hit| {
+            let hook = match &hit.watched.owner {
+                Owner::Probe(hook) => hook,
+                Owner::Debugger(it) if hit.is_write && !it.sees_writes => return,
+                Owner::Debugger(it) => return of_debugger = Some(*it),
+            };
             let (cpu, device) = match &hit.by {
                 Accessor::Instruction(cpu) | Accessor::UnknownInstruction(cpu) => (self.session.registers(cpu), None),
                 Accessor::Device(device) => (Cpu::default(), self.session.vm.devices.bus.name(*device)),
@@ -181,8 +188,9 @@ impl<'a> Watching<'a> {
             let now = HitContext { occurrence, ..HitContext::new(hits.guest, vcpu, &vcpu.cpu) };
             let is_exact = !matches!(hit.by, Accessor::UnknownInstruction(_));
             let origin = Origin { cpu: &cpu, is_exact, name: device, time_ns: hit.time_ns };
-            hits.occur(&hit.watched.hook, if hit.is_write { Phase::Write } else { Phase::Read }, origin, now);
+            hits.occur(hook, if hit.is_write { Phase::Write } else { Phase::Read }, origin, now);
         });
+        of_debugger
     }
 }
 

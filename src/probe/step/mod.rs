@@ -102,6 +102,12 @@ impl<'a> Stepper<'a> {
         self.in_place(vcpu, &hold, before, !is_debugging)
     }
 
+    /// Lets the CPU try to fetch from rip, which is not mapped.
+    pub fn fault(&mut self, vcpu: &mut impl Processor) -> Result<()> {
+        let (hold, before) = (self.pause.hold(), vcpu.cpu().clone());
+        self.in_place(vcpu, &hold, before, false).map(drop)
+    }
+
     /// Carries out the instruction at rip, which KVM has begun to emulate and which waits at the read of `event`.
     pub fn finish_read(&mut self, vcpu: &mut impl Processor, event: &Event) -> Result<()> {
         let (hold, before) = (self.pause.hold(), vcpu.cpu().clone());
@@ -270,8 +276,8 @@ impl<'a> Stepper<'a> {
             (0..instruction.len().max(1) as u64).filter_map(|at| paging::translate(&before, view, before.pc() + at));
         self.run_until(vcpu, hold, &successors, bytes.collect())?;
 
-        let cpu = vcpu.cpu();
-        if self.pause.has_ended() && cpu.pc() == before.pc() {
+        let (has_stopped, cpu) = (vcpu.has_stopped(), vcpu.cpu());
+        if has_stopped && cpu.pc() == before.pc() {
             return Ok(Outcome::Faulted);
         } else if successors.contains(&cpu.pc()) {
             let has_enabled_interrupts =

@@ -11,6 +11,7 @@ pub(crate) trait Processor {
     fn run_within_step(&mut self, patches: &mut impl PatchSet) -> Result<Event>;
     fn forward(&mut self, event: &Event, memory: &impl Memory, store: Store<'_>) -> Result<Option<&'static str>>;
     fn halt(&self) -> Result<()>;
+    fn has_stopped(&self) -> bool;
     fn msr(&self, index: u32) -> Option<u64>;
     fn mark_own_fault(&mut self);
     fn end_msr(&mut self) -> Result<()>;
@@ -33,6 +34,10 @@ impl Processor for Vcpu<'_> {
 
     fn halt(&self) -> Result<()> {
         self.halt()
+    }
+
+    fn has_stopped(&self) -> bool {
+        self.has_stopped()
     }
 
     fn msr(&self, index: u32) -> Option<u64> {

@@ -58,6 +58,10 @@ impl Processor for Scripted<'_> {
         self.note("halt")
     }
 
+    fn has_stopped(&self) -> bool {
+        false
+    }
+
     fn msr(&self, _: u32) -> Option<u64> {
         None
     }

@@ -10,4 +10,4 @@ mod tests;
 
 pub(crate) use self::host_needs::HostNeeds;
 pub(crate) use self::observer::{Accessor, Observer};
-pub(crate) use self::table::{Watched, Watches};
+pub(crate) use self::table::{Owner, Watched, Watches};

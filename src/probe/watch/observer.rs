@@ -193,13 +193,16 @@ impl<'a> Observer<'a> {
         for (piece, bytes, is_write) in overlaps {
             let has_changed = is_write && earlier.changes(piece).is_some();
             let bytes = piece.offset + bytes.start..piece.offset + bytes.end;
-            let all =
-                merged.entry((is_write, piece.watched.hook.before)).or_insert((&piece.watched, bytes.clone(), false));
+            let all = merged.entry((is_write, piece.watched.key())).or_insert((&piece.watched, bytes.clone(), false));
             (all.1, all.2) = (all.1.start.min(bytes.start)..all.1.end.max(bytes.end), all.2 || has_changed);
         }
         let hits = &mut *self.hits.borrow_mut();
         for ((is_write, _), (watched, bytes, has_changed)) in merged {
-            let whole = watched.hook.watch().filter(|watch| watch.is_shown_whole()).map(|watch| 0..watch.size);
+            let whole = watched
+                .hook()
+                .and_then(|hook| hook.watch())
+                .filter(|watch| watch.is_shown_whole())
+                .map(|watch| 0..watch.size);
             let shown = whole.unwrap_or(bytes.clone());
             let old = read(watched, &shown, earlier);
             let new = if is_write { read(watched, &shown, &earlier.present) } else { old.clone() };

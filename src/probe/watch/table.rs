@@ -9,6 +9,7 @@ use rustc_hash::FxHashMap;
 use crate::addr::PhysAddr;
 use crate::config::On;
 use crate::error::Result;
+use crate::probe::breakpoint::Watchpoint;
 use crate::probe::hook::Hook;
 use crate::recording::{Recorder, SiteId};
 use crate::sync::lock;
@@ -16,16 +17,38 @@ use crate::vm::{Access, Hold, Ram, Reason};
 
 /// A watchpoint that has found its memory.
 pub(crate) struct Watched {
-    pub hook: Arc<Hook>,
+    pub owner: Owner,
     /// As the user knows it: virtual, unless it was given by `phys`.
     pub address: u64,
-    /// Its bytes in order, each piece within one page: where it starts, and its size.
-    pub pieces: Vec<(PhysAddr, u64)>,
+    pub pieces: Pieces,
+}
+
+/// Bytes in order, each piece within one page: where it starts, and its size.
+pub(crate) type Pieces = Vec<(PhysAddr, u64)>;
+
+pub(crate) enum Owner {
+    Probe(Arc<Hook>),
+    Debugger(Watchpoint),
 }
 
 impl Watched {
+    pub(super) fn hook(&self) -> Option<&Arc<Hook>> {
+        if let Owner::Probe(hook) = &self.owner { Some(hook) } else { None }
+    }
+
+    /// What tells it from the others, and puts them in order.
+    pub(super) fn key(&self) -> (Option<SiteId>, Option<Watchpoint>) {
+        match &self.owner {
+            Owner::Probe(hook) => (hook.before, None),
+            Owner::Debugger(watchpoint) => (None, Some(*watchpoint)),
+        }
+    }
+
     pub(super) fn sees_reads(&self) -> bool {
-        self.hook.probe.spec.on == Some(On::Access)
+        match &self.owner {
+            Owner::Probe(hook) => hook.probe.spec.on == Some(On::Access),
+            Owner::Debugger(watchpoint) => watchpoint.sees_reads,
+        }
     }
 }
 
@@ -49,13 +72,16 @@ pub(crate) struct Watches {
     /// By its site, each watchpoint that has looked for its memory; `None` if it was refused.
     located: Mutex<FxHashMap<Option<SiteId>, Option<Arc<Watched>>>>,
     armed: Mutex<Vec<Arc<Hook>>>,
+    of_debugger: Mutex<BTreeMap<Watchpoint, Arc<Watched>>>,
+    /// Why one of those was removed, until the debugger has been told.
+    refusal: Mutex<Option<String>>,
     is_active: AtomicBool,
 }
 
 impl Watches {
     pub fn new(ram: Arc<Ram>, recorder: Arc<Recorder>) -> Self {
-        let (pages, located, armed, is_active) = Default::default();
-        Self { ram, recorder, pages, located, armed, is_active }
+        let (pages, located, armed, of_debugger, refusal, is_active) = Default::default();
+        Self { ram, recorder, pages, located, armed, of_debugger, refusal, is_active }
     }
 
     /// Whether any page is watched. It takes no lock.
@@ -87,16 +113,17 @@ impl Watches {
         *lock(&self.armed) == hooks
     }
 
-    /// Watches the memory of those of `hooks` that have found theirs, and no other.
+    /// Watches the memory of those of `hooks` that have found theirs, the debugger's, and no other.
     pub fn arm(&self, _: &Hold<'_>, hooks: Vec<Arc<Hook>>) -> Result<()> {
         let (located, mut wanted) = (lock(&self.located), Pages::new());
-        for watched in hooks.iter().filter_map(|hook| located.get(&hook.before)?.as_ref()) {
+        let of_probes = hooks.iter().filter_map(|hook| located.get(&hook.before)?.as_ref());
+        for watched in of_probes.chain(lock(&self.of_debugger).values()) {
             let mut offset = 0;
             for &(start, size) in &watched.pieces {
                 wanted.entry(start.page()).or_default().push(Piece { watched: watched.clone(), start, size, offset });
                 offset += size;
             }
-            watched.hook.sites().for_each(|site| self.recorder.site_armed(site));
+            watched.hook().iter().flat_map(|hook| hook.sites()).for_each(|site| self.recorder.site_armed(site));
         }
         *lock(&self.armed) = hooks;
         self.is_active.store(!wanted.is_empty(), Relaxed);
@@ -109,14 +136,40 @@ impl Watches {
     /// Ends the watchpoints on `page` for good.
     pub fn refuse(&self, hold: &Hold<'_>, page: PhysAddr, why: &str) -> Result<()> {
         let pages = lock(&self.pages);
-        let hooks = Vec::from_iter(pages.get(&page).into_iter().flatten().map(|piece| piece.watched.hook.clone()));
+        let refused = Vec::from_iter(pages.get(&page).into_iter().flatten().map(|piece| piece.watched.clone()));
         drop(pages);
-        for hook in hooks {
-            self.recorder.note(format!("the watchpoint `{}` was removed: {why}", hook.probe.name));
-            lock(&self.located).insert(hook.before, None);
+        for watched in refused {
+            match &watched.owner {
+                Owner::Probe(hook) => {
+                    self.recorder.note(format!("the watchpoint `{}` was removed: {why}", hook.probe.name));
+                    lock(&self.located).insert(hook.before, None);
+                }
+                Owner::Debugger(watchpoint) => {
+                    *lock(&self.refusal) = Some(format!("{} cannot be watched: {why}", watchpoint.addr));
+                    lock(&self.of_debugger).remove(watchpoint);
+                }
+            }
         }
+        self.arm_again(hold)
+    }
+
+    fn arm_again(&self, hold: &Hold<'_>) -> Result<()> {
         let armed = lock(&self.armed).clone();
         self.arm(hold, armed)
+    }
+
+    /// Gives a debugger's watchpoint its `pieces`, or removes it.
+    pub fn set_for_debugger(&self, hold: &Hold<'_>, watchpoint: Watchpoint, pieces: Option<Pieces>) -> Result<()> {
+        let watched = |pieces| Watched { owner: Owner::Debugger(watchpoint), address: watchpoint.addr.0, pieces };
+        match pieces {
+            Some(pieces) => lock(&self.of_debugger).insert(watchpoint, watched(pieces).into()),
+            None => lock(&self.of_debugger).remove(&watchpoint),
+        };
+        self.arm_again(hold)
+    }
+
+    pub fn take_refusal(&self) -> Option<String> {
+        lock(&self.refusal).take()
     }
 }
 

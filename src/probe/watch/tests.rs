@@ -16,7 +16,10 @@ fn watching(on: On) -> Fixture {
     let guest = Fixture::new();
     guest.probe(Probe::watch(format!("bytes({ADDRESS:#x}, 4)")).on(on));
     let hook = guest.patches.hooks_anywhere().remove(0);
-    guest.watches.locate(&hook, Ok(Watched { hook: Arc::clone(&hook), address: ADDRESS, pieces: PIECES.into() }));
+    guest.watches.locate(
+        &hook,
+        Ok(Watched { owner: super::Owner::Probe(Arc::clone(&hook)), address: ADDRESS, pieces: PIECES.into() }),
+    );
     guest.watches.arm(&guest.pause.hold(), vec![hook]).unwrap();
     guest
 }

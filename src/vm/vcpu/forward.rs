@@ -8,7 +8,7 @@ use super::Vcpu;
 use crate::addr::{PhysAddr, VirtAddr};
 use crate::error::{Context, Result};
 use crate::vm::bus::{Address, Dma};
-use crate::vm::{Blocked, Event};
+use crate::vm::{Blocked, Event, Signal};
 use crate::x86::{self, Cpu, Memory, tables};
 
 const STRAY_WRITE: &str = "Past the end of RAM lie guestflow's tables and code, and the guest may write only its stacks.\n  \
@@ -39,7 +39,9 @@ impl Vcpu<'_> {
                 let target = x86::paging::translate(&self.cpu, memory, VirtAddr(self.cpu.cr2)).filter(|_| is_write);
                 match target.and_then(|addr| self.describe_stray_write(addr)) {
                     Some(cause) => self.crash(cause, Some(STRAY_WRITE)),
-                    None => self.crash(describe_vector(&self.cpu, vector, error_code), None),
+                    None => {
+                        self.crash_as(Signal::of_vector(vector), describe_vector(&self.cpu, vector, error_code), None)
+                    }
                 }
             }
             Event::PortWrite { port, size, value } => {
@@ -101,7 +103,8 @@ impl Vcpu<'_> {
                 says that this host emulates ring 0, build the guest with -mgeneral-regs-only,\n  \
                 run it with --ring 3, or use stock KVM, as scripts/rigs/on-kvm-amd does.\n  \
                 Otherwise it touches a device, where only plain loads and stores work.";
-            self.crash(format!("this host's KVM cannot run `{}`", x86::disassemble(&instruction)), Some(advice));
+            let cause = format!("this host's KVM cannot run `{}`", x86::disassemble(&instruction));
+            self.crash_as(Signal::IllegalInstruction, cause, Some(advice));
         }
     }
 }

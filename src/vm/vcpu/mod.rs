@@ -3,6 +3,7 @@
 mod access_log;
 mod accesses;
 mod forward;
+mod inspect;
 mod msr;
 mod run;
 mod run_page;
@@ -11,4 +12,5 @@ mod triple_fault;
 
 pub(crate) use self::access_log::{DeviceAccess, Logged, Target};
 pub(crate) use self::forward::Store;
+pub(crate) use self::inspect::Registers;
 pub(crate) use self::state::Vcpu;

@@ -30,7 +30,7 @@ impl Vcpu<'_> {
         Event::Accessed
     }
 
-    fn set_msr(&self, index: u32, data: u64) -> bool {
+    pub(super) fn set_msr(&self, index: u32, data: u64) -> bool {
         let msrs = Msrs::from_entries(&[kvm_msr_entry { index, data, ..Default::default() }]);
         msrs.is_ok_and(|msrs| self.fd.set_msrs(&msrs) == Ok(1))
     }

@@ -3,13 +3,13 @@
 use std::sync::atomic::Ordering::SeqCst;
 
 use iced_x86::Instruction;
-use kvm_bindings::{KVM_EXIT_INTERNAL_ERROR, KVM_EXIT_SHUTDOWN, KVM_MP_STATE_RUNNABLE};
+use kvm_bindings::{KVM_EXIT_INTERNAL_ERROR, KVM_EXIT_SHUTDOWN};
 
 use super::Vcpu;
 use super::run_page::Exit;
 use crate::addr::PhysAddr;
 use crate::bytes::little_endian;
-use crate::error::{Context, Result, bail};
+use crate::error::{Result, bail};
 use crate::vm::bus::Address;
 use crate::vm::layout::{STUB_PORT, Stub};
 use crate::vm::{Access, Blocked, Event, PatchSet, Vm, registers};
@@ -36,7 +36,7 @@ impl Vcpu<'_> {
         loop {
             self.page.set_immediate_exit(false);
             let is_held = !ignores_holds && (pause.is_held() || self.is_finishing);
-            if pause.has_ended() {
+            if self.has_stopped() {
                 return Ok(Event::Stop);
             }
             // These go through KVM too, which first finishes any port or MMIO access that is half done.
@@ -143,7 +143,10 @@ impl Vcpu<'_> {
     }
 
     fn reached_stub(&mut self, stub: Stub) -> Event {
-        let Stub::Vector(vector) = stub else { return Event::Stop };
+        let Stub::Vector(vector) = stub else {
+            self.has_returned = true;
+            return Event::Stop;
+        };
         let (cpu, ram) = (&mut self.cpu, &*self.vm.ram);
         let has_error_code = tables::has_error_code(cpu, vector);
         let error_code = has_error_code.then(|| paging::read_int(cpu, ram, cpu.stack_top(), 4)).flatten();
@@ -155,8 +158,7 @@ impl Vcpu<'_> {
 
     fn tick(&mut self) -> Result<Event> {
         self.vm.devices.console.flush_line();
-        let state = || self.fd.get_mp_state().context("KVM_GET_MP_STATE failed").map(|state| state.mp_state);
-        let is_idle = self.page.registers().regs.rflags & flags::IF == 0 && state()? != KVM_MP_STATE_RUNNABLE;
+        let is_idle = self.page.registers().regs.rflags & flags::IF == 0 && self.is_halted()?;
         self.vm.control.report_halt(self.index, is_idle, std::mem::replace(&mut self.was_idle, is_idle));
         self.ticks += 1;
         Ok(Event::Tick { number: self.ticks, is_idle })
@@ -199,7 +201,7 @@ impl Vcpu<'_> {
             |page: &PhysAddr| self.vm.ram.allowed(*page) != Access::All && !self.vm.ram.is_read_only(*page);
         self.vm.options.is_emulated
             && descriptor_pages(&x86::fetch(&self.cpu, memory).0, &self.cpu, memory).iter().any(is_protected)
-            && self.fd.get_mp_state().is_ok_and(|state| state.mp_state == KVM_MP_STATE_RUNNABLE)
+            && self.is_halted().is_ok_and(|is_halted| !is_halted)
     }
 
     fn explain(&mut self, is_emulation_failure: bool, memory: &impl Memory) -> Blocked {

@@ -8,7 +8,7 @@ use super::run_page::RunPage;
 use crate::addr::{PhysAddr, VirtAddr};
 use crate::error::{Context, Result, bail};
 use crate::vm::trap::TrapDecoder;
-use crate::vm::{Crash, Ending, Vm, interrupts, kvm, registers};
+use crate::vm::{Crash, Ending, Signal, Vm, interrupts, registers};
 use crate::x86::{Cpu, Memory, flags, paging, tables};
 
 /// It stays on the thread that made it.
@@ -32,12 +32,17 @@ pub(crate) struct Vcpu<'vm> {
     pub accesses: AccessLog,
     /// The registers before an access to an MSR that has to run again, and the value if it writes.
     pub(super) stopped_msr: Option<(Cpu, Option<u64>)>,
+    /// The image's entry point has returned.
+    pub(super) has_returned: bool,
+    /// It ends the run only when this is dropped, so that a debugger can look first.
+    pub crash: Option<Box<Crash>>,
     debug: kvm_guest_debug,
     defers_interrupts: bool,
 }
 
 impl Drop for Vcpu<'_> {
     fn drop(&mut self) {
+        self.crash.take().into_iter().for_each(|crash| self.vm.control.end(Ending::Crash(crash)));
         self.vm.pause.leave(self.index);
         self.vm.control.retire(self.index);
     }
@@ -51,8 +56,10 @@ impl<'vm> Vcpu<'vm> {
         let traps = TrapDecoder::new(vm.options.trap);
         let debug = kvm_guest_debug { control: KVM_GUESTDBG_ENABLE, ..Default::default() };
         let (cpu, synced, ticks, was_idle, is_loading, defers_interrupts) = Default::default();
-        let (is_finishing, accesses, stopped_msr) = Default::default();
+        let (is_finishing, accesses, stopped_msr, has_returned, crash) = Default::default();
         let mut vcpu = Self {
+            has_returned,
+            crash,
             is_finishing,
             accesses,
             stopped_msr,
@@ -73,12 +80,22 @@ impl<'vm> Vcpu<'vm> {
     }
 
     /// Ends the run with a crash at the current registers.
-    pub(super) fn crash(&self, cause: String, advice: Option<&'static str>) {
-        self.end_with(Crash { cause, advice: advice.map(String::from), vcpu: self.index, cpu: Some(self.cpu.clone()) });
+    pub(super) fn crash(&mut self, cause: String, advice: Option<&'static str>) {
+        self.crash_as(Signal::Segmentation, cause, advice);
     }
 
-    pub fn end_with(&self, crash: Crash) {
-        self.vm.control.end(Ending::Crash(crash.into()));
+    pub(super) fn crash_as(&mut self, signal: Signal, cause: String, advice: Option<&'static str>) {
+        let (advice, cpu) = (advice.map(String::from), Some(self.cpu.clone()));
+        self.end_with(Crash { cause, advice, vcpu: self.index, signal, cpu });
+    }
+
+    pub fn end_with(&mut self, crash: Crash) {
+        self.crash.get_or_insert(crash.into());
+    }
+
+    /// Whether it will not run again.
+    pub fn has_stopped(&self) -> bool {
+        self.has_returned || self.crash.is_some() || self.vm.pause.has_ended()
     }
 
     /// The guest's handler that needs a patch of its own, if patches in ring 3 are to exit.
@@ -120,15 +137,7 @@ impl<'vm> Vcpu<'vm> {
             self.page.change(KVM_SYNC_X86_REGS).regs = registers::general(cpu);
         }
         if cpu.segments != synced.segments {
-            let sregs = &mut self.page.change(KVM_SYNC_X86_SREGS).sregs;
-            registers::write_segments(cpu, sregs);
-            // KVM only ever sets these bits, and would deliver an interrupt of some earlier exit again.
-            sregs.interrupt_bitmap = [0; 4];
-            // On AMD, KVM makes up the task's busy bit. With it, an emulated CPU lets ring 3 have no port.
-            if kvm::module() == "kvm_amd" {
-                const BUSY: u8 = 2;
-                sregs.tr.type_ &= !BUSY;
-            }
+            registers::change_segments(cpu, &mut self.page.change(KVM_SYNC_X86_SREGS).sregs);
         }
         if cpu.interrupt_shadow != synced.interrupt_shadow {
             // VMX accepts the shadow of `sti` only with interrupts on.
@@ -159,20 +168,27 @@ impl<'vm> Vcpu<'vm> {
 
     /// Moves rip, unless an exception has been raised and not yet delivered. New registers would make KVM forget it.
     pub fn divert(&mut self, to: VirtAddr) -> Result<()> {
-        if self.cpu == self.synced && self.cpu.rip != to.0 {
-            // KVM reports no pending #BP, but refuses to queue a second exception. One that it accepts, the move undoes.
-            let second = kvm_guest_debug { control: self.debug.control | KVM_GUESTDBG_INJECT_BP, ..self.debug };
-            match self.fd.set_guest_debug(&second) {
-                Err(error) if error.errno() == libc::EBUSY => return Ok(()),
-                queued => queued.context("KVM_SET_GUEST_DEBUG failed")?,
-            }
+        if self.cpu.rip != to.0 && !self.has_pending_exception()? {
+            self.cpu.rip = to.0;
         }
-        self.cpu.rip = to.0;
         Ok(())
     }
 
+    pub fn has_pending_exception(&mut self) -> Result<bool> {
+        if self.cpu != self.synced {
+            return Ok(false);
+        }
+        // KVM reports no pending #BP, but refuses to queue a second exception. One that it accepts, new registers undo.
+        let second = kvm_guest_debug { control: self.debug.control | KVM_GUESTDBG_INJECT_BP, ..self.debug };
+        match self.fd.set_guest_debug(&second) {
+            Err(error) if error.errno() == libc::EBUSY => return Ok(true),
+            queued => queued.context("KVM_SET_GUEST_DEBUG failed")?,
+        }
+        self.fd.set_regs(&registers::general(&self.cpu)).context("KVM_SET_REGS failed").map(|()| false)
+    }
+
     /// The vector that the CPU was delivering at the exit, and will deliver before any instruction.
-    pub(super) fn vector_under_way(&mut self) -> Option<u8> {
+    pub fn vector_under_way(&mut self) -> Option<u8> {
         let events = &self.page.registers().events;
         let candidates = [
             (events.exception.injected, events.exception.nr),
@@ -188,7 +204,11 @@ impl<'vm> Vcpu<'vm> {
 
     /// Waits for an interrupt, as after `hlt`.
     pub fn halt(&self) -> Result<()> {
-        self.fd.set_mp_state(kvm_mp_state { mp_state: KVM_MP_STATE_HALTED }).context("KVM_SET_MP_STATE failed")
+        self.set_mp_state(KVM_MP_STATE_HALTED)
+    }
+
+    pub(super) fn set_mp_state(&self, mp_state: u32) -> Result<()> {
+        self.fd.set_mp_state(kvm_mp_state { mp_state }).context("KVM_SET_MP_STATE failed")
     }
 
     /// Keeps interrupts pending, unseen by the guest, or lets them through again.

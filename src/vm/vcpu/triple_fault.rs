@@ -2,7 +2,7 @@
 
 use super::Vcpu;
 use crate::addr::VirtAddr;
-use crate::vm::{Crash, PatchSet, registers};
+use crate::vm::{Crash, PatchSet, Signal, registers};
 use crate::x86::triple_fault::{self, Chain};
 use crate::x86::{Cpu, Memory};
 
@@ -39,7 +39,8 @@ impl Vcpu<'_> {
             None => ("whose cause this host hides: on AMD, KVM discards the registers".into(), HOW_TO_FIND_IT.into()),
         };
         let cpu = found.map(|(_, cpu)| cpu);
-        self.end_with(Crash { cause: format!("triple fault, {cause}"), advice: Some(advice), vcpu: self.index, cpu });
+        let (cause, advice) = (format!("triple fault, {cause}"), Some(advice));
+        self.end_with(Crash { cause, advice, vcpu: self.index, signal: Signal::Segmentation, cpu });
     }
 
     fn describe(&self, cpu: &Cpu, chain: &Chain) -> (String, String) {

@@ -1,5 +1,7 @@
 //! Page walks in every paging mode. A walk never changes the guest's tables.
 
+use std::collections::BTreeMap;
+
 use super::{Cpu, cr0, cr4, efer, flags};
 use crate::addr::{PAGE_SIZE, PhysAddr, VirtAddr};
 use crate::value::{Fault, FaultKind};
@@ -148,12 +150,10 @@ pub(crate) fn pages(cpu: &Cpu, memory: &impl Memory, addrs: impl IntoIterator<It
 /// The pages that hold the tables of `cpu`, or the first few thousand.
 pub(crate) fn tables(cpu: &Cpu, memory: &impl Memory) -> Vec<PhysAddr> {
     const MAX_TABLES: usize = 4096;
-    let (levels, entry_size) = match (cpu.is_long_mode(), cpu.cr4 & cr4::PAE != 0) {
-        _ if cpu.cr0 & cr0::PG == 0 => return Vec::new(),
-        (true, _) => (if cpu.cr4 & cr4::LA57 != 0 { 5 } else { 4 }, 8),
-        (false, true) => (3, 8),
-        (false, false) => (2, 4),
-    };
+    if cpu.cr0 & cr0::PG == 0 {
+        return Vec::new();
+    }
+    let (levels, entry_size) = shape(cpu);
     let (mut all, mut done) = (vec![PhysAddr(cpu.page_table_root().0 & if levels == 3 { !31 } else { !0xfff })], 0);
     for level in (1..levels).rev() {
         let size = if (levels, level) == (3, 2) { 32 } else { PAGE_SIZE as usize };
@@ -166,6 +166,48 @@ pub(crate) fn tables(cpu: &Cpu, memory: &impl Memory) -> Vec<PhysAddr> {
         }
     }
     all.into_iter().map(PhysAddr::page).collect()
+}
+
+/// Calls `visit` with each page that the tables of `cpu` map, small or large, and its size. They come in order.
+///
+/// Tables may lead to each other, so each is followed only a few times, and only so many in all.
+pub(crate) fn each_page(cpu: &Cpu, memory: &impl Memory, visit: &mut impl FnMut(VirtAddr, PhysAddr, u64)) {
+    const MAX_VISITS: u32 = 8;
+    const MAX_TABLES: usize = 1 << 14;
+    let (levels, entry_size) = shape(cpu);
+    let (index_bits, mut visits) = (if entry_size == 8 { 9 } else { 10 }, BTreeMap::<_, u32>::new());
+    let root = PhysAddr(cpu.page_table_root().0 & if levels == 3 { !31 } else { !0xfff });
+    let (mut due, mut tables) = (vec![(0_u64, levels, 0, true)], 0);
+    while let Some((start, level, bits, is_table)) = due.pop() {
+        let unused = if cpu.is_long_mode() { 52 - 9 * levels } else { 0 };
+        let addr = VirtAddr(((start << unused) as i64 >> unused) as u64);
+        if !is_table {
+            translate(cpu, memory, addr)
+                .into_iter()
+                .for_each(|phys| visit(addr, phys, PAGE_SIZE << (level * index_bits)));
+            continue;
+        }
+        let table = if level == levels { root } else { PhysAddr(bits & entry::FRAME) };
+        let (count, mut bytes) = (visits.entry(table).or_default(), [0; PAGE_SIZE as usize]);
+        let bytes = &mut bytes[..if (levels, level) == (3, 3) { 32 } else { PAGE_SIZE as usize }];
+        if *count < MAX_VISITS && tables < MAX_TABLES && memory.read(table, bytes) {
+            (*count, tables) = (*count + 1, tables + 1);
+            let entries = bytes.chunks(entry_size).map(crate::bytes::little_endian).enumerate().rev();
+            due.extend(entries.filter(|(_, bits)| bits & entry::PRESENT != 0).map(|(index, bits)| {
+                let is_large = bits & entry::LARGE != 0 && (entry_size == 8 || cpu.cr4 & cr4::PSE != 0);
+                (start | (index as u64) << (12 + (level - 1) * index_bits), level - 1, bits, level > 1 && !is_large)
+            }));
+        }
+    }
+}
+
+/// How many levels of tables `cpu` has, and the size of their entries.
+fn shape(cpu: &Cpu) -> (u64, usize) {
+    match (cpu.is_long_mode(), cpu.cr4 & cr4::PAE != 0) {
+        (true, _) => (if cpu.cr4 & cr4::LA57 != 0 { 5 } else { 4 }, 8),
+        (false, true) => (3, 8),
+        (false, false) => (2, 4),
+    }
 }
 
 /// The `size` bytes from `start`, cut where pages end: each piece's address and size.

@@ -164,6 +164,16 @@ impl Collector for SoftwareCollector<'_> {
         if self.is_on { self.watch_handlers(cpu) } else { Ok(()) }
     }
 
+    fn suspend(&mut self, cpu: &Cpu) -> Result<()> {
+        self.finish(cpu)
+    }
+
+    fn go_on(&mut self, cpu: &Cpu) -> Result<()> {
+        self.catch_up();
+        let starts_here = self.encoder.position().is_none() && self.code.locate(cpu).is_some();
+        if starts_here { self.before(cpu, &Instruction::default()) } else { Ok(()) }
+    }
+
     fn finish(&mut self, cpu: &Cpu) -> Result<()> {
         self.catch_up();
         let interrupted = self.handlers.interrupted(&View(&self.code.target.patches), cpu);

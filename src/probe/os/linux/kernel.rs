@@ -22,7 +22,7 @@ use crate::probe::patch::{Location, Patches, StopReason, View};
 use crate::probe::places::Places;
 use crate::symbols::Program;
 use crate::sync::lock;
-use crate::vm::{Crash, Pause, Vcpu};
+use crate::vm::{Crash, Pause, Signal, Vcpu};
 use crate::x86::Cpu;
 
 /// Why a function of the kernel is watched.
@@ -216,6 +216,7 @@ impl Os for Linux {
                     cause: "kernel panic".into(),
                     advice: advice.map(String::from),
                     vcpu: vcpu.index,
+                    signal: Signal::Abort,
                     cpu: Some(cpu.clone()),
                 };
                 lock(&self.panic).get_or_insert(crash);

@@ -13,8 +13,10 @@ use self::guest::GuestCode;
 pub(crate) use self::guest::{Environment, Obstacle, first_obstacle};
 pub(crate) use self::needs::{Load, Needs};
 pub(crate) use self::spans::{JUMP_LENGTH, Span};
+use super::scope::Input;
 use crate::addr::VirtAddr;
 use crate::config::Config;
+use crate::expr::Expr;
 use crate::symbols::{Program, SymbolKind};
 use crate::sync::lock;
 use crate::x86::{self, Bitness};
@@ -40,6 +42,11 @@ type Spans = Result<Vec<Arc<Span>>, Obstacle>;
 impl JumpAnalysis {
     pub fn new(config: &Config, program: &Arc<Program>) -> Self {
         Self { guest: GuestCode::new(config, program), vcpus: config.guest.cpus, spans: Mutex::default() }
+    }
+
+    /// The span for a jump that evaluates `condition` at `addr`.
+    pub fn span_for(&self, addr: VirtAddr, condition: &Expr<Input>) -> Result<Arc<Span>, Obstacle> {
+        Needs::default().add_expr(condition, &self.guest).and_then(|()| self.span(addr))
     }
 
     /// The span with the instruction at `addr`.

@@ -49,7 +49,7 @@ impl Needs {
         }
     }
 
-    fn add_expr(&mut self, expr: &Expr<Input>, guest: &GuestCode) -> Result<(), Obstacle> {
+    pub(super) fn add_expr(&mut self, expr: &Expr<Input>, guest: &GuestCode) -> Result<(), Obstacle> {
         match expr {
             Expr::Input(Input::Register(register) | Input::AtEntry(register)) => match register {
                 Register::General(register) => self.registers |= 1 << register.full_register().number(),

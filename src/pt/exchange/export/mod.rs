@@ -4,15 +4,19 @@
 //! afresh, as plain threads of processes whose code never changes.
 
 mod elf;
+mod ending;
 mod lldb;
 mod memory;
 mod perf;
+mod recent;
 
 use std::ops::Range;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use self::ending::{Continuation, encode_end};
 use self::memory::Memory;
+pub(crate) use self::recent::Recent;
 use super::scratch::Scratch;
 use crate::addr::VirtAddr;
 use crate::error::{Result, bail};
@@ -189,31 +193,5 @@ impl<'t> Export<'t> {
 
     fn tid(thread: usize) -> u32 {
         10_000 + thread as u32
-    }
-}
-
-/// What a thread does after a run.
-#[derive(Clone, Copy)]
-enum Continuation {
-    /// It goes on at this time, at the branch's target or in an interrupt handler.
-    Follows(Position, u64),
-    /// The run has led out of the traced code.
-    Leaves,
-    IsSuspended,
-}
-
-/// Writes how `run` ended, at `to`.
-fn encode_end(encoder: &mut Encoder, run: &Run, to: Option<u64>, continuation: Continuation) {
-    let Some(here) = encoder.position() else { return };
-    let Some(ip) = to else { return encoder.leave(&run.branch, None) };
-    // Without the address filters, perf accepts only a TIP.PGD that a FUP or an indirect branch leads to.
-    match continuation {
-        Continuation::Follows(next, _) if next.ip == ip => return encoder.branch(&run.branch, next),
-        _ => encoder.branch(&run.branch, Position { ip, ..here }),
-    }
-    match continuation {
-        Continuation::Follows(handler, time_ns) => encoder.at(time_ns).interrupt(handler),
-        Continuation::Leaves => encoder.disable(Some(ip)),
-        Continuation::IsSuspended => encoder.disable(None),
     }
 }
