@@ -10,6 +10,7 @@ use crate::measure::{lines_with, run};
 use crate::shop::{Guest, SOURCES, Shop};
 
 pub const TWO_REGISTERS: &str = "capture = ['rdi', 'rsi']";
+const NEVER: &str = "$rdi == 0 && $rsi > 4096";
 
 /// A run of guestflow, with at most one probe: on `work`, unless its keys start with `watch` or `event`.
 #[derive(Clone, Copy)]
@@ -106,32 +107,60 @@ pub fn qemu_and_gdb_watch(shop: &Shop, guest: &Guest, is_probed: bool) -> f64 {
     debug(shop, guest, "tcg", is_probed.then_some(("watch *(long *)&watched", guest.calls - 1))).end
 }
 
+/// The seconds of a run with a breakpoint whose condition is never true, or with none.
+pub fn qemu_and_gdb_condition(shop: &Shop, guest: &Guest, accelerator: &str, is_probed: bool) -> f64 {
+    let stop = format!("{}break *work if {NEVER}", if accelerator == "kvm" { "h" } else { "" });
+    debug(shop, guest, accelerator, is_probed.then_some((&stop, 0))).end
+}
+
+/// The same under guestflow's own stub.
+pub fn stub_and_gdb(trace: Trace<'_>, is_probed: bool) -> f64 {
+    let Trace { shop, guest, .. } = trace;
+    let stop = format!("break *work if {NEVER}");
+    write_script(shop, is_probed.then_some(&stop));
+    let mut vmm = trace.command(None);
+    let (status, debugged) = attach(shop, guest, vmm.args(["--gdb", "socket"]).stdin(Stdio::null()), 0);
+    assert_eq!(status, Some(0));
+    debugged.end
+}
+
 /// `stop` is GDB's command, and how often it is to fire.
 fn debug(shop: &Shop, guest: &Guest, accelerator: &str, stop: Option<(&str, u64)>) -> Debugged {
     let elf = guest.elf.to_str().unwrap();
     shop.run("gcc", &["-c", &format!("-DENTRY={}", guest.entry), &format!("{SOURCES}/firmware.S")]);
     shop.run("objcopy", &["-O", "binary", "-j", ".text", "firmware.o", "firmware"]);
-    let probe = stop
-        .map(|(stop, _)| format!("{stop}\ncommands\nsilent\nprintf \"hit %lx %lx\\n\", $rdi, $rsi\ncontinue\nend\n"));
-    let tuning = "set pagination off\nset breakpoint always-inserted on\nset trust-readonly-sections on\n";
-    let script = format!("{tuning}target remote socket\n{}continue\n", probe.unwrap_or_default());
-    fs::write(shop.path("script"), script).unwrap();
-    let _ = fs::remove_file(shop.path("socket"));
-
+    write_script(shop, stop.map(|(stop, _)| stop));
     let options = format!(
         "-nodefaults -display none -M microvm -m 16 -accel {accelerator} -cpu max -bios firmware -S \
          -device isa-debug-exit,iobase=0xf4 -gdb unix:socket,server,nowait -device"
     );
     let mut qemu = shop.command("qemu-system-x86_64", &Vec::from_iter(options.split_whitespace()));
+    let (status, debugged) =
+        attach(shop, guest, qemu.arg(format!("loader,file={elf}")), stop.map_or(0, |(_, hits)| hits));
+    assert_eq!(status, Some(1));
+    debugged
+}
+
+fn write_script(shop: &Shop, stop: Option<&str>) {
+    let probe =
+        stop.map(|stop| format!("{stop}\ncommands\nsilent\nprintf \"hit %lx %lx\\n\", $rdi, $rsi\ncontinue\nend\n"));
+    let tuning = "set pagination off\nset breakpoint always-inserted on\nset trust-readonly-sections on\n";
+    let script = format!("{tuning}target remote socket\n{}continue\n", probe.unwrap_or_default());
+    fs::write(shop.path("script"), script).unwrap();
+}
+
+/// Starts `vmm`, and runs GDB's script against it, which is to stop `hits` times. Gives the VMM's exit status too.
+fn attach(shop: &Shop, guest: &Guest, vmm: &mut Command, hits: u64) -> (Option<i32>, Debugged) {
+    let _ = fs::remove_file(shop.path("socket"));
     let started = Instant::now();
-    let mut qemu = qemu.arg(format!("loader,file={elf}")).stderr(Stdio::null()).spawn().unwrap();
-    while !shop.path("socket").exists() && qemu.try_wait().unwrap().is_none() {
+    let mut vmm = vmm.stderr(Stdio::null()).spawn().unwrap();
+    while !shop.path("socket").exists() && vmm.try_wait().unwrap().is_none() {
         std::thread::sleep(Duration::from_millis(1));
     }
-    // GDB takes the guest's end for a lost connection, and fails.
-    let (hits, first_record) =
-        lines_with(shop.command("gdb", &["-nx", "-batch", "-x", "script", elf]), "hit ", started);
-    let (status, end) = (qemu.wait().unwrap(), started.elapsed().as_secs_f64());
-    assert_eq!((status.code(), hits), (Some(1), stop.map_or(0, |(_, hits)| hits)));
-    Debugged { first_record, end }
+    // GDB takes the end of QEMU's guest for a lost connection, and fails.
+    let gdb = shop.command("gdb", &["-nx", "-batch", "-x", "script", guest.elf.to_str().unwrap()]);
+    let (stops, first_record) = lines_with(gdb, "hit ", started);
+    let (status, end) = (vmm.wait().unwrap(), started.elapsed().as_secs_f64());
+    assert_eq!(stops, hits);
+    (status.code(), Debugged { first_record, end })
 }

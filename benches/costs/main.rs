@@ -12,13 +12,14 @@ use shop::Shop;
 
 type Section = (&'static str, fn(&Shop));
 
-const SECTIONS: [Section; 10] = [
+const SECTIONS: [Section; 11] = [
     ("traps", tracing::traps),
     ("exits", tracing::exits),
     ("peers", tracing::peers),
     ("jumps", tracing::jumps),
     ("bystanders", tracing::bystanders),
     ("watchpoints", tracing::watchpoints),
+    ("breakpoints", tracing::breakpoints),
     ("events", tracing::events),
     ("scaling", tracing::scaling),
     ("queries", reading::queries),

@@ -2,7 +2,9 @@
 
 use guestflow::Recording;
 
-use crate::contenders::{self, TWO_REGISTERS, Trace, floor, qemu_and_gdb, qemu_and_gdb_watch};
+use crate::contenders::{
+    self, TWO_REGISTERS, Trace, floor, qemu_and_gdb, qemu_and_gdb_condition, qemu_and_gdb_watch, stub_and_gdb,
+};
 use crate::measure::Target::{self, AtLeast, AtMost};
 use crate::measure::{medians, medians_of, show, time};
 use crate::shop::Shop;
@@ -135,6 +137,24 @@ pub fn watchpoints(shop: &Shop) {
     let [unprobed, probed] = medians([&|| trace.unprobed(), &|| trace.probed(WATCH, 0)]);
     let detail = format!("{} / {}", time(probed), time(unprobed));
     show("work on other pages / unwatched", probed / unprobed, AtMost(1.02), detail);
+}
+
+pub fn breakpoints(shop: &Shop) {
+    let [few, traps, jumps] = [PEER_HITS, 10 * TRAPS, JUMPS].map(|calls| shop.guest("PLAIN", calls));
+    let per_hit = |run: &dyn Fn(bool) -> f64, hits| (run(true) - run(false)) / hits as f64;
+    let peer =
+        |accelerator| per_hit(&|is_probed| qemu_and_gdb_condition(shop, &few, accelerator, is_probed), PEER_HITS);
+    let ours = |guest, ring| per_hit(&|is_probed| stub_and_gdb(Trace::new(shop, guest, ring), is_probed), guest.calls);
+    let [kvm, tcg, in_ring_0, in_ring_3] =
+        medians([&|| peer("kvm"), &|| peer("tcg"), &|| ours(&traps, "0"), &|| ours(&jumps, "3")]);
+    let cases = [
+        ("false condition, ring 0: QEMU/KVM / guestflow", kvm, in_ring_0, AtLeast(100.0)),
+        ("the same: QEMU/TCG / guestflow", tcg, in_ring_0, Target::None),
+        ("by a jump: QEMU at its best / guestflow", kvm.min(tcg), in_ring_3, AtLeast(10_000.0)),
+    ];
+    for (name, theirs, ours, target) in cases {
+        show(name, theirs / ours, target, format_args!("{} / {}", time(theirs), time(ours)));
+    }
 }
 
 pub fn events(shop: &Shop) {

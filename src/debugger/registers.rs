@@ -97,7 +97,8 @@ impl RegisterFile {
         entries.extend(X87_CONTROL.map(|(name, offset, size)| float(CORE, name.into(), "int", offset, size)));
         entries.extend((0..vectors).map(|index| float(SSE, format!("xmm{index}"), "vec128", XMM + 16 * index, 16)));
         entries.push(float(SSE, "mxcsr".into(), "int", 24, 4));
-        entries.extend(named(SEGMENTS, "fs_base gs_base", word));
+        // GDB aborts if it finds that feature in a 32-bit target that it takes for Linux.
+        entries.extend(named(if word == 8 { SEGMENTS } else { SYSTEM }, "fs_base gs_base", word));
         entries.extend(named(SYSTEM, "k_gs_base cs_base ss_base ds_base es_base cr0 cr2 cr3 cr4 cr8 efer", word));
         Self { bitness, entries }
     }
@@ -105,12 +106,11 @@ impl RegisterFile {
     /// GDB's target description, which LLDB reads too.
     pub fn description(&self) -> String {
         let architecture = match self.bitness {
-            Bitness::Bits16 => "i8086",
-            Bitness::Bits32 => "i386",
-            Bitness::Bits64 => "i386:x86-64",
+            Bitness::Bits16 => "<architecture>i8086</architecture><osabi>none</osabi>",
+            Bitness::Bits32 => "<architecture>i386</architecture>",
+            Bitness::Bits64 => "<architecture>i386:x86-64</architecture>",
         };
-        let mut xml =
-            format!(r#"<?xml version="1.0"?><target version="1.0"><architecture>{architecture}</architecture>"#);
+        let mut xml = format!(r#"<?xml version="1.0"?><target version="1.0">{architecture}"#);
         for entries in self.entries.chunk_by(|one, next| one.feature == next.feature) {
             let _ = write!(xml, r#"<feature name="{}">{}"#, entries[0].feature, types(entries[0].feature));
             for Entry { name, size, type_name, feature, .. } in entries {

@@ -5,13 +5,14 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Mutex;
 
-use crate::harness::{Guest, Run, Trial, assert_contains, hex, host, rig, skip_unless, symbol};
+use crate::harness::{Debuggee, Guest, Run, Trial, assert_contains, hex, host, rig, skip_unless, symbol};
 
 pub fn tests() -> Vec<Trial> {
     tests![
         grub_starts_a_higher_half_kernel["bios", "uefi"],
         isolinux_unpacks_a_32_bit_kernel,
         a_boot_sector_reads_its_disk_and_writes_to_the_screen["ide", "virtio"],
+        gdb_breaks_in_what_the_firmware_loads,
         an_efi_application_and_its_driver_are_probed["linked", "converted"],
         memtest_runs_until_its_screen_shows_a_test,
         grub_starts_linux_with_kaslr,
@@ -105,6 +106,19 @@ fn a_boot_sector_reads_its_disk_and_writes_to_the_screen(bus: &str) {
     assert_contains(&run.stdout, &["SeaBIOS", MESSAGE]);
     assert_eq!(run.info["notes"].as_array().unwrap().len(), 1);
     assert_contains(&run.info["notes"].to_string(), &["a stack shares its page"]);
+}
+
+fn gdb_breaks_in_what_the_firmware_loads() {
+    let debuggee = Debuggee::start(boot(build("boot_sector_ide.img", &[])).flag("--gdb-mode", "real"));
+    let put_char = symbol(build("boot_sector.nm", &[]).to_str().unwrap(), "put_char");
+    // A step over `int 0x10` leads into the BIOS, whose segment has a base.
+    let script = format!(
+        "print/x $pc\nbreak *0x7c00\ncontinue\nprint/x $dl\nbreak *{put_char:#x}\ncontinue\nprint/c $al
+        stepi 3\nprint $pc > $cs_base && $cs_base >= 0xc0000\ndelete\ncontinue"
+    );
+    let output = debuggee.gdb(None, &script);
+    assert_contains(&output, &["$1 = 0xfffffff0", "$2 = 0x80", "$3 = 72 'H'", "$4 = 1", "exited normally"]);
+    assert_contains(&debuggee.finish().stdout, &["Hello from sector two"]);
 }
 
 fn an_efi_application_and_its_driver_are_probed(kind: &str) {

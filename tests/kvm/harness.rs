@@ -1,5 +1,6 @@
 //! Runs guests through the command line, as a user would, and reads back what was recorded.
 
+mod debuggee;
 mod guest;
 mod host;
 mod images;
@@ -9,6 +10,7 @@ mod run;
 use std::cell::Cell;
 use std::panic::{self, AssertUnwindSafe};
 
+pub use debuggee::{Debuggee, Remote, gdb, installed};
 pub use guest::Guest;
 pub use host::{host, rig, scaled};
 pub use images::{built, instructions, symbol};

@@ -1,5 +1,6 @@
 //! Distribution kernels, from their first instruction to power-off.
 
+pub mod debugger;
 pub mod events;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -8,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use crate::harness::{Guest, Process, Run, Trial, assert_contains, guestflow, host, number, rig, skip_unless};
+use crate::harness::{Guest, Process, Run, Trial, assert_contains, gdb, guestflow, host, number, rig, skip_unless};
 
 /// The kernel is told that its TSC is several times as fast as it is. Its timer then leaves time for work in a rig.
 pub const OPTIONS: &str = "quiet cryptomgr.notests no-kvmclock tsc=reliable tsc_early_khz=20000000";
@@ -407,10 +408,14 @@ fn runs_a_host_command_on_shared_folders(kernel: &str) {
 
 fn a_vmlinux_that_panics_ends_with_a_crash() {
     skip_unless(!is_slow(), "this rig is too slow for another boot");
-    let run = machine("generic/vmlinux").run();
+    let run = machine("generic/vmlinux").flag("--core", "core").run();
     run.assert_end("crash", 134);
     assert_contains(&run.stdout, &["Unable to mount root fs"]);
     assert_contains(&run.info["end"]["crash"].to_string(), &["kernel panic", "prepare_namespace"]);
+    // The first argument of `panic` is its message.
+    let output =
+        gdb(&run, &built("generic/vmlinux"), "core-file core\nx/s $rdi\nshell head -c 1000000 core | grep -a ^SYMBOL");
+    assert_contains(&output, &["signal SIGABRT", "Unable to mount root fs", "SYMBOL(init_uts_ns)=ffffffff8"]);
 }
 
 fn is_refused_where_ring_0_is_emulated() {

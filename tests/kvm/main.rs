@@ -14,6 +14,8 @@ mod calls;
 mod captures;
 mod changing_code;
 mod control;
+mod cores;
+mod debugger;
 mod disk;
 mod endings;
 mod events;
@@ -31,6 +33,7 @@ mod optimised;
 mod paging;
 mod protected_mode;
 mod protocols;
+mod remote_protocol;
 mod saturation;
 mod sites;
 mod triple_faults;
@@ -50,6 +53,8 @@ fn main() {
         by_each_mechanism(captures::tests),
         by_each_mechanism(changing_code::tests),
         control::tests(),
+        cores::tests(),
+        debugger::tests(),
         disk::tests(),
         endings::tests(),
         events::tests(),
@@ -62,12 +67,14 @@ fn main() {
         jumps::tests(),
         library::tests(),
         linux::tests(),
+        linux::debugger::tests(),
         linux::events::tests(),
         by_each_mechanism(modules::tests),
         by_each_mechanism(optimised::tests),
         paging::tests(),
         protected_mode::tests(),
         protocols::tests(),
+        remote_protocol::tests(),
         by_each_mechanism(saturation::tests),
         sites::tests(),
         triple_faults::tests(),

@@ -1,4 +1,4 @@
-//! A guestflow process that cannot hang a test or outlive it.
+//! A process that cannot hang a test or outlive it.
 
 use std::fmt;
 use std::fs::{self, File};
@@ -73,10 +73,12 @@ impl Process {
         assert_eq!(result, 0);
     }
 
-    /// Waits until the guest has printed `text`.
+    /// Waits until it has printed `text`.
     #[track_caller]
     pub fn wait_for(&mut self, text: &str) {
-        wait_until(text, || self.child.try_wait().unwrap().is_some() || self.read("stdout").contains(text));
+        let has_printed =
+            |process: &Self| ["stdout", "stderr"].iter().any(|stream| process.read(stream).contains(text));
+        wait_until(text, || self.child.try_wait().unwrap().is_some() || has_printed(self));
         assert!(self.child.try_wait().unwrap().is_none(), "it ended early:\n{}", self.read("stderr"));
     }
 
