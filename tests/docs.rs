@@ -24,6 +24,7 @@ const PAGES: &[(&str, &str, bool)] = &[
     ("docs/watchpoints.md", KERNEL, false),
     ("docs/events.md", KERNEL, false),
     ("docs/live.md", RELAY, true),
+    ("docs/debugging.md", KERNEL, false),
     ("docs/exports.md", "guestflow demo", true),
     ("docs/branch-traces.md", KERNEL, false),
     ("docs/reports.md", "guestflow demo && mv demo.gflow trace.gflow", true),
