@@ -101,6 +101,8 @@ impl Tracer {
         session.images.loaded(0, &self.image);
         session.recorder.start_clock();
         session.arming.start();
+        // A short run ends before its first tick, and its output must not wait for ever either.
+        self.guest.timeout.inspect(|timeout| self.shutdown.start_after(*timeout));
         let (started, stopped_before) = (Instant::now(), session.stops.time_stopped());
         let time_out = || {
             let ran = started.elapsed().saturating_sub(session.stops.time_stopped() - stopped_before);
