@@ -134,12 +134,12 @@ fn each_page_is_listed_once_and_tables_that_lead_to_themselves_come_to_an_end() 
     };
     let upper = [(0x1ff8, 0x2000), (0x2ff0, 0x4000_0000 | LARGE), (0x2ff8, 0x3000), (0x3000, 0x4000), (0x4008, 0x9000)];
     let expected = [(0xffff_ffff_8000_0000, 0x4000_0000, 1 << 30), (0xffff_ffff_c000_1000, 0x9000, 4096)];
-    assert_eq!(listed(&long_mode(0), &tables(8, &upper)), expected);
+    assert_eq!(listed(&cpu(cr4::PAE, efer::LMA), &tables(8, &upper)), expected);
     let legacy = tables(4, &[(0x1000, 0x2000), (0x2004, 0x7000), (0x1c00, 0x40_0000 | LARGE)]);
     assert_eq!(listed(&cpu(cr4::PSE, 0), &legacy), [(0x1000, 0x7000, 4096), (0xc000_0000, 0x40_0000, 4 << 20)]);
     let wide = tables(8, &[(0x1018, 0x2000), (0x2008, 0x60_0000 | LARGE)]);
     assert_eq!(listed(&cpu(cr4::PAE, 0), &wide), [(0xc020_0000, 0x60_0000, 2 << 20)]);
 
     let circular = Vec::from_iter((0..512).map(|index| (0x1000 + 8 * index, 0x1000)));
-    assert!((512..10_000).contains(&listed(&long_mode(0), &tables(8, &circular)).len()));
+    assert!((512..10_000).contains(&listed(&cpu(cr4::PAE, efer::LMA), &tables(8, &circular)).len()));
 }
