@@ -279,7 +279,7 @@ impl<'a> Decoder<'a> {
                 Decoded::Pointer(addr, symbol)
             }
             _ => {
-                let value = self.value(slot).unwrap_or(Value::Fault(FaultKind::Unavailable.into()));
+                let value = self.value(slot).unwrap_or(Value::unavailable());
                 self.spend(value.payload_size())?;
                 Decoded::Value(value)
             }

@@ -93,6 +93,10 @@ impl Display for Fault {
 impl std::error::Error for Fault {}
 
 impl Value {
+    pub(crate) fn unavailable() -> Self {
+        Self::Fault(FaultKind::Unavailable.into())
+    }
+
     /// The bits of an integer or enumerator.
     pub fn as_u64(&self) -> Option<u64> {
         match *self {

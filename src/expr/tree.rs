@@ -111,7 +111,7 @@ impl<I> Expr<I> {
     }
 
     pub fn unavailable() -> Self {
-        Self::Constant(Value::Fault(FaultKind::Unavailable.into()))
+        Self::Constant(Value::unavailable())
     }
 
     pub fn plus(self, offset: u64) -> Self {

@@ -68,6 +68,11 @@ pub(crate) fn gate_size(cpu: &Cpu) -> u32 {
     }
 }
 
+/// The others are interrupts.
+pub(crate) fn is_exception(vector: u8) -> bool {
+    vector < 32 && vector != NMI
+}
+
 /// Whether the exception `vector` has an error code outside real mode.
 pub(crate) fn pushes_error_code(vector: u8) -> bool {
     matches!(vector, 8 | 10..=14 | 17 | 21)

@@ -9,7 +9,7 @@ use crate::probe::patch::View;
 use crate::probe::plan::Source;
 use crate::sync::lock;
 use crate::text;
-use crate::value::{FaultKind, Value};
+use crate::value::Value;
 use crate::vm::{Address, DeviceAccess, Target, Vcpu};
 use crate::x86::{self, Cpu, msr};
 
@@ -84,7 +84,7 @@ impl EventProbes<'_> {
         now: HitContext<'_>,
         hits: &mut HitHandler<'_>,
     ) {
-        let value = access.value.map_or(Value::Fault(FaultKind::Unavailable.into()), Value::Unsigned);
+        let value = access.value.map_or(Value::unavailable(), Value::Unsigned);
         let is_write = Value::Signed(access.is_write.into());
         match access.target {
             Target::Msr(index) => {

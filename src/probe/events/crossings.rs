@@ -10,7 +10,7 @@ use crate::probe::hit::{HitContext, HitHandler, Occurrence, Origin};
 use crate::probe::patch::View;
 use crate::probe::plan::Source;
 use crate::recording::Phase;
-use crate::value::{FaultKind, Value};
+use crate::value::Value;
 use crate::vm::Vcpu;
 use crate::x86::{self, Cpu, paging, tables};
 
@@ -19,11 +19,7 @@ const SYSCALL_LENGTH: u64 = 2;
 const SAVED_RAX: u64 = 80;
 
 fn source_of(vector: u8) -> Source {
-    if vector < 32 && vector != tables::NMI { Source::Exception } else { Source::Interrupt }
-}
-
-fn or_unavailable(value: Option<Value>) -> Value {
-    value.unwrap_or(Value::Fault(FaultKind::Unavailable.into()))
+    if tables::is_exception(vector) { Source::Exception } else { Source::Interrupt }
 }
 
 impl EventProbes<'_> {
@@ -67,7 +63,7 @@ impl EventProbes<'_> {
             (vector == Some(tables::PAGE_FAULT) && error_code.is_some()).then_some(Value::Unsigned(interrupted.cr2)),
         ];
         let cpu = self.shared.stubs.unwind(interrupted);
-        let (values, cpu) = (values.map(or_unavailable), cpu.as_ref().unwrap_or(interrupted));
+        let (values, cpu) = (values.map(|it| it.unwrap_or(Value::unavailable())), cpu.as_ref().unwrap_or(interrupted));
         for source in [Source::Exception, Source::Interrupt] {
             if self.has(source) && vectors.iter().any(|vector| source_of(*vector) == source) {
                 hits.observe(&vcpu.cpu, &[]);

@@ -83,7 +83,7 @@ impl Gates {
         if vectors.len() > 1 {
             let hardware = if interrupted.flag(flags::IF) && !has_error_code { in_service() } else { Vec::new() };
             let is_told = |it: &u8| hardware.contains(it) || software.is_some_and(|(vector, _)| vector == *it);
-            let is_exception = |it: &u8| *it < 32 && *it != tables::NMI;
+            let is_exception = |it: &u8| tables::is_exception(*it);
             narrow(&mut vectors, |it| is_told(it) || is_fault && is_exception(it));
             if !vectors.iter().any(is_told) {
                 narrow(&mut vectors, is_exception);

@@ -7,7 +7,7 @@ use iced_x86::Mnemonic;
 
 use super::backlog::Backlog;
 use super::gates::Gates;
-use super::system_calls::OpenCalls;
+use super::system_calls::OpenSystemCalls;
 use crate::addr::{PhysAddr, VirtAddr};
 use crate::error::Result;
 use crate::expr::Expr;
@@ -34,7 +34,7 @@ pub(crate) struct SharedEvents {
     pub(super) warnings: Arc<Warnings>,
     /// The console's unfinished line, and the registers at its last byte.
     pub(super) line: Mutex<(Vec<u8>, Cpu)>,
-    pub(super) system_calls: OpenCalls,
+    pub(super) system_calls: OpenSystemCalls,
     pub(super) system_call_names: OnceLock<Vec<Option<String>>>,
     /// The pages of each vCPU's IDT, whose writes exit.
     gate_pages: Mutex<BTreeMap<u32, Vec<PhysAddr>>>,

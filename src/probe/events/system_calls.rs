@@ -43,9 +43,9 @@ impl OpenCall {
 }
 
 #[derive(Default)]
-pub(super) struct OpenCalls(Mutex<FxHashMap<Caller, OpenCall>>);
+pub(super) struct OpenSystemCalls(Mutex<FxHashMap<Caller, OpenCall>>);
 
-impl OpenCalls {
+impl OpenSystemCalls {
     pub fn enter(&self, caller: Caller, call: OpenCall, recorder: &Recorder) {
         let mut open = lock(&self.0);
         let lost = if open.len() < MAX_OPEN { open.insert(caller, call) } else { Some(call) };

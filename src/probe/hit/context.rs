@@ -146,7 +146,7 @@ impl Inspect for HitContext<'_> {
             Register::X87(size) => self.floats.st0().map(|bits| Value::Unsigned(crate::x86::x87::narrow(bits, size))),
             _ => register.read(self.cpu).map(Value::Unsigned),
         };
-        value.unwrap_or(Value::Fault(FaultKind::Unavailable.into()))
+        value.unwrap_or(Value::unavailable())
     }
 
     fn read(&self, space: Space, addr: u64, bytes: &mut [u8]) -> Result<(), Fault> {

@@ -1,5 +1,6 @@
 //! One run: all parts of probe/ put together, and each vCPU's loop over them. Nothing else in probe/ imports it.
 
+mod patching;
 mod searching;
 mod shared;
 mod stopping;

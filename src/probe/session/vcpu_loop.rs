@@ -6,22 +6,20 @@
 use std::rc::Rc;
 
 use super::Session;
+use super::patching::Patching;
 use super::stopping::{CrashHandler, Stopping};
 use super::watching::Watching;
 use crate::addr::{PhysAddr, VirtAddr};
-use crate::config::Machine;
 use crate::error::Result;
 use crate::probe::debug::Cause;
 use crate::probe::events::EventProbes;
 use crate::probe::flow::Stream;
 use crate::probe::hit::*;
-use crate::probe::jump::{LogReader, Promoter};
+use crate::probe::jump::LogReader;
 use crate::probe::os::TaskChange;
-use crate::probe::patch::{DecodedSite, Fallback, Location, SiteCache, SpanEntry, StopReason, View};
-use crate::probe::plan::Span;
+use crate::probe::patch::{DecodedSite, Fallback, SiteCache, SpanEntry, View};
 use crate::probe::step::{Outcome, Stepper};
 use crate::probe::watch::Observer;
-use crate::sync::lock;
 use crate::vm::{Blocked, Event, Vcpu};
 use crate::x86::{Cpu, paging};
 
@@ -34,6 +32,7 @@ struct VcpuLoop<'a> {
     hit: Unfinished,
     log: LogReader<'a>,
     stream: Option<Stream<'a>>,
+    patching: Patching<'a>,
     watching: Watching<'a>,
     events: EventProbes<'a>,
     stopping: Stopping<'a>,
@@ -43,8 +42,6 @@ struct VcpuLoop<'a> {
     is_within_instruction: bool,
     /// The generation of the site table for which this vCPU has its hardware breakpoints, and its rip outside any jump.
     generation: Option<u64>,
-    /// The guest's handler that has a patch for this vCPU's sake.
-    user_trap_handler: Option<PhysAddr>,
 }
 
 /// A hit that has stopped in the debugger with its record made and its instruction still to run.
@@ -76,6 +73,7 @@ pub(crate) fn run_vcpu(session: &Session, vcpu: Vcpu<'_>, on_crash: Option<Crash
         hit: Unfinished::default(),
         log: LogReader::new(&session.stubs, &vm.clock, vcpu.index),
         stream: session.flow.get().map(|flow| Stream::new(flow, &vcpu)).transpose()?,
+        patching: Patching::new(session),
         watching: Watching::new(session),
         events: EventProbes::new(&session.events, vcpu.index),
         stopping: Stopping::new(session, vcpu.index),
@@ -83,7 +81,6 @@ pub(crate) fn run_vcpu(session: &Session, vcpu: Vcpu<'_>, on_crash: Option<Crash
         has_registers: false,
         is_within_instruction: false,
         generation: None,
-        user_trap_handler: None,
         vcpu,
     };
     let outcome = vcpu_loop.run();
@@ -102,7 +99,7 @@ impl VcpuLoop<'_> {
             let has_found_program = self.session.finds_program(&event, &self.vcpu)?;
             match &event {
                 Event::Trap | Event::Msr => self.arrive()?,
-                Event::Blocked(_) if has_found_program => self.patch_user_trap_handler()?,
+                Event::Blocked(_) if has_found_program => self.patching.follow_user_trap_handler(&self.vcpu)?,
                 Event::Blocked(blocked) => self.unblock(blocked, &event)?,
                 Event::Held if self.stopping.is_arriving() => self.stop_for_debugger()?,
                 Event::Held | Event::Stop | Event::Accessed => {}
@@ -114,7 +111,7 @@ impl VcpuLoop<'_> {
             }
             self.report(None);
             self.stops_at_record();
-            self.follow_up()?;
+            self.patching.follow_up(&mut self.hits.admission.follow_ups, &self.vcpu.cpu)?;
             self.session.search_after(&event, &self.vcpu)?;
             match event {
                 Event::Stop => {
@@ -125,8 +122,8 @@ impl VcpuLoop<'_> {
                     needs.check(&self.vcpu.cpu)?
                 }
                 Event::Held | Event::Tick { .. } | Event::Accessed => {}
-                Event::Loaded => self.patch_loaded_code()?,
-                _ => self.keep_stack_writable()?,
+                Event::Loaded => self.patching.patch_loaded_code()?,
+                _ => self.patching.keep_stack_writable(&self.vcpu)?,
             }
         }
     }
@@ -193,7 +190,7 @@ impl VcpuLoop<'_> {
         self.stopping.wait(&mut self.vcpu, &mut self.stream)?;
         // rip may be within the bytes of a jump now.
         self.generation = None;
-        self.patch_user_trap_handler()?;
+        self.patching.follow_user_trap_handler(&self.vcpu)?;
         let here = [self.vcpu.cpu.pc(), self.vcpu.cpu.stack_top()];
         if let Some((stopped, site)) = self.stopped_hit.take_if(|stopped| stopped.at == here).zip(self.site()) {
             self.hit = stopped.hit;
@@ -202,7 +199,7 @@ impl VcpuLoop<'_> {
         }
         // An interrupt within a span that has only its traps would later return into the midst of its jump.
         let span = self.site().and_then(|site| site.span.clone()).zip(self.physical_pc());
-        span.map_or(Ok(()), |(span, phys)| self.promote(&span, phys))
+        span.map_or(Ok(()), |(span, phys)| self.patching.promote(&span, phys, &self.vcpu, &self.hits.rows))
     }
 
     /// Brings the machine in line with the watchpoints and event probes. True if that took a hold.
@@ -264,27 +261,9 @@ impl VcpuLoop<'_> {
         match self.session.patches.span_entry(phys, self.vcpu.cpu.pc()) {
             SpanEntry::Trap => return self.trap(site),
             SpanEntry::Stub(entry) => self.vcpu.cpu.rip = entry.0,
-            SpanEntry::NoStubYet => self.promote(span, phys)?,
+            SpanEntry::NoStubYet => self.patching.promote(span, phys, &self.vcpu, &self.hits.rows)?,
         }
         Ok(())
-    }
-
-    /// The vCPU stands in `span`, at `phys`.
-    fn promote(&self, span: &Span, phys: PhysAddr) -> Result<()> {
-        let Session { vm, stubs, patches, places, analysis, os, watches, flow, .. } = self.session;
-        let (hold, start) = (vm.pause.hold(), phys + (span.range().start - self.vcpu.cpu.pc()));
-        let promoter = Promoter {
-            stubs,
-            patches,
-            places,
-            subscribers: &self.hits.rows.subscribers,
-            environment: analysis.guest.environment,
-            has_shared_tsc: vm.clock.is_shared(),
-            guest_has_breakpoints: os.may_debug() == Some(true),
-            has_watchpoints: watches.is_active() || patches.hooks_anywhere().iter().any(|hook| hook.watch().is_some()),
-            has_branch_trace: flow.get().is_some(),
-        };
-        promoter.promote(&hold, self.vcpu.index, &self.vcpu.cpu, span, start)
     }
 
     /// A stub could not log its hit. The instruction is trapped at its own address, and the stub goes on with the next.
@@ -341,7 +320,7 @@ impl VcpuLoop<'_> {
         self.carry_out(site)?;
         self.stopping.end_instruction();
         next_task.into_iter().for_each(|next| self.hits.switch_to(next));
-        if site.loads_idt { self.patch_user_trap_handler() } else { Ok(()) }
+        if site.loads_idt { self.patching.follow_user_trap_handler(&self.vcpu) } else { Ok(()) }
     }
 
     /// The probes and the branch trace before the instruction of `site`.
@@ -387,7 +366,7 @@ impl VcpuLoop<'_> {
         let due = patches.pages_due(&blocked.code, &blocked.data);
         if !due.is_empty() {
             arming.mark_armed(&patches.patch_pages(&vm.pause.hold(), &due)?);
-            self.patch_user_trap_handler()
+            self.patching.follow_user_trap_handler(&self.vcpu)
         } else if let Some(vector) = blocked.vector {
             self.stepper.deliver(&mut self.vcpu, vector)?;
             self.end_step(None)
@@ -414,7 +393,7 @@ impl VcpuLoop<'_> {
             session.stubs.tally(self.vcpu.index);
             session.breakpoints.place_the_rest(cpu)?;
             session.watches.take_refusal().into_iter().for_each(|why| _ = self.stopping.stop(Cause::Notice(why)));
-            self.patch_user_trap_handler()?;
+            self.patching.follow_user_trap_handler(&self.vcpu)?;
             self.stream.as_mut().map_or(Ok(()), Stream::tick)?;
         }
         Ok(())
@@ -425,63 +404,5 @@ impl VcpuLoop<'_> {
         let (vcpu, mut switches) = (self.vcpu.index, self.hits.rows.flow_switches.drain(..));
         let flow = self.session.flow.get().filter(|flow| flow.has_stream(vcpu));
         flow.map_or(Ok(()), |flow| switches.try_for_each(|is_on| flow.switch(Some(vcpu), is_on)))
-    }
-
-    /// Makes the changes to the sites that the last hits have called for.
-    fn follow_up(&mut self) -> Result<()> {
-        let Session { vm, arming, warnings, .. } = self.session;
-        for follow_up in self.hits.admission.follow_ups.drain(..) {
-            match follow_up {
-                FollowUp::Retire(hook, phys) => arming.retire(&vm.pause.hold(), &hook, phys)?,
-                FollowUp::Disable(module) => self.session.disable(&module, || module.is_exhausted())?,
-                FollowUp::FollowJump(hook, from, target) => {
-                    let is_known = lock(&hook.probe.planner).knows(hook.point.addr, target);
-                    if !is_known && !arming.follow_jump(&vm.pause.hold(), &hook, &from, target, &self.vcpu.cpu)? {
-                        let warning = "the exits of a tail-called function could not be probed, so returns are missing";
-                        warnings.once(warning, hook.point.addr);
-                    }
-                }
-            }
-        }
-        Ok(())
-    }
-
-    fn keep_stack_writable(&self) -> Result<()> {
-        let (Session { vm, patches, arming, warnings, .. }, cpu) = (self.session, &self.vcpu.cpu);
-        // A boot sector has its stack just below itself, where the BIOS makes a hundred pushes at each interrupt.
-        let used_by_bios = (vm.layout.machine == Machine::Pc && !cpu.is_protected()).then(|| cpu.stack_top().back(1));
-        let page = self.vcpu.page_needed_writable(&View(patches)).or(used_by_bios.map(|top| PhysAddr(top.0).page()));
-        if let Some(needs) = self.session.host_needs().filter(|it| page.is_some_and(|page| it.watches.has_page(page))) {
-            needs.check(cpu)?;
-        }
-        if let Some(page) = page.filter(|page| patches.is_protected(*page)) {
-            let warning = "a stack shares its page with a probe, so a rewrite of that code would end the probe";
-            warnings.once(warning, cpu.pc());
-            arming.mark_armed(&patches.unprotect(&vm.pause.hold(), page)?);
-        }
-        Ok(())
-    }
-
-    /// A drive may have delivered code to a page whose writes go unseen.
-    fn patch_loaded_code(&self) -> Result<()> {
-        let Session { vm, patches, finder, .. } = self.session;
-        patches.unprotected_pages().into_iter().try_for_each(|page| {
-            finder.as_ref().map_or(Ok(()), |finder| finder.drop_overwritten(&[page]))?;
-            patches.patch_again(&vm.pause.hold(), page)
-        })
-    }
-
-    /// Keeps a patch on the handler in this vCPU's present IDT that traps in ring 3 go to.
-    fn patch_user_trap_handler(&mut self) -> Result<()> {
-        let Session { vm, patches, os, .. } = self.session;
-        let is_needed = patches.ever_had_traps() && os.probes_user_mode();
-        let handler = is_needed.then(|| self.vcpu.user_trap_handler(&View(patches))).flatten();
-        if handler.is_none() || handler == self.user_trap_handler {
-            return Ok(());
-        }
-        let hold = vm.pause.hold();
-        let stop = |addr| (Location::Memory(addr), StopReason::UserTrapHandler(self.vcpu.index));
-        patches.remove(&hold, std::mem::replace(&mut self.user_trap_handler, handler).map(stop))?;
-        patches.add(&hold, handler.map(stop))
     }
 }

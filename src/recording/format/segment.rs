@@ -273,7 +273,7 @@ fn decode_part(input: &mut &[u8], previous: &mut Previous, row: &mut Row) -> Opt
         }
         (OTHER_VALUE, _) => row.values.push(match codec::decode(bytes) {
             Ok(value) => (field, value),
-            Err(Undecodable::UnknownVariant(_)) => (field, Value::Fault(FaultKind::Unavailable.into())),
+            Err(Undecodable::UnknownVariant(_)) => (field, Value::unavailable()),
             Err(Undecodable::Malformed) => return None,
         }),
         (NUMBER_DETAIL, ADDR) => row.addr = VirtAddr(number),
