@@ -3,7 +3,7 @@
 use std::slice;
 use std::sync::Arc;
 
-use crate::value::{FaultKind, Value};
+use crate::value::Value;
 
 /// The most bytes that one capture may take.
 pub(crate) const MAX_CAPTURE: usize = 65_536;

@@ -220,7 +220,10 @@ fn conditions_are_evaluated_without_gdb(ring: Ring) {
         ("side % 16 == 3", |side| side % 16 == 3),
         ("(long)side - 70 < -25 || side > 78 && side != 80", |side| side - 70 < -25 || side > 78 && side != 80),
         ("(signed char)(side * 20) >> 4 == -8", |side| (side * 20) as i8 >> 4 == -8),
-        ("calls[0] > 130 ? !(side & 15) : (int)$rdi == 125", |side| if side > 131 { side & 15 == 0 } else { side == 125 }),
+        (
+            "calls[0] > 130 ? !(side & 15) : (int)$rdi == 125",
+            |side| if side > 131 { side & 15 == 0 } else { side == 125 },
+        ),
         ("*(long *)$rsp != 0 && side / 2 == 90", |side| side / 2 == 90),
         ("calls[side & 1] == 219", |side| side == 220),
     ];

@@ -11,7 +11,7 @@ use super::row::{Detail, Entry, Row};
 use super::slim::Slim;
 use super::timeline::Task;
 use crate::addr::VirtAddr;
-use crate::value::{FaultKind, Value};
+use crate::value::Value;
 
 /// The only kind of row so far.
 const HIT: u64 = 0;
