@@ -1,5 +1,6 @@
 //! A process that cannot hang a test or outlive it.
 
+use std::env;
 use std::fmt;
 use std::fs::{self, File};
 use std::io::Write;
@@ -14,7 +15,7 @@ const PATIENCE: Duration = Duration::from_secs(1200);
 
 /// The program under test, with a pipe for its input.
 pub fn guestflow() -> Command {
-    let mut command = Command::new(std::env::var_os("GUESTFLOW_BIN").unwrap_or(env!("CARGO_BIN_EXE_guestflow").into()));
+    let mut command = Command::new(env::var_os("GUESTFLOW_BIN").unwrap_or(env!("CARGO_BIN_EXE_guestflow").into()));
     command.stdin(Stdio::piped()).env_remove("RUST_LOG");
     command
 }
@@ -103,6 +104,8 @@ impl Process {
 
     // Not `wait4`: its figure includes this process's own memory from before the `exec`.
     fn memory(&self, key: &str) -> Option<u64> {
+        // `spawn` can return while the child still has this process's address space.
+        fs::read_link(format!("/proc/{}/exe", self.child.id())).ok().filter(|it| *it != env::current_exe().unwrap())?;
         let status = fs::read_to_string(format!("/proc/{}/status", self.child.id())).ok()?;
         Some(status.split_once(key)?.1.split_whitespace().next()?.parse::<u64>().ok()? * 1024)
     }
