@@ -42,10 +42,9 @@ impl Tracer {
     /// Gives a stopped guest a branch trace of all its functions, switched off, unless it has one.
     pub(crate) fn provide_flow(&self) -> Result<()> {
         let Session { flow, program, .. } = &*self.session;
-        if flow.get().is_some() {
-            return Ok(());
-        } else if program.is_linux() || !program.guest_loaded.is_empty() || program.symbols().is_empty() {
-            bail!("this run has no branch trace; start it with --flow GLOB or a [flow] table");
+        let needs_ranges = program.is_linux() || !program.guest_loaded.is_empty() || program.symbols().is_empty();
+        if flow.get().is_some() || needs_ranges {
+            return self.session.branch_trace().map(drop);
         }
         let config = Config { flow: Some(Flow::ranges(["*"]).disabled()), ..Config::new(self.guest.clone()) };
         let prepared = FlowPlan::new(&config, program)?.map(|plan| flow::Prepared::new(plan, program)).transpose()?;

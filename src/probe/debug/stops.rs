@@ -61,6 +61,13 @@ struct State {
     exit_code: Option<u8>,
 }
 
+impl State {
+    fn time_stopped(&self) -> Duration {
+        let (before, since) = self.stopped;
+        before + since.map(|it| it.elapsed()).unwrap_or_default()
+    }
+}
+
 #[derive(Default)]
 struct Slot {
     action: Action,
@@ -87,8 +94,7 @@ impl Stops {
         let outcome = change(state);
         let is_wanted = |slot: &Slot| state.inspections > 0 || slot.action == Action::Stay;
         self.wanted.store(state.vcpus.iter().rfold(0, |bits, slot| bits << 1 | u64::from(is_wanted(slot))), SeqCst);
-        let (is_stopped, (before, since)) = (state.vcpus.iter().all(is_wanted), state.stopped);
-        state.stopped = (before + since.map(|it| it.elapsed()).unwrap_or_default(), is_stopped.then(Instant::now));
+        state.stopped = (state.time_stopped(), state.vcpus.iter().all(is_wanted).then(Instant::now));
         self.changed.notify_all();
         outcome
     }
@@ -110,8 +116,7 @@ impl Stops {
 
     /// The time for which the guest has been stopped, which no time-out counts.
     pub fn time_stopped(&self) -> Duration {
-        let (before, since) = lock(&self.state).stopped;
-        before + since.map(|it| it.elapsed()).unwrap_or_default()
+        lock(&self.state).time_stopped()
     }
 
     pub fn is_guest_stopped(&self) -> bool {

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::{Arc, OnceLock};
 
 use super::TrapStrategy;
+use crate::addr::PhysAddr;
 use crate::error::{Result, bail};
 use crate::probe::arm::Arming;
 use crate::probe::breakpoint::Watchpoint;
@@ -23,7 +24,7 @@ use crate::probe::watch::{HostNeeds, Watches};
 use crate::recording::{Phase, Recorder, Recording};
 use crate::symbols::Program;
 use crate::vm::Vm;
-use crate::x86::{Cpu, Memory};
+use crate::x86::{Cpu, Memory, paging};
 
 pub(crate) struct Session {
     pub vm: Arc<Vm>,
@@ -172,6 +173,10 @@ impl Session {
         (is_needed && watches.is_active()).then_some(HostNeeds { pause: &vm.pause, patches, watches })
     }
 
+    pub(super) fn physical_pc(&self, cpu: &Cpu) -> Option<PhysAddr> {
+        paging::translate(cpu, &View(&self.patches), cpu.pc())
+    }
+
     /// Whether the guest is Linux, or has got as far as a Linux kernel that guestflow has the symbols of.
     pub fn runs_linux(&self) -> bool {
         self.debug_memory.runs_linux()
@@ -184,10 +189,14 @@ impl Session {
     }
 
     pub fn switch_flow(&self, vcpu: Option<u32>, is_on: bool) -> Result<()> {
+        self.branch_trace()?.switch(vcpu, is_on)
+    }
+
+    pub fn branch_trace(&self) -> Result<&BranchTrace> {
         let Some(flow) = self.flow.get() else {
             bail!("this run has no branch trace; start it with --flow GLOB or a [flow] table")
         };
-        flow.switch(vcpu, is_on)
+        Ok(flow)
     }
 
     pub fn add_marker(&self, text: &str) {

@@ -12,7 +12,7 @@ use crate::probe::hit::HitContext;
 use crate::probe::patch::{DecodedSite, Location, SiteCache, StopReason, View};
 use crate::probe::step::Stepper;
 use crate::vm::{Crash, PatchSet, Vcpu};
-use crate::x86::{Cpu, paging, tables};
+use crate::x86::{Cpu, tables};
 
 /// More instructions than any stub runs from one of the guest's to the next.
 const MAX_STUB_STEPS: usize = 10_000;
@@ -110,7 +110,7 @@ impl<'a> Stopping<'a> {
         let (Session { vm, patches, stubs, .. }, cpu) = (self.session, vcpu.cpu.clone());
         let (vector, handler) = (vcpu.vector_under_way(), vcpu.user_trap_handler(&View(patches)));
         let is_in_handler = vm.layout.is_vector_stub(&cpu, cpu.pc())
-            || handler.is_some() && handler == self.physical_pc(&cpu) && sites.is_patched(&cpu, cpu.rip);
+            || handler.is_some() && handler == self.session.physical_pc(&cpu) && sites.is_patched(&cpu, cpu.rip);
         let is_raising = vector.is_some_and(|it| [tables::BREAKPOINT, tables::GENERAL_PROTECTION].contains(&it))
             || (cpu.ring() == 3 && sites.is_patched(&cpu, cpu.rip) || sites.is_patched(&cpu, cpu.rip.wrapping_sub(1)))
                 && vcpu.has_pending_exception()?;
@@ -118,10 +118,6 @@ impl<'a> Stopping<'a> {
             self.cause.is_none() && (is_in_handler || is_raising) || vector.is_some() && stubs.contains(cpu.pc());
         self.is_arriving = false;
         Ok(!self.runs_on)
-    }
-
-    fn physical_pc(&self, cpu: &Cpu) -> Option<PhysAddr> {
-        paging::translate(cpu, &View(&self.session.patches), cpu.pc())
     }
 
     /// Steps through a stub to the guest's next instruction, and puts rip at that instruction's own address.
@@ -168,7 +164,7 @@ impl<'a> Stopping<'a> {
         }
         stream.as_mut().map_or(Ok(()), |stream| stream.go_on(&vcpu.cpu))?;
         if steps && (vcpu.is_halted()? || vcpu.vector_under_way().is_some()) {
-            match self.physical_pc(&vcpu.cpu).filter(|site| patches.can_patch(*site)) {
+            match self.session.physical_pc(&vcpu.cpu).filter(|site| patches.can_patch(*site)) {
                 Some(site) => self.set_step(Step::Awaited(vcpu.cpu.pc(), site))?,
                 None => _ = self.stop(Cause::Stepped),
             }

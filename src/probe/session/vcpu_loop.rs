@@ -9,7 +9,7 @@ use super::Session;
 use super::patching::Patching;
 use super::stopping::{CrashHandler, Stopping};
 use super::watching::Watching;
-use crate::addr::{PhysAddr, VirtAddr};
+use crate::addr::VirtAddr;
 use crate::error::Result;
 use crate::probe::debug::Cause;
 use crate::probe::events::EventProbes;
@@ -21,7 +21,7 @@ use crate::probe::patch::{DecodedSite, Fallback, SiteCache, SpanEntry, View};
 use crate::probe::step::{Outcome, Stepper};
 use crate::probe::watch::Observer;
 use crate::vm::{Blocked, Event, Vcpu};
-use crate::x86::{Cpu, paging};
+use crate::x86::Cpu;
 
 struct VcpuLoop<'a> {
     session: &'a Session,
@@ -165,7 +165,7 @@ impl VcpuLoop<'_> {
         self.log.expect_entries();
         self.generation = Some(patches.generation());
         if self.stepper.has_run_in_place() || is_out_of_date {
-            let phys = self.session.stubs.are_in_use().then(|| self.physical_pc()).flatten();
+            let phys = self.session.stubs.are_in_use().then(|| self.session.physical_pc(&self.vcpu.cpu)).flatten();
             if let Some(SpanEntry::Stub(entry)) = phys.map(|phys| patches.span_entry(phys, pc)) {
                 // Just past the `int3` of a one-byte instruction the vCPU stays, and that trap leads it to the stub.
                 self.vcpu.divert(entry)?;
@@ -198,7 +198,7 @@ impl VcpuLoop<'_> {
             self.complete(&site, stopped.next_task)?;
         }
         // An interrupt within a span that has only its traps would later return into the midst of its jump.
-        let span = self.site().and_then(|site| site.span.clone()).zip(self.physical_pc());
+        let span = self.site().and_then(|site| site.span.clone()).zip(self.session.physical_pc(&self.vcpu.cpu));
         span.map_or(Ok(()), |(span, phys)| self.patching.promote(&span, phys, &self.vcpu, &self.hits.rows))
     }
 
@@ -232,10 +232,6 @@ impl VcpuLoop<'_> {
         self.stepper.take_deferred().iter().try_for_each(|(event, cpu)| self.observe(event, cpu))
     }
 
-    fn physical_pc(&self) -> Option<PhysAddr> {
-        paging::translate(&self.vcpu.cpu, &View(&self.session.patches), self.vcpu.cpu.pc())
-    }
-
     fn site(&mut self) -> Option<Rc<DecodedSite>> {
         self.sites.site(&self.vcpu.cpu, self.vcpu.cpu.rip)
     }
@@ -255,7 +251,7 @@ impl VcpuLoop<'_> {
             return self.session.leave_copied_trap(&site.copied, &self.vcpu);
         }
         let span = site.span.as_ref().filter(|_| !self.stopping.is_stepping());
-        let Some((span, phys)) = span.and_then(|span| Some((span, self.physical_pc()?))) else {
+        let Some((span, phys)) = span.and_then(|span| Some((span, self.session.physical_pc(&self.vcpu.cpu)?))) else {
             return self.trap(site);
         };
         match self.session.patches.span_entry(phys, self.vcpu.cpu.pc()) {

@@ -90,13 +90,8 @@ pub(crate) fn walk(cpu: &Cpu, memory: &impl Memory, addr: VirtAddr) -> Result<Ma
         return Err(not_mapped);
     }
     let is_wide = cpu.cr4 & cr4::PAE != 0;
-    let (levels, root_alignment) = match (cpu.is_long_mode(), is_wide) {
-        (true, _) => (if cpu.cr4 & cr4::LA57 != 0 { 5 } else { 4 }, PAGE_SIZE),
-        (false, true) => (3, 32),
-        (false, false) => (2, PAGE_SIZE),
-    };
+    let (mut table, levels, _) = shape(cpu);
     let (entry_size, index_bits) = if is_wide { (8, 9) } else { (4, 10) };
-    let mut table = PhysAddr(cpu.page_table_root().0 & !(root_alignment - 1));
     for level in (0..levels).rev() {
         let shift = 12 + level * index_bits;
         let index = addr.0 >> shift & ((1 << index_bits) - 1);
@@ -153,8 +148,8 @@ pub(crate) fn tables(cpu: &Cpu, memory: &impl Memory) -> Vec<PhysAddr> {
     if cpu.cr0 & cr0::PG == 0 {
         return Vec::new();
     }
-    let (levels, entry_size) = shape(cpu);
-    let (mut all, mut done) = (vec![PhysAddr(cpu.page_table_root().0 & if levels == 3 { !31 } else { !0xfff })], 0);
+    let (root, levels, entry_size) = shape(cpu);
+    let (mut all, mut done) = (vec![root], 0);
     for level in (1..levels).rev() {
         let size = if (levels, level) == (3, 2) { 32 } else { PAGE_SIZE as usize };
         for index in std::mem::replace(&mut done, all.len())..done {
@@ -174,9 +169,8 @@ pub(crate) fn tables(cpu: &Cpu, memory: &impl Memory) -> Vec<PhysAddr> {
 pub(crate) fn each_page(cpu: &Cpu, memory: &impl Memory, visit: &mut impl FnMut(VirtAddr, PhysAddr, u64)) {
     const MAX_VISITS: u32 = 8;
     const MAX_TABLES: usize = 1 << 14;
-    let (levels, entry_size) = shape(cpu);
+    let (root, levels, entry_size) = shape(cpu);
     let (index_bits, mut visits) = (if entry_size == 8 { 9 } else { 10 }, BTreeMap::<_, u32>::new());
-    let root = PhysAddr(cpu.page_table_root().0 & if levels == 3 { !31 } else { !0xfff });
     let (mut due, mut tables) = (vec![(0_u64, levels, 0, true)], 0);
     while let Some((start, level, bits, is_table)) = due.pop() {
         let unused = if cpu.is_long_mode() { 52 - 9 * levels } else { 0 };
@@ -201,12 +195,13 @@ pub(crate) fn each_page(cpu: &Cpu, memory: &impl Memory, visit: &mut impl FnMut(
     }
 }
 
-/// How many levels of tables `cpu` has, and the size of their entries.
-fn shape(cpu: &Cpu) -> (u64, usize) {
+/// The top table of `cpu`, how many levels there are, and the size of their entries.
+fn shape(cpu: &Cpu) -> (PhysAddr, u64, usize) {
+    let root = cpu.page_table_root();
     match (cpu.is_long_mode(), cpu.cr4 & cr4::PAE != 0) {
-        (true, _) => (if cpu.cr4 & cr4::LA57 != 0 { 5 } else { 4 }, 8),
-        (false, true) => (3, 8),
-        (false, false) => (2, 4),
+        (true, _) => (root.page(), if cpu.cr4 & cr4::LA57 != 0 { 5 } else { 4 }, 8),
+        (false, true) => (PhysAddr(root.0 & !31), 3, 8),
+        (false, false) => (root.page(), 2, 4),
     }
 }
 
