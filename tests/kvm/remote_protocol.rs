@@ -126,8 +126,10 @@ fn a_halted_vcpu_steps_once_it_has_had_its_interrupt() {
     const KERNEL: &str = "sleeps";
     let debuggee = Debuggee::start(Guest::new(KERNEL));
     let (mut remote, halt, ticks) = (debuggee.remote(), symbol(KERNEL, "halt"), symbol(KERNEL, "ticks"));
-    run_to(&mut remote, halt);
+    // The `sti` is stepped too: the AMD rig loses its shadow at an exit, and the one interrupt could come before `hlt`.
+    run_to(&mut remote, halt - 1);
     let step = |remote: &mut Remote| (remote.ask("s").starts_with("T05"), remote.pc() - halt, remote.word(ticks));
+    assert_eq!(step(&mut remote), (true, 0, 0));
     assert_eq!([step(&mut remote), step(&mut remote)], [(true, 1, 0), (true, 2, 1)]);
     assert_eq!(remote.ask("c"), "W00");
 }
