@@ -62,6 +62,8 @@ pub(super) struct Connection<'a> {
     /// What the vCPUs were told to do, while the debugger waits for a stop.
     running: Option<Vec<Action>>,
     is_interrupted: bool,
+    /// The vCPU that stopped the guest last, and the packet that said why.
+    last_stop: (u32, Vec<u8>),
     /// The signal of the crash that has been shown.
     crashed_by: Option<Signal>,
     /// The last reply, until the debugger gives up acknowledgements.
@@ -83,6 +85,7 @@ impl<'a> Connection<'a> {
             gdb_traces: GdbTraces::default(),
             running: None,
             is_interrupted: false,
+            last_stop: (0, stop_packet(0, Signal::SIGTRAP)),
             crashed_by: None,
             unacknowledged: Some(Vec::new()),
             is_debugger: false,
@@ -121,6 +124,8 @@ impl<'a> Connection<'a> {
         self.is_debugger |= packet.starts_with(['?', 'c', 'C', 's', 'D']) || packet.starts_with("vCont;");
         if self.running.is_some() {
             return Ok(());
+        } else if let Some(thread) = packet.strip_prefix("qThreadStopInfo") {
+            return self.send(self.stop_of(thread).unwrap_or_else(|| framing::frame(MALFORMED)));
         } else if let Some(reply) = self.own_reply(packet) {
             self.reply(&reply)?;
             self.unacknowledged.take_if(|_| packet == "QStartNoAckMode");
@@ -135,6 +140,12 @@ impl<'a> Connection<'a> {
             return self.reply(if packet == "k" { b"X09" } else { b"OK" });
         }
         self.machine.take_actions().map_or(Ok(()), |actions| self.resume(actions))
+    }
+
+    /// Unless it hears that a thread has no reason to stop, LLDB steps it past a breakpoint that it has yet to hit.
+    fn stop_of(&self, thread: &str) -> Option<Vec<u8>> {
+        let (vcpu, (stopped, packet)) = (self.machine.vcpu_numbered(framing::number(thread)?)?, &self.last_stop);
+        Some(if vcpu == *stopped { packet.clone() } else { stop_packet(vcpu, Signal::SIGZERO) })
     }
 
     /// The answer to a packet that `gdbstub` does not know, or would answer otherwise.
@@ -163,7 +174,7 @@ impl<'a> Connection<'a> {
                 Some(point.into())
             }
             ("H", thread) if let Some(thread @ 1..) = thread.strip_prefix('g').and_then(framing::number) => {
-                self.machine.vcpu = u32::try_from(thread - 1).ok().filter(|vcpu| *vcpu < self.machine.vcpus())?;
+                self.machine.vcpu = self.machine.vcpu_numbered(thread)?;
                 None
             }
             _ => None,
@@ -252,7 +263,8 @@ impl<'a> Connection<'a> {
             self.stub =
                 Some(stub.report_stop(&mut self.machine, reason).map_err(|error| Error::new(error.to_string()))?);
         }
-        self.send(self.replies.0.take())
+        self.last_stop = (self.machine.vcpu, self.replies.0.take());
+        self.send(self.last_stop.1.clone())
     }
 
     /// Without a `cause`, the user has interrupted the guest.
@@ -278,6 +290,10 @@ impl<'a> Connection<'a> {
         };
         Ok(StopReason::SignalWithThread { tid, signal })
     }
+}
+
+fn stop_packet(vcpu: u32, signal: Signal) -> Vec<u8> {
+    framing::frame(format!("T{:02x}thread:{:x};", signal.0, thread_of(vcpu)).as_bytes())
 }
 
 impl Drop for Connection<'_> {

@@ -73,6 +73,11 @@ impl<'a> Machine<'a> {
         self.session.vm.layout.vcpus
     }
 
+    /// The vCPU of the thread with this number, if there is one.
+    pub fn vcpu_numbered(&self, thread: u64) -> Option<u32> {
+        (0..self.vcpus()).find(|vcpu| thread_of(*vcpu).get() as u64 == thread)
+    }
+
     fn registers(&self, vcpu: u32) -> Result<Registers> {
         self.session.stops.registers(vcpu).map_or_else(|| bail!("there is no vCPU {vcpu}"), Ok)
     }

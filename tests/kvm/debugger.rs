@@ -11,6 +11,7 @@ pub fn tests() -> Vec<Trial> {
     tests![
         gdb_stops_steps_and_changes_a_probed_guest[Ring0, Ring3],
         lldb_stops_steps_and_changes_a_probed_guest,
+        no_hit_is_lost_when_vcpus_meet_at_a_breakpoint["gdb", "lldb"],
         gdb_follows_a_boot_sector_from_real_to_long_mode,
         lldb_steps_a_boot_sector,
         gdb_reads_and_writes_every_kind_of_register,
@@ -108,6 +109,23 @@ fn lldb_stops_steps_and_changes_a_probed_guest() {
     let run = debuggee.finish();
     assert_exact(&run, 2, 0);
     assert_eq!([run.said("sum.0"), run.said("sum.1")], [0x100 + 55; 2]);
+}
+
+/// A debugger steps a thread past a breakpoint that it takes to have been hit, so each must know which have.
+fn no_hit_is_lost_when_vcpus_meet_at_a_breakpoint(debugger: &str) {
+    let program = if debugger == "gdb" { installed(&["gdb"]) } else { installed(&["lldb-22", "lldb"]) };
+    let (debuggee, file) = (Debuggee::start(probed(Ring3).cpus(4)), built(GUEST));
+    let (output, label) = if debugger == "gdb" {
+        let script = "break *square\nignore 1 1000\ncontinue\ninfo breakpoints";
+        (debuggee.gdb(Some(&file), script), "already hit")
+    } else {
+        let script = "breakpoint set --name square --ignore-count 1000\ncontinue\nbreakpoint list";
+        (debuggee.lldb(program, Some(&file), script), "hit count =")
+    };
+    let run = debuggee.finish();
+    assert_exact(&run, 4, 0);
+    let calls = (0..4).map(|cpu| run.said(&format!("calls.{cpu}"))).sum::<u64>();
+    assert_contains(&output, &[&format!("{label} {calls} ")]);
 }
 
 fn boot_sector() -> Guest {
