@@ -81,6 +81,8 @@ fn shell(folder: &Path, script: &str) -> String {
         }"#;
     let mut bash = Command::new("bash");
     bash.envs([("ROOT", ROOT), ("GUESTFLOW", GUESTFLOW), ("DEMO_GUEST", concat!(env!("OUT_DIR"), "/demo.elf"))]);
+    // The manual shows a host that runs ring 0 itself.
+    bash.env("GUESTFLOW_SLOW_JUMPS", "1");
     bash.current_dir(folder).env_remove("COLUMNS").stdin(Stdio::null()).arg("-c").arg(format!("{prelude}\n{script}"));
     String::from_utf8(bash.output().unwrap().stdout).unwrap()
 }

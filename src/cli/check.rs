@@ -31,7 +31,7 @@ impl Args {
     pub fn run(self) -> Result<u8> {
         let config = self.setup.into_config()?;
         let program = std::sync::Arc::new(Program::load(&config.guest)?);
-        let plans = plan::plan(&config, &plan::JumpAnalysis::new(&config, &program).into())?;
+        let plans = plan::plan(&config, &plan::JumpAnalysis::on_this_host(&config, &program).into())?;
         let flow = plan::FlowPlan::new(&config, &program)?;
         print::to_stdout(|out| {
             if let Some(flow) = &flow {

@@ -5,6 +5,7 @@
 
 mod binding;
 mod check;
+mod columns;
 mod eval;
 mod layout;
 mod places;
@@ -18,6 +19,7 @@ pub(crate) mod types;
 
 pub(crate) use binding::{Binding, Compiled};
 pub(crate) use check::compile;
+pub(crate) use columns::ColumnKind;
 pub(crate) use eval::{Env, read_string};
 pub(crate) use places::{Place, compile_place};
 pub(crate) use scope::{Scope, Variable};

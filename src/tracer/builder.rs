@@ -74,7 +74,7 @@ impl TracerBuilder<'_> {
             );
         }
         let command = HostCommand::prepare(guest, &program, has_terminal)?;
-        let analysis = Arc::new(plan::JumpAnalysis::new(config, &program));
+        let analysis = Arc::new(plan::JumpAnalysis::on_this_host(config, &program));
         let plans = plan::plan(config, &analysis)?;
         let flow_plan = plan::FlowPlan::new(config, &program)?;
         let flow = flow_plan.map(|plan| flow::Prepared::new(plan, &program)).transpose()?;

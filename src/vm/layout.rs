@@ -183,10 +183,15 @@ impl Layout {
         self.gdt(vcpu + 1)
     }
 
+    /// The stack that `vcpu` starts on.
+    pub fn stack(&self, vcpu: u32) -> Range<PhysAddr> {
+        self.stack_guard(vcpu) + PAGE_SIZE..self.stack_top(vcpu)
+    }
+
     fn stacks(&self) -> impl Iterator<Item = Range<PhysAddr>> {
         (0..self.vcpus).flat_map(|vcpu| {
             let guard = self.stack_guard(vcpu);
-            [guard.back(PAGE_SIZE)..guard, guard + PAGE_SIZE..self.stack_top(vcpu)]
+            [guard.back(PAGE_SIZE)..guard, self.stack(vcpu)]
         })
     }
 

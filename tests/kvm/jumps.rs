@@ -5,12 +5,16 @@ use std::collections::BTreeMap;
 use serde_json::Value;
 
 use crate::harness::Ring::{self, Ring0, Ring3};
-use crate::harness::{Guest, Run, Trial, assert_contains, instructions, number, symbol};
+use crate::harness::{Guest, Run, Trial, assert_contains, host, instructions, number, symbol};
 
 pub fn tests() -> Vec<Trial> {
     tests![
         conditions_agree_with_the_guests_own_arithmetic[Ring0, Ring3],
         records_are_those_of_traps["before", "after", "both", "call", "blocks"],
+        pointers_at_every_instruction_read_as_by_traps,
+        plain_calls_are_those_of_traps["interpreter-O2", "zlib-short"],
+        a_pointer_is_followed_or_marked[Ring0, Ring3],
+        auto_picks_the_quicker_mechanism[Ring0, Ring3],
         plain_integers_are_those_of_traps,
         tight_spots_are_left_intact[Ring0, Ring3],
         a_crash_in_a_moved_instruction_names_its_own_address,
@@ -49,16 +53,63 @@ fn conditions_agree_with_the_guests_own_arithmetic(ring: Ring) {
     }
 }
 
+fn every_instruction(name: &str) -> String {
+    Vec::from_iter(instructions(name).iter().map(|(address, _)| format!("{address:#x}"))).join(", ")
+}
+
 fn records_are_those_of_traps(when: &str) {
-    let name = "interpreter-O2";
-    let every = Vec::from_iter(instructions(name).iter().map(|(address, _)| format!("{address:#x}"))).join(", ");
+    let (name, every) = ("interpreter-O2", every_instruction("interpreter-O2"));
     let registers = "'rax', 'rbx', 'rcx', 'rdx', 'rsi', 'rdi', 'rsp', 'rbp', 'r8', 'r15', 'rip', 'carry=rflags & 1'";
     let probe = match when {
         "call" | "blocks" => format!("at = '*', capture_return = [{registers}]"),
         _ => format!("at = [{every}]"),
     };
-    let guest =
-        Guest::plain(name, Ring3).probe(format!("name = 'all', when = '{when}', capture = [{registers}], {probe}"));
+    assert_as_by_traps(Guest::plain(name, Ring3), &format!("when = '{when}', capture = [{registers}], {probe}"));
+}
+
+/// Most of these registers are no pointers, most of the time.
+fn pointers_at_every_instruction_read_as_by_traps() {
+    let captures =
+        "'u64[rsp]', 'u8[u64[rsp]]', 'i16[rdi + 4 * (rax & 3)]', 'str(rsi, 20)', 'str(rdx)', 'bytes(rbx, 12)'";
+    let probe = format!("capture = [{captures}], at = [{}]", every_instruction("interpreter-O2"));
+    assert_as_by_traps(Guest::plain("interpreter-O2", Ring3), &probe);
+}
+
+/// These are paired without the handler that traps use.
+fn plain_calls_are_those_of_traps(name: &str) {
+    let captures = "capture = ['rdi', 'i32(rsi)', 'u64[rsp]'], capture_return = ['rax', 'i8(rdx)']";
+    assert_as_by_traps(Guest::plain(name, Ring3), &format!("at = '*', when = 'call', {captures}"));
+}
+
+fn a_pointer_is_followed_or_marked(ring: Ring) {
+    let guest = || Guest::plain("follows_pointers", ring);
+    let captures = "'len=p->len', 'p->delta', 'name=str(p->name, 16)', 'path=str(p->path)', 'next=p->next->len', '*p'";
+    let run = assert_as_by_traps(guest(), &format!("at = 'visit', capture = [{captures}]"));
+    let values = Vec::from_iter(run.json(&[]).into_iter().map(|record| record["values"].clone()));
+    let good = Vec::from_iter(values.chunks(9).flat_map(|round| &round[..4]));
+    assert_eq!(good.iter().map(|it| number(&it["len"])).sum::<u64>(), run.said("sum"));
+    assert_eq!(
+        [&good[0]["path"], &good[1]["path"], &good[2]["name"]],
+        ["/etc/motd", &"x".repeat(99), "sixteen letters!"]
+    );
+    assert_eq!(run.json(&["--where", "len >= 0"]).len(), good.len());
+    // A long string and each bad pointer other than null take a trap.
+    assert_eq!(run.stub_runs, Some(3 * 3));
+
+    let run = assert_as_by_traps(guest(), "at = 'visit', if = 'p && p->len < 50', capture = ['p->len']");
+    assert_eq!(run.account("all", ["hits", "recorded", "condition_faults"]), [27, 6, 12]);
+}
+
+fn auto_picks_the_quicker_mechanism(ring: Ring) {
+    let guest = Guest::plain("follows_pointers", ring).probe("at = 'visit'");
+    let (process, folder) = guest.start_with(|command| _ = command.env_remove("GUESTFLOW_SLOW_JUMPS"));
+    let is_emulated = ring == Ring0 && host().emulates_ring0;
+    assert_eq!(Run::finish(process, folder).probe("visit")["mechanism"], if is_emulated { "trap" } else { "jump" });
+}
+
+/// Runs `guest` with a probe of these `keys` by traps and by jumps, and returns the second run.
+fn assert_as_by_traps(guest: Guest, keys: &str) -> Run {
+    let guest = guest.probe(format!("name = 'all', {keys}"));
     let [trapped, jumped] = ["trap", "auto"].map(|mechanism| guest.clone().flag("--mechanism", mechanism).passes());
     let timeless = |run: &Run| {
         let mut records = run.json(&[]);
@@ -67,11 +118,12 @@ fn records_are_those_of_traps(when: &str) {
         records
     };
     let (expected, found) = (timeless(&trapped), timeless(&jumped));
-    assert!(expected.len() > 20);
+    assert!(!expected.is_empty() && jumped.account("all", ["hits"])[0] > 20);
     assert_eq!(expected.iter().zip(&found).find(|(expected, found)| expected != found), None);
     assert_eq!((found.len(), &jumped.stdout), (expected.len(), &trapped.stdout));
     assert_eq!(trapped.probe("all")["mechanism"], "trap");
     assert_contains(jumped.probe("all")["mechanism"].as_str().unwrap(), &["jump"]);
+    jumped
 }
 
 fn plain_integers_are_those_of_traps() {
@@ -113,8 +165,9 @@ fn a_crash_in_a_moved_instruction_names_its_own_address() {
 fn interrupts_and_nmis_hit_the_same_site() {
     let guest = Guest::plain("own_interrupts", Ring0).cpus(2).input("q").timeout("240s");
     let guest = guest.around(&["work_add"], &["rdi", "rax"]).probe("at = 'work_long', count_only = true");
+    let guest = guest.probe("name = 'work', at = 'work_long+5', capture = ['back=u64[rsp]']");
     let run = guest.probe("at = 'in_shadow'").passes();
-    assert_jumps(&run, &["work_add", "work_long"]);
+    assert_jumps(&run, &["work", "work_add", "work_long"]);
     assert_eq!(run.probe("in_shadow")["mechanism"], "trap");
     let mut calls = BTreeMap::<u64, u64>::new();
     for (before, after) in run.pairs("work_add") {
@@ -127,6 +180,12 @@ fn interrupts_and_nmis_hit_the_same_site() {
         assert_eq!(calls.get(&index).copied().unwrap_or(0), run.said(&format!("calls.{index}")), "calls.{index}");
     }
     assert_eq!(run.account("work_long", ["hits"]), [calls.values().sum::<u64>()]);
+    let listing = instructions("own_interrupts");
+    let returns = Vec::from_iter(listing.windows(2).filter(|pair| pair[0].1.starts_with("call")).map(|pair| pair[1].0));
+    assert_eq!(
+        run.of("work").iter().filter(|it| returns.contains(&it.int("back"))).count() as u64,
+        calls.values().sum::<u64>()
+    );
     assert!(calls.len() == 6 && calls[&1] >= 10 && calls[&4] >= 10, "{calls:?}");
 }
 

@@ -130,7 +130,9 @@ fn switching_jumps_never_disturbs_the_guest(guest: &str) {
     } else {
         (Ring0, &["work", "work_add", "work_long"][..])
     };
-    let module = |site: &&str| Module::new(*site).probe(Probe::at(*site).count_only());
+    // Where the host emulates ring 0, a jump there has to be asked for.
+    let mechanism = |site: &str| if site.starts_with("work_") { Mechanism::Jump } else { Mechanism::Auto };
+    let module = |site: &&str| Module::new(*site).probe(Probe::at(*site).count_only().mechanism(mechanism(site)));
     let (tracer, console) = tracer(guest, ring, 4, sites.iter().map(module));
     let recording = while_spinning(&tracer, &console, || {
         let mut rng = fastrand::Rng::with_seed(1);

@@ -44,13 +44,22 @@ pub(crate) struct Admission<'a> {
     recorder: &'a Recorder,
     /// Its own counts join the shared ones at its end, so that a hit takes no lock.
     hits: FxHashMap<ProbeId, u64>,
+    /// The last probe to be hit, and how often in a row. Those are not among `hits` yet.
+    streak: (ProbeId, u64),
     all_hits: &'a HitCounts,
     pub follow_ups: Vec<FollowUp>,
 }
 
 impl<'a> Admission<'a> {
     pub fn new(vcpu: u32, recorder: &'a Recorder, all_hits: &'a HitCounts) -> Self {
-        Self { vcpu, recorder, hits: FxHashMap::default(), all_hits, follow_ups: Vec::new() }
+        Self {
+            vcpu,
+            recorder,
+            hits: FxHashMap::default(),
+            streak: Default::default(),
+            all_hits,
+            follow_ups: Vec::new(),
+        }
     }
 
     /// False if `hook` fires only once, and has.
@@ -92,7 +101,16 @@ impl<'a> Admission<'a> {
     }
 
     /// Only counts them, for hits whose fate is decided.
-    pub fn add_hits(&mut self, probe: ProbeId, hits: u64) {
+    #[inline]
+    pub(super) fn add_hits(&mut self, probe: ProbeId, hits: u64) {
+        if self.streak.0 != probe {
+            self.end_streak(probe);
+        }
+        self.streak.1 += hits;
+    }
+
+    fn end_streak(&mut self, next: ProbeId) {
+        let (probe, hits) = std::mem::replace(&mut self.streak, (next, 0));
         *self.hits.entry(probe).or_default() += hits;
     }
 
@@ -104,6 +122,7 @@ impl<'a> Admission<'a> {
 
 impl Drop for Admission<'_> {
     fn drop(&mut self) {
+        self.end_streak(ProbeId::default());
         self.hits.drain().for_each(|(probe, hits)| self.all_hits.add(probe, hits));
     }
 }

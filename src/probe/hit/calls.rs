@@ -3,16 +3,17 @@
 use iced_x86::{FlowControl, Mnemonic};
 
 use super::chain::{Chain, Nesting};
-use super::context::HitContext;
+use super::context::{GuestAccess, HitContext};
 use super::open_calls::{Call, OpenCalls, SlotKey, Transfer};
 use super::stamp::Running;
 use crate::addr::{PhysAddr, VirtAddr};
 use crate::config::When;
 use crate::probe::hook::Hook;
 use crate::probe::places::Places;
+use crate::recording::ProbeId;
 use crate::symbols::Thunk;
 use crate::x86::graph::{Departure, Extent};
-use crate::x86::{self, paging};
+use crate::x86::{self, Cpu, paging};
 
 pub(crate) struct CallTracker<'a> {
     pub open: &'a OpenCalls,
@@ -46,13 +47,30 @@ impl<'a> CallTracker<'a> {
     }
 
     fn slot(&self, hook: &Hook, at: HitContext<'_>, below_top: u64) -> SlotKey {
-        let slot = at.cpu.stack_top().back(below_top);
+        self.slot_at(hook.probe.id, at.cpu.stack_top().back(below_top), at.cpu, at.guest)
+    }
+
+    /// The key of the slot at this address, by the page tables of `cpu`.
+    pub(super) fn slot_at(&self, probe: ProbeId, slot: VirtAddr, cpu: &Cpu, guest: &GuestAccess<'_>) -> SlotKey {
         let identity = match self.user_thread {
             // A fork or the swap moves a user stack in physical memory, so the thread and the virtual address stand in.
             Some(thread) => PhysAddr(slot.0 ^ u64::from(thread) << 42),
-            None => paging::translate(at.cpu, &at.guest.memory, slot).unwrap_or(PhysAddr(slot.0)),
+            None => paging::translate(cpu, &guest.memory, slot).unwrap_or(PhysAddr(slot.0)),
         };
-        (hook.probe.id, identity)
+        (probe, identity)
+    }
+
+    /// Whether the slot has no open call, and no jump on its way to an entry.
+    pub(super) fn is_free(&self, probe: ProbeId, slot: VirtAddr, cpu: &Cpu, guest: &GuestAccess<'_>) -> bool {
+        !self.open.has(self.slot_at(probe, slot, cpu, guest))
+    }
+
+    /// The id and depth of the call around a logged one at `slot`. `None` unless it simply lies within the innermost.
+    #[inline]
+    pub(super) fn plain_parent(&self, slot: VirtAddr) -> Option<Option<(u64, u32)>> {
+        let innermost = self.chain.innermost();
+        let is_plain = self.tail_call.is_none() && innermost.is_none_or(|link| slot < link.slot);
+        is_plain.then(|| innermost.map(|link| (link.id, link.depth)))
     }
 
     /// The instruction at an entry has faulted, and its retry is no new call.

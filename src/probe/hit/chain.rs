@@ -9,7 +9,7 @@ const MAX_DEPTH: usize = 1 << 20;
 pub(super) struct Link {
     pub id: u64,
     pub depth: u32,
-    slot: VirtAddr,
+    pub slot: VirtAddr,
     /// The address space, in a guest whose tasks are not known.
     space: Option<PhysAddr>,
 }
@@ -30,6 +30,10 @@ pub(super) struct Chain(Vec<Link>);
 impl Chain {
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
+    }
+
+    pub fn innermost(&self) -> Option<&Link> {
+        self.0.last()
     }
 
     /// `shares_slot` says that the innermost call at this slot is still open, as when it has tail-called this one.

@@ -1,12 +1,12 @@
 //! The registers and memory at a hit, as expressions and callbacks see them.
 
+use super::logged::Logged;
 use super::stamp::Tasks;
 use crate::addr::{PhysAddr, VirtAddr};
 use crate::config::{Hit, Inspect};
 use crate::expr::{Env, Space};
 use crate::probe::patch::View;
-use crate::probe::plan::{Input, Kept, Load, Watch};
-use crate::recording::Task;
+use crate::probe::plan::{Input, Kept, Watch};
 use crate::value::{Fault, FaultKind, Value};
 use crate::vm::{Layout, Vcpu};
 use crate::x86::{Cpu, Memory, Register, paging};
@@ -92,15 +92,6 @@ impl Arguments {
     }
 }
 
-/// What a jump probe has kept of a hit, beside registers.
-pub(crate) struct Logged<'a> {
-    pub time_ns: u64,
-    pub top_of_stack: Option<u64>,
-    pub loads: &'a [Load],
-    pub values: &'a [[u8; 8]],
-    pub task: Option<&'a Task>,
-}
-
 impl<'a> HitContext<'a> {
     pub fn new(guest: &'a GuestAccess<'a>, floats: &'a dyn FloatRegisters, cpu: &'a Cpu) -> Self {
         Self {
@@ -135,7 +126,7 @@ impl<'a> HitContext<'a> {
 
     pub fn top_of_stack(&self) -> Option<u64> {
         let read = || paging::read_int(self.cpu, &self.guest.memory, self.cpu.stack_top(), self.cpu.bitness().word());
-        self.logged.map_or_else(read, |logged| logged.top_of_stack)
+        self.logged.map_or_else(read, Logged::top_of_stack)
     }
 }
 
@@ -150,17 +141,14 @@ impl Inspect for HitContext<'_> {
     }
 
     fn read(&self, space: Space, addr: u64, bytes: &mut [u8]) -> Result<(), Fault> {
-        if let Some(Logged { loads, values, .. }) = self.logged {
-            let wanted = Load { addr: VirtAddr(addr), size: bytes.len() };
-            let value = loads.iter().zip(*values).find(|(load, _)| **load == wanted).ok_or(FaultKind::Unavailable)?.1;
-            bytes.copy_from_slice(&value[..wanted.size]);
-            return Ok(());
-        }
         match space {
-            Space::Physical => paging::read_physical(&self.guest.memory, PhysAddr(addr), bytes),
             Space::Virtual if !bytes.is_empty() && self.guest.layout.is_null(self.cpu, VirtAddr(addr)) => {
                 Err(FaultKind::NotMapped.at(addr))
             }
+            _ if let Some(logged) = self.logged => {
+                logged.read(VirtAddr(addr), bytes).then_some(()).ok_or(FaultKind::Unavailable.into())
+            }
+            Space::Physical => paging::read_physical(&self.guest.memory, PhysAddr(addr), bytes),
             Space::Virtual => paging::read(self.cpu, &self.guest.memory, VirtAddr(addr), bytes),
         }
     }

@@ -7,7 +7,7 @@ use super::admission::{Admission, FollowUp};
 use super::calls::{CallTracker, Exit};
 use super::chain::Nesting;
 use super::context::{GuestAccess, HitContext};
-use super::open_calls::{Call, Recorded};
+use super::open_calls::{Call, Recorded, SlotKey};
 use super::overhead::Overhead;
 use super::rows::{RecordRequest, RowBuilder};
 use super::stamp::Running;
@@ -262,9 +262,14 @@ impl<'a> HitHandler<'a> {
         let (task, arguments) = (self.rows.stamp.running.identity, now.keep(hook.point.kept));
         let call =
             Call { entry: hook.clone(), caller: entry.caller, task, registers: now.cpu.general, arguments, recorded };
-        if !self.calls.open.enter(entry.slot, call) {
+        self.open(entry.slot, call);
+    }
+
+    pub(super) fn open(&self, slot: SlotKey, call: Call) {
+        let function = call.entry.point.addr;
+        if !self.calls.open.enter(slot, call) {
             let warning = "too many calls were open at once, and later ones are marked as never returned";
-            self.rows.warnings.once(warning, hook.point.addr);
+            self.rows.warnings.once(warning, function);
         }
     }
 

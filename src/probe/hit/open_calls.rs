@@ -97,6 +97,10 @@ impl OpenCalls {
         }
     }
 
+    pub(super) fn has(&self, key: SlotKey) -> bool {
+        self.shard(key).slots.contains_key(&key)
+    }
+
     /// Notes a jump by the code that owns the slot. False if that code is no open call.
     pub(super) fn jump(&self, key: SlotKey, jump: Transfer) -> bool {
         let mut shard = self.shard(key);

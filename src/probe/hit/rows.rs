@@ -225,6 +225,16 @@ impl<'a> RowBuilder<'a> {
         row.details.extend(stack.is_cut.then_some(Detail::StackCut));
     }
 
+    /// What [`Self::place`] would give, if that needs no search.
+    #[inline]
+    pub(super) fn known_place(&self, addr: VirtAddr, is_return_address: bool) -> Option<Option<PlaceId>> {
+        let (cached_at, cache) = &self.place_cache;
+        cache
+            .get(&(addr, is_return_address))
+            .copied()
+            .filter(|_| *cached_at == self.places.changes() && self.user.is_none())
+    }
+
     pub fn place(&mut self, addr: VirtAddr, is_return_address: bool) -> Option<PlaceId> {
         if let Some((program, slide)) = &self.user {
             return self.places.place_in(program, addr.back(*slide), is_return_address);

@@ -43,10 +43,6 @@ pub(crate) struct Stamp {
 }
 
 impl Stamp {
-    pub fn is_empty(&self) -> bool {
-        self.running.task.is_none() && self.ranges.0.is_empty() && self.correlations.0.is_empty()
-    }
-
     pub fn apply(&self, row: &mut Row) {
         row.details.extend(self.running.task.clone().map(Detail::Task));
         row.details.extend(self.ranges.0.back().cloned().map(Detail::Range));

@@ -254,9 +254,9 @@ fn a_module_and_a_task_give_up_only_their_own_calls() {
 #[test]
 fn ranges_nest_and_the_outermost_are_lost_past_the_limit() {
     let mut stamp = super::stamp::Stamp::default();
-    assert!(stamp.is_empty());
+    assert_eq!(stamp.correlations.pop(), None);
     assert_eq!(Vec::from_iter((0..1026).filter_map(|id| stamp.correlations.push(id))), [0, 1]);
-    assert!(!stamp.is_empty() && stamp.correlations.pop() == Some(1025));
+    assert_eq!(stamp.correlations.pop(), Some(1025));
 }
 
 #[test]

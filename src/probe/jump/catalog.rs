@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use iced_x86::Instruction;
 
-use super::direct::DirectRow;
 use crate::probe::hook::Hook;
 use crate::probe::plan::Needs;
 use crate::recording::{ProbeId, SiteId, Unrecorded};
@@ -31,19 +30,11 @@ pub(super) struct EntryKind {
     pub hooks: Vec<Arc<Hook>>,
     pub needs: Needs,
     pub half: Half,
-    pub direct: Option<DirectRow>,
+    /// The stub has tested the condition of its one hook, and logs only hits that get a record.
+    pub is_filtered: bool,
 }
 
 impl EntryKind {
-    pub fn registers(&self) -> impl Iterator<Item = usize> {
-        let mut rest = self.needs.registers;
-        std::iter::from_fn(move || {
-            let index = (rest != 0).then(|| rest.trailing_zeros() as usize);
-            rest &= rest.wrapping_sub(1);
-            index
-        })
-    }
-
     pub fn size(&self) -> u64 {
         8 * (2 + self.needs.words() as u64)
     }

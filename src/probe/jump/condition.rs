@@ -1,4 +1,4 @@
-//! A condition as machine code, so that a hit that fails it is never logged.
+//! A condition as machine code, so that a hit that fails it is never logged; and likewise an address to read from.
 //!
 //! Only integer arithmetic that cannot fail is compiled. Any other condition is evaluated from the log.
 
@@ -7,10 +7,10 @@ use iced_x86::{Code, Instruction};
 
 use super::assembler::{Assembler, at, emit};
 use super::frame::{Frame, fetch_variable};
-use super::region::{COUNTERS, SPILLED, StubRegion};
+use super::region::{COUNTERS, CURSOR, SPILLED, StubRegion};
 use crate::addr::VirtAddr;
 use crate::expr::{Binary, Expr, Int, Unary};
-use crate::probe::plan::{Input, Load};
+use crate::probe::plan::{Input, Load, Needs};
 use crate::value::Value;
 use crate::x86::Register;
 
@@ -19,7 +19,20 @@ const MAX_OPERATIONS: u32 = 256;
 
 /// Leaves in rax a number that is zero just if `condition` is false. `None` if it cannot be compiled.
 pub(super) fn compile(condition: &Expr<Input>, frame: Frame<'_>, code: &mut Assembler) -> Option<()> {
-    Compiler { frame, code, spill: SPILLED, budget: MAX_OPERATIONS }.value(condition).map(drop)
+    Compiler { frame, code, spill: SPILLED, budget: MAX_OPERATIONS, entry: None }.value(condition).map(drop)
+}
+
+/// Leaves `addr` in rax. Memory comes from the open entry, so that the reader works out the same address.
+pub(super) fn compile_address(
+    addr: &Expr<Input>,
+    needs: &Needs,
+    first_word: u64,
+    frame: Frame<'_>,
+    code: &mut Assembler,
+) -> Option<()> {
+    Compiler { frame, code, spill: SPILLED, budget: MAX_OPERATIONS, entry: Some((needs, first_word)) }
+        .value(addr)
+        .map(drop)
 }
 
 pub(super) fn compiles(condition: &Expr<Input>, region: &StubRegion) -> bool {
@@ -32,6 +45,8 @@ struct Compiler<'a> {
     /// Where in the log's head the next operand can wait.
     spill: u64,
     budget: u32,
+    /// What the open entry has, and how far its words lie from the cursor.
+    entry: Option<(&'a Needs, u64)>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -66,6 +81,12 @@ impl Compiler<'_> {
                     emit!(self.code, Shr_rm64_imm8, RAX, 8);
                 }
                 self.cast(Int { bits: 8 * register.size() as u32, signed: false })
+            }
+            Expr::Load(size, _) if let Some((needs, first_word)) = self.entry => {
+                emit!(self.code, Mov_r64_rm64, RAX, at(RBX, CURSOR));
+                emit!(self.code, Add_r64_rm64, RAX, RBX);
+                emit!(self.code, Mov_r64_rm64, RAX, at(RAX, first_word + 8 * needs.word_of(expr)?.0 as u64));
+                self.cast(Int::unsigned(*size as u64))
             }
             Expr::Load(size, addr) => {
                 fetch_variable(self.code, Load { addr: VirtAddr(integer(addr)?.0), size: *size })?;

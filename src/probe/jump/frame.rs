@@ -158,6 +158,11 @@ impl Frame<'_> {
 /// Puts a variable in rax.
 pub(super) fn fetch_variable(code: &mut Assembler, Load { addr, size }: Load) -> Option<()> {
     emit!(code, Mov_r64_imm64, RAX, addr.0);
+    load_integer(code, size)
+}
+
+/// Puts in rax the integer that it points to, if one instruction can.
+pub(super) fn load_integer(code: &mut Assembler, size: usize) -> Option<()> {
     match size {
         1 => emit!(code, Movzx_r32_rm8, EAX, at(RAX, 0)),
         2 => emit!(code, Movzx_r32_rm16, EAX, at(RAX, 0)),

@@ -5,48 +5,97 @@
 
 use std::ops::Range;
 
-pub(super) type Word = [u8; 8];
+use crate::probe::hit::Word;
 
 /// Tags count up from here, far from small numbers and from the usual addresses. A stub stores one in 32 bits.
 const FIRST_TAG: u64 = 0x5b4d_9e37;
-/// How many entries go to the recorder together.
-const LONGEST_RUN: usize = 1024;
 
 /// The tag of the kind with this number.
 pub(super) fn tag(kind: usize) -> u64 {
     FIRST_TAG + kind as u64
 }
 
-/// Entries of one kind, one after another.
-#[derive(Debug, PartialEq, Eq)]
-pub(super) struct Run {
-    pub kind: usize,
-    pub words: Range<usize>,
+/// The number of the kind that an entry's `tag` names, which is a huge one if it is damaged.
+#[inline(always)]
+fn kind(tag: Word) -> usize {
+    u64::from_le_bytes(tag).wrapping_sub(FIRST_TAG) as usize
 }
 
-/// Fills `runs` with the intact entries, which in an undamaged log are all of `words`.
-///
-/// `size_of` gives the words in an entry of a kind, if there is such a kind.
-pub(super) fn find_runs(words: &[Word], mut size_of: impl FnMut(usize) -> Option<usize>, runs: &mut Vec<Run>) {
-    let mut entry_at = |at: usize| {
-        let kind = u32::try_from(u64::from_le_bytes(*words.get(at + 1)?).wrapping_sub(FIRST_TAG)).ok()? as usize;
-        size_of(kind).filter(|size| at + size <= words.len()).map(|size| (kind, size))
-    };
-    runs.clear();
-    let (mut at, mut follows_damage) = (0, false);
-    while at < words.len() {
-        let Some((kind, size)) = entry_at(at) else {
-            (at, follows_damage) = (at + 1, true);
-            continue;
-        };
-        let entries = words[at..].chunks_exact(size).take(LONGEST_RUN);
-        let end = at + size * entries.take_while(|entry| entry[1] == words[at + 1]).count();
-        let precedes_damage = end < words.len() && entry_at(end).is_none();
-        let intact = at + size * usize::from(follows_damage)..end - size * usize::from(precedes_damage);
-        if !intact.is_empty() {
-            runs.push(Run { kind, words: intact });
+pub(super) enum Found {
+    /// With the number of its kind, and its words.
+    Entry(usize, Range<usize>),
+    /// Some entries may be lost here.
+    Gap,
+}
+
+/// The intact entries of a log, which in an undamaged one are all of its words.
+#[derive(Clone, Copy)]
+pub(super) struct Intact<'a> {
+    pub words: &'a [Word],
+    /// The number of words in an entry of each kind.
+    sizes: &'a [u16],
+    /// Where the next entry starts, and its kind and size if its tag is in order.
+    pub at: usize,
+    next: Option<(usize, usize)>,
+}
+
+impl<'a> Intact<'a> {
+    pub fn new(words: &'a [Word], sizes: &'a [u16]) -> Self {
+        let log = Self { words, sizes, at: 0, next: None };
+        Self { next: log.entry_at(0), ..log }
+    }
+
+    #[inline(always)]
+    fn entry_at(&self, at: usize) -> Option<(usize, usize)> {
+        let kind = kind(*self.words.get(at + 1)?);
+        Some((kind, usize::from(*self.sizes.get(kind)?))).filter(|(_, size)| at + size <= self.words.len())
+    }
+
+    /// The entries from here on that are of this `kind` and come before another such, if there are any. At most `most`.
+    #[inline(always)]
+    pub fn run_of(&self, kind: usize, most: usize) -> Option<impl Iterator<Item = &'a [Word]> + use<'a>> {
+        let (_, size) = self.next.filter(|(next, _)| *next == kind)?;
+        let entries = self.words[self.at..].chunks_exact(size);
+        let pairs = entries.clone().zip(self.words[self.at + size..].chunks_exact(size)).take(most);
+        Some(pairs.take_while(|(entry, next)| entry[1] == next[1]).map(|(entry, _)| entry))
+    }
+
+    /// Steps over so many entries of a [run](Self::run_of).
+    #[inline(always)]
+    pub fn skip_run(&mut self, entries: usize) {
+        self.at += entries * self.next.map_or(0, |(_, size)| size);
+    }
+
+    /// Where the entry starts that ends the log.
+    pub fn last_start(&self) -> Option<usize> {
+        (0..self.words.len()).rfind(|at| self.entry_at(*at).is_some_and(|(_, size)| at + size == self.words.len()))
+    }
+
+    /// Goes on past the first entry after some damage.
+    #[cold]
+    fn past_damage(self) -> Self {
+        let end = (self.at..self.words.len()).find_map(|at| Some(at + self.entry_at(at)?.1));
+        let at = end.unwrap_or(self.words.len());
+        Self { at, next: self.entry_at(at), ..self }
+    }
+}
+
+impl Iterator for Intact<'_> {
+    type Item = Found;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Found> {
+        if let Some((kind, size)) = self.next {
+            self.at += size;
+            self.next = self.entry_at(self.at);
+            if self.next.is_some() || self.at == self.words.len() {
+                return Some(Found::Entry(kind, self.at - size..self.at));
+            }
+        } else if self.at == self.words.len() {
+            return None;
         }
-        (at, follows_damage) = (end, false);
+        *self = self.past_damage();
+        Some(Found::Gap)
     }
 }
 
@@ -54,24 +103,34 @@ pub(super) fn find_runs(words: &[Word], mut size_of: impl FnMut(usize) -> Option
 mod tests {
     use super::*;
 
-    const SIZES: [usize; 3] = [2, 3, 5];
+    const SIZES: [u16; 3] = [2, 3, 5];
 
-    /// Where each entry is that `find_runs` takes for intact.
-    fn found(words: &[Word]) -> Vec<Range<usize>> {
-        let mut runs = Vec::new();
-        find_runs(words, |kind| SIZES.get(kind).copied(), &mut runs);
-        let split = |Run { kind, words }| words.step_by(SIZES[kind]).map(move |at| at..at + SIZES[kind]);
-        runs.into_iter().flat_map(split).collect()
+    /// Where each entry is that is taken for intact, and whether there is a gap.
+    fn found(words: &[Word]) -> (Vec<Range<usize>>, bool) {
+        let mut log = Intact::new(words, &SIZES);
+        let (mut entries, mut has_gap) = (Vec::new(), false);
+        while let Some(found) = log.next() {
+            let Found::Entry(kind, words) = found else {
+                has_gap = true;
+                continue;
+            };
+            let run = log.run_of(kind, 9).map_or(0, Iterator::count);
+            entries.extend((0..=run).map(|index| words.start + index * words.len()..words.end + index * words.len()));
+            log.skip_run(run);
+        }
+        (entries, has_gap)
     }
 
     #[test]
     fn damage_over_a_tag_costs_its_neighbours_and_invents_nothing() {
         let (mut log, mut entries) = (Vec::new(), Vec::new());
         for kind in [0, 1, 1, 1, 2, 0, 0, 2, 2, 1] {
-            entries.push(log.len()..log.len() + SIZES[kind]);
-            log.extend([1000, tag(kind), 1, 2, 3].map(u64::to_le_bytes).into_iter().take(SIZES[kind]));
+            let size = usize::from(SIZES[kind]);
+            entries.push(log.len()..log.len() + size);
+            log.extend([1000, tag(kind), 1, 2, 3].map(u64::to_le_bytes).into_iter().take(size));
         }
-        assert_eq!(found(&log), entries);
+        assert_eq!(found(&log), (entries.clone(), false));
+        assert_eq!(Intact::new(&log, &SIZES).last_start(), Some(entries[9].start));
         for damage in (0..log.len()).flat_map(|start| (start + 1..=log.len()).map(move |end| start..end)) {
             let hits_tag = |index: usize| entries.get(index).is_some_and(|entry| damage.contains(&(entry.start + 1)));
             let is_spared = |index: &usize| !(index.saturating_sub(1)..=index + 1).any(hits_tag);
@@ -79,13 +138,8 @@ mod tests {
             for fill in [0, 0x41, 0xff] {
                 let mut log = log.clone();
                 log[damage.clone()].fill([fill; 8]);
-                assert_eq!(found(&log), spared, "{fill:#x} over {damage:?}");
+                assert_eq!(found(&log), (spared.clone(), spared != entries), "{fill:#x} over {damage:?}");
             }
         }
-    }
-
-    #[test]
-    fn a_long_run_is_cut_without_loss() {
-        assert_eq!(found(&[7, tag(0)].map(u64::to_le_bytes).repeat(3000)).len(), 3000);
     }
 }

@@ -1,18 +1,18 @@
 //! Jump probes: a site leads to generated code that logs the hit and goes back, with no exit.
 //!
 //! Every site starts as a trap, with further traps on the rest of its span. The first of them to fire builds a *stub*
-//! from the bytes that are there by then, and puts a jump to it in place. The stub logs the registers and variables that
+//! from the bytes that are there by then, and puts a jump to it in place. The stub logs the registers and memory that
 //! the probes need. At its next exit the vCPU's own thread reads the log and handles each entry as a trap's hit, so the
 //! records are the same. Whatever a stub cannot do, such as log to a full log, it hands to a trap.
 
 mod assembler;
 mod catalog;
 mod condition;
-mod direct;
 mod frame;
 mod intact;
 mod promote;
 mod reader;
+mod reads;
 mod region;
 mod stub;
 mod stubs;

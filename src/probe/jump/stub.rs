@@ -8,10 +8,9 @@ use iced_x86::{Code, FlowControl, Instruction};
 
 use super::assembler::{Assembler, Label, at, emit};
 use super::catalog::{Catalog, EntryKind, Half};
-use super::direct::DirectRow;
 use super::frame::{Frame, fetch_variable};
 use super::region::{COUNTERS, CURSOR, SLACK, StubRegion};
-use super::{condition, intact};
+use super::{condition, intact, reads};
 use crate::addr::VirtAddr;
 use crate::expr::Expr;
 use crate::probe::breakpoint::Breakpoint;
@@ -76,7 +75,7 @@ pub(super) struct Builder<'a> {
 
 /// The ways to the trap that takes a hit which cannot be logged.
 struct Fallbacks {
-    /// The log is full, or the vCPU is to stop.
+    /// The log is full, a pointer cannot be followed, or the vCPU is to stop.
     log_is_claimed: Label,
     /// An interrupted stub is using the log, or the CPU is in ring 3.
     log_is_unusable: Label,
@@ -148,7 +147,7 @@ impl Builder<'_> {
         needs.flags |= waits && instruction.is_jcc_short_or_near();
         needs.top_of_stack |= waits && instruction.flow_control() == FlowControl::Return;
         let whole =
-            EntryKind { instruction: *instruction, hooks: hooks.into(), needs, half: Half::Whole, direct: None };
+            EntryKind { instruction: *instruction, hooks: hooks.into(), needs, half: Half::Whole, is_filtered: false };
         let needs = &whole.needs;
 
         frame.open(&mut self.code, needs.flags, fallbacks.log_is_unusable);
@@ -158,15 +157,14 @@ impl Builder<'_> {
             self.code.branch(Code::Jne_rel32_64, fallbacks.log_is_claimed);
         }
         let done = self.code.label();
-        let filtered = hooks.first().filter(|hook| hooks.len() == 1 && self.filter(hook, done));
+        let filtered = hooks.first().filter(|hook| hooks.len() == 1 && self.filter(hook, needs, done));
         if !hooks.is_empty() && !filtered.is_some_and(|hook| hook.probe.spec.count_only) {
             (2 * whole.size() <= SLACK).then_some(())?;
             emit!(self.code, Mov_r64_rm64, RCX, at(RBX, CURSOR));
             emit!(self.code, Cmp_rm64_imm32, RCX, -(self.region.room() as i32));
             self.code.branch(Code::Jb_rel32_64, fallbacks.log_is_claimed);
-            let direct = filtered.and_then(|hook| DirectRow::of(hook, needs));
             let half = if has_two_halves { Half::First } else { Half::Whole };
-            self.log(EntryKind { half, direct, ..whole.clone() })?;
+            self.log(EntryKind { half, is_filtered: filtered.is_some(), ..whole.clone() }, fallbacks)?;
         }
         let mut copy = None;
         if has_two_halves {
@@ -174,7 +172,8 @@ impl Builder<'_> {
             copy = Some(self.copy(instruction));
             frame.resume(&mut self.code, needs.flags);
             emit!(self.code, Mov_r64_rm64, RCX, at(RBX, CURSOR));
-            self.log(EntryKind { half: Half::Second, ..whole })?;
+            let needs = Needs { reads: Vec::new(), ..needs.clone() };
+            self.log(EntryKind { half: Half::Second, needs, ..whole }, fallbacks)?;
         }
         self.code.bind(done);
         frame.release(&mut self.code);
@@ -183,12 +182,14 @@ impl Builder<'_> {
     }
 
     /// Counts the hits of `hook` that get no record, and sends them to `done`. False if that is left to the host.
-    fn filter(&mut self, hook: &Hook, done: Label) -> bool {
+    fn filter(&mut self, hook: &Hook, needs: &Needs, done: Label) -> bool {
         let (frame, condition) = (Frame(self.region), hook.point.captures.condition.as_ref());
         let can_filter = hook.point.jump.as_ref().is_ok_and(|jump| jump.is_independent)
             && hook.probe.module.takes_every_hit()
             && self.catalog.counters.len() + 2 <= self.region.counters()
-            && condition.is_none_or(|condition| condition::compiles(condition, self.region));
+            && condition.is_none_or(|condition| {
+                !needs.follows_pointer(condition) && condition::compiles(condition, self.region)
+            });
         let Some(site) = hook.before.filter(|_| can_filter) else { return false };
         if let Some(condition) = condition {
             let holds = self.code.label();
@@ -211,7 +212,7 @@ impl Builder<'_> {
     }
 
     /// Appends an entry, given the log's cursor in rcx. The entry counts only once it is whole.
-    fn log(&mut self, kind: EntryKind) -> Option<()> {
+    fn log(&mut self, kind: EntryKind, fallbacks: &Fallbacks) -> Option<()> {
         let (frame, code, start) = (Frame(self.region), &mut self.code, self.region.limit());
         emit!(code, Add_r64_rm64, RCX, RBX);
         if self.fences {
@@ -226,7 +227,7 @@ impl Builder<'_> {
             emit!(code, Mov_rm64_r64, at(RCX, next), register);
             next += 8;
         };
-        for index in kind.registers() {
+        for index in kind.needs.register_numbers() {
             let holder = frame.fetch(code, RAX + index as u32);
             store(code, holder);
         }
@@ -243,6 +244,7 @@ impl Builder<'_> {
             fetch_variable(code, *load)?;
             store(code, RAX);
         }
+        reads::log(&kind.needs, start + 16, fallbacks.log_is_claimed, frame, code)?;
         emit!(code, Add_rm64_imm32, at(RBX, CURSOR), kind.size() as i32);
         self.catalog.kinds.push(kind.into());
         Some(())

@@ -1,5 +1,6 @@
 //! The state of a page that holds sites, and so what the guest may do with it.
 
+use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::addr::{PAGE_SIZE, PhysAddr};
@@ -53,20 +54,31 @@ impl Page {
 }
 
 /// A set of pages that only grows, and that is read without a lock.
-pub(super) struct PageSet(Vec<AtomicU64>);
+pub(super) struct PageSet {
+    bits: Vec<AtomicU64>,
+    /// The start of the lowest page, and the end of the highest.
+    extent: [AtomicU64; 2],
+}
 
 impl PageSet {
     pub fn below(end: PhysAddr) -> Self {
-        Self((0..end.0.div_ceil(64 * PAGE_SIZE)).map(|_| AtomicU64::new(0)).collect())
+        let bits = (0..end.0.div_ceil(64 * PAGE_SIZE)).map(|_| AtomicU64::new(0)).collect();
+        Self { bits, extent: [u64::MAX, 0].map(AtomicU64::new) }
+    }
+
+    pub fn extent(&self) -> Range<PhysAddr> {
+        PhysAddr(self.extent[0].load(Relaxed))..PhysAddr(self.extent[1].load(Relaxed))
     }
 
     fn bit(&self, addr: PhysAddr) -> Option<(&AtomicU64, u64)> {
         let page = addr.0 / PAGE_SIZE;
-        self.0.get((page / 64) as usize).map(|word| (word, 1 << (page % 64)))
+        self.bits.get((page / 64) as usize).map(|word| (word, 1 << (page % 64)))
     }
 
     pub fn insert(&self, addr: PhysAddr) {
         self.bit(addr).map(|(word, bit)| word.fetch_or(bit, Relaxed));
+        self.extent[0].fetch_min(addr.page().0, Relaxed);
+        self.extent[1].fetch_max(addr.page().0.saturating_add(PAGE_SIZE), Relaxed);
     }
 
     pub fn contains(&self, addr: PhysAddr) -> bool {

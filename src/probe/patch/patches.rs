@@ -105,6 +105,11 @@ impl Patches {
         self.touched.contains(addr)
     }
 
+    /// From the lowest page that ever had a site to the highest.
+    pub fn extent(&self) -> Range<PhysAddr> {
+        self.touched.extent()
+    }
+
     pub fn is_patched(&self, addr: PhysAddr) -> bool {
         let table = lock(&self.table);
         table.originals.contains_key(&addr) || table.fallbacks.contains_key(&addr)

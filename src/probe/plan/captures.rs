@@ -73,6 +73,11 @@ impl Captures {
         Ok(Self { kept: scope.kept.get(), ..captures })
     }
 
+    /// The condition and the values.
+    pub(super) fn exprs(&self) -> impl Iterator<Item = &Expr<Input>> {
+        self.condition.iter().chain(self.values.iter().map(|capture| &capture.compiled.expr))
+    }
+
     /// The same, for hits at which `guard` holds too.
     pub(super) fn guarded(self, guard: Option<Expr<Input>>) -> Self {
         let condition = guard.into_iter().chain(self.condition).reduce(|guard, own| guard.binary(Binary::And, own));

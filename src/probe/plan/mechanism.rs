@@ -3,8 +3,10 @@
 use std::cell::OnceCell;
 use std::sync::Arc;
 
+use iced_x86::Register;
+
 use super::captures::Captures;
-use super::jumps::{Jump, JumpAnalysis, Needs, Obstacle, first_obstacle};
+use super::jumps::{Jump, JumpAnalysis, Needs, Obstacle, Timing, first_obstacle};
 use super::point::{Point, Role};
 use super::stage::Kept;
 use crate::config::{Mechanism, Module, Probe, When};
@@ -31,6 +33,7 @@ pub(super) struct JumpPlanner {
     analysis: Result<Arc<JumpAnalysis>, Obstacle>,
     when: When,
     pairs_calls: bool,
+    stops: bool,
     needs_at_return: OnceCell<Result<Needs, Obstacle>>,
 }
 
@@ -44,9 +47,19 @@ impl JumpPlanner {
             (spec.stack > 0, "a stack is read from a stopped vCPU"),
             (spec.once, "the site fires only once"),
             (module.max_hits.is_some() && analysis.vcpus > 1, "several vCPUs share one `max_hits`"),
+            (
+                spec.mechanism == Mechanism::Auto && analysis.are_slow,
+                "this host emulates ring 0, where a jump is slower",
+            ),
         ]);
         let analysis = allowed.and(analysis.guest.environment).map(|_| analysis.clone());
-        Self { analysis, when: spec.when, pairs_calls: pairs_calls(spec), needs_at_return: OnceCell::new() }
+        Self {
+            analysis,
+            when: spec.when,
+            pairs_calls: pairs_calls(spec),
+            stops: spec.stop,
+            needs_at_return: OnceCell::new(),
+        }
     }
 
     /// `is_reentered` says that the function of an entry may jump back to it. `at_return` is all that an exit may capture.
@@ -62,21 +75,28 @@ impl JumpPlanner {
             (point.kept != Kept::default(), "its return shows arguments from the stack or from vector registers"),
         ])?;
         let (guest, mut needs) = (&analysis.guest, Needs::default());
-        needs.add(&point.captures, guest)?;
+        let is_before = match point.role {
+            // The stub itself tests whether to stop in the debugger.
+            _ if self.stops => false,
+            Role::Instruction => self.when == When::Before,
+            _ => !matches!(point.role, Role::Exit(..)),
+        };
+        needs.add(&point.captures, if is_before { Timing::Before } else { Timing::Other }, guest)?;
         let is_independent = match &point.role {
             Role::Instruction => self.when == When::Before,
             Role::Block | Role::Copy => true,
             Role::Entry(later) => {
                 if self.when == When::Blocks {
-                    needs.add(later, guest)?;
+                    needs.add(later, Timing::Before, guest)?;
                 }
+                later.exprs().for_each(|expr| needs.add_entry_registers(expr));
                 !self.pairs_calls && !is_reentered
             }
             Role::Exit(Some(Departure::Unknown), _) => return Err("only running it shows where this jump leads"),
             Role::Exit(..) => {
                 let at_return = self.needs_at_return.get_or_init(|| {
                     let mut all = Needs::default();
-                    at_return.try_for_each(|captures| all.add(captures, guest)).map(|()| all)
+                    at_return.try_for_each(|captures| all.add(captures, Timing::Other, guest)).map(|()| all)
                 });
                 needs.merge(at_return.as_ref().map_err(|obstacle| *obstacle)?);
                 false
@@ -92,7 +112,9 @@ impl JumpPlanner {
             }
             needs.top_of_stack = matches!(point.role, Role::Entry(_));
         }
-        if !is_independent || matches!(point.role, Role::Entry(_)) {
+        if self.when == When::Call && matches!(point.role, Role::Entry(_) | Role::Exit(..)) {
+            needs.registers |= 1 << Register::RSP.number();
+        } else if !is_independent || matches!(point.role, Role::Entry(_)) {
             needs.registers = u16::MAX;
         }
         Ok(Jump { span, needs: needs.into(), is_independent })

@@ -27,7 +27,7 @@ pub(crate) use self::captures::{Capture, Captures};
 pub(crate) use self::debug_registers::DebugRegisters;
 pub(crate) use self::flow::FlowPlan;
 pub(crate) use self::jumps::{Environment, JumpAnalysis, Obstacle, first_obstacle};
-pub(crate) use self::jumps::{JUMP_LENGTH, Load, Needs, Span};
+pub(crate) use self::jumps::{JUMP_LENGTH, Load, Needs, Read, ReadKind, Span};
 use self::mechanism::JumpPlanner;
 use self::objects::ObjectFiles;
 pub(crate) use self::objects::{LoadedObject, ObjectKind};

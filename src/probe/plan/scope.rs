@@ -18,7 +18,8 @@ use crate::x86::{Bitness, Register};
 pub(super) const ARGUMENTS: [&str; 6] = ["arg0", "arg1", "arg2", "arg3", "arg4", "arg5"];
 
 /// What an expression can ask of a vCPU.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq)]
+#[allow(unpredictable_function_pointer_comparisons, reason = "only addresses are compared, and none has a task")]
 pub(crate) enum Input {
     Register(Register),
     /// A register as it was at the function's first instruction.

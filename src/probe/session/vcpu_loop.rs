@@ -162,7 +162,7 @@ impl VcpuLoop<'_> {
             // No fetch will show that the vCPU has come to a program that is being searched for.
             return self.session.search_before_step(&self.vcpu).map(|()| Event::Trap);
         }
-        self.log.expect_entries();
+        self.log.expect_entries(self.session.patches.extent());
         self.generation = Some(patches.generation());
         if self.stepper.has_run_in_place() || is_out_of_date {
             let phys = self.session.stubs.are_in_use().then(|| self.session.physical_pc(&self.vcpu.cpu)).flatten();
@@ -180,7 +180,7 @@ impl VcpuLoop<'_> {
         if !self.stopping.can_stop(&mut self.vcpu, &mut self.sites)? {
             return Ok(());
         }
-        self.log.expect_entries();
+        self.log.expect_entries(self.session.patches.extent());
         self.stopping.leave_stub(&mut self.vcpu, &mut self.sites, &mut self.stepper)?;
         self.log.read(&mut self.hits, &self.vcpu);
         self.end_step(None)?;

@@ -42,17 +42,6 @@ pub(crate) fn put_number(out: &mut Vec<u8>, mut number: u64) {
     out.push(number as u8);
 }
 
-/// The same at `at`, in a buffer with room for it. Returns where it ends.
-#[inline(always)]
-pub(crate) fn put_number_at(out: &mut [u8], mut at: usize, mut number: u64) -> usize {
-    while number >= 0x80 {
-        out[at] = number as u8 | 0x80;
-        (at, number) = (at + 1, number >> 7);
-    }
-    out[at] = number as u8;
-    at + 1
-}
-
 pub(crate) fn put_sized(out: &mut Vec<u8>, bytes: &[u8]) {
     put_number(out, bytes.len() as u64);
     out.extend_from_slice(bytes);
@@ -77,16 +66,14 @@ pub(crate) fn take_sized<'a>(input: &mut &'a [u8]) -> Option<&'a [u8]> {
     input.split_off(..size)
 }
 
-/// The step from `previous` to `next` in zigzag encoding, so that a small one in either direction is a small number.
+/// Makes a small number of one that is small as a signed one.
 #[inline]
-pub(crate) fn encode_step(previous: &mut u64, next: u64) -> u64 {
-    let difference = next.wrapping_sub(std::mem::replace(previous, next)) as i64;
-    (difference << 1 ^ difference >> 63) as u64
+pub(crate) fn zigzag(bits: u64) -> u64 {
+    bits << 1 ^ (bits >> 63).wrapping_neg()
 }
 
-/// The inverse of [`encode_step`].
+/// The inverse of [`zigzag`].
 #[inline]
-pub(crate) fn decode_step(previous: &mut u64, step: u64) -> u64 {
-    *previous = previous.wrapping_add(step >> 1 ^ (step & 1).wrapping_neg());
-    *previous
+pub(crate) fn unzigzag(number: u64) -> u64 {
+    number >> 1 ^ (number & 1).wrapping_neg()
 }

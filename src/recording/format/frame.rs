@@ -9,7 +9,7 @@ use zstd::zstd_safe::CParameter;
 use crate::error::{Result, bail};
 
 const MAGIC: &[u8; 8] = b"\x89GFLOW\r\n";
-pub(crate) const VERSION: u32 = 1;
+pub(crate) const VERSION: u32 = 2;
 pub(crate) const PREAMBLE_SIZE: u64 = 16;
 
 const SYNC: [u8; 4] = *b"\xf7GFr";
@@ -22,12 +22,14 @@ const HASH_LOG: CParameter = CParameter::HashLog(10);
 
 /// Catalog items. The summary is the frame's number among its kind.
 pub(crate) const ITEMS: u32 = 1;
-/// A segment of rows.
+/// A segment of format version 1.
 pub(crate) const ROWS: u32 = 2;
 /// The last frame of a finished recording. The summary is the last seq.
 pub(crate) const CLOSE: u32 = 3;
 /// Some of one stream of the branch trace. The summary says which.
 pub(crate) const BRANCHES: u32 = 4;
+/// A segment. Its body is compressed only if its two sizes differ.
+pub(crate) const COLUMNS: u32 = 5;
 
 pub(crate) fn preamble(version: u32) -> Vec<u8> {
     let mut bytes = [&MAGIC[..], &version.to_le_bytes()].concat();
@@ -35,7 +37,7 @@ pub(crate) fn preamble(version: u32) -> Vec<u8> {
     bytes
 }
 
-/// Refuses a file that does not start as a recording of this version.
+/// Refuses a file that does not start as a recording of this version or an earlier one.
 pub(crate) fn check_preamble(file: &File, length: u64) -> Result<()> {
     let start = &mut [0; PREAMBLE_SIZE as usize][..length.min(PREAMBLE_SIZE) as usize];
     file.read_exact_at(start, 0)?;
@@ -47,7 +49,7 @@ pub(crate) fn check_preamble(file: &File, length: u64) -> Result<()> {
         bail!("it is cut off after {length} bytes");
     }
     match u32::from_le_bytes([start[8], start[9], start[10], start[11]]) {
-        VERSION if *start == preamble(VERSION) => Ok(()),
+        version @ 1..=VERSION if *start == preamble(version) => Ok(()),
         version if version > VERSION && *start == preamble(version) => {
             bail!(
                 "its format version {version} is newer than version {VERSION}, which this guestflow reads; upgrade guestflow"
@@ -65,21 +67,36 @@ fn head_checksum(offset: u64, head: &[u8]) -> u32 {
     hasher.finalize()
 }
 
-/// A frame's body, compressed.
+/// A frame's body, as it is stored.
 #[derive(Default)]
 pub(crate) struct Body {
     stored: Vec<u8>,
     raw_size: usize,
+    is_compressed: bool,
 }
 
 impl Body {
     pub fn compress(raw: &[u8]) -> io::Result<Self> {
         let mut compressor = zstd::bulk::Compressor::new(1)?;
         compressor.set_parameter(HASH_LOG)?;
-        Ok(Self { stored: compressor.compress(raw)?, raw_size: raw.len() })
+        Ok(Self { stored: compressor.compress(raw)?, raw_size: raw.len(), is_compressed: true })
     }
 
-    pub fn expand(&self) -> Option<Vec<u8>> {
+    /// For [`COLUMNS`].
+    pub fn plain(raw: Vec<u8>) -> Self {
+        Self { raw_size: raw.len(), stored: raw, is_compressed: false }
+    }
+
+    /// For [`COLUMNS`]: compressed if that saves enough to be worth each reader's time.
+    pub fn smaller(raw: Vec<u8>) -> io::Result<Self> {
+        let compressed = Self::compress(&raw)?;
+        Ok(if compressed.stored.len() < raw.len() / 4 * 3 { compressed } else { Self::plain(raw) })
+    }
+
+    pub fn expand(self) -> Option<Vec<u8>> {
+        if !self.is_compressed {
+            return Some(self.stored);
+        }
         zstd::bulk::decompress(&self.stored, self.raw_size).ok().filter(|raw| raw.len() == self.raw_size)
     }
 }
@@ -153,7 +170,12 @@ impl Frame {
     /// `None` if it is damaged.
     pub fn body(&self, file: &File) -> io::Result<Option<Body>> {
         let stored = read_checked(file, self.body_offset(), self.stored_size, self.body_sum)?;
-        Ok(stored.map(|stored| Body { stored, raw_size: self.raw_size as usize }))
+        let is_compressed = self.kind != COLUMNS || self.stored_size != self.raw_size;
+        Ok(stored.map(|stored| Body { stored, raw_size: self.raw_size as usize, is_compressed }))
+    }
+
+    pub fn is_segment(&self) -> bool {
+        matches!(self.kind, ROWS | COLUMNS)
     }
 }
 

@@ -66,6 +66,14 @@ impl Row {
         Self { vcpu, site, addr, place, values: Vec::new(), details: Vec::new() }
     }
 
+    /// Makes it an empty row at `addr` and `place`, and keeps its memory.
+    #[inline]
+    pub fn reset(&mut self, vcpu: u32, site: SiteId, (addr, place): (VirtAddr, Option<PlaceId>)) {
+        (self.vcpu, self.site, self.addr, self.place) = (vcpu, site, addr, place);
+        self.values.clear();
+        self.details.clear();
+    }
+
     detail_accessors! {
         id -> u64: Detail::Id(id) => *id;
         parent -> u64: Detail::Parent(id) => *id;
@@ -90,5 +98,16 @@ impl Row {
         let texts = self.range().map_or(0, str::len) + self.error().map_or(0, str::len);
         let fixed = size_of::<Entry>() + size_of_val(&self.values[..]) + size_of_val(&self.details[..]);
         fixed + values.sum::<usize>() + texts
+    }
+
+    /// Leaves out its values and texts, and says so, if they are too large.
+    pub fn limit_size(&mut self) {
+        /// A mebibyte of captures, with room for their bookkeeping.
+        const MAX_BYTES: usize = 3 << 19;
+        if self.memory_size() > MAX_BYTES {
+            self.values.clear();
+            self.details.retain(|detail| !matches!(detail, Detail::Range(_) | Detail::Error(_)));
+            self.details.push(Detail::Error("the values of one record may take at most 1 MiB".into()));
+        }
     }
 }

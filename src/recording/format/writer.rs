@@ -1,21 +1,25 @@
 //! Packing items and rows into frames.
 
 use std::io::{self, Write};
-use std::mem;
+use std::time::Instant;
 
 use super::branches::ChunkHead;
-use super::catalog::{Item, Site};
+use super::catalog::{Catalog, Item, Site};
 use super::codec;
 use super::frame::{self, Body};
+use super::merge::Merge;
+use super::packer::Block;
 use super::row::Entry;
-use super::segment::Encoder;
-use super::slim::Slim;
+use super::segment::{self, Encoder};
+use super::summary::Bounds;
 
-/// The size before compression at which a frame is written. One damaged byte costs at most this much.
-const FRAME_TARGET: usize = 512 << 10;
+/// The size before compression at which a frame is written. One damaged byte costs about this much.
+pub(in crate::recording) const FRAME_TARGET: usize = 512 << 10;
 /// An item past this size could exceed the reader's limits.
 const MAX_ITEM: usize = 24 << 20;
 const MAX_ITEM_RATIO: u64 = 64;
+/// While a guest runs, compressing its rows may take one part in this many of the time.
+const COMPRESSION_SHARE: u32 = 16;
 
 /// How many bytes of items a file of this length may hold. One that is built to fill a reader's memory holds more.
 pub(in crate::recording) fn item_budget(length: u64) -> u64 {
@@ -31,13 +35,15 @@ pub(crate) struct Writer<W> {
     /// The size of all items so far, expanded.
     item_bytes: u64,
     rows: Encoder,
+    /// Set while rows come from a running guest: until then, segments are written as they are.
+    compresses_from: Option<Instant>,
 }
 
 impl<W: Write> Writer<W> {
     pub fn new(mut out: W) -> io::Result<Self> {
         out.write_all(&frame::preamble(frame::VERSION))?;
-        let length = frame::PREAMBLE_SIZE;
-        Ok(Self { out, length, item_frames: 0, items: Vec::new(), item_bytes: 0, rows: Encoder::default() })
+        let (item_frames, items, item_bytes, rows, compresses_from) = Default::default();
+        Ok(Self { out, length: frame::PREAMBLE_SIZE, item_frames, items, item_bytes, rows, compresses_from })
     }
 
     pub fn item(&mut self, item: &Item) -> io::Result<()> {
@@ -54,10 +60,13 @@ impl<W: Write> Writer<W> {
         if self.rows.size() >= FRAME_TARGET { self.flush() } else { Ok(()) }
     }
 
-    /// As [`Self::row`], given the seq and the time.
-    #[inline]
-    pub fn slim_row(&mut self, stamp: (u64, u64), vcpu: u32, slim: &Slim, site: &Site) -> io::Result<()> {
-        self.rows.push_slim(stamp, vcpu, slim, site);
+    /// Writes the `blocks` of one slice, whose rows have the range `seq`, as they are.
+    pub fn slice(&mut self, blocks: &[Block], seq: Bounds, catalog: &Catalog) -> io::Result<()> {
+        self.compresses_from.get_or_insert_with(Instant::now);
+        if !segment::fits(blocks) {
+            return for_each_row(blocks, seq.least, catalog, |entry, site| self.row(entry, site));
+        }
+        self.rows.push_slice(blocks, seq, catalog);
         if self.rows.size() >= FRAME_TARGET { self.flush() } else { Ok(()) }
     }
 
@@ -69,8 +78,15 @@ impl<W: Write> Writer<W> {
     pub fn flush(&mut self) -> io::Result<()> {
         self.flush_items()?;
         if self.rows.size() > 0 {
-            let (summary, body) = mem::take(&mut self.rows).finish();
-            self.frame(frame::ROWS, &codec::encode(&summary), &Body::compress(&body)?)?;
+            let ((summary, raw), start) = (self.rows.finish(), Instant::now());
+            let body = if self.compresses_from.is_some_and(|from| start < from) {
+                Body::plain(raw)
+            } else {
+                let body = Body::smaller(raw)?;
+                self.compresses_from = self.compresses_from.map(|_| start + start.elapsed() * COMPRESSION_SHARE);
+                body
+            };
+            self.frame(frame::COLUMNS, &codec::encode(&summary), &body)?;
         }
         Ok(())
     }
@@ -103,4 +119,19 @@ impl<W: Write> Writer<W> {
         self.length += bytes.len() as u64;
         Ok(())
     }
+}
+
+/// Gives the rows of a slice that has just been packed to `visit`, numbered from `first_seq`.
+pub(in crate::recording) fn for_each_row(
+    blocks: &[Block],
+    first_seq: u64,
+    catalog: &Catalog,
+    mut visit: impl FnMut(&Entry, &Site) -> io::Result<()>,
+) -> io::Result<()> {
+    let malformed = |_| io::Error::other("a block of rows is malformed");
+    let (mut merge, mut entry) = (Merge::of_blocks(blocks, first_seq, catalog).map_err(malformed)?, Entry::default());
+    while let Some(site) = merge.next(&mut entry).map_err(malformed)? {
+        visit(&entry, site)?;
+    }
+    Ok(())
 }

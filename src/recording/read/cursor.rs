@@ -3,10 +3,12 @@
 use super::Recording;
 use super::record::Record;
 use crate::error::Result;
+use crate::recording::format::block::Table;
 use crate::recording::format::catalog::Site;
 use crate::recording::format::frame::Frame;
 use crate::recording::format::row::Entry;
-use crate::recording::format::segment::{Decoder, Summary};
+use crate::recording::format::segment::Decoder;
+use crate::recording::format::summary::Summary;
 
 /// Which rows are wanted.
 pub(crate) trait Selection {
@@ -16,6 +18,11 @@ pub(crate) trait Selection {
     }
 
     fn includes(&self, entry: &Entry, site: &Site) -> bool;
+
+    /// How many of them a table has, in the segment with `summary`. `None` if that takes a look at each row.
+    fn count_in(&self, _table: &Table<'_>, _site: &Site, _summary: &Summary) -> Option<u64> {
+        None
+    }
 }
 
 /// All of them.
@@ -28,13 +35,24 @@ impl Selection for () {
 pub(crate) struct Cursor<'a> {
     recording: &'a Recording,
     remaining: &'a [Frame],
-    current: Option<(&'a Frame, Decoder)>,
+    current: Option<(&'a Frame, Decoder<'a>)>,
     entry: Entry,
+    progress: fn(u64, u64),
 }
 
 impl<'a> Cursor<'a> {
     pub fn new(recording: &'a Recording) -> Self {
-        Self { recording, remaining: &recording.segments, current: None, entry: Entry::default() }
+        Self {
+            recording,
+            remaining: &recording.segments,
+            current: None,
+            entry: Entry::default(),
+            progress: recording.progress,
+        }
+    }
+
+    pub(super) fn within(recording: &'a Recording, segment: &'a Frame) -> Self {
+        Self { remaining: std::slice::from_ref(segment), progress: |_, _| {}, ..Self::new(recording) }
     }
 
     /// The next selected row that is neither evicted nor unreadable, with its site.
@@ -42,9 +60,7 @@ impl<'a> Cursor<'a> {
         let (recording, catalog) = (self.recording, &self.recording.catalog);
         loop {
             if let Some((frame, decoder)) = &mut self.current {
-                while let Some(site) =
-                    decoder.next(catalog, &mut self.entry).map_err(|_| recording.unreadable(frame))?
-                {
+                while let Some(site) = decoder.next(&mut self.entry).map_err(|_| recording.unreadable(frame))? {
                     let is_evicted = recording.evicted_rows > 0 && recording.is_evicted(site.probe, self.entry.seq);
                     let is_readable = !recording.has_holes || catalog.explains(&self.entry.row);
                     if !is_evicted && is_readable && selection.includes(&self.entry, site) {
@@ -55,11 +71,12 @@ impl<'a> Cursor<'a> {
             }
             let Some(frame) = self.remaining.split_off_first() else { return Ok(None) };
             let total = recording.segments.len() as u64;
-            (recording.progress)(total - self.remaining.len() as u64, total);
+            (self.progress)(total - self.remaining.len() as u64, total);
             let summary = recording.summary(frame)?;
-            let is_all_evicted = || summary.probes.iter().all(|(probe, _)| recording.is_evicted(*probe, summary.seq.1));
+            let is_all_evicted =
+                || summary.probes.iter().all(|(probe, _)| recording.is_evicted(*probe, summary.seq.greatest));
             if selection.may_be_in(&summary) && !is_all_evicted() {
-                self.current = Some((frame, Decoder::new(recording.body(frame)?)));
+                self.current = Some((frame, recording.decoder(frame, &summary)?));
             }
         }
     }

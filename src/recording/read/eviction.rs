@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 
 use crate::recording::format::catalog::Catalog;
 use crate::recording::format::model::{ModuleId, ProbeId};
-use crate::recording::format::segment::Summary;
+use crate::recording::format::summary::Summary;
 
 /// A probe's readable rows in the file.
 #[derive(Clone, Copy, Default)]
@@ -40,7 +40,7 @@ impl<'a> RowCounts<'a> {
             }
         }
         modules.into_iter().any(|(module, rows)| {
-            self.last_evicted.get(&module).is_some_and(|last| (summary.seq.0..summary.seq.1).contains(last))
+            self.last_evicted.get(&module).is_some_and(|last| (summary.seq.least..summary.seq.greatest).contains(last))
                 || self.room.get(&module).is_some_and(|room| (1..rows).contains(room))
         })
     }

@@ -3,6 +3,7 @@
 pub(super) mod account;
 pub(super) mod chunks;
 mod copy;
+pub(super) mod count;
 pub(super) mod cursor;
 mod eviction;
 pub(super) mod follow;
@@ -25,10 +26,11 @@ use self::eviction::RowCounts;
 use super::format::branches::{SidebandEvent, SidebandRecord};
 use super::format::catalog::Catalog;
 use super::format::codec;
-use super::format::frame::{self, Frame};
+use super::format::frame::{self, Body, Frame};
 use super::format::model::{End, Header, ImageInfo, ModuleId, ProbeId};
 use super::format::row::Entry;
-use super::format::segment::{Decoder, Summary};
+use super::format::segment::Decoder;
+use super::format::summary::Summary;
 use super::format::timeline::{Change, Transition};
 use crate::error::{Context, Error, Result, bail};
 use crate::sync::lock;
@@ -134,9 +136,12 @@ impl Recording {
         for frame in self.segments.iter().rev() {
             let summary = self.summary(frame)?;
             if self.has_holes || counts.splits(&summary) {
-                self.readable_rows(frame)?.into_iter().rev().for_each(|(seq, probe)| counts.count(probe, 1, seq));
+                self.readable_rows(frame, &summary)?
+                    .into_iter()
+                    .rev()
+                    .for_each(|(seq, probe)| counts.count(probe, 1, seq));
             } else {
-                summary.probes.iter().for_each(|&(probe, rows)| counts.count(probe, rows.into(), summary.seq.1));
+                summary.probes.iter().for_each(|&(probe, rows)| counts.count(probe, rows.into(), summary.seq.greatest));
             }
         }
         self.accounts = account::all(&self.catalog, &counts.probes);
@@ -150,14 +155,18 @@ impl Recording {
         last.is_some_and(|last| seq <= *last)
     }
 
-    fn readable_rows(&self, frame: &Frame) -> Result<Vec<(u64, ProbeId)>> {
-        let (mut decoder, mut entry, mut rows) = (Decoder::new(self.body(frame)?), Entry::default(), Vec::new());
-        while let Some(site) = decoder.next(&self.catalog, &mut entry).map_err(|_| self.unreadable(frame))? {
+    fn readable_rows(&self, frame: &Frame, summary: &Summary) -> Result<Vec<(u64, ProbeId)>> {
+        let (mut decoder, mut entry, mut rows) = (self.decoder(frame, summary)?, Entry::default(), Vec::new());
+        while let Some(site) = decoder.next(&mut entry).map_err(|_| self.unreadable(frame))? {
             if self.catalog.explains(&entry.row) {
                 rows.push((entry.seq, site.probe));
             }
         }
         Ok(rows)
+    }
+
+    fn decoder(&self, frame: &Frame, summary: &Summary) -> Result<Decoder<'_>> {
+        Ok(Decoder::new(frame.kind, summary, self.body(frame)?, &self.catalog))
     }
 
     /// The error for a frame that was intact when the file was opened.
@@ -172,12 +181,12 @@ impl Recording {
 
     /// The seq of the first and last row of each segment.
     pub(crate) fn seq_ranges(&self) -> impl DoubleEndedIterator<Item = Result<std::ops::RangeInclusive<u64>>> {
-        self.segments.iter().map(|frame| self.summary(frame).map(|summary| summary.seq.0..=summary.seq.1))
+        self.segments.iter().map(|frame| self.summary(frame).map(|summary| summary.seq.least..=summary.seq.greatest))
     }
 
     fn body(&self, frame: &Frame) -> Result<Vec<u8>> {
         let body = frame.body(&self.file).context(format_args!("cannot read {}", self.name))?;
-        body.and_then(|body| body.expand()).ok_or_else(|| self.unreadable(frame))
+        body.and_then(Body::expand).ok_or_else(|| self.unreadable(frame))
     }
 
     /// The offset at which what is kept of `stream` starts, and the chunks that hold it.

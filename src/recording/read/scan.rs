@@ -7,7 +7,7 @@ use crate::error::{Error, Result};
 use crate::recording::format::catalog::Item;
 use crate::recording::format::codec::{self, Undecodable};
 use crate::recording::format::frame::{self, Body, Frame};
-use crate::recording::format::segment::Summary;
+use crate::recording::format::summary::Summary;
 use crate::recording::format::writer::item_budget;
 
 const MAX_DAMAGE_WARNINGS: usize = 20;
@@ -29,8 +29,7 @@ impl Recording {
         while let Some(frame) = Frame::find(&self.file, searched, length)?.filter(|frame| frame.end() <= length) {
             searched = frame.end();
             let Some(summary) = frame.summary(&self.file)? else { continue };
-            let is_unwanted =
-                frame.kind == frame::ROWS && codec::decode(&summary).is_ok_and(|summary| !wanted(&summary));
+            let is_unwanted = frame.is_segment() && codec::decode(&summary).is_ok_and(|summary| !wanted(&summary));
             let Some(body) = (if is_unwanted { Some(Body::default()) } else { frame.body(&self.file)? }) else {
                 continue;
             };
@@ -48,16 +47,16 @@ impl Recording {
                             remaining.ok_or_else(|| Error::new("its catalog is out of all proportion to its size"))?;
                         self.has_holes |= number > next_items;
                         next_items = number.saturating_add(1);
-                        self.take_items(frame, &body).map_err(malformed)?;
+                        self.take_items(frame, body).map_err(malformed)?;
                     }
                 }
-                frame::ROWS => {
+                frame::ROWS | frame::COLUMNS => {
                     let summary: Summary = codec::decode(&summary).map_err(malformed)?;
-                    if summary.seq.0 <= self.last_seq || summary.seq.0 > summary.seq.1 {
+                    if summary.seq.least <= self.last_seq || summary.seq.least > summary.seq.greatest {
                         return Err(malformed(Undecodable::Malformed));
                     }
-                    self.report(&mut damage, Some(summary.seq.0 - 1));
-                    self.last_seq = summary.seq.1;
+                    self.report(&mut damage, Some(summary.seq.least - 1));
+                    self.last_seq = summary.seq.greatest;
                     self.vcpus |= summary.vcpus;
                     self.segments.push(frame);
                 }
@@ -84,7 +83,7 @@ impl Recording {
         Ok(())
     }
 
-    fn take_items(&mut self, frame: Frame, body: &Body) -> Result<(), Undecodable> {
+    fn take_items(&mut self, frame: Frame, body: Body) -> Result<(), Undecodable> {
         for item in items(&body.expand().ok_or(Undecodable::Malformed)?) {
             self.has_holes |= item.and_then(|item| self.catalog.apply(item)).is_none();
         }

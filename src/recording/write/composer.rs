@@ -2,10 +2,9 @@
 
 use std::{io, mem};
 
-use super::queue::Queue;
+use super::pending::Batch;
 use super::registry::Registry;
 use super::sink::Sink;
-use super::vcpu_queues::Batch;
 use crate::addr::VirtAddr;
 use crate::error::Result;
 use crate::files;
@@ -15,18 +14,15 @@ use crate::recording::format::model::*;
 use crate::recording::format::row::Row;
 use crate::recording::read::Recording;
 
-const BATCH: usize = 1 << 14;
-
 /// A temporary recording under way.
 pub(crate) struct Composer {
     pub(super) sink: Sink,
     pub(super) registry: Registry,
-    queue: Queue,
 }
 
 impl Composer {
     pub fn new(header: Header) -> Result<Self> {
-        Ok(Self { sink: Sink::create(None, header)?, registry: Registry::default(), queue: Queue::default() })
+        Ok(Self { sink: Sink::create(None, header)?, registry: Registry::default() })
     }
 
     /// Adds a probe in a module of its own, both called `name`.
@@ -72,13 +68,13 @@ impl Composer {
 
     /// Rows must come in order of time.
     pub fn row(&mut self, time_ns: u64, mut row: Row) -> Result<()> {
-        self.queue.push(time_ns, &mut row);
-        if self.queue.rows.len() >= BATCH { self.write(false) } else { Ok(()) }
+        self.write(false)?;
+        row.limit_size();
+        explained(self.sink.row(time_ns, row))
     }
 
     pub(super) fn write(&mut self, flush: bool) -> Result<()> {
-        let mut batch = Batch { queues: vec![mem::take(&mut self.queue)], ..Batch::default() };
-        explained(self.sink.write(mem::take(&mut self.registry.pending), &mut batch, flush))
+        explained(self.sink.write(mem::take(&mut self.registry.pending), &Batch::default(), flush))
     }
 
     pub fn finish(mut self, end: Option<End>) -> Result<Recording> {

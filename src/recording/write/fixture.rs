@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use super::vcpu_queues::Batch;
+use super::pending::Batch;
 use crate::addr::VirtAddr;
 use crate::error::Result;
 use crate::recording::format::catalog::{Field, Item, Module, Totals};
@@ -106,8 +106,9 @@ impl Fixture {
     }
 
     pub fn counted(&mut self, site: SiteId, counted: u64) {
-        let tallies = vec![(site, Totals { counted, ..Totals::default() })];
-        self.composer.sink.write(Vec::new(), &mut Batch { tallies, queues: Vec::new() }, false).unwrap();
+        let mut batch = Batch::default();
+        batch.tallies.push((site, Totals { counted, ..Totals::default() }));
+        self.composer.sink.write(Vec::new(), &batch, false).unwrap();
     }
 
     pub fn graph(&mut self, graph: FunctionGraph) {

@@ -4,11 +4,10 @@ pub(super) mod chunker;
 pub(super) mod composer;
 #[cfg(test)]
 pub(crate) mod fixture;
-mod queue;
+pub(super) mod pending;
 pub(super) mod recorder;
 mod registry;
 mod sink;
 #[cfg(test)]
 mod tests;
-mod vcpu_queues;
 mod writer_thread;

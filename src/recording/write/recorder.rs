@@ -6,8 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle, Thread};
 use std::time::Instant;
 
-use super::queue::Queue;
-use super::vcpu_queues::{Batch, HOST};
+use super::pending::{Batch, HOST, VcpuRows};
 use super::writer_thread::{Subscriber, WriterThread};
 use crate::addr::VirtAddr;
 use crate::error::{Context, Result};
@@ -16,7 +15,6 @@ use crate::recording::format::branches::{ChunkHead, Fact};
 use crate::recording::format::catalog::{Field, Item, Module, Site};
 use crate::recording::format::model::*;
 use crate::recording::format::row::{Detail, Row, Unrecorded};
-use crate::recording::format::slim::Slim;
 use crate::recording::format::timeline::{Change, Transition};
 use crate::recording::read::Recording;
 use crate::sync::lock;
@@ -42,8 +40,8 @@ impl Recorder {
     /// Writes out the probes, so that they are known however soon the run is killed, and makes now the time zero.
     pub fn start_clock(&self) {
         // `finish` reports a failure.
-        let _ = self.shared.with_sink(|sink| self.shared.write(sink, self.shared.queues.drain(), true));
-        self.shared.queues.start.get_or_init(Instant::now);
+        let _ = self.shared.with_sink(|sink| self.shared.write(sink, self.shared.pending.drain(), true));
+        self.shared.pending.start.get_or_init(Instant::now);
     }
 
     pub fn add_module(&self, name: &str, max_records: Option<u64>) -> ModuleId {
@@ -124,7 +122,7 @@ impl Recorder {
     pub fn transition(&self, vcpu: u32, change: Change) {
         // Stamped under the lock, so that the timeline is in order.
         let mut registry = lock(&self.shared.registry);
-        registry.transition(Transition { time_ns: self.shared.queues.now(), vcpu, change });
+        registry.transition(Transition { time_ns: self.shared.pending.now(), vcpu, change });
     }
 
     pub fn add_fact(&self, fact: Fact) {
@@ -151,60 +149,54 @@ impl Recorder {
 
     /// Nanoseconds since the guest started.
     pub fn now(&self) -> u64 {
-        self.shared.queues.now()
+        self.shared.pending.now()
     }
 
     /// Records `row` now, on its vCPU's thread. Like the next three, it blocks while the disk is behind.
     pub fn record(&self, mut row: Row) {
-        self.push(row.vcpu, None, |queue, time_ns| queue.push(time_ns, &mut row));
+        self.record_elsewhere(&mut row, None, None);
     }
 
     /// As [`Self::record`], on any thread.
     pub fn record_from_host(&self, mut row: Row) {
-        self.push(HOST, None, |queue, time_ns| queue.push(time_ns, &mut row));
+        self.push(HOST, &mut row, false, None, None);
     }
 
     /// Records a row at its site's address, at `time_ns` or now, and returns that time. `since` gives it a duration.
     pub fn record_hit(&self, row: &mut Row, time_ns: Option<u64>, since: Option<u64>) -> u64 {
-        self.push(row.vcpu, time_ns, |queue, time_ns| {
-            row.details.extend(since.map(|since| Detail::Duration(time_ns.saturating_sub(since))));
-            match Slim::of(row) {
-                Some(slim) => queue.push_slim(row.vcpu, [(time_ns, slim)].into_iter()),
-                None => queue.push(time_ns, row),
-            }
-        })
+        self.push(row.vcpu, row, true, time_ns, since)
     }
 
     /// The same for a row at any address.
     pub fn record_elsewhere(&self, row: &mut Row, time_ns: Option<u64>, since: Option<u64>) -> u64 {
-        self.push(row.vcpu, time_ns, |queue, time_ns| {
-            row.details.extend(since.map(|since| Detail::Duration(time_ns.saturating_sub(since))));
-            queue.push(time_ns, row)
-        })
+        self.push(row.vcpu, row, false, time_ns, since)
     }
 
-    /// Records some rows, each with its time.
-    #[inline]
-    pub fn record_slim(&self, vcpu: u32, rows: impl Iterator<Item = (u64, Slim)>) {
-        self.shared.queues.fill(vcpu, &self.thread, |waiting| waiting.add(|queue| queue.push_slim(vcpu, rows)));
-    }
-
-    fn push(&self, vcpu: u32, time_ns: Option<u64>, push: impl FnOnce(&mut Queue, u64) -> usize) -> u64 {
-        self.shared.queues.fill(vcpu, &self.thread, |waiting| {
-            // Stamped under the queue's lock, so that a drain finds every row that is older than its watermark.
+    fn push(&self, vcpu: u32, row: &mut Row, is_at_site: bool, time_ns: Option<u64>, since: Option<u64>) -> u64 {
+        row.limit_size();
+        self.with_rows(vcpu, |rows| {
+            // Stamped under the lock, so that no row comes before those that the writer has taken.
             let time_ns = time_ns.unwrap_or_else(|| self.now());
-            waiting.add(|queue| push(queue, time_ns));
+            row.details.extend(since.map(|since| Detail::Duration(time_ns.saturating_sub(since))));
+            rows.push(time_ns, row, is_at_site);
             time_ns
         })
     }
 
-    /// Holds back all later rows, since `vcpu` may come with rows from as far back as now. Returns that time.
-    pub fn expect_rows(&self, vcpu: u32) -> u64 {
-        self.shared.queues.set_horizon(vcpu, true)
+    /// Lets `add` pack rows that are [expected](Self::expect_rows) of `vcpu`. The writer waits for it, so it must be short.
+    #[inline]
+    pub fn with_rows<T>(&self, vcpu: u32, add: impl FnOnce(&mut VcpuRows) -> T) -> T {
+        self.shared.pending.change(vcpu, &self.thread, add)
     }
 
+    /// Keeps all later rows from the file, since `vcpu` may come with rows from as far back as now. Returns that time.
+    pub fn expect_rows(&self, vcpu: u32) -> u64 {
+        self.shared.pending.set_horizon(vcpu)
+    }
+
+    /// Blocks while the disk is behind.
     pub fn expect_no_rows(&self, vcpu: u32) {
-        self.shared.queues.set_horizon(vcpu, false);
+        self.with_rows(vcpu, |rows| rows.horizon = None);
     }
 
     /// Accounts for a hit that has no row.
@@ -213,14 +205,14 @@ impl Recorder {
     }
 
     pub fn tally_many(&self, vcpu: u32, site: SiteId, why: Unrecorded, hits: u64) {
-        self.shared.queues.tally(vcpu, site, why, hits);
+        self.shared.pending.tally(vcpu, site, why, hits);
     }
 
     /// Evicts all of the module's records so far.
     pub fn clear(&self, module: ModuleId) {
         // `finish` reports a failure.
         let _ = self.shared.with_sink(|sink| {
-            self.shared.write(sink, self.shared.queues.drain(), true)?;
+            self.shared.write(sink, self.shared.pending.drain(), true)?;
             if self.shared.stopping.load(Ordering::Acquire) { Ok(()) } else { sink.clear(module) }
         });
     }
@@ -228,23 +220,25 @@ impl Recorder {
     /// Hands every record from now on to `subscriber`, on the recorder's thread.
     pub fn subscribe(&self, subscriber: Subscriber) {
         lock(&self.shared.subscribers).push(subscriber);
+        self.shared.pending.expect_deliveries();
         lock(&self.shared.sink).outbox.get_or_insert_default();
     }
 
     /// Everything recorded so far.
     pub fn snapshot(&self) -> Result<Recording> {
         let (file, length, path) = self.shared.with_sink(|sink| {
-            self.shared.write(sink, self.shared.queues.drain(), true)?;
+            self.shared.write(sink, self.shared.pending.drain(), true)?;
             Ok((sink.writer.out.try_clone()?, sink.writer.length, sink.path.clone()))
         })?;
-        Recording::read(file, length, path, true, &|_| true)
+        // It has just been written, so each segment is checked only when it is read.
+        Recording::read(file, length, path, true, &|_| false)
     }
 
     /// Completes the file. Later calls only read it again.
     pub fn finish(&self, end: End) -> Result<Recording> {
         if self.stop() {
             let closed = self.shared.with_sink(|sink| {
-                self.shared.write(sink, self.shared.queues.close(), true)?;
+                self.shared.write(sink, self.shared.pending.close(), true)?;
                 sink.close(end)
             });
             self.shared.deliver();
@@ -270,7 +264,7 @@ impl Recorder {
 impl Drop for Recorder {
     fn drop(&mut self) {
         if self.stop() {
-            let _ = self.shared.with_sink(|sink| self.shared.write(sink, self.shared.queues.close(), true));
+            let _ = self.shared.with_sink(|sink| self.shared.write(sink, self.shared.pending.close(), true));
         }
     }
 }

@@ -5,22 +5,25 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use rustc_hash::FxHashMap;
+use rustix::fs::Advice;
 
-use super::queue::QueuedRow;
-use super::vcpu_queues::Batch;
+use super::pending::Batch;
 use crate::draft::Draft;
 use crate::error::{Context, Result, bail};
 use crate::files;
 use crate::recording::format::branches::Fact;
 use crate::recording::format::catalog::{Catalog, Item, Totals};
 use crate::recording::format::model::{End, Header, ModuleId, SiteId};
-use crate::recording::format::row::Entry;
-use crate::recording::format::writer::Writer;
+use crate::recording::format::row::{Entry, Row};
+use crate::recording::format::summary::Bounds;
+use crate::recording::format::writer::{self, Writer};
 use crate::recording::read::Recording;
 use crate::recording::read::record::Record;
 
 /// A smaller file is not worth compacting while the guest runs.
 const MIN_COMPACTED_LENGTH: u64 = 32 << 20;
+/// How many bytes gather before the kernel is asked to write them to the disk.
+const WRITE_BACK: u64 = 4 << 20;
 
 pub(super) struct Sink {
     /// `None` for a file without a name.
@@ -34,6 +37,8 @@ pub(super) struct Sink {
     pub evicts: bool,
     /// The length at which to look for evicted rows again.
     pub compact_at: u64,
+    /// Up to where the kernel has been asked to write the file out.
+    written_back: u64,
     /// Records on their way to subscribers, if there are any.
     pub outbox: Option<Vec<Record>>,
 }
@@ -52,7 +57,17 @@ impl Sink {
             Ok(writer)
         })?;
         let (catalog, unreported, compact_at) = (Catalog::default(), FxHashMap::default(), MIN_COMPACTED_LENGTH);
-        Ok(Self { path, writer, catalog, unreported, last_seq: 0, evicts: false, compact_at, outbox: None })
+        Ok(Self {
+            path,
+            writer,
+            catalog,
+            unreported,
+            last_seq: 0,
+            evicts: false,
+            compact_at,
+            written_back: 0,
+            outbox: None,
+        })
     }
 
     pub fn name(&self) -> String {
@@ -60,39 +75,50 @@ impl Sink {
     }
 
     /// Writes `items`, then the rows of `batch`. Totals and a part-filled segment wait for a `flush`.
-    pub fn write(&mut self, items: Vec<Item>, batch: &mut Batch, flush: bool) -> io::Result<()> {
+    pub fn write(&mut self, items: Vec<Item>, batch: &Batch, flush: bool) -> io::Result<()> {
         for item in items {
             self.item(item)?;
         }
         for (site, totals) in &batch.tallies {
             self.unreported.entry(*site).or_default().add(*totals);
         }
-        for run in batch.queues.iter().flat_map(|queue| queue.rows.chunk_by(|a, b| a.1.site() == b.1.site())) {
-            self.unreported.entry(run[0].1.site()).or_default().rows += run.len() as u64;
+        for table in batch.slices().flatten().flat_map(|block| &block.tables) {
+            self.unreported.entry(table.site).or_default().rows += table.rows as u64;
         }
         if flush {
             self.write_totals()?;
         }
-        let mut entry = Entry::default();
-        batch.try_for_each(|time_ns, queued, parts| -> io::Result<()> {
-            if let QueuedRow::Full(head) = queued {
-                parts.unpack(head, &mut entry.row);
-            }
-            let Some(site) = self.catalog.sites.get(&queued.site()) else { return Ok(()) };
-            self.last_seq += 1;
-            if let QueuedRow::Slim(vcpu, slim) = queued {
-                if self.outbox.is_none() {
-                    return self.writer.slim_row((self.last_seq, time_ns), (*vcpu).into(), slim, site);
-                }
-                entry.row = slim.to_row((*vcpu).into(), site);
-            }
-            (entry.seq, entry.time_ns) = (self.last_seq, time_ns);
+        for blocks in batch.slices() {
+            let first_seq = self.last_seq + 1;
+            self.last_seq += blocks.iter().map(|block| block.rows() as u64).sum::<u64>();
+            self.writer.slice(blocks, Bounds { least: first_seq, greatest: self.last_seq }, &self.catalog)?;
             if let Some(outbox) = &mut self.outbox {
-                outbox.push(Record::new(&entry, site, &self.catalog));
+                writer::for_each_row(blocks, first_seq, &self.catalog, |entry, site| {
+                    outbox.push(Record::new(entry, site, &self.catalog));
+                    Ok(())
+                })?;
             }
-            self.writer.row(&entry, site)
-        })?;
+        }
+        self.start_write_back();
         if flush { self.writer.flush() } else { Ok(()) }
+    }
+
+    /// Writes one row, which is not older than the last.
+    pub fn row(&mut self, time_ns: u64, row: Row) -> io::Result<()> {
+        let Some(site) = self.catalog.sites.get(&row.site) else { return Ok(()) };
+        self.unreported.entry(row.site).or_default().rows += 1;
+        self.last_seq += 1;
+        self.writer.row(&Entry { seq: self.last_seq, time_ns, row }, site)
+    }
+
+    /// Otherwise the end of the run would wait for the whole file to reach the disk.
+    fn start_write_back(&mut self) {
+        let (start, end) = (self.written_back.min(self.writer.length), self.writer.length);
+        if self.path.is_some() && end - start >= WRITE_BACK {
+            // This starts writing the pages, and drops only those that are clean already.
+            let _ = rustix::fs::fadvise(&self.writer.out, start, (end - start).try_into().ok(), Advice::DontNeed);
+            self.written_back = end;
+        }
     }
 
     pub fn item(&mut self, item: Item) -> io::Result<()> {
@@ -141,6 +167,7 @@ impl Sink {
             if recording.is_worth_compacting() {
                 let copy = |file| Ok(recording.copy_unclosed(file, &())?.0);
                 self.writer = replace(self.path.as_deref(), Some(&self.writer.out), copy)?;
+                self.written_back = 0;
             }
             Ok(())
         });

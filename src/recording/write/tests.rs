@@ -3,8 +3,10 @@ use std::path::Path;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
 use std::thread;
+use std::time::Duration;
 
 use super::fixture::{EXIT, account, place, probe_info, seqs};
+use super::pending::SLICE_NS;
 use crate::addr::VirtAddr;
 use crate::recording::{Detail, Header, Phase, Recorder, Recording, Row, Unrecorded};
 use crate::report::Filter;
@@ -70,8 +72,9 @@ fn rows_that_are_held_back_keep_their_own_values_and_details() {
     let id = |number: u64| (number % 5 < 2).then_some(number);
     for number in 0..30 {
         if number == 13 {
+            // A horizon holds back the whole of its slice.
+            thread::sleep(Duration::from_nanos(SLICE_NS));
             recorder.expect_rows(1);
-            thread::sleep(std::time::Duration::from_millis(1));
         }
         let mut row = Row { details: Vec::from_iter(id(number).map(Detail::Id)), ..row(0, number.into()) };
         row.values.retain(|_| value(number).is_some());
@@ -82,6 +85,66 @@ fn rows_that_are_held_back_keep_their_own_values_and_details() {
     let records = recording.records(&Filter::new()).unwrap().map(Result::unwrap);
     let read = Vec::from_iter(records.map(|record| (record.value("v").cloned(), record.id())));
     assert_eq!(read, Vec::from_iter((0..30).map(|number| (value(number), id(number)))));
+}
+
+/// Each vCPU comes with its rows late and all at once, as from a log, so nothing but their times can order them.
+#[test]
+fn rows_of_every_kind_from_logs_are_merged_by_time() {
+    let (recorder, mut random) = (create(None), fastrand::Rng::with_seed(1));
+    let row = rows(&recorder, None);
+    let mut time_ns = (0..4).map(|vcpu| recorder.expect_rows(vcpu)).max().unwrap();
+    let expected = Vec::from_iter((0..5000).map(|_| {
+        time_ns += random.u64(1..SLICE_NS / 200);
+        let value = match random.u8(..7) {
+            0 => Value::Signed(random.i64(..)),
+            1 => Value::Float(random.f64()),
+            2 => Value::Text("ab".repeat(random.usize(..3))),
+            3 => noise(random.usize(..9), random.u64(..300)),
+            4 => Value::Vector(random.u128(..)),
+            _ => Value::Unsigned(random.u64(..500) * 8),
+        };
+        (time_ns, random.u32(..4), value)
+    }));
+    for vcpu in 0..4 {
+        for (time_ns, _, value) in expected.iter().filter(|it| it.1 == vcpu) {
+            recorder.record_hit(&mut row(vcpu, value.clone()), Some(*time_ns), None);
+        }
+        recorder.snapshot().unwrap();
+    }
+    let recording = recorder.finish(EXIT).unwrap();
+    let records = recording.records(&Filter::new()).unwrap().map(Result::unwrap);
+    assert!(records.map(|it| (it.time_ns(), it.vcpu(), it.value("v").unwrap().clone())).eq(expected));
+    assert!(seqs(&recording, &Filter::new()).into_iter().eq(1..=5000));
+}
+
+#[test]
+fn a_vcpu_packs_a_million_rows_while_another_stays_in_the_guest() {
+    let recorder = create(None);
+    let sample = rows(&recorder, None)(0, 0u64.into());
+    recorder.expect_rows(1);
+    for batch in 0..1000 {
+        let start = recorder.expect_rows(0);
+        recorder.with_rows(0, |rows| {
+            rows.advance(start);
+            let table = rows.table_for(&sample);
+            (0..1000)
+                .for_each(|number| rows.push_cells(table, |cells| cells.numbers([1000 * batch + number].into_iter())));
+        });
+        recorder.expect_no_rows(0);
+    }
+    assert_eq!(recorder.finish(EXIT).unwrap().count(&Filter::new().condition("v + 1 == seq")).unwrap(), 1_000_000);
+}
+
+#[test]
+fn a_slice_that_no_reader_would_take_is_written_in_parts() {
+    let recorder = create(None);
+    let row = rows(&recorder, None);
+    let (start, _) = (recorder.expect_rows(0), recorder.expect_rows(1));
+    let large = |number: u64| Value::Bytes(vec![number as u8; 1 << 20]);
+    (0..70).for_each(|number| _ = recorder.record_hit(&mut row(0, large(number)), Some(start + SLICE_NS), None));
+    let recording = recorder.finish(EXIT).unwrap();
+    let records = recording.records(&Filter::new()).unwrap().map(Result::unwrap);
+    assert_eq!(records.filter(|record| record.value("v") == Some(&large(record.seq() - 1))).count(), 70);
 }
 
 #[test]

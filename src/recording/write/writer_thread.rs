@@ -1,4 +1,4 @@
-//! The recorder's thread, which takes rows from the queues to the file and to subscribers.
+//! The recorder's thread, which takes packed rows to the file and to subscribers.
 
 use std::panic::{self, AssertUnwindSafe};
 use std::path::Path;
@@ -8,9 +8,9 @@ use std::thread;
 use std::time::{Duration, Instant};
 use std::{io, mem};
 
+use super::pending::{Batch, Pending};
 use super::registry::Registry;
 use super::sink::Sink;
-use super::vcpu_queues::{Batch, VcpuQueues};
 use crate::error::{Error, Result};
 use crate::recording::format::model::*;
 use crate::recording::read::record::Record;
@@ -23,10 +23,10 @@ pub(super) type Subscriber = Box<dyn FnMut(&[Record]) + Send>;
 
 /// What the thread shares with the [`Recorder`](super::recorder::Recorder).
 ///
-/// Locks are taken in the order sink, queues, registry.
+/// Locks are taken in the order sink, pending rows, registry.
 pub(super) struct WriterThread {
     pub sink: Mutex<Sink>,
-    pub queues: VcpuQueues,
+    pub pending: Pending,
     pub registry: Mutex<Registry>,
     pub subscribers: Mutex<Vec<Subscriber>>,
     failure: OnceLock<Error>,
@@ -37,7 +37,7 @@ pub(super) struct WriterThread {
 impl WriterThread {
     pub fn new(path: Option<&Path>, header: Header, on_failure: Box<dyn Fn() + Send + Sync>) -> Result<Self> {
         Ok(Self {
-            queues: VcpuQueues::new(header.cpus),
+            pending: Pending::new(header.cpus),
             sink: Sink::create(path, header)?.into(),
             registry: Mutex::default(),
             subscribers: Mutex::default(),
@@ -57,10 +57,10 @@ impl WriterThread {
             }
             let written = self.with_sink(|sink| {
                 if sink.writer.length < sink.compact_at || !sink.evicts {
-                    return self.write(sink, self.queues.drain(), is_due);
+                    return self.write(sink, self.pending.drain(), is_due);
                 }
-                // With the queues held, no row grows old in memory while the copy is made.
-                let (batch, _held) = self.queues.hold();
+                // With new rows kept out, no row grows old in memory while the copy is made.
+                let (batch, _held) = self.pending.hold();
                 self.write(sink, batch, true)?;
                 sink.compact();
                 Ok(())
@@ -73,11 +73,9 @@ impl WriterThread {
     }
 
     /// The items are taken after the rows were, so they include all that the rows refer to.
-    pub fn write(&self, sink: &mut Sink, mut batch: Batch, flush: bool) -> io::Result<()> {
+    pub fn write(&self, sink: &mut Sink, batch: Batch, flush: bool) -> io::Result<()> {
         let items = mem::take(&mut lock(&self.registry).pending);
-        sink.write(items, &mut batch, flush)?;
-        self.queues.recycle(batch);
-        Ok(())
+        sink.write(items, &batch, flush)
     }
 
     /// Runs `work` unless a write has failed before. The first failure ends the recording.
@@ -92,7 +90,7 @@ impl WriterThread {
                 sink.name()
             ));
             self.failure.get_or_init(|| failure.clone());
-            self.queues.close();
+            self.pending.close();
             drop(sink);
             (self.on_failure)();
             failure

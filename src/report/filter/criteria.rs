@@ -2,7 +2,7 @@
 
 use std::ops::{Bound, RangeBounds, RangeInclusive};
 
-use crate::recording::{Phase, Summary};
+use crate::recording::{Bounds, Phase, Summary};
 
 /// Which records are wanted: those that pass every test, or all of them if there is none.
 ///
@@ -44,7 +44,7 @@ fn inclusive<T: Copy + Into<u64>>(range: impl RangeBounds<T>) -> RangeInclusive<
 }
 
 /// Whether `range` holds all or none of the numbers from `least` to `greatest`. `None` if it holds some.
-pub(in crate::report) fn covers(range: &RangeInclusive<u64>, (least, greatest): (u64, u64)) -> Option<bool> {
+pub(in crate::report) fn covers(range: &RangeInclusive<u64>, Bounds { least, greatest }: Bounds) -> Option<bool> {
     if greatest < *range.start() || least > *range.end() {
         return Some(false);
     }

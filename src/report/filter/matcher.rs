@@ -9,7 +9,7 @@ use super::Query;
 use super::criteria::{Criterion, Filter, covers};
 use crate::addr::VirtAddr;
 use crate::error::{Result, bail};
-use crate::recording::{Catalog, Entry, Phase, PlaceId, ProbeId, Recording, Selection, Site, Summary};
+use crate::recording::{Catalog, Entry, GROUP, Phase, PlaceId, ProbeId, Recording, Selection, Site, Summary, Table};
 use crate::report::names::{self, SourceLine, is_named};
 use crate::{text, units};
 
@@ -89,13 +89,20 @@ impl<'a> Matcher<'a> {
 
     /// Whether hits that have no record pass. `None` if that depends on more than their site.
     pub fn includes_site(&self, site: &Site) -> Option<bool> {
-        self.decide(|test| match test {
+        self.decide(|test| test.of_site(site))
+    }
+}
+
+impl Test<'_> {
+    /// The outcome for all that lies at the address of `site`.
+    fn of_site(&self, site: &Site) -> Option<bool> {
+        match self {
             Test::Addr(ranges) => Some(ranges.iter().any(|range| range.contains(&site.addr.0))),
             Test::Line(places, _) => Some(site.place.is_some_and(|place| places.contains(&place))),
             Test::Probe(probes) => Some(probes.contains(&site.probe)),
             Test::Phase(phase) => Some(*phase == site.phase),
             _ => None,
-        })
+        }
     }
 }
 
@@ -138,6 +145,37 @@ impl Selection for Matcher<'_> {
             })
         });
         verdict == Some(true)
+    }
+
+    fn count_in(&self, table: &Table<'_>, site: &Site, summary: &Summary) -> Option<u64> {
+        let of_table = |test: &Test| match test {
+            Test::Seq(range) => covers(range, summary.seq),
+            Test::Time(range) => covers(range, summary.time_ns),
+            Test::Vcpu(range) => Some(range.contains(&table.vcpu.into())),
+            _ => test.of_site(site),
+        };
+        if let Some(passes) = self.decide(of_table) {
+            return Some(if passes { table.rows as u64 } else { 0 });
+        }
+        // The other tests have not decided it, and so make no difference.
+        let open = self.tests.iter().filter(|test| of_table(test).is_none());
+        let queries = open.map(|test| if let Test::Condition(query) = test { Some(query) } else { None });
+        let (queries, mut passing) = (queries.collect::<Option<Vec<_>>>()?, 0);
+        let (first, others) = queries.split_first()?;
+        let [mut passes, mut holds] = [[0; GROUP]; 2];
+        table.for_each_group(|group| {
+            first.holds_for_group(table, group, &mut passes)?;
+            for query in others {
+                query.holds_for_group(table, group, &mut holds)?;
+                passes
+                    .iter_mut()
+                    .zip(holds)
+                    .for_each(|(all, one)| *all = if self.any { *all | one } else { *all & one });
+            }
+            passing += passes[..group.rows].iter().sum::<u64>();
+            Some(())
+        })?;
+        Some(if self.invert { table.rows as u64 - passing } else { passing })
     }
 }
 

@@ -36,10 +36,7 @@ impl Recording {
         if filter.tests.is_empty() && !filter.invert {
             return Ok(self.record_count());
         }
-        let (mut cursor, matcher, mut count) = (Cursor::new(self), Matcher::new(self, filter)?, 0);
-        while cursor.next(&matcher)?.is_some() {
-            count += 1;
-        }
-        Ok(count)
+        let sums = self.count_selected(&Matcher::new(self, filter)?, |sum: &mut u64, counted| *sum += counted.rows)?;
+        Ok(sums.into_iter().sum())
     }
 }

@@ -2,9 +2,9 @@
 
 use crate::error::{Error, Result};
 use crate::expr::types::Types;
-use crate::expr::{self, Binding, Env, Expr, Scope, Space};
+use crate::expr::{self, Binding, ColumnKind, Env, Expr, Scope, Space};
 use crate::fields::Slot;
-use crate::recording::{Catalog, Entry, FieldId, Place, Site};
+use crate::recording::{Catalog, Column, Entry, FieldId, Group, Numbers, Place, Site, Table};
 use crate::report::names::is_named;
 use crate::text;
 use crate::value::{Fault, FaultKind, Value};
@@ -86,6 +86,22 @@ impl<'a> Query<'a> {
 
     pub fn holds(&self, entry: &Entry, site: &Site) -> bool {
         self.expr.holds(&Subject { catalog: self.catalog, entry, site }) == Ok(true)
+    }
+
+    /// As [`Self::holds`], with 1 or 0 for each row of `group`. `None` unless it is about captured integers alone.
+    pub fn holds_for_group(&self, table: &Table<'_>, group: &Group<'_>, out: &mut Numbers) -> Option<()> {
+        let inputs = |input: &Input, out: &mut Numbers| {
+            let is_whole = input.captured.iter().all(|(_, part)| part.is_none());
+            match table.column(|id| input.captured.iter().any(|(known, _)| *known == id)) {
+                Column::Integer { index, is_signed } if is_whole => {
+                    group.unpack(index, out);
+                    Some(ColumnKind::of_integer(is_signed))
+                }
+                Column::Missing if input.field.is_none() => Some(ColumnKind::Missing),
+                _ => None,
+            }
+        };
+        self.expr.holds_for_columns(&inputs, out)
     }
 
     pub fn evaluate(&self, entry: &Entry, site: &Site) -> Result<Value, Fault> {

@@ -1,4 +1,4 @@
-//! Counts and durations, gathered in one pass.
+//! Counts and durations.
 
 mod durations;
 mod histogram;
@@ -17,7 +17,9 @@ use super::nesting::{Nesting, Progress};
 use super::{Filter, hits};
 use crate::addr::VirtAddr;
 use crate::error::Result;
-use crate::recording::{Catalog, Cursor, Phase, PlaceId, Recording, Row, Selection, SiteHits, SiteId};
+use crate::recording::{
+    Catalog, Counted, Cursor, Entry, Phase, PlaceId, Recording, Row, Selection, Site, SiteHits, SiteId, Summary, Table,
+};
 
 /// Where the calls, hits and samples of a recording went. Each list has its largest entry first.
 #[derive(Debug, Clone, Default)]
@@ -56,13 +58,49 @@ struct Call<'a> {
     returns_to: Option<VirtAddr>,
 }
 
+/// Markers share a site, and each has an address of its own.
+type Sites = FxHashMap<(SiteId, VirtAddr), (Option<PlaceId>, u64)>;
+
+fn add_hits(sites: &mut Sites, Counted { site, addr, place, rows }: Counted) {
+    sites.entry((site, addr)).or_insert((place, 0)).1 += rows;
+}
+
+/// The segments with calls or samples, whose rows are taken in order.
+struct InOrder;
+
+impl Selection for InOrder {
+    fn may_be_in(&self, summary: &Summary) -> bool {
+        [Phase::Enter, Phase::Return, Phase::Sample].iter().any(|phase| summary.phases >> *phase as u32 & 1 == 1)
+    }
+
+    fn includes(&self, _: &Entry, _: &Site) -> bool {
+        true
+    }
+}
+
+/// What passes in the other segments, and only has to be counted.
+struct OnlyCounted<'a>(&'a Matcher<'a>);
+
+impl Selection for OnlyCounted<'_> {
+    fn may_be_in(&self, summary: &Summary) -> bool {
+        !InOrder.may_be_in(summary) && self.0.may_be_in(summary)
+    }
+
+    fn includes(&self, entry: &Entry, site: &Site) -> bool {
+        self.0.includes(entry, site)
+    }
+
+    fn count_in(&self, table: &Table<'_>, site: &Site, summary: &Summary) -> Option<u64> {
+        self.0.count_in(table, site, summary)
+    }
+}
+
 struct Tally<'a> {
     catalog: &'a Catalog,
     overloads: &'a Overloads,
     functions: FxHashMap<Function<'a>, Durations>,
     edges: FxHashMap<(Function<'a>, Function<'a>), Durations>,
-    /// Markers share a site, and each has an address of its own.
-    sites: FxHashMap<(SiteId, VirtAddr), (Option<PlaceId>, u64)>,
+    sites: Sites,
     samples: FxHashMap<&'a str, u64>,
 }
 
@@ -75,8 +113,13 @@ impl Recording {
         let sites =
             counted.map(|(id, hits)| ((id, catalog.sites[&id].addr), (catalog.sites[&id].place, hits))).collect();
         let mut tally = Tally { catalog, overloads: &Overloads::new(catalog), functions, edges, samples, sites };
+        for ((site, addr), (place, rows)) in
+            self.count_selected(&OnlyCounted(&matcher), add_hits)?.into_iter().flatten()
+        {
+            add_hits(&mut tally.sites, Counted { site, addr, place, rows });
+        }
         let (mut cursor, mut nesting) = (Cursor::new(self), Nesting::new(self));
-        while let Some((entry, site)) = cursor.next(&())? {
+        while let Some((entry, site)) = cursor.next(&InOrder)? {
             let (row, passes) = (&entry.row, matcher.includes(entry, site));
             match (site.phase, nesting.take(row, site, passes, |parent| tally.describe(row, parent))) {
                 (_, Some(progress)) => tally.add_call(progress, row),
@@ -88,7 +131,7 @@ impl Recording {
                 (Phase::Sample, _) => {
                     *tally.samples.entry(tally.named(row.place).unwrap_or("(no symbol)")).or_default() += 1
                 }
-                _ => tally.sites.entry((row.site, row.addr)).or_insert((row.place, 0)).1 += 1,
+                _ => add_hits(&mut tally.sites, Counted { site: row.site, addr: row.addr, place: row.place, rows: 1 }),
             }
         }
         Ok(tally.finish())

@@ -1,4 +1,5 @@
 mod calls;
+mod columns;
 mod extremes;
 mod fields;
 mod filters;

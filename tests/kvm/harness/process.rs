@@ -16,7 +16,8 @@ const PATIENCE: Duration = Duration::from_secs(1200);
 /// The program under test, with a pipe for its input.
 pub fn guestflow() -> Command {
     let mut command = Command::new(env::var_os("GUESTFLOW_BIN").unwrap_or(env!("CARGO_BIN_EXE_guestflow").into()));
-    command.stdin(Stdio::piped()).env_remove("RUST_LOG");
+    // So that jumps in ring 0 are tested also on a host that emulates it.
+    command.stdin(Stdio::piped()).env_remove("RUST_LOG").env("GUESTFLOW_SLOW_JUMPS", "1");
     command
 }
 

@@ -62,7 +62,7 @@ pub struct Run {
     /// What `info --json` says.
     pub info: Value,
     /// How often a jump's stub logged or counted a hit, unless the run could not say.
-    stub_runs: Option<u64>,
+    pub stub_runs: Option<u64>,
     records: OnceCell<Vec<Record>>,
     whole_records: OnceCell<Vec<Value>>,
 }

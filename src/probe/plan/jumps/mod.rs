@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 
 use self::guest::GuestCode;
 pub(crate) use self::guest::{Environment, Obstacle, first_obstacle};
-pub(crate) use self::needs::{Load, Needs};
+pub(crate) use self::needs::{Load, Needs, Read, ReadKind, Timing};
 pub(crate) use self::spans::{JUMP_LENGTH, Span};
 use super::scope::Input;
 use crate::addr::VirtAddr;
@@ -19,6 +19,7 @@ use crate::config::Config;
 use crate::expr::Expr;
 use crate::symbols::{Program, SymbolKind};
 use crate::sync::lock;
+use crate::vm::host;
 use crate::x86::{self, Bitness};
 
 /// A site that a jump can serve.
@@ -33,6 +34,8 @@ pub(crate) struct Jump {
 pub(crate) struct JumpAnalysis {
     pub guest: GuestCode,
     pub vcpus: u32,
+    /// The host emulates the guest, so a stub takes several times as long as a trap.
+    pub are_slow: bool,
     /// By the function, for those that have been looked at.
     spans: Mutex<FxHashMap<VirtAddr, Spans>>,
 }
@@ -41,12 +44,24 @@ type Spans = Result<Vec<Arc<Span>>, Obstacle>;
 
 impl JumpAnalysis {
     pub fn new(config: &Config, program: &Arc<Program>) -> Self {
-        Self { guest: GuestCode::new(config, program), vcpus: config.guest.cpus, spans: Mutex::default() }
+        Self {
+            guest: GuestCode::new(config, program),
+            vcpus: config.guest.cpus,
+            are_slow: false,
+            spans: Mutex::default(),
+        }
+    }
+
+    /// The same for this machine, if it has a KVM to ask.
+    pub fn on_this_host(config: &Config, program: &Arc<Program>) -> Self {
+        let is_emulated = host::behaviour(config.guest.ring).is_ok_and(|host| host.emulates_guest());
+        let are_wanted_anyway = std::env::var_os("GUESTFLOW_SLOW_JUMPS").is_some_and(|set| set == "1");
+        Self { are_slow: is_emulated && !are_wanted_anyway, ..Self::new(config, program) }
     }
 
     /// The span for a jump that evaluates `condition` at `addr`.
     pub fn span_for(&self, addr: VirtAddr, condition: &Expr<Input>) -> Result<Arc<Span>, Obstacle> {
-        Needs::default().add_expr(condition, &self.guest).and_then(|()| self.span(addr))
+        Needs::default().add_expr(condition, Timing::Other, &self.guest).and_then(|()| self.span(addr))
     }
 
     /// The span with the instruction at `addr`.

@@ -8,7 +8,9 @@ use crate::recording::{Header, Phase, Recording, Row};
 use crate::report::{CallTree, Filter, Format};
 use crate::value::Value;
 
-const GOLDEN: &[u8] = include_bytes!("../../../../tests/golden/v1.gflow");
+/// The same records in each version of the format.
+const GOLDENS: [&[u8]; 2] =
+    [include_bytes!("../../../../tests/golden/v1.gflow"), include_bytes!("../../../../tests/golden/v2.gflow")];
 
 /// Every frame, with its summary and its expanded body.
 fn frames(bytes: &[u8]) -> Vec<(Frame, Vec<u8>, Vec<u8>)> {
@@ -21,12 +23,13 @@ fn frames(bytes: &[u8]) -> Vec<(Frame, Vec<u8>, Vec<u8>)> {
     std::iter::successors(find(0), |frame| find(frame.end())).map(parts).collect()
 }
 
-/// The golden file with each frame changed by `edit`, and checksums that hold.
-fn rewritten(mut edit: impl FnMut(u32, &mut Vec<u8>, &mut Vec<u8>)) -> Vec<u8> {
+/// A golden file with each frame changed by `edit`, and checksums that hold.
+fn rewritten(golden: &[u8], mut edit: impl FnMut(u32, &mut Vec<u8>, &mut Vec<u8>)) -> Vec<u8> {
     let mut writer = Writer::new(Vec::new()).unwrap();
-    for (frame, mut summary, mut body) in frames(GOLDEN) {
+    for (frame, mut summary, mut body) in frames(golden) {
         edit(frame.kind, &mut summary, &mut body);
-        writer.frame(frame.kind, &summary, &Body::compress(&body).unwrap()).unwrap();
+        let body = if frame.kind == frame::COLUMNS { Body::plain(body) } else { Body::compress(&body).unwrap() };
+        writer.frame(frame.kind, &summary, &body).unwrap();
     }
     writer.out
 }
@@ -35,7 +38,7 @@ fn all(recording: &Recording) -> Vec<String> {
     json_lines(recording, &Filter::new())
 }
 
-/// The golden file's seqs are 1, 2, 3 and so on, so a line's index gives its seq.
+/// A golden file's seqs are 1, 2, 3 and so on, so a line's index gives its seq.
 fn assert_losses_are_named(recording: &Recording, original: &[String]) {
     let (lines, warnings) = (all(recording), recording.warnings().join("\n"));
     assert!(!recording.is_complete() && !warnings.is_empty());
@@ -50,34 +53,39 @@ fn assert_losses_are_named(recording: &Recording, original: &[String]) {
 
 #[test]
 fn a_cut_at_any_byte_leaves_the_whole_segments_before_it() {
-    let (original, frames) = (all(&open(GOLDEN).unwrap()), frames(GOLDEN));
-    for length in 0..GOLDEN.len() {
-        let Ok(recording) = open(&GOLDEN[..length]) else {
-            assert!((length as u64) < frames[0].0.end(), "refused at {length}");
-            continue;
-        };
-        assert_losses_are_named(&recording, &original);
-        let whole = frames.iter().filter(|(frame, ..)| frame.kind == frame::ROWS && frame.end() <= length as u64);
-        assert_eq!(recording.segments.len(), whole.count());
+    for golden in GOLDENS {
+        let (original, frames) = (all(&open(golden).unwrap()), frames(golden));
+        for length in 0..golden.len() {
+            let Ok(recording) = open(&golden[..length]) else {
+                assert!((length as u64) < frames[0].0.end(), "refused at {length}");
+                continue;
+            };
+            assert_losses_are_named(&recording, &original);
+            let whole = frames.iter().filter(|(frame, ..)| frame.is_segment() && frame.end() <= length as u64);
+            assert_eq!(recording.segments.len(), whole.count());
+        }
     }
 }
 
 #[test]
 fn a_flipped_byte_costs_at_most_its_own_segment() {
-    let (whole, frames) = (open(GOLDEN).unwrap(), frames(GOLDEN));
-    let (original, mut random) = (all(&whole), fastrand::Rng::with_seed(1));
-    for position in 0..GOLDEN.len() {
-        let mut bytes = GOLDEN.to_vec();
-        bytes[position] ^= random.u8(1..);
-        let Ok(recording) = open(&bytes) else {
-            assert!((position as u64) < frame::PREAMBLE_SIZE, "refused at {position}");
-            continue;
-        };
-        assert_losses_are_named(&recording, &original);
-        let hit = frames.iter().find(|(frame, ..)| (frame.offset..frame.end()).contains(&(position as u64))).unwrap();
-        assert_eq!(recording.segments.len() + usize::from(hit.0.kind == frame::ROWS), whole.segments.len());
-        for (now, before) in recording.accounts().iter().zip(whole.accounts()) {
-            assert_eq!((now.hits, now.recorded + now.dropped), (before.hits, before.recorded));
+    for golden in GOLDENS {
+        let (whole, frames) = (open(golden).unwrap(), frames(golden));
+        let (original, mut random) = (all(&whole), fastrand::Rng::with_seed(1));
+        for position in 0..golden.len() {
+            let mut bytes = golden.to_vec();
+            bytes[position] ^= random.u8(1..);
+            let Ok(recording) = open(&bytes) else {
+                assert!((position as u64) < frame::PREAMBLE_SIZE, "refused at {position}");
+                continue;
+            };
+            assert_losses_are_named(&recording, &original);
+            let hit =
+                frames.iter().find(|(frame, ..)| (frame.offset..frame.end()).contains(&(position as u64))).unwrap();
+            assert_eq!(recording.segments.len() + usize::from(hit.0.is_segment()), whole.segments.len());
+            for (now, before) in recording.accounts().iter().zip(whole.accounts()) {
+                assert_eq!((now.hits, now.recorded + now.dropped), (before.hits, before.recorded));
+            }
         }
     }
 }
@@ -102,71 +110,97 @@ fn losing_both_copies_of_a_description_drops_only_the_rows_that_need_it() {
 
 #[test]
 fn a_frame_at_another_offset_is_not_a_frame() {
-    let (frame, ..) = frames(GOLDEN).into_iter().find(|(frame, ..)| frame.kind == frame::ROWS).unwrap();
-    let start = frame.offset as usize;
-    let recording = open(&[&GOLDEN[..start], &[0], &GOLDEN[start..frame.end() as usize]].concat()).unwrap();
-    assert_eq!(recording.record_count(), 0);
+    for golden in GOLDENS {
+        let (frame, ..) = frames(golden).into_iter().find(|(frame, ..)| frame.is_segment()).unwrap();
+        let start = frame.offset as usize;
+        let recording = open(&[&golden[..start], &[0], &golden[start..frame.end() as usize]].concat()).unwrap();
+        assert_eq!(recording.record_count(), 0);
+    }
 }
 
 #[test]
 fn other_files_are_refused_by_name() {
-    let newer = [&frame::preamble(2), &GOLDEN[16..]].concat();
-    assert!(open(&newer).unwrap_err().to_string().contains("format version 2 is newer than version 1"));
-    assert!(open(b"\x7fELF and so on, for a while").unwrap_err().to_string().contains("not a guestflow recording"));
+    for golden in GOLDENS {
+        let newer = [&frame::preamble(3), &golden[16..]].concat();
+        assert!(open(&newer).unwrap_err().to_string().contains("format version 3 is newer than version 2"));
+        assert!(open(b"\x7fELF and so on, for a while").unwrap_err().to_string().contains("not a guestflow recording"));
+    }
 }
 
 #[test]
 fn unknown_kinds_are_stepped_over() {
-    let mut bytes = rewritten(|kind, summary, body| {
-        summary.extend([1, 2, 3]);
-        match kind {
-            // Item 200, of two more bytes.
-            frame::ITEMS => drop(body.splice(..0, [3, 200, 7, 7])),
-            // Row kind 9, with no step in seq or time, and two bytes.
-            frame::ROWS => drop(body.splice(..0, [9, 0, 0, 2, 7, 7])),
-            _ => {}
-        }
-    });
-    bytes.extend(frame::assemble(bytes.len() as u64, 77, b"new", &Body::compress(b"kind").unwrap()));
-    let recording = open(&bytes).unwrap();
-    assert!(recording.is_complete(), "{:?}", recording.warnings());
-    assert_eq!(all(&recording), all(&open(GOLDEN).unwrap()));
+    for golden in GOLDENS {
+        let mut bytes = rewritten(golden, |kind, summary, body| {
+            summary.extend([1, 2, 3]);
+            match kind {
+                // Item 200, of two more bytes.
+                frame::ITEMS => drop(body.splice(..0, [3, 200, 7, 7])),
+                // Row kind 9, with no step in seq or time, and two bytes.
+                frame::ROWS => drop(body.splice(..0, [9, 0, 0, 2, 7, 7])),
+                // A slice of one block, with one row of an unknown site, and two bytes after its table.
+                frame::COLUMNS => body.extend([1, 15, 1, 2, 1, 2, 0, 0, 0, 0, 127, 1, 0, 0, 7, 7, 7]),
+                _ => {}
+            }
+        });
+        bytes.extend(frame::assemble(bytes.len() as u64, 77, b"new", &Body::compress(b"kind").unwrap()));
+        let recording = open(&bytes).unwrap();
+        assert!(recording.is_complete(), "{:?}", recording.warnings());
+        assert_eq!(all(&recording), all(&open(golden).unwrap()));
+    }
 }
 
 #[test]
 fn nonsense_under_valid_checksums_is_an_error_and_never_a_panic() {
-    let (mut random, mut outcomes) = (fastrand::Rng::with_seed(2), BTreeSet::new());
-    for _ in 0..1500 {
-        let bytes = rewritten(|_, summary, body| {
-            for part in [summary, body].into_iter().filter(|part| !part.is_empty()) {
-                let position = random.usize(..part.len());
-                match random.u8(..30) {
-                    0 | 1 => part[position] = random.u8(..),
-                    2 => drop(part.splice(position..=position, codec::encode(&(u64::MAX >> random.u32(..40))))),
-                    _ => {}
+    for golden in GOLDENS {
+        let (mut random, mut outcomes) = (fastrand::Rng::with_seed(2), BTreeSet::new());
+        for _ in 0..1000 {
+            let bytes = rewritten(golden, |_, summary, body| {
+                for part in [summary, body].into_iter().filter(|part| !part.is_empty()) {
+                    let position = random.usize(..part.len());
+                    match random.u8(..30) {
+                        0 | 1 => part[position] = random.u8(..),
+                        2 => drop(part.splice(position..=position, codec::encode(&(u64::MAX >> random.u32(..40))))),
+                        _ => {}
+                    }
                 }
-            }
-        });
-        let read = open(&bytes).and_then(|recording| {
-            let (filter, out) = (Filter::new(), &mut Vec::new());
-            crate::report::info::write_facts(&recording, out)?;
-            crate::report::info::summary::write(&recording, 2, Some(80), out)?;
-            crate::report::info::crash::write(&recording, Some(80), out)?;
-            recording.export_to(&filter, Format::Csv, out)?;
-            recording.stats(&filter)?.write_tables(9, Some(80), out)?;
-            CallTree::new(filter.clone()).write(&recording, out)?;
-            recording.flow_graph("alloc", &filter)?.write_svg(out)?;
-            open(&export(&recording, &filter, Format::Gflow))
-        });
-        outcomes.insert(read.is_ok());
+            });
+            let read = open(&bytes).and_then(|recording| {
+                let (filter, out) = (Filter::new(), &mut Vec::new());
+                crate::report::info::write_facts(&recording, out)?;
+                crate::report::info::summary::write(&recording, 2, Some(80), out)?;
+                crate::report::info::crash::write(&recording, Some(80), out)?;
+                recording.count(&Filter::new().condition("size > 9"))?;
+                recording.export_to(&filter, Format::Csv, out)?;
+                recording.stats(&filter)?.write_tables(9, Some(80), out)?;
+                CallTree::new(filter.clone()).write(&recording, out)?;
+                recording.flow_graph("alloc", &filter)?.write_svg(out)?;
+                open(&export(&recording, &filter, Format::Gflow))
+            });
+            outcomes.insert(read.is_ok());
+        }
+        assert_eq!(outcomes.len(), 2);
     }
-    assert_eq!(outcomes.len(), 2);
 }
 
 #[test]
 fn a_copy_of_a_damaged_recording_is_still_incomplete() {
-    let cut = open(&GOLDEN[..GOLDEN.len() - 1]).unwrap();
-    let copy = copy(&cut, &Filter::new());
-    assert!(!copy.is_complete() && copy.notes().iter().any(|note| note.contains("cut off")));
-    assert_eq!(all(&copy), all(&cut));
+    for golden in GOLDENS {
+        let cut = open(&golden[..golden.len() - 1]).unwrap();
+        let copy = copy(&cut, &Filter::new());
+        assert!(!copy.is_complete() && copy.notes().iter().any(|note| note.contains("cut off")));
+        assert_eq!(all(&copy), all(&cut));
+    }
+}
+
+#[test]
+fn a_block_that_would_fill_memory_is_refused() {
+    let bytes = rewritten(GOLDENS[1], |kind, _, body| {
+        if kind == frame::COLUMNS {
+            // One table of 2^35 rows, which have no parts.
+            let rows = [0x80, 0x80, 0x80, 0x80, 0x80, 1];
+            *body = [&[1, 20][..], &rows, &[2, 1, 0, 0, 0, 0], &rows, &[0, 0]].concat();
+        }
+    });
+    let error = open(&bytes).unwrap().stats(&Filter::new()).unwrap_err();
+    assert!(error.to_string().contains("malformed"), "{error}");
 }

@@ -6,7 +6,7 @@ use crate::recording::format::catalog::Item;
 use crate::recording::format::codec;
 use crate::recording::read::scan;
 use crate::recording::{Change, Recording, fixture};
-use crate::report::Filter;
+use crate::report::{Filter, Format};
 
 /// v1.gflow has every kind of record. v1-tasks.gflow has what a Linux or C++ guest adds, and v1-branches.gflow
 /// a branch trace.
@@ -24,6 +24,13 @@ fn they_hold_each_kind_of_item() {
         }
     }
     assert_eq!(kinds, BTreeSet::from_iter(0..=19));
+}
+
+/// v2.gflow has the records of v1.gflow, in a block for each vCPU.
+#[test]
+fn version_2_reads_as_version_1_does() {
+    assert_eq!(fixture::text(&open("v2"), Format::Jsonl), include_str!("../../../../tests/golden/v1.jsonl"));
+    assert_eq!((open("v2").accounts(), open("v2").is_complete()), (open("v1").accounts(), true));
 }
 
 #[test]

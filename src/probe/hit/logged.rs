@@ -1,0 +1,45 @@
+//! What a jump probe has kept of a hit.
+
+use crate::addr::VirtAddr;
+use crate::probe::plan::{Needs, ReadKind};
+use crate::recording::Task;
+
+pub(crate) type Word = [u8; 8];
+
+pub(crate) struct Logged<'a> {
+    pub time_ns: u64,
+    /// What `needs` lists.
+    pub words: &'a [Word],
+    pub needs: &'a Needs,
+    pub task: Option<&'a Task>,
+}
+
+impl Logged<'_> {
+    pub fn top_of_stack(&self) -> Option<u64> {
+        self.needs.top_of_stack.then(|| u64::from_le_bytes(self.words[self.needs.top_of_stack_word()]))
+    }
+
+    /// Fills `bytes` with what lay at `addr`. False if that was not logged.
+    pub(super) fn read(&self, addr: VirtAddr, bytes: &mut [u8]) -> bool {
+        let logged = |word: usize, size: usize| &self.words[word..].as_flattened()[..size];
+        let loads = self.needs.placed_loads().map(|(word, load)| (load.addr, logged(word, load.size), false));
+        let reads = self.needs.placed_reads().map(|(word, read)| {
+            let is_string = matches!(read.kind, ReadKind::String { .. });
+            (VirtAddr(u64::from_le_bytes(self.words[word - 1])), logged(word, read.size), is_string)
+        });
+        // Another vCPU may have written between two reads of the same bytes, so the read that was made for these wins.
+        let candidates = loads.chain(reads).filter_map(|(start, all, is_string)| {
+            let rest = all.get(usize::try_from(addr - start).ok()?..)?;
+            // A string is asked for in pieces, which may go on past its end.
+            let is_enough = rest.len() >= bytes.len() || is_string && !rest.is_empty();
+            is_enough.then_some((start == addr && all.len() == bytes.len(), rest))
+        });
+        let Some((_, found)) = candidates.max_by_key(|(is_exact, rest)| (*is_exact, rest.len())) else {
+            return bytes.is_empty();
+        };
+        let (known, past_end) = bytes.split_at_mut(found.len().min(bytes.len()));
+        known.copy_from_slice(&found[..known.len()]);
+        past_end.fill(0);
+        true
+    }
+}

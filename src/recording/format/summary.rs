@@ -1,0 +1,44 @@
+//! What a segment holds, so that a filter can pass it by.
+
+use bincode::{Decode, Encode};
+
+use super::model::ProbeId;
+
+/// The least and the greatest of some numbers.
+#[derive(Debug, Clone, Copy, Encode, Decode)]
+pub(crate) struct Bounds {
+    pub least: u64,
+    pub greatest: u64,
+}
+
+/// Of no numbers.
+impl Default for Bounds {
+    fn default() -> Self {
+        Self { least: u64::MAX, greatest: 0 }
+    }
+}
+
+impl Bounds {
+    #[inline]
+    pub fn include(&mut self, number: u64) {
+        self.merge(Self { least: number, greatest: number });
+    }
+
+    #[inline]
+    pub fn merge(&mut self, other: Self) {
+        *self = Self { least: self.least.min(other.least), greatest: self.greatest.max(other.greatest) };
+    }
+}
+
+#[derive(Debug, Clone, Default, Encode, Decode)]
+pub(crate) struct Summary {
+    pub seq: Bounds,
+    pub time_ns: Bounds,
+    pub addr: Bounds,
+    /// Bit `min(vcpu, 63)`.
+    pub vcpus: u64,
+    /// Bit `phase as u32`.
+    pub phases: u64,
+    /// How many rows each probe has.
+    pub probes: Vec<(ProbeId, u32)>,
+}
