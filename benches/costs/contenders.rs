@@ -19,6 +19,8 @@ pub struct Trace<'a> {
     pub guest: &'a Guest,
     pub ring: &'a str,
     pub cpus: u64,
+    /// Further ones, which make no calls.
+    pub idle_cpus: u64,
 }
 
 fn has_site(keys: &str) -> bool {
@@ -27,16 +29,16 @@ fn has_site(keys: &str) -> bool {
 
 impl<'a> Trace<'a> {
     pub fn new(shop: &'a Shop, guest: &'a Guest, ring: &'a str) -> Self {
-        Self { shop, guest, ring, cpus: 1 }
+        Self { shop, guest, ring, cpus: 1, idle_cpus: 0 }
     }
 
     pub fn command(self, keys: Option<&str>) -> Command {
-        let site = |keys| if has_site(keys) { "at = 'work'," } else { "" };
+        let site = |keys| if has_site(keys) { "at = 'work*'," } else { "" };
         let probes = keys.map(|keys| format!("probe = [{{ {} {keys} }}]", site(keys))).unwrap_or_default();
         fs::write(self.shop.path("probes.toml"), probes).unwrap();
         // Freeing the last run's file is not this run's cost.
         let _ = fs::remove_file(self.shop.path("trace.gflow"));
-        let cpus = self.cpus.to_string();
+        let cpus = (self.cpus + self.idle_cpus).to_string();
         let mut command = self.shop.guestflow(&["run", "-c", "probes.toml", "--ring", self.ring, "--cpus", &cpus]);
         command.arg(&self.guest.elf);
         command
@@ -81,6 +83,21 @@ impl<'a> Trace<'a> {
 pub fn exits(shop: &Shop, command: &mut Command) -> f64 {
     let stdout = run(command.env("LD_PRELOAD", shop.path("count_exits.so"))).stdout;
     stdout.lines().last().unwrap().parse().unwrap()
+}
+
+/// The seconds of `uftrace record`, and how many calls it has recorded.
+pub fn uftrace(shop: &Shop, arguments: &str) -> (f64, u64) {
+    let _ = fs::remove_dir_all(shop.path("uftrace.data"));
+    let seconds = run(shop.command("uftrace", &["record", "--no-event"]).args(arguments.split_whitespace())).seconds;
+    let report = shop.run("uftrace", &["report", "-f", "call"]);
+    (seconds, report.lines().filter_map(|line| line.split_whitespace().next()?.parse::<u64>().ok()).sum())
+}
+
+/// The seconds in which DuckDB answers `query`, without those of its start, and the last number of its answer.
+pub fn duckdb(shop: &Shop, query: &str) -> (f64, u64) {
+    let answer = shop.run("python3", &[&format!("{SOURCES}/query.py"), query]);
+    let (seconds, number) = answer.trim().split_once(' ').unwrap();
+    (seconds.parse().unwrap(), number.parse().unwrap())
 }
 
 pub fn floor(shop: &Shop, guest: &Guest, ring: &str, exits: u64) -> f64 {

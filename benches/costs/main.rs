@@ -1,8 +1,9 @@
-//! guestflow beside the floors and QEMU + GDB, on the same guest work. docs/performance.md has the method.
+//! guestflow beside the floors, QEMU + GDB, uftrace and DuckDB, on the same guest work. docs/performance.md has the method.
 //!
 //! Arguments choose sections by name.
 
 mod contenders;
+mod jumps;
 mod measure;
 mod reading;
 mod shop;
@@ -12,11 +13,12 @@ use shop::Shop;
 
 type Section = (&'static str, fn(&Shop));
 
-const SECTIONS: [Section; 11] = [
+const SECTIONS: [Section; 12] = [
     ("traps", tracing::traps),
     ("exits", tracing::exits),
     ("peers", tracing::peers),
-    ("jumps", tracing::jumps),
+    ("jumps", jumps::jumps),
+    ("calls", jumps::calls),
     ("bystanders", tracing::bystanders),
     ("watchpoints", tracing::watchpoints),
     ("breakpoints", tracing::breakpoints),

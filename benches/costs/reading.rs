@@ -4,13 +4,14 @@ use std::process::Command;
 
 use guestflow::{Filter, Recording};
 
-use crate::contenders::{TWO_REGISTERS, Trace};
+use crate::contenders::{TWO_REGISTERS, Trace, duckdb};
 use crate::measure::Target::{AtLeast, AtMost};
 use crate::measure::{medians, run, show, time};
 use crate::shop::Shop;
 
 const SMALL: u64 = 10_000_000;
 const LARGE: u64 = 100_000_000;
+const HUGE: u64 = 1_000_000_000;
 const STREAMING: [&str; 4] = ["jsonl", "csv", "parquet", "perfetto"];
 
 /// The most memory that `command` had at once, in MB, as GNU time sees it.
@@ -55,7 +56,7 @@ fn record(shop: &Shop, calls: u64) {
 pub fn queries(shop: &Shop) {
     record(shop, SMALL);
     let size = shop.path("trace.gflow").metadata().unwrap().len();
-    show("bytes per record of two registers", size as f64 / SMALL as f64, AtMost(12.0), "");
+    show("bytes per record of two registers", size as f64 / SMALL as f64, AtMost(6.0), "");
 
     run(&mut shop.guestflow(&["export", "trace.gflow", "-o", "records.jsonl"]));
     let program = "reduce (inputs | select(.values.rsi == \"0x1234\")) as $_ (0; . + 1)";
@@ -71,17 +72,43 @@ pub fn queries(shop: &Shop) {
     );
 
     record(shop, LARGE);
+    run(&mut shop.guestflow(&["export", "trace.gflow", "-o", "records.parquet"]));
+    // No index can rule out a part of the file for the random register.
+    let first =
+        shop.run(env!("CARGO_BIN_EXE_guestflow"), &["report", "trace.gflow", "--seq", "1", "--format", "jsonl"]);
+    let slot =
+        serde_json::from_str::<serde_json::Value>(&first).unwrap()["values"]["rdi"].as_str().unwrap()[2..].to_owned();
+    let slot = u64::from_str_radix(&slot, 16).unwrap();
+    let matching = || duckdb(shop, &format!("select count(*) from 'records.parquet' where rdi = {slot}"));
+    let expected = matching().1;
+    let [ours, theirs, our_stats, their_stats] = medians([
+        &|| count(shop, ["--where", &format!("rdi == {slot}")], expected),
+        &|| matching().0,
+        &|| run(&mut shop.guestflow(&["stats", "trace.gflow"])).seconds,
+        &|| duckdb(shop, "select probe, addr, phase, count(*) from 'records.parquet' group by all").0,
+    ]);
+    for (name, ours, theirs) in [("report --where --count", ours, theirs), ("stats", our_stats, their_stats)] {
+        show(
+            &format!("{name} / DuckDB"),
+            ours / theirs,
+            AtMost(1.5),
+            format_args!("{} / {}", time(ours), time(theirs)),
+        );
+    }
+    std::fs::remove_file(shop.path("records.parquet")).unwrap();
+
+    record(shop, HUGE);
     let recording = Recording::open(shop.path("trace.gflow")).unwrap();
-    let middle = recording.records(&Filter::new().seq(LARGE / 2..)).unwrap().next().unwrap().unwrap();
+    let middle = recording.records(&Filter::new().seq(HUGE / 2..)).unwrap().next().unwrap().unwrap();
     let moment = middle.time_ns();
     let at_that_moment = recording.count(&Filter::new().time_ns(moment..=moment)).unwrap();
     let [scan, by_seq, by_time] = medians([
         &|| count(shop, ["--where", "rsi == 0x1234"], 1),
-        &|| count(shop, ["--seq", "50000001..50001000"], 1000),
+        &|| count(shop, ["--seq", "500000001..500001000"], 1000),
         &|| count(shop, ["--time", &moment.to_string()], at_that_moment),
     ]);
     for (name, narrow) in [("--seq", by_seq), ("--time", by_time)] {
         let name = format!("full scan / a narrow {name}");
-        show(&name, scan / narrow, AtLeast(50.0), format_args!("{} / {}", time(scan), time(narrow)));
+        show(&name, scan / narrow, AtLeast(1000.0), format_args!("{} / {}", time(scan), time(narrow)));
     }
 }

@@ -11,7 +11,6 @@ pub const SOURCES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/benches/costs/pr
 
 pub struct Shop(TempDir);
 
-/// A build of programs/guest.c.
 pub struct Guest {
     pub elf: PathBuf,
     /// On each vCPU.
@@ -46,14 +45,25 @@ impl Shop {
         run(&mut self.command(program, args)).stdout
     }
 
-    /// `variant` is one of the macros that the source names, or `PLAIN`.
+    pub fn gcc(&self, arguments: &str) {
+        self.run("gcc", &Vec::from_iter(arguments.split_whitespace()));
+    }
+
+    /// A build of programs/guest.c. `variant` is one of the macros that it names, or `PLAIN`.
     pub fn guest(&self, variant: &str, calls: u64) -> Guest {
-        let (name, source) = (format!("{variant}-{calls}"), format!("{SOURCES}/guest.c"));
-        let flags = format!(
-            "-O2 -D{variant} -DCALLS={calls}ul -mgeneral-regs-only -fno-pic -nostdlib -static -no-pie \
+        self.build("guest.c", variant, calls)
+    }
+
+    pub fn requests(&self, calls: u64) -> Guest {
+        self.build("requests.c -g", "REQUESTS", calls)
+    }
+
+    fn build(&self, source: &str, variant: &str, calls: u64) -> Guest {
+        let name = format!("{variant}-{calls}");
+        self.gcc(&format!(
+            "-O2 -D{variant} -DCALLS={calls}ul -mgeneral-regs-only -fno-pic -nostdlib -static -no-pie {SOURCES}/{source} \
              -fno-asynchronous-unwind-tables -Wl,-e,entry,-Ttext-segment=0xff000,--build-id=none -o {name}"
-        );
-        self.run("gcc", &Vec::from_iter(flags.split_whitespace().chain([source.as_str()])));
+        ));
         let symbols = self.run("nm", &[&name]);
         let entry = symbols.lines().find_map(|line| line.strip_suffix(" T entry")).unwrap();
         Guest { elf: self.path(name), calls, entry: u64::from_str_radix(entry, 16).unwrap() }

@@ -5,22 +5,18 @@ use guestflow::Recording;
 use crate::contenders::{
     self, TWO_REGISTERS, Trace, floor, qemu_and_gdb, qemu_and_gdb_condition, qemu_and_gdb_watch, stub_and_gdb,
 };
+use crate::jumps::{JUMPS, jump};
 use crate::measure::Target::{self, AtLeast, AtMost};
 use crate::measure::{medians, medians_of, show, time};
 use crate::shop::Shop;
 
 const TRAPS: u64 = 30_000;
-const JUMPS: u64 = 50_000_000;
 const PEER_HITS: u64 = 2_000;
 const MANY_ROUNDS: usize = 21;
 const WHENS: [(&str, u64); 3] = [("before", 1), ("after", 1), ("both", 2)];
 
 fn trap(when: &str) -> String {
     format!("mechanism = 'trap', when = '{when}', {TWO_REGISTERS}")
-}
-
-fn jump(keys: &str) -> String {
-    format!("mechanism = 'jump', {keys}")
 }
 
 pub fn traps(shop: &Shop) {
@@ -75,7 +71,7 @@ pub fn peers(shop: &Shop) {
         show(name, theirs / ours, target, format_args!("{} / {}", time(theirs), time(ours)));
     };
     versus("GDB + QEMU/KVM / trap in ring 0", kvm, trapped, AtLeast(100.0));
-    versus("GDB + QEMU at its best / jump", kvm.min(tcg), jumped, AtLeast(10_000.0));
+    versus("GDB + QEMU at its best / jump", kvm.min(tcg), jumped, AtLeast(30_000.0));
 
     let (trace, keys) = (Trace::new(shop, &one, "0"), jump(TWO_REGISTERS));
     let peer = |accelerator| qemu_and_gdb(shop, &one, accelerator, true);
@@ -85,29 +81,6 @@ pub fn peers(shop: &Shop) {
     let [kvm, tcg, ours] =
         medians_of(MANY_ROUNDS, [&|| peer("kvm").end, &|| peer("tcg").end, &|| trace.probed(&keys, 1)]);
     versus("a run of one hit: GDB + QEMU / guestflow", kvm.min(tcg), ours, Target::None);
-}
-
-pub fn jumps(shop: &Shop) {
-    let [plain, logging] = ["PLAIN", "TRAMPOLINE"].map(|variant| shop.guest(variant, JUMPS));
-    let trace = Trace::new(shop, &plain, "3");
-    let [trampoline, filtered, counted, recorded] = medians([
-        &|| (Trace::new(shop, &logging, "3").unprobed() - trace.unprobed()) / JUMPS as f64,
-        &|| trace.cost(&jump(&format!("if = 'rdi == 0 && rsi > 4096', {TWO_REGISTERS}")), 1),
-        &|| trace.cost(&jump("count_only = true"), 1),
-        &|| trace.cost(&jump(TWO_REGISTERS), 1),
-    ]);
-    let cases = [
-        ("false condition", filtered, AtMost(1.0)),
-        ("count_only", counted, AtMost(1.0)),
-        ("recorded", recorded, Target::None),
-    ];
-    for (name, cost, target) in cases {
-        let name = format!("jump, {name} / trampoline");
-        show(&name, cost / trampoline, target, format_args!("{} / {}", time(cost), time(trampoline)));
-    }
-    let fewer = shop.guest("PLAIN", JUMPS / 25);
-    let [call] = medians([&|| Trace::new(shop, &fewer, "3").cost(&jump("when = 'call', capture = ['rdi', 'rsi']"), 2)]);
-    show("ns for a call's enter and return, by jumps", call * 1e9, Target::None, "");
 }
 
 pub fn bystanders(shop: &Shop) {

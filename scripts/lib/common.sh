@@ -58,3 +58,16 @@ unpack_kernel() {
   # The last four bytes are the unpacked size.
   head -c $((start + length - 4)) "$1" | tail -c +$((start + 1)) | $tool -dcq
 }
+
+# Puts a Python on the PATH that has DuckDB and the other readers of guestflow's exports.
+install_readers() {
+  local venv=${XDG_CACHE_HOME:-$HOME/.cache}/guestflow/readers
+  python3 -c 'import ensurepip' 2>/dev/null || install_packages python3-venv
+  if ! cmp -s tests/readers/requirements.txt "$venv/requirements.txt"; then
+    say "installing with pip, into $venv"
+    python3 -m venv --clear "$venv"
+    "$venv/bin/pip" install --quiet --disable-pip-version-check --no-compile -r tests/readers/requirements.txt
+    cp tests/readers/requirements.txt "$venv"
+  fi
+  export PATH=$venv/bin:$PATH
+}

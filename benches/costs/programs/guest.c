@@ -2,6 +2,7 @@
  * The work of every contender: each vCPU calls `work` CALLS times, with a pointer to a random slot and a count.
  * -DBREAKPOINT starts it with an int3, -DTRAMPOLINE with a hand-written logger, and -DIDLE leaves it uncalled.
  * With -DSTORE it first writes `watched`, with -DPORT a port, and with -DMMIO a device's address.
+ * -DSITES spreads the calls over 100 copies of it. With -DIDLERS, vCPU 0 goes from ring 0 to 3, and the others only wait.
  */
 typedef unsigned long u64;
 
@@ -23,6 +24,12 @@ u64 work(u64 *slot, u64 count);
 asm(".text; .balign 16; .globl work; .type work, @function; work:" PREFIX "\n"
     "lea 0x100(%rdi, %rsi), %rax; ret; .size work, . - work");
 
+#ifdef SITES
+asm(".altmacro; .macro copy n; .balign 16; .type work\\n, @function; work\\n: lea 0x100(%rdi, %rsi), %rax; ret\n"
+    ".size work\\n, . - work\\n; .endm; .set n, 1; .rept 99; copy %n; .set n, n + 1; .endr; .noaltmacro");
+#define work(slot, count) ((__typeof__(&work))((char *)work + 16 * (count % 100)))(slot, count)
+#endif
+
 /* The time and two registers go to a ring that nobody reads. */
 u64 logged, ring[4 * 4096];
 #ifdef TRAMPOLINE
@@ -40,6 +47,12 @@ static unsigned finished;
 
 void entry(unsigned cpu, unsigned cpus)
 {
+#ifdef IDLERS
+    while (cpu > 0)
+        asm volatile("sti; hlt");
+    cpus = 1;
+    asm volatile("mov %%rsp, %%rax; push $0x1b; push %%rax; push $0x3002; push $0x23; push $1f; iretq; 1:" : : : "rax");
+#endif
     unsigned random = cpu;
     char is_wrong = 0;
     for (u64 count = 0; count < CALLS; count++) {

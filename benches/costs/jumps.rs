@@ -1,0 +1,69 @@
+//! What a hit costs when it stays in the guest.
+
+use guestflow::Recording;
+
+use crate::contenders::{TWO_REGISTERS, Trace, uftrace};
+use crate::measure::Target::{self, AtMost};
+use crate::measure::{medians, run, show, time};
+use crate::shop::{SOURCES, Shop};
+
+pub const JUMPS: u64 = 50_000_000;
+const CALLS: u64 = 10_000_000;
+
+pub fn jump(keys: &str) -> String {
+    format!("mechanism = 'jump', {keys}")
+}
+
+fn versus(name: &str, cost: f64, other: f64, target: Target) {
+    show(name, cost / other, target, format_args!("{} / {}", time(cost), time(other)));
+}
+
+pub fn jumps(shop: &Shop) {
+    let [plain, logging, spread, idlers] = ["PLAIN", "TRAMPOLINE", "SITES", "IDLERS"].map(|it| shop.guest(it, JUMPS));
+    let (trace, requests) = (Trace::new(shop, &plain, "3"), shop.requests(JUMPS));
+    let [trampoline, filtered, counted, recorded, beside_idle, over_sites, with_pointer] = medians([
+        &|| (Trace::new(shop, &logging, "3").unprobed() - trace.unprobed()) / JUMPS as f64,
+        &|| trace.cost(&jump(&format!("if = 'rdi == 0 && rsi > 4096', {TWO_REGISTERS}")), 1),
+        &|| trace.cost(&jump("count_only = true"), 1),
+        &|| trace.cost(&jump(TWO_REGISTERS), 1),
+        &|| Trace { idle_cpus: 3, ..Trace::new(shop, &idlers, "0") }.cost(&jump(TWO_REGISTERS), 1),
+        &|| Trace::new(shop, &spread, "3").cost(&jump(TWO_REGISTERS), 1),
+        &|| Trace::new(shop, &requests, "3").cost(&jump("capture = ['rdi', 'rsi', 'p->len', 'str(p->name, 16)']"), 1),
+    ]);
+    versus("jump, false condition / trampoline", filtered, trampoline, AtMost(1.0));
+    versus("jump, count_only / trampoline", counted, trampoline, AtMost(1.0));
+    versus("jump, recorded / trampoline", recorded, trampoline, AtMost(2.5));
+    versus("beside 3 idle vCPUs / recorded", beside_idle, recorded, AtMost(1.3));
+    versus("over 100 sites / recorded", over_sites, recorded, AtMost(1.3));
+    versus("with p->len and a string / recorded", with_pointer, recorded, AtMost(2.0));
+}
+
+pub fn calls(shop: &Shop) {
+    let (guest, source) = (shop.requests(CALLS), format!("{SOURCES}/requests.c"));
+    let flags = format!("-O2 -DPROGRAM -DCALLS={CALLS}ul {source}");
+    shop.gcc(&format!("{flags} -o program"));
+    shop.gcc(&format!("{flags} -pg -mfentry -o instrumented"));
+    let [ours, theirs] = medians([
+        &|| {
+            let keys = "when = 'call', capture = ['rdi', 'rsi'], capture_return = ['rax']";
+            Trace::new(shop, &guest, "3").cost(&jump(keys), 2)
+        },
+        &|| {
+            let (seconds, calls) = uftrace(shop, "--no-libcall -A work@arg1,arg2 -R work@retval ./instrumented");
+            assert_eq!(calls, CALLS);
+            (seconds - run(&mut shop.command("./program", &[])).seconds) / CALLS as f64
+        },
+    ]);
+    versus("a call with arguments and result / uftrace", ours, theirs, AtMost(0.5));
+
+    let flags = format!("-O2 -DTEXT=\"/usr/share/common-licenses/GPL-3\" {SOURCES}/zlib.c -l:libz.a");
+    shop.gcc(&format!("{flags} -DPROGRAM -o program"));
+    shop.gcc(&format!("{flags} -ffreestanding -fno-pic -nostdlib -static -no-pie -Wl,-e,entry -o zlib.elf"));
+    let ours = |probe: &[&str]| run(shop.guestflow(&["run", "zlib.elf", "--ring", "3"]).args(probe)).seconds;
+    let [ours, theirs] = medians([&|| 1.0 / ours(&[]) * ours(&["-p", "*", "--when", "call"]), &|| {
+        uftrace(shop, "-P . ./program").0 / run(&mut shop.command("./program", &[])).seconds
+    }]);
+    let our_calls = Recording::open(shop.path("trace.gflow")).unwrap().record_count() / 2;
+    let detail = format!("{ours:.2} for {our_calls} calls / {theirs:.2} for {}", uftrace(shop, "-P . ./program").1);
+    show("slowdown of zlib's every call / uftrace's", ours / theirs, AtMost(1.0), detail);
+}
