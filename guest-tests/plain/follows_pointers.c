@@ -20,7 +20,8 @@ void entry(void)
 {
     struct node first = { 4000, &middle, "/etc/motd", "first", 1 };
     struct node *good[] = { &first, &middle, &last, &stray };
-    u64 bad[] = { 0, 1ul << 40, 1ul << 60, UNCLAIMED_MMIO, -8ul }, sum = 0;
+    /* The last lies in the guard page below this stack of a mebibyte. */
+    u64 bad[] = { 0, 1ul << 40, 1ul << 60, UNCLAIMED_MMIO, -8ul, ((u64)&first & -PAGE) - (1 << 20) + 64 }, sum = 0;
     memset(long_path, 'x', sizeof long_path - 1);
     for (int round = 0; round < 3; round++) {
         for (u32 index = 0; index < COUNT(good); index++) {

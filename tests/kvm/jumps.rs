@@ -86,7 +86,7 @@ fn a_pointer_is_followed_or_marked(ring: Ring) {
     let captures = "'len=p->len', 'p->delta', 'name=str(p->name, 16)', 'path=str(p->path)', 'next=p->next->len', '*p'";
     let run = assert_as_by_traps(guest(), &format!("at = 'visit', capture = [{captures}]"));
     let values = Vec::from_iter(run.json(&[]).into_iter().map(|record| record["values"].clone()));
-    let good = Vec::from_iter(values.chunks(9).flat_map(|round| &round[..4]));
+    let good = Vec::from_iter(values.chunks(10).flat_map(|round| &round[..4]));
     assert_eq!(good.iter().map(|it| number(&it["len"])).sum::<u64>(), run.said("sum"));
     assert_eq!(
         [&good[0]["path"], &good[1]["path"], &good[2]["name"]],
@@ -97,7 +97,7 @@ fn a_pointer_is_followed_or_marked(ring: Ring) {
     assert_eq!(run.stub_runs, Some(3 * 3));
 
     let run = assert_as_by_traps(guest(), "at = 'visit', if = 'p && p->len < 50', capture = ['p->len']");
-    assert_eq!(run.account("all", ["hits", "recorded", "condition_faults"]), [27, 6, 12]);
+    assert_eq!(run.account("all", ["hits", "recorded", "condition_faults"]), [30, 6, 15]);
 }
 
 fn auto_picks_the_quicker_mechanism(ring: Ring) {

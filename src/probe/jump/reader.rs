@@ -30,7 +30,7 @@ pub(crate) struct LogReader<'a> {
     handled: u64,
     /// When the vCPU entered the guest, if it has since the log was read.
     entered_ns: Option<u64>,
-    /// The probed pages that the log's windows leave out.
+    /// The probed pages, as this vCPU last told the stubs of them.
     probed: Option<Range<PhysAddr>>,
     /// The size in words of each kind of entry.
     sizes: Vec<u16>,
@@ -63,11 +63,12 @@ impl<'a> LogReader<'a> {
 
     /// The vCPU is about to run, so later records of other vCPUs have to wait for what it logs. All sites lie within `probed`.
     pub fn expect_entries(&mut self, probed: Range<PhysAddr>) {
-        let (stubs, Some(region)) = (self.stubs, self.stubs.region.get()) else { return };
-        if self.probed.replace(probed.clone()).as_ref() != Some(&probed) {
-            region.open_windows(&stubs.ram, &stubs.layout, self.vcpu, probed);
+        if !self.stubs.are_in_use() {
+            return;
+        } else if self.probed.as_ref() != Some(&probed) {
+            self.stubs.set_probed(self.probed.insert(probed));
         }
-        self.entered_ns.get_or_insert_with(|| stubs.recorder.expect_rows(self.vcpu));
+        self.entered_ns.get_or_insert_with(|| self.stubs.recorder.expect_rows(self.vcpu));
     }
 
     /// Handles the hits that have been logged since the last call.

@@ -1,34 +1,45 @@
 //! Following a pointer in a stub, which must neither fault nor see a patch.
 //!
-//! The log's head lists windows of memory that are safe to read. A pointer to anywhere else sends the hit to a trap, which
+//! It reads the vCPUs' first stacks, and low RAM away from the probed pages. Any other pointer sends the hit to a trap, which
 //! reads it or marks the fault. A null pointer is common, and needs none: its address alone tells the reader.
 
 use iced_x86::Code;
-use iced_x86::Register::{RAX, RBX, RCX, RDX};
+use iced_x86::Register::{ECX, EDX, RAX, RBX, RCX, RDX};
 
 use super::assembler::{Assembler, Label, at, emit};
 use super::condition;
 use super::frame::{Frame, load_integer};
-use super::region::{CURSOR, WINDOW_COUNT, WINDOWS};
-use crate::addr::PAGE_SIZE;
+use super::region::{CURSOR, Readable, StubRegion};
 use crate::probe::plan::{Needs, Read, ReadKind};
 
 /// Logs the reads of `needs` in the open entry, whose words start at `first_word` from the cursor. Goes to `trap` if it cannot.
 pub(super) fn log(needs: &Needs, first_word: u64, trap: Label, frame: Frame<'_>, code: &mut Assembler) -> Option<()> {
-    for (word, read) in needs.placed_reads() {
-        let (target, [is_safe, done]) = (first_word + 8 * word as u64, [code.label(), code.label()]);
-        condition::compile_address(&read.addr, needs, first_word, frame, code)?;
+    let find_entry = |code: &mut Assembler| {
         emit!(code, Mov_r64_rm64, RCX, at(RBX, CURSOR));
         emit!(code, Add_r64_rm64, RCX, RBX);
+    };
+    for (word, read) in needs.placed_reads() {
+        let (target, size, readable) = (first_word + 8 * word as u64, 8 * read.words() as u64, &frame.0.readable);
+        let [is_low, is_safe, done] = [(); 3].map(|()| code.label());
+        condition::compile_address(&read.addr, needs, first_word, frame, code)?;
+        find_entry(code);
         emit!(code, Mov_rm64_r64, at(RCX, target - 8), RAX);
-        branch_if_in_window(8 * read.words() as i32, is_safe, code);
-        if frame.0.has_null_page {
-            // An address that is made from this value is then close to null too.
-            (0..read.words().min(1)).for_each(|_| emit!(code, Mov_rm64_imm32, at(RCX, target), 0));
-            emit!(code, Cmp_rm64_imm32, RAX, PAGE_SIZE as i32);
-            code.branch(Code::Jb_rel32_64, done);
+        emit!(code, Mov_r64_imm64, RDX, readable.low_ram.end.checked_sub(size)?);
+        emit!(code, Cmp_r64_rm64, RAX, RDX);
+        code.branch(Code::Jbe_rel32_64, is_low);
+        require_stack(size, readable, trap, code);
+        find_entry(code);
+        emit!(code, Mov_r64_rm64, RAX, at(RCX, target - 8));
+        code.branch(Code::Jmp_rel32_64, is_safe);
+
+        code.bind(is_low);
+        if size > 0 {
+            // If the pointer is null, an address that is made from this value is close to null too.
+            emit!(code, Mov_rm64_imm32, at(RCX, target), 0);
         }
-        code.branch(Code::Jmp_rel32_64, trap);
+        emit!(code, Cmp_rm64_imm32, RAX, readable.low_ram.start as i32);
+        code.branch(Code::Jb_rel32_64, done);
+        require_unprobed(size, frame.0, is_safe, trap, code);
         code.bind(is_safe);
         copy(read, target, code);
         if read.kind == (ReadKind::String { may_be_longer: true }) {
@@ -40,18 +51,29 @@ pub(super) fn log(needs: &Needs, first_word: u64, trap: Label, frame: Frame<'_>,
     Some(())
 }
 
-/// For `size` bytes at rax.
-fn branch_if_in_window(size: i32, to: Label, code: &mut Assembler) {
-    for window in (0..WINDOW_COUNT as u64).map(|index| WINDOWS + 16 * index) {
-        let next = code.label();
-        emit!(code, Cmp_r64_rm64, RAX, at(RBX, window));
-        code.branch(Code::Jb_rel32_64, next);
-        emit!(code, Mov_r64_rm64, RDX, at(RBX, window + 8));
-        emit!(code, Sub_rm64_imm32, RDX, size);
-        emit!(code, Cmp_r64_rm64, RAX, RDX);
-        code.branch(Code::Jbe_rel32_64, to);
-        code.bind(next);
-    }
+/// Goes to `trap` unless `size` bytes at rax lie in a stack. It changes rax and rcx.
+fn require_stack(size: u64, Readable { stack, stride, stacks, .. }: &Readable, trap: Label, code: &mut Assembler) {
+    emit!(code, Mov_r64_imm64, RDX, stack.start);
+    emit!(code, Sub_r64_rm64, RAX, RDX);
+    emit!(code, Cmp_rm64_imm32, RAX, (stacks * stride) as i32);
+    code.branch(Code::Jae_rel32_64, trap);
+    emit!(code, Xor_r32_rm32, EDX, EDX);
+    emit!(code, Mov_r32_imm32, ECX, *stride as u32);
+    emit!(code, Div_rm32, ECX);
+    emit!(code, Cmp_rm32_imm32, EDX, (stack.end - stack.start - size) as u32);
+    code.branch(Code::Ja_rel32_64, trap);
+}
+
+/// Goes to `trap` if `size` bytes at rax may lie among the probed pages. Else it goes on, or to `is_safe`.
+fn require_unprobed(size: u64, region: &StubRegion, is_safe: Label, trap: Label, code: &mut Assembler) {
+    emit!(code, Mov_r64_imm64, RDX, region.code.start.0);
+    emit!(code, Cmp_r64_rm64, RAX, at(RDX, 8));
+    code.branch(Code::Jae_rel32_64, is_safe);
+    emit!(code, Mov_r64_rm64, RDX, at(RDX, 0));
+    emit!(code, Sub_rm64_imm32, RDX, size as i32);
+    code.branch(Code::Jb_rel32_64, trap);
+    emit!(code, Cmp_r64_rm64, RAX, RDX);
+    code.branch(Code::Ja_rel32_64, trap);
 }
 
 /// From rax to `target` in the entry.

@@ -23,9 +23,6 @@ pub(super) const BUSY: u64 = 8;
 pub(super) const INTERRUPT_FLAG: u64 = 12;
 /// The registers that a stub has borrowed.
 pub(super) const SAVED: u64 = 16;
-/// The start and the end of each window of memory that a stub may read through a pointer.
-pub(super) const WINDOWS: u64 = 80;
-pub(super) const WINDOW_COUNT: usize = 3;
 /// Operands of a condition that wait their turn.
 pub(super) const SPILLED: u64 = 128;
 /// Words that count hits with no record. They fill the first quarter, and entries the rest.
@@ -35,14 +32,34 @@ pub(super) const NO_HITS: u64 = 0x5b5a_c3a7_9e37_79b9;
 /// Room past the limit, for the entries of the hit that reaches it.
 pub(super) const SLACK: u64 = 4096;
 
+/// Before its first stub, the code has two words that the guest cannot write: the start and the end of the probed pages.
+pub(super) const FIRST_STUB: u64 = 16;
+
+/// Memory that the VMM's page tables map, as it lies, for the whole run.
+pub(super) struct Readable {
+    /// It lacks the first page if reading that counts as a fault.
+    pub low_ram: Range<u64>,
+    /// The first vCPU's stack, the distance from each to the next, and how many there are.
+    pub stack: Range<u64>,
+    pub stride: u64,
+    pub stacks: u64,
+}
+
+impl Readable {
+    fn new(layout: &Layout, cpu: &Cpu) -> Self {
+        let (start, stack) = (if layout.is_null(cpu, VirtAddr(0)) { PAGE_SIZE } else { 0 }, layout.stack(0));
+        let (stride, stacks) = (layout.stack(1).start - stack.start, layout.vcpus.into());
+        Self { low_ram: start..layout.area().start.0, stack: stack.start.0..stack.end.0, stride, stacks }
+    }
+}
+
 pub(super) struct StubRegion {
     pub environment: Environment,
     pub code: Range<VirtAddr>,
     /// For Linux the first vCPU's log, else each vCPU's own.
     pub log: VirtAddr,
     pub log_size: u64,
-    /// The first page is only mapped by accident, and reading it counts as a fault.
-    pub has_null_page: bool,
+    pub readable: Readable,
     /// The registers that no stub logs.
     pub template: Cpu,
 }
@@ -52,8 +69,8 @@ impl StubRegion {
     pub fn map(environment: Environment, cpu: &Cpu, layout: &Layout, ram: &Ram) -> Self {
         let (code, start) = (layout.generated_code(), layout.generated_code_address());
         let (log_size, template) = (layout.log_size(), cpu.clone());
-        let (addresses, has_null_page) = (start..start + (code.end - code.start), layout.is_null(cpu, VirtAddr(0)));
-        let mut region = Self { environment, code: addresses, log: OWN_LOG, log_size, has_null_page, template };
+        let (addresses, readable) = (start..start + (code.end - code.start), Readable::new(layout, cpu));
+        let mut region = Self { environment, code: addresses, log: OWN_LOG, log_size, readable, template };
         if let Environment::Linux { root, last_table, .. } = environment {
             let pages = [code.start.0, code.start.0 + LARGE_PAGE, layout.log(0).0 | WRITABLE | DIRTY | NO_EXECUTE];
             for (index, page) in (LINUX_HOLE.0 / LARGE_PAGE % 512..).zip(pages) {
@@ -70,16 +87,6 @@ impl StubRegion {
             region.reset_log(ram, log);
         }
         region
-    }
-
-    /// Lets the stubs of `vcpu` read its stack and low RAM, apart from the `probed` pages. The VMM maps both as they lie.
-    pub fn open_windows(&self, ram: &Ram, layout: &Layout, vcpu: u32, probed: Range<PhysAddr>) {
-        let (start, end) = (PhysAddr(if self.has_null_page { PAGE_SIZE } else { 0 }), layout.area().start);
-        let windows: [_; WINDOW_COUNT] = [probed.end.max(start)..end, layout.stack(vcpu), start..probed.start.min(end)];
-        // No address lies in this one, also once a read's size is taken from its end.
-        let bounds = |it: Range<PhysAddr>| if it.is_empty() { [u64::MAX, PAGE_SIZE] } else { [it.start.0, it.end.0] };
-        let words = windows.map(|window| bounds(window).map(u64::to_le_bytes));
-        ram.write(layout.log(vcpu) + WINDOWS, words.as_flattened().as_flattened());
     }
 
     pub fn reset_log(&self, ram: &Ram, log: PhysAddr) {

@@ -1,5 +1,6 @@
 //! The stubs of a run, and the hits that they only count.
 
+use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Instant;
@@ -8,9 +9,9 @@ use rustc_hash::FxHashMap;
 
 use super::assembler::Assembler;
 use super::catalog::{Catalog, EntryKind};
-use super::region::{COUNTERS, NO_HITS, StubRegion};
+use super::region::{COUNTERS, FIRST_STUB, NO_HITS, StubRegion};
 use super::stub::{Builder, HookedSpan, Stub};
-use crate::addr::VirtAddr;
+use crate::addr::{PhysAddr, VirtAddr};
 use crate::probe::hit::HitCounts;
 use crate::probe::plan::{Environment, Obstacle};
 use crate::recording::Recorder;
@@ -100,7 +101,8 @@ impl Stubs {
         if let Some(stub) = built.by_span.get(&start).into_iter().flatten().find(|stub| stub.span == span) {
             return Ok(stub.clone());
         }
-        let offset = built.stubs.last().map_or(0, |last| last.code.end - region.code.start).next_multiple_of(ALIGNMENT);
+        let offset =
+            built.stubs.last().map_or(FIRST_STUB, |last| last.code.end - region.code.start).next_multiple_of(ALIGNMENT);
         let (trap, fences) = (self.options.trap, self.layout.vcpus > 1 && !self.options.is_emulated);
         let builder = Builder { region, catalog: &mut built.catalog, trap, fences, code: Assembler::default() };
         let outcome = builder.build(span, region.code.start + offset);
@@ -113,6 +115,12 @@ impl Stubs {
         built.stubs.push(stub.clone());
         built.by_span.entry(start).or_default().push(stub.clone());
         Ok(stub)
+    }
+
+    /// Keeps stubs from reading these pages through a pointer.
+    pub(super) fn set_probed(&self, pages: &Range<PhysAddr>) {
+        let words = [pages.start.0, pages.end.0].map(u64::to_le_bytes);
+        self.ram.write(self.layout.generated_code().start, words.as_flattened());
     }
 
     pub(super) fn kinds_from(&self, first: usize) -> Vec<Arc<EntryKind>> {

@@ -5,21 +5,24 @@ use super::column::{self, Numbers, Packed};
 use super::model::{FieldId, SiteId};
 use super::parts::Key;
 
-/// How many numbers the blocks of one slice may unpack to. Each table counts as [`TABLE_CELLS`] more.
+/// How many numbers a segment may unpack to. Each block and table counts as [`TABLE_CELLS`] more.
 pub(super) const MAX_CELLS: usize = 1 << 23;
 /// About what a table takes in memory beside its numbers.
 pub(super) const TABLE_CELLS: usize = 16;
+/// How many bytes its strings may unpack to.
+pub(super) const MAX_STRING_BYTES: usize = 64 << 20;
+const MAX_COLUMNS: usize = 1 << 16;
 
-/// The next slice of a segment: blocks whose rows are to be merged by time. `None` if it is malformed.
-pub(super) fn take_slice<'a>(input: &mut &'a [u8]) -> Option<Vec<BlockView<'a>>> {
-    let mut room = MAX_CELLS;
-    (0..take_number(input)?).map(|_| BlockView::parse(take_sized(input)?, &mut room)).collect()
+/// The next slice of a segment: blocks whose rows are to be merged by time. `None` if it is malformed or has no `room`.
+pub(super) fn take_slice<'a>(input: &mut &'a [u8], room: &mut usize) -> Option<Vec<BlockView<'a>>> {
+    (0..take_number(input)?).map(|_| BlockView::parse(take_sized(input)?, room)).collect()
 }
 
 /// Gives each table of a segment to `visit`, and stops at the first `None`. That also stands for a malformed segment.
 pub(crate) fn for_each_table(mut body: &[u8], mut visit: impl FnMut(&Table<'_>) -> Option<()>) -> Option<()> {
+    let mut room = MAX_CELLS;
     while !body.is_empty() {
-        take_slice(&mut body)?.iter().flat_map(|block| &block.tables).try_for_each(&mut visit)?;
+        take_slice(&mut body, &mut room)?.iter().flat_map(|block| &block.tables).try_for_each(&mut visit)?;
     }
     Some(())
 }
@@ -61,6 +64,7 @@ impl<'a> BlockView<'a> {
         let input = &mut bytes;
         let count = |input: &mut &[u8]| usize::try_from(take_number(input)?).ok();
         let mut claim = |rows: usize, columns: usize| {
+            (rows > 0 && columns <= MAX_COLUMNS).then_some(())?;
             *room = room.checked_sub(rows.checked_mul(columns)?.checked_add(TABLE_CELLS)?)?;
             Some(())
         };
@@ -69,7 +73,7 @@ impl<'a> BlockView<'a> {
         let (order, strings, mut unclaimed) = (take_sized(input)?, take_sized(input)?, rows);
         let table = |_| {
             let (vcpu, site) = (take_number(input)?.try_into().ok()?, SiteId(take_number(input)?.try_into().ok()?));
-            let (rows, columns) = (count(input).filter(|rows| *rows > 0)?, count(input)?);
+            let (rows, columns) = (count(input)?, count(input)?);
             claim(rows, columns)?;
             unclaimed = unclaimed.checked_sub(rows)?;
             let keys = (0..columns).map(|_| take_number(input).map(Key)).collect::<Option<_>>()?;

@@ -23,6 +23,9 @@ pub(crate) struct Merge<'a> {
     /// The time of each block's next row. Of equal ones, that of the earlier block comes first.
     due: BinaryHeap<Reverse<(u64, usize)>>,
     next_seq: u64,
+    /// How many more numbers and bytes of strings may be unpacked.
+    cells_left: usize,
+    string_bytes_left: usize,
 }
 
 struct Unpacked<'a> {
@@ -73,7 +76,7 @@ impl<'a> Unpacked<'a> {
     }
 
     /// `None` if the row is malformed, and `Some(None)` if its site is unknown.
-    fn next(&mut self, next_seq: u64, entry: &mut Entry) -> Option<Option<&'a Site>> {
+    fn next(&mut self, next_seq: u64, string_bytes_left: &mut usize, entry: &mut Entry) -> Option<Option<&'a Site>> {
         let &[table, time_ns, ref later @ ..] = self.order.next()? else { return None };
         (entry.seq, entry.time_ns) = (later.first().copied().unwrap_or(next_seq), time_ns);
         let (table, mut room) = (self.tables.get_mut(usize::try_from(table).ok()?)?, MAX_ROW_SIZE);
@@ -81,7 +84,8 @@ impl<'a> Unpacked<'a> {
         for (key, number) in table.keys.iter().zip(table.rows.next()?) {
             let string = || take_sized(&mut self.strings.get(usize::try_from(*number).ok()?..)?);
             let bytes = if key.has_bytes() { string()? } else { &[] };
-            room = room.checked_sub(size_of_val(number) + bytes.len())?;
+            (room, *string_bytes_left) =
+                room.checked_sub(bytes.len()).zip(string_bytes_left.checked_sub(bytes.len()))?;
             parts::add(&mut entry.row, *key, *number, bytes)?;
         }
         Some(table.site)
@@ -91,13 +95,15 @@ impl<'a> Unpacked<'a> {
 impl<'a> Merge<'a> {
     /// Of a segment, whose first row has `first_seq`.
     pub fn new(body: Vec<u8>, first_seq: u64, catalog: &'a Catalog) -> Self {
-        Self { catalog, body, position: 0, blocks: Vec::new(), due: BinaryHeap::new(), next_seq: first_seq }
+        let (position, blocks, due) = Default::default();
+        let (cells_left, string_bytes_left) = (block::MAX_CELLS, block::MAX_STRING_BYTES);
+        Self { catalog, body, position, blocks, due, next_seq: first_seq, cells_left, string_bytes_left }
     }
 
     /// Of one slice that has just been packed, and may be of any size.
     pub fn of_blocks(blocks: &[Block], first_seq: u64, catalog: &'a Catalog) -> Result<Self, Undecodable> {
         let views = blocks.iter().map(|block| BlockView::parse(&block.bytes, &mut { usize::MAX }));
-        let mut merge = Self::new(Vec::new(), first_seq, catalog);
+        let mut merge = Self { string_bytes_left: usize::MAX, ..Self::new(Vec::new(), first_seq, catalog) };
         views.collect::<Option<_>>().and_then(|views| merge.open(views)).map(|()| merge).ok_or(Undecodable::Malformed)
     }
 
@@ -114,7 +120,8 @@ impl<'a> Merge<'a> {
     fn open_next_slice(&mut self) -> Option<()> {
         let body = std::mem::take(&mut self.body);
         let mut rest = &body[self.position..];
-        self.open(block::take_slice(&mut rest)?)?;
+        let slice = block::take_slice(&mut rest, &mut self.cells_left)?;
+        self.open(slice)?;
         (self.position, self.body) = (body.len() - rest.len(), body);
         Some(())
     }
@@ -124,7 +131,8 @@ impl<'a> Merge<'a> {
         loop {
             while let Some(mut due) = self.due.peek_mut() {
                 let block = &mut self.blocks[due.0.1];
-                let site = block.next(self.next_seq, entry).ok_or(Undecodable::Malformed)?;
+                let site =
+                    block.next(self.next_seq, &mut self.string_bytes_left, entry).ok_or(Undecodable::Malformed)?;
                 self.next_seq = entry.seq.wrapping_add(1);
                 match block.next_time() {
                     Some(time_ns) => due.0.0 = time_ns,

@@ -5,6 +5,7 @@ use std::mem;
 
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
+use super::block::TABLE_CELLS;
 use super::codec::{put_number, put_sized, take_sized};
 use super::column::ColumnWriter;
 use super::model::SiteId;
@@ -31,8 +32,10 @@ pub(crate) struct Block {
     /// The addresses of the rows that have their own.
     pub addr: Bounds,
     pub tables: Vec<TableSummary>,
-    /// How many numbers it unpacks to.
+    /// How many numbers it unpacks to, as a reader counts them.
     pub cells: usize,
+    /// How many bytes its strings unpack to.
+    pub string_bytes: usize,
 }
 
 pub(crate) struct TableSummary {
@@ -54,12 +57,15 @@ struct Strings {
     bytes: Vec<u8>,
     /// By hash, the offset of a string that may come again. It may be one in an earlier block.
     recent: Vec<u32>,
+    /// The bytes of all that were asked for, also those that came again.
+    unpacked: usize,
 }
 
 impl Strings {
     fn offset(&mut self, string: &[u8]) -> u64 {
         const RECENT: usize = 2048;
         self.recent.resize(RECENT, 0);
+        self.unpacked += string.len();
         let offset = &mut self.recent[FxBuildHasher.hash_one(string) as usize % RECENT];
         if self.bytes.get(*offset as usize..).and_then(|mut rest| take_sized(&mut rest)) != Some(string) {
             *offset = self.bytes.len() as u32;
@@ -127,7 +133,7 @@ impl Packer {
 
     /// About how many bytes it has taken in by [`Self::push`].
     pub fn size(&self) -> usize {
-        self.size + self.strings.bytes.len()
+        self.size + self.strings.unpacked
     }
 
     /// Either all rows have a `seq`, or none. One that `is_at_site` has its site's address and place.
@@ -207,7 +213,7 @@ impl Packer {
         let table_bytes = self.tables.iter().map(ColumnWriter::size).sum::<usize>();
         let mut bytes = Vec::with_capacity(self.order.size() + self.strings.bytes.len() + table_bytes + 64);
         let (order_columns, mut tables) = (2 + usize::from(mem::take(&mut self.has_seq)), Vec::new());
-        let mut cells = self.order.rows * order_columns;
+        let mut cells = self.order.rows * order_columns + TABLE_CELLS;
         [self.order.rows, order_columns, self.tables.len()].iter().for_each(|it| put_number(&mut bytes, *it as u64));
         self.order.finish(&mut bytes);
         put_sized(&mut bytes, &self.strings.bytes);
@@ -217,12 +223,13 @@ impl Packer {
             let head = [vcpu.into(), site.0.into(), columns.rows as u64, keys.len() as u64];
             head.into_iter().chain(keys.iter().map(|key| key.0)).for_each(|number| put_number(&mut bytes, number));
             tables.push(TableSummary { vcpu, site, is_at_site: keys.first() != Some(&Key::ADDR), rows: columns.rows });
-            cells += columns.rows * keys.len();
+            cells += columns.rows * keys.len() + TABLE_CELLS;
             columns.finish(&mut bytes);
             self.spare_columns.extend((self.spare_columns.len() < MAX_SPARES).then_some(columns));
         }
         self.strings.bytes.clear();
         self.size = 0;
-        Some(Block { bytes, time_ns: mem::take(&mut self.time_ns), addr: mem::take(&mut self.addr), tables, cells })
+        let (time_ns, addr) = (mem::take(&mut self.time_ns), mem::take(&mut self.addr));
+        Some(Block { bytes, time_ns, addr, tables, cells, string_bytes: mem::take(&mut self.strings.unpacked) })
     }
 }

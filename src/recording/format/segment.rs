@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::block::{MAX_CELLS, TABLE_CELLS};
+use super::block::{MAX_CELLS, MAX_STRING_BYTES};
 use super::catalog::{Catalog, Site};
 use super::codec::{Undecodable, put_number, put_sized};
 use super::frame;
@@ -13,18 +13,25 @@ use super::row::Entry;
 use super::summary::{Bounds, Summary};
 use super::version1::RowDecoder;
 
+/// The size before compression at which a frame is written. One damaged byte costs about this much.
+pub(in crate::recording) const FRAME_TARGET: usize = 512 << 10;
 /// The most that a slice may add to a frame.
 const MAX_SLICE_BYTES: usize = 32 << 20;
 
-/// Whether a reader would take `blocks` as one slice.
+/// Whether `blocks` take at most half of what a reader allows a segment. One that is not full has taken under a quarter.
 pub(super) fn fits(blocks: &[Block]) -> bool {
-    let cells = blocks.iter().map(|block| block.cells + (1 + block.tables.len()) * TABLE_CELLS);
-    cells.sum::<usize>() <= MAX_CELLS && blocks.iter().map(|block| block.bytes.len()).sum::<usize>() <= MAX_SLICE_BYTES
+    let sum = |of: fn(&Block) -> usize| blocks.iter().map(of).sum::<usize>();
+    sum(|block| block.cells) <= MAX_CELLS / 2
+        && sum(|block| block.string_bytes) <= MAX_STRING_BYTES / 2
+        && sum(|block| block.bytes.len()) <= MAX_SLICE_BYTES
 }
 
 #[derive(Default)]
 pub(super) struct Encoder {
     body: Vec<u8>,
+    /// What that unpacks to.
+    cells: usize,
+    string_bytes: usize,
     summary: Summary,
     probes: BTreeMap<ProbeId, u32>,
     /// Rows that came one by one, after the slices in `body`.
@@ -32,8 +39,14 @@ pub(super) struct Encoder {
 }
 
 impl Encoder {
-    pub fn size(&self) -> usize {
-        self.body.len() + self.rows.size()
+    pub fn is_empty(&self) -> bool {
+        self.body.is_empty() && self.rows.is_empty()
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.body.len() + self.rows.size() >= FRAME_TARGET
+            || self.cells >= MAX_CELLS / 4
+            || self.string_bytes >= MAX_STRING_BYTES / 4
     }
 
     /// Adds a row that has its seq.
@@ -69,6 +82,7 @@ impl Encoder {
         for block in blocks {
             self.summary.time_ns.merge(block.time_ns);
             self.summary.addr.merge(block.addr);
+            (self.cells, self.string_bytes) = (self.cells + block.cells, self.string_bytes + block.string_bytes);
             put_sized(&mut self.body, &block.bytes);
         }
     }
@@ -82,6 +96,7 @@ impl Encoder {
     /// The segment so far. The encoder starts again.
     pub fn finish(&mut self) -> (Summary, Vec<u8>) {
         self.close_rows();
+        (self.cells, self.string_bytes) = (0, 0);
         self.summary.probes.extend(std::mem::take(&mut self.probes));
         (std::mem::take(&mut self.summary), std::mem::take(&mut self.body))
     }

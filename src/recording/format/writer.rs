@@ -10,11 +10,9 @@ use super::frame::{self, Body};
 use super::merge::Merge;
 use super::packer::Block;
 use super::row::Entry;
-use super::segment::{self, Encoder};
+use super::segment::{self, Encoder, FRAME_TARGET};
 use super::summary::Bounds;
 
-/// The size before compression at which a frame is written. One damaged byte costs about this much.
-pub(in crate::recording) const FRAME_TARGET: usize = 512 << 10;
 /// An item past this size could exceed the reader's limits.
 const MAX_ITEM: usize = 24 << 20;
 const MAX_ITEM_RATIO: u64 = 64;
@@ -57,7 +55,7 @@ impl<W: Write> Writer<W> {
 
     pub fn row(&mut self, entry: &Entry, site: &Site) -> io::Result<()> {
         self.rows.push(entry, site);
-        if self.rows.size() >= FRAME_TARGET { self.flush() } else { Ok(()) }
+        if self.rows.is_full() { self.flush() } else { Ok(()) }
     }
 
     /// Writes the `blocks` of one slice, whose rows have the range `seq`, as they are.
@@ -67,7 +65,7 @@ impl<W: Write> Writer<W> {
             return for_each_row(blocks, seq.least, catalog, |entry, site| self.row(entry, site));
         }
         self.rows.push_slice(blocks, seq, catalog);
-        if self.rows.size() >= FRAME_TARGET { self.flush() } else { Ok(()) }
+        if self.rows.is_full() { self.flush() } else { Ok(()) }
     }
 
     pub fn chunk(&mut self, head: ChunkHead, bytes: &[u8]) -> io::Result<()> {
@@ -77,7 +75,7 @@ impl<W: Write> Writer<W> {
     /// Writes the items before the rows that may refer to them.
     pub fn flush(&mut self) -> io::Result<()> {
         self.flush_items()?;
-        if self.rows.size() > 0 {
+        if !self.rows.is_empty() {
             let ((summary, raw), start) = (self.rows.finish(), Instant::now());
             let body = if self.compresses_from.is_some_and(|from| start < from) {
                 Body::plain(raw)

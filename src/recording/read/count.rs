@@ -1,4 +1,4 @@
-//! Counting rows on every core, and by whole columns where the selection can.
+//! Counting rows on several cores, and by whole columns where the selection can.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::{panic, thread};
@@ -12,7 +12,7 @@ use crate::recording::format::frame::{self, Frame};
 use crate::recording::format::model::{PlaceId, SiteId};
 
 /// Each has a segment in memory.
-const MAX_THREADS: usize = 16;
+const MAX_THREADS: usize = 8;
 
 /// Some selected rows of one site and address.
 pub(crate) struct Counted {

@@ -3,7 +3,7 @@
 //! All vCPUs end their blocks at the same times, without agreeing on it: at the end of each *slice*, of about a
 //! millisecond. So the blocks of one slice hold all the rows of a range of seq, and the writer never opens one.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
@@ -14,23 +14,24 @@ use crate::recording::format::catalog::Totals;
 use crate::recording::format::model::SiteId;
 use crate::recording::format::packer::{Block, Cells, Packer, TableIndex};
 use crate::recording::format::row::{Row, Unrecorded};
-use crate::recording::format::writer::FRAME_TARGET;
+use crate::recording::format::segment::FRAME_TARGET;
 use crate::sync::lock;
 
 pub(super) const SLICE_NS: u64 = 1 << 20;
 /// The bytes that may wait, of all vCPUs together.
 const CAPACITY: usize = 16 << 20;
-/// What a row counts as once subscribers will get a record of it.
-const DELIVERED_ROW: usize = 128;
+/// What a row and each of its numbers count as, once subscribers will get a record of it.
+const DELIVERED_ROW: usize = 64;
+const DELIVERED_CELL: usize = 24;
 /// Stands for the threads that run no vCPU.
 pub(super) const HOST: u32 = u32::MAX;
 
 pub(super) struct Pending {
     /// One for each vCPU, and a last one for [`HOST`].
     vcpus: Box<[Aligned]>,
-    /// What the finished blocks count as, and what each row adds to that. Nothing else is ordered by these.
+    /// What the finished blocks count as, and whether subscribers will get their rows. Nothing else is ordered by these.
     weight: AtomicUsize,
-    row_weight: AtomicUsize,
+    is_delivered: AtomicBool,
     taken: (Mutex<()>, Condvar),
     /// When the guest started, from which all times count.
     pub start: OnceLock<Instant>,
@@ -152,8 +153,8 @@ impl Batch {
 impl Pending {
     pub fn new(cpus: u32) -> Self {
         let vcpus = (0..=cpus.clamp(1, 256)).map(|_| Aligned::default()).collect();
-        let (weight, row_weight, taken, start) = Default::default();
-        Self { vcpus, weight, row_weight, taken, start }
+        let (weight, is_delivered, taken, start) = Default::default();
+        Self { vcpus, weight, is_delivered, taken, start }
     }
 
     pub fn now(&self) -> u64 {
@@ -162,7 +163,7 @@ impl Pending {
 
     /// From now on rows are unpacked for subscribers, so fewer may wait.
     pub fn expect_deliveries(&self) {
-        self.row_weight.store(DELIVERED_ROW, Relaxed);
+        self.is_delivered.store(true, Relaxed);
     }
 
     fn rows(&self, vcpu: u32) -> MutexGuard<'_, VcpuRows> {
@@ -188,8 +189,9 @@ impl Pending {
 
     fn weigh(&self, VcpuRows { blocks, weights, .. }: &mut VcpuRows, writer: &Thread) {
         for block in &blocks[weights.len()..] {
-            let weight =
-                block.bytes.len() + size_of_val(&block.tables[..]) + block.rows() * self.row_weight.load(Relaxed);
+            let unpacked = block.rows() * DELIVERED_ROW + block.cells * DELIVERED_CELL + block.string_bytes;
+            let size = if self.is_delivered.load(Relaxed) { unpacked } else { block.bytes.len() };
+            let weight = size + size_of_val(&block.tables[..]);
             let before = self.weight.fetch_add(weight, Relaxed);
             weights.push(weight);
             if before / FRAME_TARGET != (before + weight) / FRAME_TARGET {

@@ -193,14 +193,32 @@ fn a_copy_of_a_damaged_recording_is_still_incomplete() {
 }
 
 #[test]
-fn a_block_that_would_fill_memory_is_refused() {
-    let bytes = rewritten(GOLDENS[1], |kind, _, body| {
-        if kind == frame::COLUMNS {
-            // One table of 2^35 rows, which have no parts.
-            let rows = [0x80, 0x80, 0x80, 0x80, 0x80, 1];
-            *body = [&[1, 20][..], &rows, &[2, 1, 0, 0, 0, 0], &rows, &[0, 0]].concat();
-        }
-    });
-    let error = open(&bytes).unwrap().stats(&Filter::new()).unwrap_err();
-    assert!(error.to_string().contains("malformed"), "{error}");
+fn a_block_that_would_fill_memory_or_take_hours_is_refused() {
+    let number = |number: u64| {
+        let mut bytes = Vec::new();
+        codec::put_number(&mut bytes, number);
+        bytes
+    };
+    let sized = |bytes: &[u8]| [&number(bytes.len() as u64), bytes].concat();
+    // Each of its rows has the same text of a mebibyte, as the range.
+    let repeats = |rows: u64| {
+        let (zeros, strings) = (vec![0; 3 * rows as usize / 128], sized(&vec![b'x'; 1 << 20]));
+        let table = [&[0, 0][..], &number(rows), &[1, 11 << 3 | 3], &sized(&zeros)].concat();
+        [number(rows), vec![2, 1], sized(&zeros.repeat(2)), sized(&strings), table].concat()
+    };
+    let count = |block: Vec<u8>| {
+        let bytes = rewritten(GOLDENS[1], |kind, _, body| {
+            if kind == frame::COLUMNS {
+                *body = [vec![1], sized(&block)].concat();
+            }
+        });
+        let recording = open(&bytes).unwrap();
+        let records = recording.records(&Filter::new()).unwrap();
+        let (good, bad): (Vec<_>, Vec<_>) = records.map(|record| record.map(drop)).partition(Result::is_ok);
+        assert!(bad[0].as_ref().unwrap_err().to_string().contains("malformed"));
+        good.len()
+    };
+    assert_eq!(count(repeats(1 << 20)), 64);
+    assert_eq!(count([number(1 << 35), vec![2, 1, 0, 0, 0, 0], number(1 << 35), vec![0, 0]].concat()), 0);
+    assert_eq!(count([vec![0], number(1 << 60), vec![0, 0, 0]].concat()), 0);
 }
