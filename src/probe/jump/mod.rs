@@ -2,12 +2,13 @@
 //!
 //! Every site starts as a trap, with further traps on the rest of its span. The first of them to fire builds a *stub*
 //! from the bytes that are there by then, and puts a jump to it in place. The stub logs the registers and memory that
-//! the probes need. At its next exit the vCPU's own thread reads the log and handles each entry as a trap's hit, so the
-//! records are the same. Whatever a stub cannot do, such as log to a full log, it hands to a trap.
+//! the probes need. At its next exit the vCPU's own thread reads the log and makes the records that a trap
+//! would have. Whatever a stub cannot do, such as log to a full log, it hands to a trap.
 
 mod assembler;
 mod catalog;
 mod condition;
+mod entries;
 mod frame;
 mod intact;
 mod promote;

@@ -1,0 +1,138 @@
+//! Making hits of a log's entries: by a shortcut where there is one, and otherwise as a trap would.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use iced_x86::{FlowControl, Register};
+
+use super::catalog::{EntryKind, Half};
+use super::intact::{Found, Intact};
+use super::region::StubRegion;
+use crate::probe::hit::{FloatRegisters, HitContext, HitHandler, Logged, Shortcuts, Unfinished, Word};
+use crate::probe::plan::Role;
+use crate::recording::VcpuRows;
+use crate::vm::Reading;
+use crate::x86::{self, Cpu, flags};
+
+/// How many words of entries are packed before the writer may have its turn.
+const WORDS_PER_TURN: usize = 4096;
+
+/// Of one vCPU.
+#[derive(Default)]
+pub(super) struct Entries {
+    /// A copy of the shared list, which spares each entry its lock.
+    kinds: Vec<Arc<EntryKind>>,
+    pub shortcuts: Shortcuts,
+    /// A logged hit that waits for its second half. Traps may come in between, so they have their own.
+    hit: Unfinished,
+    /// The last entry was a first half.
+    is_halfway: bool,
+    /// The time and the registers of the last entry, and how many there have been since the log was read.
+    pub time_ns: u64,
+    pub cpu: Cpu,
+    pub count: u64,
+}
+
+impl Entries {
+    pub fn add_kind(&mut self, vcpu: u32, kind: Arc<EntryKind>) {
+        self.shortcuts.add_kind(vcpu, &kind.instruction, &kind.hooks, &kind.needs, kind.is_filtered);
+        self.kinds.push(kind);
+    }
+
+    /// Entries of `log` are lost here, so no later one may be paired with an earlier one.
+    pub fn break_pairs(&mut self, log: &[Word], hits: &mut HitHandler<'_>) {
+        self.is_halfway = false;
+        self.shortcuts.hand_over(log, &self.cpu, hits);
+        hits.calls.open.abandon_all();
+    }
+
+    /// Takes entries from `log` for one turn, or until it finds what has no shortcut. Returns that.
+    #[inline(never)]
+    pub fn take_shortcuts(
+        &mut self,
+        log: &mut Intact<'_>,
+        reading: &Reading,
+        hits: &mut HitHandler<'_>,
+        rows: &mut VcpuRows,
+    ) -> Option<Found> {
+        // In variables of its own, the loop's state stays in registers.
+        let (mut rest, mut count, stop) = (*log, 0, log.at + WORDS_PER_TURN);
+        rows.advance(self.time_ns);
+        let declined = loop {
+            let found = if rest.at < stop { rest.next() } else { None };
+            let Some(Found::Entry(kind, words)) = found else { break found };
+            rows.advance(reading.time_of(u64::from_le_bytes(rest.words[words.start])));
+            count += 1;
+            if !self.shortcuts.take(kind, rest.words, words.start + 2..words.end, &self.cpu, hits, rows) {
+                break Some(Found::Entry(kind, words));
+            } else if let Some(run) = rest.run_of(kind, WORDS_PER_TURN / words.len()) {
+                let timed = run.map(|entry| (reading.time_of(u64::from_le_bytes(entry[0])), &entry[2..]));
+                let taken = self.shortcuts.take_run(kind, timed, hits, rows);
+                rest.skip_run(taken);
+                count += taken as u64;
+            }
+        };
+        (*log, self.time_ns, self.count) = (rest, rows.time_ns(), self.count + count);
+        declined
+    }
+
+    /// Gives the handler the entry of this `kind` that has these `words` of the `log`.
+    pub fn handle(
+        &mut self,
+        kind: usize,
+        log: &[Word],
+        words: Range<usize>,
+        region: &StubRegion,
+        hits: &mut HitHandler<'_>,
+        floats: &dyn FloatRegisters,
+    ) {
+        let (kind, words, cpu) = (&*self.kinds[kind], &log[words][2..], &mut self.cpu);
+        if !std::mem::replace(&mut self.is_halfway, kind.half == Half::First) && kind.half == Half::Second {
+            return;
+        }
+        if kind.hooks.iter().any(|hook| matches!(hook.point.role, Role::Entry(_) | Role::Exit(..))) {
+            self.shortcuts.hand_over(log, cpu, hits);
+        }
+        let needs = &kind.needs;
+        needs.register_numbers().zip(words).for_each(|(number, word)| cpu.general[number] = u64::from_le_bytes(*word));
+        if needs.flags {
+            // In ring 3, some hosts show their own flags in these places.
+            let fixed = if cpu.ring() == 3 { flags::IF | flags::IOPL } else { 0 };
+            cpu.rflags = u64::from_le_bytes(words[needs.flags_word()]) & !fixed | region.template.rflags & fixed;
+        }
+        let task = hits.rows.stamp.running.task.clone();
+        let logged = Logged { time_ns: self.time_ns, words, needs, task: task.as_ref() };
+        replay(hits, &mut self.hit, kind, cpu, &logged, floats);
+    }
+}
+
+/// Handles one entry, whose registers are in `cpu`.
+fn replay(
+    hits: &mut HitHandler<'_>,
+    hit: &mut Unfinished,
+    kind: &EntryKind,
+    cpu: &mut Cpu,
+    logged: &Logged<'_>,
+    floats: &dyn FloatRegisters,
+) {
+    let (guest, instruction) = (hits.guest, &kind.instruction);
+    if kind.half != Half::Second {
+        cpu.rip = instruction.ip();
+        hits.before(hit, &kind.hooks, HitContext { logged: Some(logged), ..HitContext::new(guest, floats, cpu) });
+    }
+    if kind.half == Half::First || !hit.is_waiting() {
+        return;
+    }
+    // A stub logs nothing after a branch, whose effect follows from the registers before it.
+    let is_branch = instruction.flow_control() != FlowControl::Next;
+    if is_branch {
+        let popped = instruction.stack_pointer_increment().into();
+        cpu.set(Register::RSP, cpu.get(Register::RSP).wrapping_add_signed(popped));
+    }
+    cpu.rip = match instruction.flow_control() {
+        FlowControl::Return => logged.top_of_stack().unwrap_or_default(),
+        _ if is_branch && x86::holds(instruction.condition_code(), cpu.rflags) => instruction.near_branch_target(),
+        _ => instruction.next_ip(),
+    };
+    hits.after(hit, HitContext { logged: Some(logged), ..HitContext::new(guest, floats, cpu) });
+}
