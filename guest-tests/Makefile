@@ -21,10 +21,11 @@ BOOT = $(PLAIN) runtime/boot_entry.S
 guests_in = $(patsubst $(1)/%.c,$(OUT)/%.elf,$(wildcard $(1)/*.c))
 FLAT = $(addprefix $(OUT)/,flat_16 flat_32 flat_64 switches_modes)
 COMPILED = $(addprefix interpreter,-O0 -O2 -Os -rust) $(addprefix typed_arguments,-O0 -O2) $(addprefix optimised,-O0 -O2)
+SPACED = busy_kernel small_kernel own_interrupts follows_pointers interpreter
 ELF = $(call guests_in,plain) $(call guests_in,kernel) $(call guests_in,boot) $(FLAT:=.elf) \
 	$(COMPILED:%=$(OUT)/%.elf) $(OUT)/multiboot_info_64.elf $(OUT)/dies_64.elf $(OUT)/tight_spots_high.elf \
 	$(OUT)/writes_at_random_high.elf $(OUT)/multiboot_2_tags_high.elf $(OUT)/limine-static.elf $(OUT)/limine-pie.elf \
-	$(addprefix $(OUT)/zlib,$(addsuffix .elf,-O0 -O2 -Os -short))
+	$(SPACED:%=$(OUT)/%_spaced.elf) $(addprefix $(OUT)/zlib,$(addsuffix .elf,-O0 -O2 -Os -short))
 
 .PHONY: all
 .DELETE_ON_ERROR:
@@ -77,12 +78,25 @@ $(OUT)/%_64.elf: boot/%.c $(BOOT) $(COMMON)
 $(OUT)/%_high.elf: boot/%.c $(BOOT) $(COMMON)
 	$(LINK)
 
+# These have memory set aside for jumps, and frame pointers. Those that run in ring 3 are linked away from where they lie.
+$(OUT)/%_spaced.elf: FLAGS += -fno-omit-frame-pointer
+$(OUT)/small_kernel_spaced.elf: VARIANT = -m32
+$(OUT)/follows_pointers_spaced.elf $(OUT)/interpreter_spaced.elf: VARIANT = $(HIGH_HALF)
+$(OUT)/busy_kernel_spaced.elf: kernel/busy_kernel.c $(KERNEL)
+$(OUT)/small_kernel_spaced.elf: boot/small_kernel.c $(BOOT)
+$(OUT)/own_interrupts_spaced.elf: plain/own_interrupts.c $(PLAIN)
+$(OUT)/follows_pointers_spaced.elf: plain/follows_pointers.c $(PLAIN)
+$(OUT)/interpreter_spaced.elf: compiled/interpreter.c $(PLAIN)
+
+$(SPACED:%=$(OUT)/%_spaced.elf): runtime/jump_space.c $(COMMON)
+	$(LINK)
+
 # The host's target serves, so that no other has to be installed. Cargo would miss a changed kernel.ld, so it starts afresh.
 $(OUT)/limine-static.elf: VARIANT = -C relocation-model=static -C code-model=kernel \
 	-C link-args='-static -Wl,--defsym=base=0xffffffff80000000'
 $(OUT)/limine-pie.elf: VARIANT = -C target-feature=+crt-static -C link-args=-Wl,--defsym=base=0
 
-$(OUT)/limine-%.elf: $(addprefix limine/,Cargo.toml Cargo.lock kernel.rs kernel.ld) $(COMMON)
+$(OUT)/limine-%.elf: $(addprefix limine/,Cargo.toml Cargo.lock kernel.rs kernel.ld) ../images/markers/guestflow.rs $(COMMON)
 	MAKEFLAGS= cargo rustc --quiet --locked --release --manifest-path $< --target-dir $(OUT)/limine-$* -- $(VARIANT) \
 		-C no-redzone -C link-args='-nostdlib -T $(abspath limine/kernel.ld)'
 	cp $(OUT)/limine-$*/release/kernel $@

@@ -1,5 +1,8 @@
 /* A kernel for boot loaders: it has a Multiboot 2 header beside the runtime's Multiboot one. */
+#include "../../images/markers/guestflow.h"
 #include "guest.h"
+
+GUESTFLOW_JUMP_SPACE(32, 32);
 
 asm(".pushsection .multiboot, \"a\"\n"
     ".balign 8\n"

@@ -15,6 +15,11 @@ use limine::memory_map::{Entry, EntryType};
 use limine::mp::Cpu;
 use limine::request::*;
 
+#[path = "../../images/markers/guestflow.rs"]
+mod guestflow;
+
+guestflow_jump_space!(32, 128);
+
 macro_rules! in_section {
     ($section:literal: $($name:ident: $kind:ty = $value:expr;)+) => {
         $(#[used] #[unsafe(link_section = $section)] static $name: $kind = $value;)+

@@ -26,7 +26,7 @@ static volatile bool stopping;
 
 static u32 own_cpu(void) { return APIC(ID) >> 24; }
 
-static void call_work(int from)
+PROBED static void call_work(int from)
 {
     u64 argument = (u64)from << 32 | cpus[own_cpu()].calls[from]++;
     CHECK(work(argument) == 3 * argument + 1);

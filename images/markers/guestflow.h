@@ -26,4 +26,13 @@ static inline void guestflow_name_code(const char *name, const void *start, unsi
 }
 static inline void guestflow_forget_code(const void *start) { guestflow_marker(7, 0, (unsigned long)start, 0); }
 
+/* Write this once, outside any function, to give a kernel with its own page tables jump probes. It sets aside so many KiB,
+ * in multiples of 4, for generated code and for the logs of all vCPUs. The manual's page on probes says what it promises. */
+#define GUESTFLOW_JUMP_SPACE(stubs_kib, logs_kib)                                      \
+    __asm__(GUESTFLOW_AREA("guestflow_stubs", ".text.guestflow, \"axR\"", #stubs_kib) \
+            GUESTFLOW_AREA("guestflow_logs", ".data.guestflow, \"awR\"", #logs_kib))
+#define GUESTFLOW_AREA(name, section, kib)                                                         \
+    ".pushsection " section "\n.balign 4096\n.globl " name "\n.type " name ", @object\n" name ":\n" \
+    ".zero " kib " * 1024\n.size " name ", . - " name "\n.popsection\n"
+
 #endif

@@ -46,3 +46,20 @@ pub fn name_code(name: &CStr, code: &[u8]) {
 pub fn forget_code(code: &[u8]) {
     marker(7, c"", code.as_ptr() as u64, 0);
 }
+
+/// Write this once, outside any function, to give a kernel with its own page tables jump probes. It sets aside so many KiB,
+/// in multiples of 4, for generated code and for the logs of all vCPUs. The manual's page on probes says what it promises.
+#[macro_export]
+macro_rules! guestflow_jump_space {
+    ($stubs_kib:literal, $logs_kib:literal) => {
+        $crate::guestflow_jump_space!("guestflow_stubs", ".text.guestflow, \"axR\"", $stubs_kib);
+        $crate::guestflow_jump_space!("guestflow_logs", ".data.guestflow, \"awR\"", $logs_kib);
+    };
+    ($name:literal, $section:literal, $kib:literal) => {
+        core::arch::global_asm!(
+            concat!(".pushsection ", $section, "\n.balign 4096"),
+            concat!(".globl ", $name, "\n.type ", $name, ", @object\n", $name, ":"),
+            concat!(".zero ", $kib, " * 1024\n.size ", $name, ", . - ", $name, "\n.popsection"),
+        );
+    };
+}

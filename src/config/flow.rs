@@ -62,7 +62,7 @@ impl Flow {
                 "keep" => flow.keep = Some(entry.parsed(units::parse_size)?),
                 "enabled" => flow.enabled = entry.flag()?,
                 "buffer" | "sync_every" => flow.settings.push((entry.key.into(), entry.text()?)),
-                "cycles" => flow = flow.setting(entry.key, entry.flag()?.into()),
+                "cycles" | "jumps" => flow = flow.setting(entry.key, entry.flag()?.into()),
                 _ => return Err(entry.unknown_key("in [flow]", "/definitions/flow")),
             }
         }

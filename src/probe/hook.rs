@@ -97,7 +97,7 @@ pub(crate) struct Hook {
     pub awaits_its_code: bool,
     /// Set when a `once` site fires. Of several vCPUs, exactly one sees it change.
     pub is_spent: AtomicBool,
-    /// Its span has had its traps since before the guest started. This and the next change under a hold.
+    /// Its span has had its traps since before its code first ran. This and the next change under a hold.
     pub is_armed_from_start: AtomicBool,
     /// It was planned as a jump, and cannot be one after all.
     pub has_fallen_back: AtomicBool,

@@ -28,6 +28,7 @@ const UNRESOLVED: VirtAddr = VirtAddr(0xffff_ffff_ffff_0000);
 /// The end of the room for sections whose address is not known.
 const SPARE_END: VirtAddr = VirtAddr(0xffff_ffff_ff00_0000);
 const SECTION_ALIGNMENT: u64 = 64;
+const LASTING_DATA: [&str; 5] = [".data", ".bss", ".rodata", ".data..read_mostly", ".data..ro_after_init"];
 
 /// A `.ko` file.
 pub(crate) struct KernelModule {
@@ -139,7 +140,9 @@ impl KernelModule {
             segments.find_map(|segment| image::bytes_at(std::slice::from_ref(segment), addr)).unwrap_or_default()
         };
         let unloaded = |name: &str| file.section_by_name(name).and_then(|section| section.data().ok());
-        let linux = Linux::of_module(kernel.linux.as_ref(), section, code, unloaded, &mut symbols);
+        let mut linux = Linux::of_module(kernel.linux.as_ref(), section, code, unloaded, &mut symbols);
+        let lasting = sections.values().filter(|it| it.is_placed && LASTING_DATA.contains(&it.name));
+        linux.data.extend(lasting.map(|Loaded { segment, .. }| segment.virt..segment.virt + segment.size));
         let mut segments: Vec<_> =
             sections.into_values().filter(|loaded| loaded.is_placed).map(|loaded| loaded.segment).collect();
         segments.sort_by_key(|segment| segment.virt);

@@ -46,4 +46,5 @@ pub(crate) use signature::{MICROSOFT_ARGUMENTS, SYSTEM_V_ARGUMENTS, Signature};
 pub(crate) use sites::{Meaning, Resolved, Site, Want};
 pub(crate) use stack::Stack;
 pub(crate) use table::{Symbol, SymbolKind};
+pub(crate) use unwind::frame_pointers::{ChainEnds, FrameRecord};
 pub(crate) use variables::Local;

@@ -99,7 +99,7 @@ impl TracerBuilder<'_> {
                 (Box::new(stdout.clone()), Some(stdout))
             }
         };
-        let (traits, options) = strategy.machine(analysis.guest.environment.is_ok());
+        let (traits, options) = strategy.machine(&analysis);
         let watch = Arc::new(Watch::new(guest, &program.image));
         let to_boot = command.as_ref().map_or(guest, |command| &command.guest);
         let (vm, booted) =

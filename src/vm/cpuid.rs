@@ -1,5 +1,6 @@
 //! What the guest learns from `cpuid`: the host's features, on packages of single-threaded cores.
 
+use iced_x86::Code;
 use kvm_bindings::{CpuId, KVM_CPUID_FLAG_SIGNIFCANT_INDEX, KVM_MAX_CPUID_ENTRIES, kvm_cpuid_entry2};
 use kvm_ioctls::{Cap, VcpuFd};
 
@@ -20,6 +21,13 @@ const HIDDEN: [(u32, u32, [u32; 3]); 5] = [
     (7, 0, [0, 1 << 7, 1 << 20]),
     (0xd, 1, [0, 3 << 11, 0]),
 ];
+
+/// The quickest instruction with which a guest can read TSC_AUX.
+pub(crate) fn vcpu_id_reader() -> Option<Code> {
+    let features = Features::of_host().ok()?;
+    let (has_rdpid, has_rdtscp) = (features.leaf(7).ecx >> 22 & 1 == 1, features.leaf(0x8000_0001).edx >> 27 & 1 == 1);
+    has_rdpid.then_some(Code::Rdpid_r64).or(has_rdtscp.then_some(Code::Rdtscp))
+}
 
 pub(super) struct Features {
     leaves: Vec<kvm_cpuid_entry2>,

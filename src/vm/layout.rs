@@ -64,8 +64,9 @@ pub(super) enum Stub {
 /// What is known of a guest from its code, before it runs.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct GuestTraits {
-    /// It may get jump probes.
+    /// It may get jump probes whose stubs lie in the VMM's memory, or in memory that it has set aside itself.
     pub has_jumps: bool,
+    pub has_jump_space: bool,
     /// Its exceptions may go to handlers of its own.
     pub has_own_idt: bool,
     /// It uses cr3, so a write to the page tables that it was given is no accident.
@@ -80,7 +81,7 @@ pub(crate) struct Layout {
     /// Where the guest's low RAM ends.
     area: PhysAddr,
     pub(super) image_has_page_zero: bool,
-    pub(super) traits: GuestTraits,
+    pub traits: GuestTraits,
     /// The guest starts on the VMM's page tables.
     has_page_tables: bool,
     /// Where the image's code starts.
@@ -217,7 +218,7 @@ impl Layout {
     /// A page fault names its instruction on every host, but would go to a guest's own handler. So for such a guest, only
     /// what [`Self::write_protected`] leaves out is mapped so.
     pub(super) fn mapped_read_only(&self) -> Vec<Range<PhysAddr>> {
-        let GuestTraits { has_jumps, has_own_idt, edits_page_tables } = self.traits;
+        let GuestTraits { has_jumps, has_own_idt, edits_page_tables, .. } = self.traits;
         if !has_own_idt {
             return self.area_without(edits_page_tables.then(|| self.page_tables()));
         }
@@ -285,7 +286,7 @@ mod tests {
     fn only_stacks_and_what_the_cpu_must_write_stay_open() {
         for (protocol, has_jumps) in [(Protocol::Elf64, true), (Protocol::Linux, true), (Protocol::Multiboot, false)] {
             let guest = Guest { cpus: 3, memory: (5 << 20) + PAGE_SIZE, ..Guest::default() };
-            let traits = GuestTraits { has_jumps, has_own_idt: true, edits_page_tables: false };
+            let traits = GuestTraits { has_jumps, has_own_idt: true, ..GuestTraits::default() };
             let layout = Layout::new(&guest, &Image::new(protocol, 0, Vec::new()), traits).unwrap();
             let (protected, read_only) = (layout.write_protected(), layout.mapped_read_only());
             let mut open_pages = 0;

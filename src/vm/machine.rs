@@ -99,8 +99,12 @@ impl Vm {
         let create = |index: u32| {
             let fd = self.fd.create_vcpu(index.into()).context(format_args!("KVM cannot create vCPU {index}"))?;
             features.apply(&fd, index, cores)?;
-            if self.layout.traits.has_jumps {
+            let GuestTraits { has_jumps, has_jump_space, .. } = self.layout.traits;
+            if has_jumps || has_jump_space {
                 self.clock.share(&fd);
+            }
+            if has_jump_space && guest.cpus > 1 {
+                registers::set_vcpu_id(&fd, index)?;
             }
             if image.protocol == Protocol::Linux {
                 registers::set_like_firmware(&fd, &features)?;

@@ -121,6 +121,15 @@ pub(super) fn set_like_firmware(fd: &VcpuFd, features: &super::cpuid::Features) 
     fd.set_msrs(&msrs).map(drop).context("KVM_SET_MSRS failed")
 }
 
+/// What the first vCPU has in TSC_AUX, if stubs need that to find their log. No guest would choose this number itself.
+pub(crate) const FIRST_VCPU_ID: u32 = 0x6766_0000;
+
+pub(super) fn set_vcpu_id(fd: &VcpuFd, index: u32) -> Result<()> {
+    const TSC_AUX: u32 = 0xc000_0103;
+    let entry = kvm_msr_entry { index: TSC_AUX, data: (FIRST_VCPU_ID + index).into(), ..Default::default() };
+    fd.set_msrs(&Msrs::from_entries(&[entry]).context("too many MSRs")?).map(drop).context("KVM_SET_MSRS failed")
+}
+
 fn set_xcr0(fd: &VcpuFd, value: u64) -> Result<()> {
     let mut xcrs = kvm_xcrs { nr_xcrs: 1, ..Default::default() };
     xcrs.xcrs[0].value = value;

@@ -83,6 +83,11 @@ fn the_flow_is_what_probes_on_every_instruction_see(name: &str) {
     };
     let (recording, probed) = (open(&traced), open(probed.as_ref().unwrap_or(&traced)));
     assert!(path(&recording, 0).len() > 1000);
+    if name == "zlib-short" {
+        let trapped = whole(name).flag("--flow", "*").config(SOFTWARE).config("jumps = false").passes();
+        assert_eq!([traced.stub_runs.unwrap() > 1000, trapped.stub_runs == Some(0)], [true; 2]);
+        assert_same(&path(&open(&trapped), 0), &path(&recording, 0), "the path by traps");
+    }
     assert_same_path(&path(&recording, 0), &probed_path(&probed));
     let interrupts =
         items(&recording, 0).iter().filter(|item| matches!(item.kind, Kind::Event(Event::Interrupt(_)))).count();

@@ -11,6 +11,7 @@ pub fn tests() -> Vec<Trial> {
     tests![
         grub_starts_a_higher_half_kernel["bios", "uefi"],
         isolinux_unpacks_a_32_bit_kernel,
+        a_kernel_from_an_iso_gets_jumps,
         a_boot_sector_reads_its_disk_and_writes_to_the_screen["ide", "virtio"],
         gdb_breaks_in_what_the_firmware_loads,
         an_efi_application_and_its_driver_are_probed["linked", "converted"],
@@ -86,6 +87,14 @@ fn grub_starts_a_higher_half_kernel(firmware: &str) {
 
 fn isolinux_unpacks_a_32_bit_kernel() {
     assert_eq!(trace_kernel(boot(built("isolinux.iso")), "kernel_32").said("magic"), 0x2bad_b002);
+}
+
+fn a_kernel_from_an_iso_gets_jumps() {
+    let guest = boot(built("grub.iso")).flag("--symbols", built("kernel_64.elf"));
+    let run = guest.probe("at = 'kmalloc', capture = ['size', 'n=*allocations'], mechanism = 'jump'").passes();
+    assert_no_notes(&run);
+    assert_eq!(run.ints("kmalloc", "n"), Vec::from_iter(0..run.said("allocations")));
+    assert_eq!(run.stub_runs, Some(run.said("allocations")));
 }
 
 fn a_boot_sector_reads_its_disk_and_writes_to_the_screen(bus: &str) {

@@ -13,6 +13,7 @@ pub fn tests() -> Vec<Trial> {
         records_are_those_of_traps["before", "after", "both", "call", "blocks"],
         pointers_at_every_instruction_read_as_by_traps,
         plain_calls_are_those_of_traps["interpreter-O2", "zlib-short"],
+        stacks_are_those_of_traps,
         a_pointer_is_followed_or_marked[Ring0, Ring3],
         auto_picks_the_quicker_mechanism[Ring0, Ring3],
         plain_integers_are_those_of_traps,
@@ -53,7 +54,7 @@ fn conditions_agree_with_the_guests_own_arithmetic(ring: Ring) {
     }
 }
 
-fn every_instruction(name: &str) -> String {
+pub fn every_instruction(name: &str) -> String {
     Vec::from_iter(instructions(name).iter().map(|(address, _)| format!("{address:#x}"))).join(", ")
 }
 
@@ -79,6 +80,17 @@ fn pointers_at_every_instruction_read_as_by_traps() {
 fn plain_calls_are_those_of_traps(name: &str) {
     let captures = "capture = ['rdi', 'i32(rsi)', 'u64[rsp]'], capture_return = ['rax', 'i8(rdx)']";
     assert_as_by_traps(Guest::plain(name, Ring3), &format!("at = '*', when = 'call', {captures}"));
+}
+
+fn stacks_are_those_of_traps() {
+    let guest = Guest::plain("interpreter-O0", Ring3);
+    let run = assert_as_by_traps(guest.clone(), "at = '*', when = 'call', stack = 32");
+    assert!(run.json(&[]).iter().any(|record| record["stack"].as_array().is_some_and(|frames| frames.len() > 3)));
+    assert!(run.stub_runs.unwrap() > run.account("all", ["hits"])[0] / 2);
+    assert_as_by_traps(guest, &format!("stack = 3, at = [{}]", every_instruction("interpreter-O0")));
+
+    let run = Guest::plain("interpreter-O2", Ring3).probe("at = 'report', stack = 4").passes();
+    assert_eq!(run.probe("report")["mechanism"], "trap");
 }
 
 fn a_pointer_is_followed_or_marked(ring: Ring) {
@@ -108,7 +120,7 @@ fn auto_picks_the_quicker_mechanism(ring: Ring) {
 }
 
 /// Runs `guest` with a probe of these `keys` by traps and by jumps, and returns the second run.
-fn assert_as_by_traps(guest: Guest, keys: &str) -> Run {
+pub fn assert_as_by_traps(guest: Guest, keys: &str) -> Run {
     let guest = guest.probe(format!("name = 'all', {keys}"));
     let [trapped, jumped] = ["trap", "auto"].map(|mechanism| guest.clone().flag("--mechanism", mechanism).passes());
     let timeless = |run: &Run| {

@@ -25,6 +25,7 @@ mod flow;
 mod hostile;
 mod instructions;
 mod interruptions;
+mod jump_space;
 mod jumps;
 mod library;
 mod linux;
@@ -64,6 +65,7 @@ fn main() {
         hostile::tests(),
         by_each_mechanism(instructions::tests),
         interruptions::tests(),
+        jump_space::tests(),
         jumps::tests(),
         library::tests(),
         linux::tests(),

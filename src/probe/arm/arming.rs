@@ -239,6 +239,19 @@ impl Arming {
         Ok(())
     }
 
+    /// The same in code that has yet to run, and so cannot have been interrupted.
+    pub(super) fn extend_unrun(
+        &self,
+        hold: &Hold<'_>,
+        state: &mut State,
+        module: &LiveModule,
+        hooks: Vec<Located>,
+    ) -> Result<()> {
+        self.extend(hold, state, module, hooks.clone())?;
+        hooks.iter().for_each(|(_, hook)| hook.is_armed_from_start.store(true, Relaxed));
+        Ok(())
+    }
+
     /// Puts all of `hooks` that are not spent in the site table, or none.
     fn place(&self, hold: &Hold<'_>, hooks: &[Located]) -> Result<()> {
         let hooks = Vec::from_iter(hooks.iter().filter(|(_, hook)| !hook.is_spent.load(Relaxed)).cloned());
@@ -276,7 +289,7 @@ impl Arming {
         for probe in self.probes_in(name, true) {
             let points = lock(&probe.planner).start_over(placed.clone());
             let hooks = points.map(|points| self.locate(self.maker.hooks(&probe, points), Some(cpu)));
-            let armed = hooks.and_then(|hooks| self.extend(hold, &mut lock(&self.state), &probe.module, hooks));
+            let armed = hooks.and_then(|hooks| self.extend_unrun(hold, &mut lock(&self.state), &probe.module, hooks));
             if let Err(error) = armed {
                 let note = format!("the probe `{}` was not armed when `{name}` was loaded: {error}", probe.name);
                 self.recorder.note(note);

@@ -15,6 +15,8 @@ use crate::vm::Hold;
 pub(crate) struct Instance<'a> {
     pub linked: &'a Arc<Program>,
     pub placed: &'a Arc<Program>,
+    /// Otherwise it stands at its first instruction.
+    pub has_run: bool,
     /// Where the instruction at an address of `placed` lies, if it is there.
     pub locate: Box<dyn Fn(VirtAddr) -> Option<PhysAddr> + 'a>,
 }
@@ -71,6 +73,7 @@ impl Arming {
                 "the probe `{probe}` lacks the sites at which the guest's {program} is not as in the file"
             ));
         }
-        self.extend(hold, state, &probe.module, located)
+        let extend = if instance.has_run { Self::extend } else { Self::extend_unrun };
+        extend(self, hold, state, &probe.module, located)
     }
 }

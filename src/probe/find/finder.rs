@@ -60,7 +60,7 @@ impl Running {
             let is_as_in_file = self.differences.range(addr..addr + 4).next().is_none();
             (piece.code.contains(&addr) && is_as_in_file).then(|| piece.start + (addr - piece.code.start))
         };
-        Instance { linked: &self.linked, placed: &self.placed, locate: Box::new(locate) }
+        Instance { linked: &self.linked, placed: &self.placed, has_run: true, locate: Box::new(locate) }
     }
 }
 
@@ -274,7 +274,7 @@ impl Finder {
             pieces: placement.pieces,
             differences: placement.differences,
         };
-        self.arming.arm_instance(hold, &running.instance(), None);
+        self.arming.arm_instance(hold, &Instance { has_run: addr != linked.entry(), ..running.instance() }, None);
         if is_user {
             // A fork's copy of a page is noticed by its traps.
             let pages = Vec::from_iter(running.pieces.iter().map(|piece| piece.start.page()));

@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex};
 use crate::addr::{PAGE_SIZE, PhysAddr, VirtAddr};
 use crate::probe::notify::Warnings;
 use crate::probe::patch::{Patches, View};
+use crate::probe::plan::JumpAnalysis;
 use crate::pt::sideband::describe;
 use crate::recording::Recorder;
 use crate::recording::branches::{CodeId, Fact, SidebandEvent, SidebandRecord, Space};
@@ -24,6 +25,7 @@ const MAX_REWRITTEN_BYTES: u64 = 64 << 20;
 /// What a branch trace reads, patches and writes to.
 pub(crate) struct Target {
     pub program: Arc<Program>,
+    pub analysis: Arc<JumpAnalysis>,
     pub patches: Arc<Patches>,
     pub pause: Arc<Pause>,
     pub recorder: Arc<Recorder>,
@@ -96,10 +98,21 @@ impl Code {
 
     /// The index of the region in which `cpu` stands. Other code at the same address is in none.
     pub(super) fn locate(&self, cpu: &Cpu) -> Option<usize> {
-        let index = self.regions.partition_point(|region| region.range.addrs.end <= cpu.pc());
-        let region = self.regions.get(index).filter(|region| region.range.addrs.contains(&cpu.pc()))?;
+        let index = self.region_at(cpu.pc())?;
         let phys = paging::translate(cpu, &View(&self.target.patches), cpu.pc())?;
-        (phys == region.physical(cpu.pc())).then_some(index)
+        (phys == self.regions[index].physical(cpu.pc())).then_some(index)
+    }
+
+    pub(super) fn region_at(&self, addr: VirtAddr) -> Option<usize> {
+        let index = self.regions.partition_point(|region| region.range.addrs.end <= addr);
+        self.regions.get(index)?.range.addrs.contains(&addr).then_some(index)
+    }
+
+    /// Whether all of it is as the image has it, and cannot change without an exit.
+    pub(super) fn is_as_in_image(&self) -> bool {
+        let Target { program, patches, .. } = &self.target;
+        let is_same = |it: &Region| it.read(patches, it.range.addrs.clone()) == program.bytes_in(&it.range.addrs);
+        patches.unprotected_pages().is_empty() && self.regions.iter().all(is_same)
     }
 
     /// Tells the recording that `region` has been as it is now since `time_ns`.

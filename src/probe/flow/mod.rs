@@ -14,6 +14,7 @@ use self::code::Code;
 pub(crate) use self::code::Target;
 use self::source::Collector;
 pub(crate) use self::source::Source;
+use super::jump::Passage;
 use super::plan::FlowPlan;
 use crate::error::{Result, bail};
 use crate::recording::Chunker;
@@ -80,6 +81,8 @@ impl BranchTrace {
         }
         let hold = self.code.target.pause.hold();
         let before = self.wanted.swap(switched(self.wanted.load(Relaxed)), Relaxed);
+        // No vCPU may run a stub before its stream has heard of the switch.
+        self.code.target.patches.touch(&hold);
         if (before == 0) != (switched(before) == 0) { self.source.arm(&self.code, &hold, is_on) } else { Ok(()) }
     }
 }
@@ -140,6 +143,17 @@ impl<'e> Stream<'e> {
         self.collector.after(cpu, instruction)?;
         self.apply_switch()?;
         self.collector.drain(&mut self.chunker, false)
+    }
+
+    /// A stub has logged one side of a stop. The trace is switched only between two readings of a log.
+    pub fn logged(&mut self, passage: &Passage<'_>) {
+        self.collector.logged(passage);
+    }
+
+    /// The vCPU is about to enter the guest, with sites that have changed. True if following that took a hold.
+    pub fn follow_sites(&mut self) -> Result<bool> {
+        self.apply_switch()?;
+        self.flow.source.follow_rewrites(&self.flow.code)
     }
 
     pub fn tick(&mut self) -> Result<()> {

@@ -5,6 +5,7 @@ use iced_x86::Instruction;
 use super::code::Code;
 use crate::config::{self, Flow};
 use crate::error::{Result, bail};
+use crate::probe::jump::Passage;
 use crate::recording::Chunker;
 use crate::recording::branches::StreamInfo;
 use crate::symbols::{CodeRange, Program};
@@ -29,6 +30,11 @@ pub(crate) trait Source: Send + Sync {
         Ok(())
     }
 
+    /// The sites have changed, perhaps because the guest has written to their code. True if following that took a hold.
+    fn follow_rewrites(&self, _: &Code) -> Result<bool> {
+        Ok(false)
+    }
+
     /// Starts a stream, on the thread of `vcpu`.
     fn collector<'e>(&'e self, code: &'e Code, vcpu: &Vcpu<'_>) -> Result<(StreamInfo, Box<dyn Collector + 'e>)>;
 }
@@ -44,6 +50,9 @@ pub(crate) trait Collector {
     fn after(&mut self, _: &Cpu, _: &Instruction) -> Result<()> {
         Ok(())
     }
+
+    /// The same two for an instruction that a stub has logged.
+    fn logged(&mut self, _: &Passage<'_>) {}
 
     /// The vCPU waits at `cpu`, and its packets are to lead all the way there.
     fn suspend(&mut self, _: &Cpu) -> Result<()> {

@@ -18,6 +18,8 @@ use crate::x86::{self, Cpu, paging};
 pub(crate) struct CallTracker<'a> {
     pub open: &'a OpenCalls,
     places: &'a Places,
+    /// The kernel has promised that no two of its stacks have the same address.
+    has_distinct_stacks: bool,
     pub(super) chain: Chain,
     /// The thread whose user program the present hit is in.
     pub(super) user_thread: Option<u32>,
@@ -42,8 +44,8 @@ pub(super) enum Exit {
 }
 
 impl<'a> CallTracker<'a> {
-    pub fn new(open: &'a OpenCalls, places: &'a Places) -> Self {
-        Self { open, places, chain: Chain::default(), user_thread: None, tail_call: None }
+    pub fn new(open: &'a OpenCalls, places: &'a Places, has_distinct_stacks: bool) -> Self {
+        Self { open, places, has_distinct_stacks, chain: Chain::default(), user_thread: None, tail_call: None }
     }
 
     fn slot(&self, hook: &Hook, at: HitContext<'_>, below_top: u64) -> SlotKey {
@@ -55,6 +57,8 @@ impl<'a> CallTracker<'a> {
         let identity = match self.user_thread {
             // A fork or the swap moves a user stack in physical memory, so the thread and the virtual address stand in.
             Some(thread) => PhysAddr(slot.0 ^ u64::from(thread) << 42),
+            // By the time that a stub's log is read, such a kernel may have unmapped the stack.
+            None if self.has_distinct_stacks && cpu.ring() == 0 => PhysAddr(slot.0),
             None => paging::translate(cpu, &guest.memory, slot).unwrap_or(PhysAddr(slot.0)),
         };
         (probe, identity)

@@ -110,7 +110,10 @@ impl<'a> HitContext<'a> {
     pub fn keep(&self, kept: Kept) -> Option<Box<Arguments>> {
         let arguments = || {
             let (stack_top, mut stack) = (self.cpu.stack_top(), vec![0; kept.stack]);
-            let readable = paging::read_some(self.cpu, &self.guest.memory, stack_top, &mut stack);
+            let readable = match self.logged {
+                Some(logged) => usize::from(logged.read(stack_top, &mut stack)) * kept.stack,
+                None => paging::read_some(self.cpu, &self.guest.memory, stack_top, &mut stack),
+            };
             stack.truncate(readable);
             let vectors =
                 (0..Arguments::VECTORS).filter(|_| kept.vectors).map(|number| self.register(Register::Xmm(number)));

@@ -19,6 +19,22 @@ impl Logged<'_> {
         self.needs.top_of_stack.then(|| u64::from_le_bytes(self.words[self.needs.top_of_stack_word()]))
     }
 
+    /// The word of this `size` that lay at `addr` in the stack, if that was logged.
+    pub(super) fn stack_word(&self, addr: VirtAddr, size: usize) -> Option<u64> {
+        let [first, count, pairs @ ..] = self.words.get(self.needs.first_stack_word()..)? else { return None };
+        let mut frame_pointer = VirtAddr(u64::from_le_bytes(*first));
+        for pair in pairs.as_chunks::<2>().0.iter().take(u64::from_le_bytes(*count) as usize) {
+            let [saved, return_address] = pair.map(u64::from_le_bytes);
+            match addr - frame_pointer {
+                0 => return Some(saved),
+                offset if offset == size as u64 => return Some(return_address),
+                _ => frame_pointer = VirtAddr(saved),
+            }
+        }
+        let mut bytes = [0; 8];
+        self.read(addr, &mut bytes[..size]).then(|| u64::from_le_bytes(bytes))
+    }
+
     /// Fills `bytes` with what lay at `addr`. False if that was not logged.
     pub(super) fn read(&self, addr: VirtAddr, bytes: &mut [u8]) -> bool {
         let logged = |word: usize, size: usize| &self.words[word..].as_flattened()[..size];

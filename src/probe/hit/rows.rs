@@ -213,9 +213,13 @@ impl<'a> RowBuilder<'a> {
             return;
         }
         let memory = &at.guest.memory;
-        let stack = match &self.user {
-            Some((program, slide)) => program.unwind_moved(*slide, at.cpu, memory, depth),
-            None => self.places.unwind(at.cpu, memory, depth),
+        let stack = match (&self.user, at.logged) {
+            (_, Some(logged)) => {
+                let word_at = |addr| logged.stack_word(addr, at.cpu.bitness().word());
+                self.places.program_at(at.cpu.pc()).unwind_by(0, at.cpu, &word_at, depth)
+            }
+            (Some((program, slide)), _) => program.unwind_moved(*slide, at.cpu, memory, depth),
+            (None, _) => self.places.unwind(at.cpu, memory, depth),
         };
         let frames = Vec::from_iter(stack.frames.iter().map(|it| (it.addr, self.place(it.addr, it.is_return_address))));
         let Some(id) = self.recorder.stack(&frames) else {

@@ -73,10 +73,14 @@ impl Shortcut {
         let row = || DirectRow::new(vcpu, hook.before?, &point.captures, needs);
         let is_plain_call = hook.when() == When::Call && probe.pairs_calls && probe.module.takes_every_hit();
         let step = match &point.role {
-            _ if probe.spec.flow.is_some() || probe.spec.stop => return None,
+            _ if probe.spec.flow.is_some() || probe.spec.stop || needs.stack.is_some() || point.kept.stack > 0 => {
+                return None;
+            }
             Role::Instruction | Role::Block | Role::Copy if is_filtered && hook.after.is_none() => Step::Single(row()?),
             Role::Entry(_) if is_plain_call && point.captures.condition.is_none() => Step::Enter(row()?, None),
-            Role::Exit(Some(Departure::Return), _) if is_plain_call && instruction.code() == Code::Retnq => {
+            Role::Exit(Some(Departure::Return), _)
+                if is_plain_call && matches!(instruction.code(), Code::Retnq | Code::Retnd) =>
+            {
                 Step::Return
             }
             _ => return None,

@@ -47,7 +47,8 @@ fn run(guest: &Fixture, subscribers: &Subscribers, cpus: Vec<Cpu>, stops: impl F
     let (calls, counts, hold) = (OpenCalls::new(guest.recorder.clone()), HitCounts::default(), guest.pause.hold());
     let access = &GuestAccess { vcpu: 0, memory: View(&guest.patches), layout: &guest.layout, tasks: &Machine };
     let rows = RowBuilder::new(&guest.recorder, &guest.places, &guest.warnings, subscribers.list());
-    let (admission, tracker) = (Admission::new(0, &guest.recorder, &counts), CallTracker::new(&calls, &guest.places));
+    let (admission, tracker) =
+        (Admission::new(0, &guest.recorder, &counts), CallTracker::new(&calls, &guest.places, false));
     let mut hits = HitHandler::new(access, admission, tracker, rows, Overhead::new(EXIT_COST));
     let (mut sites, mut hit) = (SiteCache::new(&guest.patches), Unfinished::default());
     for mut cpu in cpus {

@@ -32,6 +32,8 @@ pub(super) struct EntryKind {
     pub half: Half,
     /// The stub has tested the condition of its one hook, and logs only hits that get a record.
     pub is_filtered: bool,
+    /// The instruction is a stop of the branch trace.
+    pub is_traced: bool,
 }
 
 impl EntryKind {

@@ -19,6 +19,8 @@ const MAX_OPERATIONS: u32 = 256;
 
 /// Leaves in rax a number that is zero just if `condition` is false. `None` if it cannot be compiled.
 pub(super) fn compile(condition: &Expr<Input>, frame: Frame<'_>, code: &mut Assembler) -> Option<()> {
+    // Its arithmetic has 64 bits.
+    (code.word() == 8).then_some(())?;
     Compiler { frame, code, spill: SPILLED, budget: MAX_OPERATIONS, entry: None }.value(condition).map(drop)
 }
 
@@ -36,7 +38,7 @@ pub(super) fn compile_address(
 }
 
 pub(super) fn compiles(condition: &Expr<Input>, region: &StubRegion) -> bool {
-    compile(condition, Frame(region), &mut Assembler::default()).is_some()
+    compile(condition, Frame(region), &mut Assembler::new(region.bitness, region.code.start)).is_some()
 }
 
 struct Compiler<'a> {

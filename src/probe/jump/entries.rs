@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use iced_x86::{FlowControl, Register};
+use iced_x86::{FlowControl, Instruction, Register};
 
 use super::catalog::{EntryKind, Half};
 use super::intact::{Found, Intact};
@@ -16,6 +16,16 @@ use crate::x86::{self, Cpu, flags};
 
 /// How many words of entries are packed before the writer may have its turn.
 const WORDS_PER_TURN: usize = 4096;
+
+/// A vCPU's way through a stop of the branch trace, as a stub has logged it.
+pub(crate) struct Passage<'a> {
+    pub time_ns: u64,
+    pub instruction: &'a Instruction,
+    /// Only its mode and rip are of that time.
+    pub cpu: &'a Cpu,
+    /// Otherwise the vCPU stands before the instruction.
+    pub has_completed: bool,
+}
 
 /// Of one vCPU.
 #[derive(Default)]
@@ -76,6 +86,26 @@ impl Entries {
         declined
     }
 
+    /// Such an entry has no hooks.
+    pub fn is_traced(&self, kind: usize) -> bool {
+        self.kinds[kind].is_traced
+    }
+
+    /// Tells `trace` of an `entry` of this `kind`.
+    pub fn trace(&mut self, kind: usize, entry: &[Word], trace: &mut dyn FnMut(Passage<'_>)) {
+        let (EntryKind { instruction, needs, half, .. }, time_ns) = (&*self.kinds[kind], self.time_ns);
+        let logged = Logged { time_ns, words: &entry[2..], needs, task: None };
+        if *half != Half::Second {
+            self.cpu.rip = instruction.ip();
+            trace(Passage { time_ns, instruction, cpu: &self.cpu, has_completed: false });
+        }
+        if *half != Half::First {
+            let flags = if needs.flags { u64::from_le_bytes(logged.words[needs.flags_word()]) } else { 0 };
+            self.cpu.rip = successor(instruction, flags, &logged);
+            trace(Passage { time_ns, instruction, cpu: &self.cpu, has_completed: true });
+        }
+    }
+
     /// Gives the handler the entry of this `kind` that has these `words` of the `log`.
     pub fn handle(
         &mut self,
@@ -124,15 +154,20 @@ fn replay(
         return;
     }
     // A stub logs nothing after a branch, whose effect follows from the registers before it.
-    let is_branch = instruction.flow_control() != FlowControl::Next;
-    if is_branch {
+    if instruction.flow_control() != FlowControl::Next {
         let popped = instruction.stack_pointer_increment().into();
         cpu.set(Register::RSP, cpu.get(Register::RSP).wrapping_add_signed(popped));
     }
-    cpu.rip = match instruction.flow_control() {
-        FlowControl::Return => logged.top_of_stack().unwrap_or_default(),
-        _ if is_branch && x86::holds(instruction.condition_code(), cpu.rflags) => instruction.near_branch_target(),
-        _ => instruction.next_ip(),
-    };
+    cpu.rip = successor(instruction, cpu.rflags, logged);
     hits.after(hit, HitContext { logged: Some(logged), ..HitContext::new(guest, floats, cpu) });
+}
+
+/// Where `instruction` leads with these `flags`.
+fn successor(instruction: &Instruction, flags: u64, logged: &Logged<'_>) -> u64 {
+    match instruction.flow_control() {
+        FlowControl::Next => instruction.next_ip(),
+        FlowControl::Return => logged.top_of_stack().unwrap_or_default(),
+        _ if x86::holds(instruction.condition_code(), flags) => instruction.near_branch_target(),
+        _ => instruction.next_ip(),
+    }
 }

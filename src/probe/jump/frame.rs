@@ -4,21 +4,20 @@
 //! address, and its stack is left alone. Any other guest may be interrupted before the first of them is saved, so they go on
 //! its stack, below the red zone, and interrupts wait. That leaves NMIs, which find the log marked busy and take a trap.
 
-use iced_x86::Register::{self, AL, EAX, EBX, RAX, RBX, RCX, RDX, RSP};
+use iced_x86::Register::{self, AL, EAX, EBX, ECX, RAX, RBX, RCX, RDX, RSP};
 use iced_x86::{Code, MemoryOperand};
 
 use super::assembler::{Assembler, Label, at, emit};
 use super::region::{BUSY, INTERRUPT_FLAG, SAVED, StubRegion};
 use crate::probe::plan::{Environment, Load};
-use crate::x86::flags;
+use crate::vm::FIRST_VCPU_ID;
+use crate::x86::{Bitness, flags};
 
 const BORROWED: [Register; 4] = [RAX, RCX, RDX, RBX];
 // In the log, three more words follow them.
 const ARITHMETIC_FLAGS: u64 = SAVED + 32;
 const ALL_FLAGS: u64 = SAVED + 40;
 const STACK_POINTER: u64 = SAVED + 48;
-/// On the stack, the flags lie above them.
-const PUSHED_FLAGS: u64 = 32;
 const RED_ZONE: u64 = 128;
 
 #[derive(Clone, Copy)]
@@ -30,34 +29,60 @@ impl Frame<'_> {
     }
 
     fn red_zone(self) -> u64 {
-        if self.0.environment == Environment::OwnIdt { RED_ZONE } else { 0 }
+        let is_linux = matches!(self.0.environment, Environment::Linux { .. });
+        if is_linux || self.0.bitness != Bitness::Bits64 { 0 } else { RED_ZONE }
+    }
+
+    /// The word with this index on the stack: the borrowed registers, and then the flags.
+    fn pushed(self, index: usize) -> MemoryOperand {
+        at(RSP, (index * self.0.bitness.word()) as u64)
+    }
+
+    fn pushed_flags(self) -> MemoryOperand {
+        self.pushed(BORROWED.len())
+    }
+
+    /// How far the guest's rsp lies above that of a frame on the stack.
+    pub fn size(self) -> u64 {
+        ((BORROWED.len() + 1) * self.0.bitness.word()) as u64 + self.red_zone()
     }
 
     /// Opens a frame and claims the log, or goes to `unusable` with the frame open.
     pub fn open(self, code: &mut Assembler, needs_flags: bool, unusable: Label) {
         self.save(code, needs_flags);
-        if self.saves_to_log() {
-            return;
-        } else if self.0.environment == Environment::OwnIdt {
-            // The VMM's pages are open to ring 3 too, where `cli` would fault.
-            emit!(code, Mov_r32m16_Sreg, EAX, Register::CS);
-            emit!(code, Test_AL_imm8, AL, 3);
-            code.branch(Code::Jne_rel32_64, unusable);
+        let (goes_on, mut allows_ring3) = (code.label(), false);
+        match self.0.environment {
+            Environment::VmmTables => return,
+            Environment::Linux { .. } => {}
+            // These guests' pages may be open to ring 3 too, where `cli` would fault.
+            Environment::OwnIdt | Environment::OwnTables(_) => {
+                allows_ring3 = matches!(self.0.environment, Environment::OwnTables(space) if space.allows_ring3);
+                emit!(code, Mov_r32m16_Sreg, EAX, Register::CS);
+                emit!(code, Test_AL_imm8, AL, 3);
+                code.branch(Code::Jne_rel32_64, if allows_ring3 { goes_on } else { unusable });
+            }
         }
         emit!(code, Cli);
-        self.find_log(code);
-        emit!(code, Cmp_rm8_imm8, at(RBX, BUSY), 0);
-        code.branch(Code::Jne_rel32_64, unusable);
-        emit!(code, Mov_rm8_imm8, at(RBX, BUSY), 1);
+        code.bind(goes_on);
+        self.find_log(code, Some(unusable));
+        if allows_ring3 {
+            // An interrupt could come between a test and a store.
+            emit!(code, Bts_rm32_imm8, at(RBX, BUSY), 0);
+            code.branch(Code::Jb_rel32_64, unusable);
+        } else {
+            emit!(code, Cmp_rm8_imm8, at(RBX, BUSY), 0);
+            code.branch(Code::Jne_rel32_64, unusable);
+            emit!(code, Mov_rm32_imm32, at(RBX, BUSY), 1);
+        }
     }
 
     /// Closes the frame for one instruction, but keeps the log, and keeps interrupts waiting.
     pub fn suspend(self, code: &mut Assembler) {
         if !self.saves_to_log() {
-            emit!(code, Mov_r32_rm32, EAX, at(RSP, PUSHED_FLAGS));
+            emit!(code, Mov_r32_rm32, EAX, self.pushed_flags());
             emit!(code, And_EAX_imm32, EAX, flags::IF as u32);
             emit!(code, Mov_rm32_r32, at(RBX, INTERRUPT_FLAG), EAX);
-            emit!(code, Xor_rm32_r32, at(RSP, PUSHED_FLAGS), EAX);
+            emit!(code, Xor_rm32_r32, self.pushed_flags(), EAX);
         }
         self.restore(code);
     }
@@ -66,16 +91,16 @@ impl Frame<'_> {
     pub fn resume(self, code: &mut Assembler, needs_flags: bool) {
         self.save(code, needs_flags);
         if !self.saves_to_log() {
-            self.find_log(code);
+            self.find_log(code, None);
             emit!(code, Mov_r32_rm32, EAX, at(RBX, INTERRUPT_FLAG));
-            emit!(code, Or_rm32_r32, at(RSP, PUSHED_FLAGS), EAX);
+            emit!(code, Or_rm32_r32, self.pushed_flags(), EAX);
         }
     }
 
     /// Gives up the claim on the log.
     pub fn release(self, code: &mut Assembler) {
         if !self.saves_to_log() {
-            emit!(code, Mov_rm8_imm8, at(RBX, BUSY), 0);
+            emit!(code, Mov_rm32_imm32, at(RBX, BUSY), 0);
         }
     }
 
@@ -122,19 +147,35 @@ impl Frame<'_> {
         }
     }
 
-    fn find_log(self, code: &mut Assembler) {
-        let Environment::Linux { cpu_number, .. } = self.0.environment else {
-            return emit!(code, Mov_r64_imm64, RBX, self.0.log.0);
-        };
-        let number = MemoryOperand { segment_prefix: Register::GS, ..MemoryOperand::with_displ(cpu_number, 8) };
-        emit!(code, Mov_r32_rm32, EBX, number);
+    /// Goes to `unknown`, if that is given, once the guest has put a number of its own in TSC_AUX.
+    fn find_log(self, code: &mut Assembler, unknown: Option<Label>) {
+        match (self.0.environment, self.0.reads_vcpu_id) {
+            (Environment::Linux { cpu_number, .. }, _) => {
+                let number = MemoryOperand { segment_prefix: Register::GS, ..MemoryOperand::with_displ(cpu_number, 8) };
+                emit!(code, Mov_r32_rm32, EBX, number);
+            }
+            (Environment::OwnTables(space), Some(reader)) => {
+                if reader == Code::Rdtscp {
+                    emit!(code, Rdtscp);
+                } else {
+                    emit!(code, Rdpid_r64, RCX);
+                }
+                emit!(code, Mov_r32_rm32, EBX, ECX);
+                emit!(code, Sub_rm32_imm32, EBX, FIRST_VCPU_ID);
+                if let Some(unknown) = unknown {
+                    emit!(code, Cmp_rm32_imm32, EBX, space.vcpus);
+                    code.branch(Code::Jae_rel32_64, unknown);
+                }
+            }
+            _ => return emit!(code, Mov_r64_imm64, RBX, self.0.log.0),
+        }
         emit!(code, Shl_rm32_imm8, EBX, self.0.log_size.ilog2());
-        emit!(code, Add_rm64_imm32, RBX, self.0.log.0 as i32);
+        emit!(code, Mov_r64_imm64, RAX, self.0.log.0);
+        emit!(code, Add_r64_rm64, RBX, RAX);
     }
 
     fn saved(self, register: Register) -> MemoryOperand {
-        let offset = 8 * register.number() as u64;
-        if self.saves_to_log() { at(RBX, SAVED + offset) } else { at(RSP, offset) }
+        if self.saves_to_log() { at(RBX, SAVED + 8 * register.number() as u64) } else { self.pushed(register.number()) }
     }
 
     /// The register that has the guest's value of the 64-bit `register`: itself, or rax once that is fetched.
@@ -142,7 +183,7 @@ impl Frame<'_> {
         if BORROWED.contains(&register) {
             emit!(code, Mov_r64_rm64, RAX, self.saved(register));
         } else if register == RSP && !self.saves_to_log() {
-            emit!(code, Lea_r64_m, RAX, at(RSP, PUSHED_FLAGS + 8 + self.red_zone()));
+            emit!(code, Lea_r64_m, RAX, at(RSP, self.size()));
         } else {
             return register;
         }
@@ -151,7 +192,7 @@ impl Frame<'_> {
 
     /// Puts the guest's flags in rax, if the frame was opened for that.
     pub fn fetch_flags(self, code: &mut Assembler) {
-        emit!(code, Mov_r64_rm64, RAX, if self.saves_to_log() { at(RBX, ALL_FLAGS) } else { at(RSP, PUSHED_FLAGS) });
+        emit!(code, Mov_r64_rm64, RAX, if self.saves_to_log() { at(RBX, ALL_FLAGS) } else { self.pushed_flags() });
     }
 }
 
@@ -167,7 +208,7 @@ pub(super) fn load_integer(code: &mut Assembler, size: usize) -> Option<()> {
         1 => emit!(code, Movzx_r32_rm8, EAX, at(RAX, 0)),
         2 => emit!(code, Movzx_r32_rm16, EAX, at(RAX, 0)),
         4 => emit!(code, Mov_r32_rm32, EAX, at(RAX, 0)),
-        8 => emit!(code, Mov_r64_rm64, RAX, at(RAX, 0)),
+        8 if code.word() == 8 => emit!(code, Mov_r64_rm64, RAX, at(RAX, 0)),
         _ => return None,
     }
     Some(())

@@ -11,13 +11,16 @@ mod condition;
 mod entries;
 mod frame;
 mod intact;
+mod narrow;
 mod promote;
 mod reader;
 mod reads;
 mod region;
+mod stack;
 mod stub;
 mod stubs;
 
+pub(crate) use self::entries::Passage;
 pub(crate) use self::promote::Promoter;
 pub(crate) use self::reader::LogReader;
 pub(crate) use self::stubs::Stubs;

@@ -15,10 +15,10 @@ use crate::probe::hook::Hook;
 use crate::probe::notify::{Kind, SubscriberList};
 use crate::probe::patch::{Fallback, JumpPatch, Location, Patches, StopReason, View};
 use crate::probe::places::Places;
-use crate::probe::plan::{Environment, JUMP_LENGTH, Obstacle, Role, Span, first_obstacle};
+use crate::probe::plan::{Environment, GuestCode, JUMP_LENGTH, Obstacle, Role, Span, first_obstacle};
 use crate::sync::lock;
 use crate::vm::Hold;
-use crate::x86::{self, Bitness, Cpu, Memory, paging};
+use crate::x86::{self, Bitness, Cpu, Memory, Segment, paging};
 
 type Attempt<T> = std::result::Result<T, Obstacle>;
 
@@ -27,7 +27,6 @@ pub(crate) struct Promoter<'a> {
     pub patches: &'a Patches,
     pub places: &'a Places,
     pub subscribers: &'a SubscriberList,
-    pub environment: Attempt<Environment>,
     pub has_shared_tsc: bool,
     pub guest_has_breakpoints: bool,
     pub has_watchpoints: bool,
@@ -43,7 +42,7 @@ impl Promoter<'_> {
         if owners.is_empty() || self.patches.has_jump(start) {
             return Ok(());
         }
-        match self.check(span, start, &reasons).and_then(|span| self.jump(vcpu, cpu, span)) {
+        match self.check(span, start, &reasons).and_then(|hooked| self.jump(vcpu, cpu, &span.guest, hooked)) {
             Ok(jump) => self.patches.add_jump(hold, start, jump),
             Err(obstacle) => {
                 tracing::debug!(span = %span.range().start, "a trap, because {obstacle}");
@@ -60,26 +59,31 @@ impl Promoter<'_> {
         let mut bytes = vec![0; span.bytes.len()];
         View(self.patches).read(start, &mut bytes);
         let instructions = present_instructions(span, &bytes).ok_or("the guest has rewritten the code")?;
+        let is_for_branches = reasons[0].iter().any(|reason| matches!(reason, StopReason::InBranchSpan(_)));
+        let is_probed = reasons.iter().flatten().any(|it| it.hook().is_some() || it.breakpoint().is_some());
         let needs_stop = |reason: &StopReason| match reason {
             StopReason::Hook(hook) => hook.point.jump.is_err() || self.has_subscriber(hook),
             StopReason::Breakpoint(breakpoint) => breakpoint.span.is_none(),
-            StopReason::InSpan(_) | StopReason::InBreakpointSpan(_) => false,
+            StopReason::Branch => !is_for_branches,
+            StopReason::InSpan(_) | StopReason::InBreakpointSpan(_) | StopReason::InBranchSpan(_) => false,
             _ => true,
         };
         let is_shared = reasons.iter().flatten().any(needs_stop) || !self.patches.allows_jump(start, span);
-        let had_traps = reasons[0].iter().filter_map(StopReason::span).any(|(_, from_start)| from_start.load(Relaxed));
-        let may_be_interrupted = self.environment != Ok(Environment::VmmTables) && instructions.len() > 1 && !had_traps;
+        let had_traps = reasons[0].iter().filter_map(StopReason::span).any(|(_, from_start)| from_start);
+        let may_be_interrupted =
+            span.guest.environment != Ok(Environment::VmmTables) && instructions.len() > 1 && !had_traps;
         first_obstacle([
             (is_shared, "something else there needs a stopped vCPU"),
             (self.guest_has_breakpoints, "the guest has breakpoints of its own"),
             (self.has_watchpoints, "the run has a watchpoint"),
-            (self.has_branch_trace, "the run has a branch trace"),
+            (self.has_branch_trace && is_probed, "the run has a branch trace"),
             (may_be_interrupted, "it was armed late, when the guest may have been interrupted within the jump's bytes"),
         ])?;
         let hooked = |(instruction, reasons): (Instruction, &Vec<StopReason>)| Hooked {
             instruction,
             hooks: reasons.iter().filter_map(StopReason::hook).cloned().collect(),
             breakpoints: reasons.iter().filter_map(StopReason::breakpoint).cloned().collect(),
+            is_traced: reasons.contains(&StopReason::Branch),
         };
         Ok(HookedSpan { bytes, instructions: instructions.into_iter().zip(reasons).map(hooked).collect() })
     }
@@ -98,8 +102,8 @@ impl Promoter<'_> {
         }
     }
 
-    fn jump(&self, vcpu: u32, cpu: &Cpu, span: HookedSpan) -> Attempt<JumpPatch> {
-        let (region, start) = (self.region_for(vcpu, cpu)?, span.start());
+    fn jump(&self, vcpu: u32, cpu: &Cpu, guest: &GuestCode, span: HookedSpan) -> Attempt<JumpPatch> {
+        let (region, start) = (self.region_for(vcpu, cpu, guest)?, span.start());
         if !span.instructions.iter().flat_map(Hooked::stop_conditions).all(|it| condition::compiles(it, region)) {
             return Err("its condition for stopping may fail");
         }
@@ -107,34 +111,47 @@ impl Promoter<'_> {
         let distance = i32::try_from((stub.code.start - (start + JUMP_LENGTH)) as i64)
             .or(Err("generated code would be out of its reach"))?;
         let [a, b, c, d] = distance.to_le_bytes();
-        let physical = |addr: VirtAddr| self.stubs.layout.generated_code().start + (addr - region.code.start);
         let entries = Vec::from_iter(stub.instructions.iter().map(|relocated| (relocated.original, relocated.entry)));
         let fallbacks = stub.instructions.iter().enumerate().filter_map(|(index, relocated)| {
             let next = entries.get(index + 1).copied();
-            Some((physical(relocated.fallback?), Fallback { site: relocated.original, next }))
+            Some((region.physical(relocated.fallback?), Fallback { site: relocated.original, next }))
         });
         let fallbacks = fallbacks.collect();
         Ok(JumpPatch { original: stub.span.bytes.clone(), jump: [0xe9, a, b, c, d], entries, fallbacks })
     }
 
     /// The stubs' region, if `vcpu` can run a stub there as it stands.
-    fn region_for(&self, vcpu: u32, cpu: &Cpu) -> Attempt<&StubRegion> {
-        let (layout, view, environment) = (&self.stubs.layout, View(self.patches), self.environment?);
-        let is_in_other_mode =
-            cpu.bitness() != Bitness::Bits64 || cpu.ring() != 0 && environment != Environment::VmmTables;
+    fn region_for(&self, vcpu: u32, cpu: &Cpu, guest: &GuestCode) -> Attempt<&StubRegion> {
+        let (Stubs { layout, ram, region, .. }, view, environment) =
+            (self.stubs, View(self.patches), guest.environment?);
+        let allows_ring3 = match environment {
+            Environment::OwnTables(space) => space.allows_ring3,
+            _ => environment == Environment::VmmTables,
+        };
+        let is_flat = |segment: Segment| segment.base == 0 && segment.contains(u32::MAX.into(), 1);
+        let has_flat_segments =
+            cpu.bitness() == Bitness::Bits64 || [Register::CS, Register::SS].iter().all(|it| is_flat(cpu.segment(*it)));
+        let is_in_other_mode = cpu.bitness() != guest.program.bitness() || cpu.ring() != 0 && !allows_ring3;
         first_obstacle([
             (!self.has_shared_tsc, "this host's KVM cannot give the guest its own TSC, which needs Linux 5.16"),
-            (is_in_other_mode, "it runs in another mode than the guest started in"),
+            (is_in_other_mode, "it runs in another mode or ring than generated code can"),
+            (!has_flat_segments, "its code or stack segment is not flat"),
         ])?;
-        let region = self.stubs.region.get_or_init(|| StubRegion::map(environment, cpu, layout, &self.stubs.ram));
-        let mut log = Some(region.log);
-        if let Environment::Linux { cpu_number, .. } = environment {
-            let number = paging::read_int(cpu, &view, VirtAddr(cpu.segment(Register::GS).base) + cpu_number, 4);
-            log = number.map(|number| region.log + number * region.log_size);
-        }
+        let region = match region.get() {
+            Some(region) => region,
+            None => StubRegion::map(guest, cpu, layout, ram).map(|new| region.get_or_init(|| new))?,
+        };
+        first_obstacle([(region.environment != environment, "another of the guest's programs has jumps already")])?;
+        let log_number = match environment {
+            Environment::Linux { cpu_number, .. } => {
+                paging::read_int(cpu, &view, VirtAddr(cpu.segment(Register::GS).base) + cpu_number, 4)
+            }
+            Environment::OwnTables(_) => Some(vcpu.into()),
+            Environment::VmmTables | Environment::OwnIdt => Some(0),
+        };
         let leads_to = |addr, target| paging::translate(cpu, &view, addr) == Some(target);
-        let is_mapped = leads_to(region.code.start, layout.generated_code().start)
-            && log.is_some_and(|log| leads_to(log, layout.log(vcpu)));
+        let is_mapped = leads_to(region.code.start, region.physical(region.code.start))
+            && log_number.is_some_and(|number| leads_to(region.log + number * region.log_size, region.log_of(vcpu)));
         if is_mapped { Ok(region) } else { Err("the guest's page tables lack the generated code") }
     }
 
@@ -157,7 +174,7 @@ fn present_instructions(span: &Span, bytes: &[u8]) -> Option<Vec<Instruction>> {
         return Some(span.instructions.clone());
     }
     // Linux turns a jump to a thunk into a return, and a nop into a jump.
-    let now = x86::decode(bytes, span.range().start.0, Bitness::Bits64);
+    let now = x86::decode(bytes, span.range().start.0, span.guest.program.bitness());
     let is_whole = matches!(now.code(), Code::Jmp_rel32_64 | Code::Call_rel32_64 | Code::Retnq)
         || now.mnemonic() == Mnemonic::Nop && now.len() == bytes.len();
     matches!(span.instructions[..], [only] if is_whole && only.len() as u64 == JUMP_LENGTH).then(|| vec![now])

@@ -3,22 +3,22 @@
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::entries::Entries;
+use super::entries::{Entries, Passage};
 use super::intact::{Found, Intact};
 use super::region::{BUSY, CURSOR, SLACK, StubRegion};
 use super::stubs::Stubs;
 use crate::addr::PhysAddr;
 use crate::probe::hit::HitHandler;
+use crate::probe::plan::Environment;
 use crate::recording::VcpuRows;
 use crate::units;
 use crate::vm::{Clock, Reading, Vcpu};
-use crate::x86::Memory;
+use crate::x86::{Bitness, Memory};
 
 pub(crate) struct LogReader<'a> {
     stubs: &'a Stubs,
     clock: &'a Clock,
     vcpu: u32,
-    start: PhysAddr,
     /// How many bytes of entries have been handled.
     handled: u64,
     /// When the vCPU entered the guest, if it has since the log was read.
@@ -34,8 +34,7 @@ pub(crate) struct LogReader<'a> {
 impl<'a> LogReader<'a> {
     pub fn new(stubs: &'a Stubs, clock: &'a Clock, vcpu: u32) -> Self {
         let (handled, entered_ns, probed, sizes, buffer, entries) = Default::default();
-        let start = stubs.layout.log(vcpu);
-        Self { stubs, clock, vcpu, start, handled, entered_ns, probed, sizes, buffer, entries }
+        Self { stubs, clock, vcpu, handled, entered_ns, probed, sizes, buffer, entries }
     }
 
     /// The vCPU is about to run, so later records of other vCPUs have to wait for what it logs. All sites lie within `probed`.
@@ -48,18 +47,18 @@ impl<'a> LogReader<'a> {
         self.entered_ns.get_or_insert_with(|| self.stubs.recorder.expect_rows(self.vcpu));
     }
 
-    /// Handles the hits that have been logged since the last call.
-    pub fn read(&mut self, hits: &mut HitHandler<'_>, vcpu: &Vcpu<'_>) {
+    /// Handles the hits that have been logged since the last call, and tells `trace` of the stops of the branch trace.
+    pub fn read(&mut self, hits: &mut HitHandler<'_>, vcpu: &Vcpu<'_>, trace: &mut dyn FnMut(Passage<'_>)) {
         let (stubs, Some(region)) = (self.stubs, self.stubs.region.get()) else { return };
-        let (stated, capacity) = (Some(self.word(CURSOR).wrapping_add(region.room())), region.room() + SLACK);
+        let (stated, capacity) = (Some(self.cursor(region).wrapping_add(region.room())), region.room() + SLACK);
         // Without the cursor, the entries end where the zeros begin, which counts as damage.
         let length =
             stated.filter(|it| (self.handled..capacity).contains(it) && it.is_multiple_of(8)).unwrap_or(capacity);
         if length > self.handled {
             self.buffer.resize((length - self.handled) as usize, 0);
-            stubs.ram.read(self.start + region.first_entry() + self.handled, &mut self.buffer);
+            stubs.ram.read(region.log_of(self.vcpu) + region.first_entry() + self.handled, &mut self.buffer);
             self.learn_kinds();
-            self.handle_entries(hits, region, vcpu);
+            self.handle_entries(hits, region, vcpu, trace);
         }
         self.handled = length;
         if !region.code.contains(&vcpu.cpu.pc()) {
@@ -90,17 +89,30 @@ impl<'a> LogReader<'a> {
         vcpu.tsc_offset().map_or(reading, |offset| read().shifted(offset))
     }
 
-    fn handle_entries(&mut self, hits: &mut HitHandler<'_>, region: &StubRegion, vcpu: &Vcpu<'_>) {
+    fn handle_entries(
+        &mut self,
+        hits: &mut HitHandler<'_>,
+        region: &StubRegion,
+        vcpu: &Vcpu<'_>,
+        trace: &mut dyn FnMut(Passage<'_>),
+    ) {
         let mut log = Intact::new(self.buffer.as_chunks().0, &self.sizes);
         let (reading, entries, mut gap) = (self.read_clock(log, vcpu), &mut self.entries, None);
         entries.time_ns = self.entered_ns.unwrap_or(reading.ns);
         entries.cpu.clone_from(&region.template);
+        if matches!(region.environment, Environment::OwnTables(_)) {
+            // The tables of the first hit may be long gone.
+            entries.cpu.cr3 = vcpu.cpu.cr3;
+        }
         // A switch of tasks is a trap, so one task has made all the hits between two exits.
         hits.observe(&vcpu.cpu, &[]);
         entries.shortcuts.begin(hits);
         while log.at < log.words.len() {
             let take_turn = |rows: &mut VcpuRows| entries.take_shortcuts(&mut log, &reading, hits, rows);
             match self.stubs.recorder.with_rows(self.vcpu, take_turn) {
+                Some(Found::Entry(kind, words)) if entries.is_traced(kind) => {
+                    entries.trace(kind, &log.words[words], trace)
+                }
                 Some(Found::Entry(kind, words)) => entries.handle(kind, log.words, words, region, hits, vcpu),
                 Some(Found::Gap) => {
                     let to_ns =
@@ -125,20 +137,26 @@ impl<'a> LogReader<'a> {
     pub fn empty(&mut self) {
         static ZEROS: [u8; 1 << 14] = [0; _];
         let (ram, Some(region)) = (&self.stubs.ram, self.stubs.region.get()) else { return };
-        if self.handled > 0 && self.word(BUSY) & 0xff != 1 {
+        if self.handled > 0 && self.word(region, BUSY) & 0xff != 1 {
             // A damaged cursor could otherwise make old entries count again.
             for offset in (0..self.handled).step_by(ZEROS.len()) {
                 let zeros = &ZEROS[..ZEROS.len().min((self.handled - offset) as usize)];
-                ram.write(self.start + region.first_entry() + offset, zeros);
+                ram.write(region.log_of(self.vcpu) + region.first_entry() + offset, zeros);
             }
-            region.reset_log(ram, self.start);
+            region.reset_log(ram, region.log_of(self.vcpu));
             self.handled = 0;
         }
     }
 
-    fn word(&self, offset: u64) -> u64 {
+    /// A 32-bit stub moves only its low half.
+    fn cursor(&self, region: &StubRegion) -> u64 {
+        let word = self.word(region, CURSOR);
+        if region.bitness == Bitness::Bits64 { word } else { word as i32 as u64 }
+    }
+
+    fn word(&self, region: &StubRegion, offset: u64) -> u64 {
         let mut bytes = [0; 8];
-        self.stubs.ram.read(self.start + offset, &mut bytes);
+        self.stubs.ram.read(region.log_of(self.vcpu) + offset, &mut bytes);
         u64::from_le_bytes(bytes)
     }
 }

@@ -5,11 +5,16 @@
 
 use std::ops::Range;
 
+use iced_x86::Code;
+
 use crate::addr::{PAGE_SIZE, PhysAddr, VirtAddr};
-use crate::probe::plan::Environment;
-use crate::vm::{LARGE_PAGE, Layout, OWN_LOG, Ram};
+use crate::probe::plan::{Environment, GuestCode, JumpSpace, Obstacle};
+use crate::vm::{self, LARGE_PAGE, Layout, OWN_LOG, Ram};
 use crate::x86::paging::entry::{ACCESSED, DIRTY, LARGE, NO_EXECUTE, PRESENT, WRITABLE};
-use crate::x86::{Cpu, Memory};
+use crate::x86::{Bitness, Cpu, Memory, paging};
+
+/// A stub compares each pointer with the bounds of so many segments at most.
+const MAX_SEGMENTS: usize = 4;
 
 /// Linux uses nothing above this. Its very last page must stay unmapped, for error pointers to fault.
 const LINUX_HOLE: VirtAddr = VirtAddr(0xffff_ffff_ff80_0000);
@@ -35,8 +40,15 @@ pub(super) const SLACK: u64 = 4096;
 /// Before its first stub, the code has two words that the guest cannot write: the start and the end of the probed pages.
 pub(super) const FIRST_STUB: u64 = 16;
 
-/// Memory that the VMM's page tables map, as it lies, for the whole run.
-pub(super) struct Readable {
+/// The memory that stays mapped for the whole run.
+pub(super) enum Readable {
+    Vmm(VmmMemory),
+    /// The data of the guest's image.
+    Image(Vec<Range<VirtAddr>>),
+}
+
+/// Memory that the VMM's page tables map as it lies.
+pub(super) struct VmmMemory {
     /// It lacks the first page if reading that counts as a fault.
     pub low_ram: Range<u64>,
     /// The first vCPU's stack, the distance from each to the next, and how many there are.
@@ -45,7 +57,7 @@ pub(super) struct Readable {
     pub stacks: u64,
 }
 
-impl Readable {
+impl VmmMemory {
     fn new(layout: &Layout, cpu: &Cpu) -> Self {
         let (start, stack) = (if layout.is_null(cpu, VirtAddr(0)) { PAGE_SIZE } else { 0 }, layout.stack(0));
         let (stride, stacks) = (layout.stack(1).start - stack.start, layout.vcpus.into());
@@ -55,10 +67,15 @@ impl Readable {
 
 pub(super) struct StubRegion {
     pub environment: Environment,
+    pub bitness: Bitness,
     pub code: Range<VirtAddr>,
-    /// For Linux the first vCPU's log, else each vCPU's own.
+    /// On the VMM's page tables each vCPU's own log, else the first's.
     pub log: VirtAddr,
     pub log_size: u64,
+    /// Where the code and the first log lie.
+    physical: [PhysAddr; 2],
+    /// The instruction that tells a stub its vCPU, if it needs one.
+    pub reads_vcpu_id: Option<Code>,
     pub readable: Readable,
     /// The registers that no stub logs.
     pub template: Cpu,
@@ -66,27 +83,77 @@ pub(super) struct StubRegion {
 
 impl StubRegion {
     /// Makes empty logs. Linux gets the region in its page tables now; other guests have had it from their start.
-    pub fn map(environment: Environment, cpu: &Cpu, layout: &Layout, ram: &Ram) -> Self {
+    pub fn map(guest: &GuestCode, cpu: &Cpu, layout: &Layout, ram: &Ram) -> Result<Self, Obstacle> {
         let (code, start) = (layout.generated_code(), layout.generated_code_address());
-        let (log_size, template) = (layout.log_size(), cpu.clone());
-        let (addresses, readable) = (start..start + (code.end - code.start), Readable::new(layout, cpu));
-        let mut region = Self { environment, code: addresses, log: OWN_LOG, log_size, readable, template };
-        if let Environment::Linux { root, last_table, .. } = environment {
-            let pages = [code.start.0, code.start.0 + LARGE_PAGE, layout.log(0).0 | WRITABLE | DIRTY | NO_EXECUTE];
-            for (index, page) in (LINUX_HOLE.0 / LARGE_PAGE % 512..).zip(pages) {
-                let mut old = [0; 8];
-                if ram.read(last_table + 8 * index, &mut old) && old == [0; 8] {
-                    ram.write(last_table + 8 * index, &(page | PRESENT | ACCESSED | LARGE).to_le_bytes());
-                }
+        let mut region = Self {
+            environment: guest.environment?,
+            bitness: guest.program.bitness(),
+            code: start..start + (code.end - code.start),
+            log: OWN_LOG,
+            log_size: layout.log_size(),
+            physical: [code.start, layout.log(0)],
+            reads_vcpu_id: None,
+            readable: Readable::Vmm(VmmMemory::new(layout, cpu)),
+            template: cpu.clone(),
+        };
+        match region.environment {
+            Environment::Linux { root, last_table, .. } => region.move_to_linux(root, last_table, ram),
+            Environment::OwnTables(space) => {
+                region.move_to(space, layout, ram)?;
+                region.readable = Readable::Image(guest.data().take(MAX_SEGMENTS).collect());
             }
-            region.log = LINUX_HOLE + 2 * LARGE_PAGE;
-            (region.code, region.template.cr3) = (LINUX_HOLE..region.log, root.0);
+            Environment::VmmTables | Environment::OwnIdt => {}
         }
-        for log in (0..layout.vcpus).map(|vcpu| layout.log(vcpu)) {
+        for log in (0..layout.vcpus).map(|vcpu| region.log_of(vcpu)) {
             ram.write(log + COUNTERS, &NO_HITS.to_le_bytes().repeat(region.counters()));
             region.reset_log(ram, log);
         }
-        region
+        Ok(region)
+    }
+
+    fn move_to_linux(&mut self, root: PhysAddr, last_table: PhysAddr, ram: &Ram) {
+        let [code, logs] = self.physical.map(|start| start.0);
+        let pages = [code, code + LARGE_PAGE, logs | WRITABLE | DIRTY | NO_EXECUTE];
+        for (index, page) in (LINUX_HOLE.0 / LARGE_PAGE % 512..).zip(pages) {
+            let mut old = [0; 8];
+            if ram.read(last_table + 8 * index, &mut old) && old == [0; 8] {
+                ram.write(last_table + 8 * index, &(page | PRESENT | ACCESSED | LARGE).to_le_bytes());
+            }
+        }
+        self.log = LINUX_HOLE + 2 * LARGE_PAGE;
+        (self.code, self.template.cr3) = (LINUX_HOLE..self.log, root.0);
+    }
+
+    fn move_to(&mut self, space: JumpSpace, layout: &Layout, ram: &Ram) -> Result<(), Obstacle> {
+        let cpu = &self.template;
+        let locate = |start: VirtAddr, size: u64, allows: &dyn Fn(&paging::Mapping) -> bool| {
+            let first = paging::translate(cpu, ram, start)?;
+            let is_usable = |offset| {
+                let found = paging::walk(cpu, ram, start + offset).ok().filter(allows).map(|it| it.phys);
+                found == Some(first + offset)
+                    && layout.is_guest_ram(first + offset)
+                    && !ram.is_read_only(first + offset)
+            };
+            (0..size).step_by(PAGE_SIZE as usize).all(is_usable).then_some(first)
+        };
+        let code = locate(space.stubs, space.stubs_size, &|it| it.allows_fetch(cpu, cpu.ring()));
+        let logs = locate(space.logs, space.log_size * u64::from(space.vcpus), &|it| it.allows(cpu, cpu.ring(), true));
+        let both = code.zip(logs).ok_or("its jump space is not mapped in one piece, to be run and to be written")?;
+        if space.vcpus > 1 {
+            self.reads_vcpu_id = Some(vm::vcpu_id_reader().ok_or("the vCPUs have neither `rdpid` nor `rdtscp`")?);
+        }
+        (self.physical, self.code) = (both.into(), space.stubs..space.stubs + space.stubs_size);
+        (self.log, self.log_size) = (space.logs, space.log_size);
+        Ok(())
+    }
+
+    /// Where the generated code at `addr` lies.
+    pub fn physical(&self, addr: VirtAddr) -> PhysAddr {
+        self.physical[0] + (addr - self.code.start)
+    }
+
+    pub fn log_of(&self, vcpu: u32) -> PhysAddr {
+        self.physical[1] + u64::from(vcpu) * self.log_size
     }
 
     pub fn reset_log(&self, ram: &Ram, log: PhysAddr) {

@@ -10,12 +10,12 @@ use super::assembler::{Assembler, Label, at, emit};
 use super::catalog::{Catalog, EntryKind, Half};
 use super::frame::{Frame, fetch_variable};
 use super::region::{COUNTERS, CURSOR, SLACK, StubRegion};
-use super::{condition, intact, reads};
-use crate::addr::VirtAddr;
+use super::{condition, intact, reads, stack};
+use crate::addr::{PAGE_SIZE, VirtAddr};
 use crate::expr::Expr;
 use crate::probe::breakpoint::Breakpoint;
 use crate::probe::hook::Hook;
-use crate::probe::plan::{Input, Needs};
+use crate::probe::plan::{Environment, Input, Needs};
 use crate::recording::{SiteId, Unrecorded};
 use crate::vm::TrapInstruction;
 
@@ -31,6 +31,8 @@ pub(super) struct Hooked {
     pub instruction: Instruction,
     pub hooks: Vec<Arc<Hook>>,
     pub breakpoints: Vec<Arc<Breakpoint>>,
+    /// It is a stop of the branch trace.
+    pub is_traced: bool,
 }
 
 impl Hooked {
@@ -85,9 +87,9 @@ impl Builder<'_> {
     /// The stub and its code, if it can lie at `start`.
     pub fn build(mut self, span: HookedSpan, start: VirtAddr) -> Option<(Stub, Vec<u8>)> {
         let (frame, mut labels) = (Frame(self.region), Vec::new());
-        for hooked @ Hooked { instruction, hooks, breakpoints } in &span.instructions {
+        for hooked @ Hooked { instruction, hooks, breakpoints, is_traced } in &span.instructions {
             let entry = self.code.here();
-            let fallbacks = (!hooks.is_empty() || !breakpoints.is_empty())
+            let fallbacks = (!hooks.is_empty() || !breakpoints.is_empty() || *is_traced)
                 .then(|| Fallbacks { log_is_claimed: self.code.label(), log_is_unusable: self.code.label() });
             let copy = match &fallbacks {
                 Some(fallbacks) => self.probed(hooked, fallbacks)?,
@@ -126,12 +128,12 @@ impl Builder<'_> {
         let label = code.here();
         if instruction.is_call_near() {
             emit!(code, Pushq_imm32, back as i32);
-            if back as i32 as u64 != back {
+            if back as i32 as u64 != back && code.word() == 8 {
                 emit!(code, Mov_rm32_imm32, at(RSP, 4), (back >> 32) as u32);
             }
             code.jump(VirtAddr(instruction.near_branch_target()));
         } else {
-            code.add(Ok(*instruction));
+            code.copy(*instruction);
         }
         label
     }
@@ -141,13 +143,14 @@ impl Builder<'_> {
         let (instruction, hooks) = (&hooked.instruction, &hooked.hooks[..]);
         let (frame, mut needs) = (Frame(self.region), Needs::default());
         hooks.iter().filter_map(|hook| hook.point.jump.as_ref().ok()).for_each(|jump| needs.merge(&jump.needs));
-        let waits = hooks.iter().any(|hook| hook.waits_for_completion());
+        let waits = hooked.is_traced || hooks.iter().any(|hook| hook.waits_for_completion());
         // Where a branch leads follows from what is known before it. After anything else, the stub logs again.
         let has_two_halves = waits && instruction.flow_control() == FlowControl::Next;
         needs.flags |= waits && instruction.is_jcc_short_or_near();
         needs.top_of_stack |= waits && instruction.flow_control() == FlowControl::Return;
+        let (is_traced, half) = (hooked.is_traced, Half::Whole);
         let whole =
-            EntryKind { instruction: *instruction, hooks: hooks.into(), needs, half: Half::Whole, is_filtered: false };
+            EntryKind { instruction: *instruction, hooks: hooks.into(), needs, half, is_filtered: false, is_traced };
         let needs = &whole.needs;
 
         frame.open(&mut self.code, needs.flags, fallbacks.log_is_unusable);
@@ -158,7 +161,7 @@ impl Builder<'_> {
         }
         let done = self.code.label();
         let filtered = hooks.first().filter(|hook| hooks.len() == 1 && self.filter(hook, needs, done));
-        if !hooks.is_empty() && !filtered.is_some_and(|hook| hook.probe.spec.count_only) {
+        if (!hooks.is_empty() || is_traced) && !filtered.is_some_and(|hook| hook.probe.spec.count_only) {
             (2 * whole.size() <= SLACK).then_some(())?;
             emit!(self.code, Mov_r64_rm64, RCX, at(RBX, CURSOR));
             emit!(self.code, Cmp_rm64_imm32, RCX, -(self.region.room() as i32));
@@ -172,7 +175,7 @@ impl Builder<'_> {
             copy = Some(self.copy(instruction));
             frame.resume(&mut self.code, needs.flags);
             emit!(self.code, Mov_r64_rm64, RCX, at(RBX, CURSOR));
-            let needs = Needs { reads: Vec::new(), ..needs.clone() };
+            let needs = Needs { top_of_stack: false, reads: Vec::new(), stack: None, ..needs.clone() };
             self.log(EntryKind { half: Half::Second, needs, ..whole }, fallbacks)?;
         }
         self.code.bind(done);
@@ -221,10 +224,10 @@ impl Builder<'_> {
         emit!(code, Rdtsc);
         emit!(code, Mov_rm32_r32, at(RCX, start), EAX);
         emit!(code, Mov_rm32_r32, at(RCX, start + 4), EDX);
-        emit!(code, Mov_rm64_imm32, at(RCX, start + 8), intact::tag(self.catalog.kinds.len()) as i32);
+        code.store_number(RCX, start + 8, intact::tag(self.catalog.kinds.len()) as i32);
         let mut next = start + 16;
         let mut store = |code: &mut Assembler, register| {
-            emit!(code, Mov_rm64_r64, at(RCX, next), register);
+            code.store(RCX, next, register);
             next += 8;
         };
         for index in kind.needs.register_numbers() {
@@ -237,6 +240,11 @@ impl Builder<'_> {
         }
         if kind.needs.top_of_stack {
             let holder = frame.fetch(code, RSP);
+            if matches!(self.region.environment, Environment::OwnTables(_)) {
+                // A function that is entered by a jump may have an empty stack, with nothing mapped above it.
+                emit!(code, Test_EAX_imm32, EAX, PAGE_SIZE as u32 - 1);
+                code.branch(Code::Je_rel32_64, fallbacks.log_is_claimed);
+            }
             emit!(code, Mov_r64_rm64, RAX, at(holder, 0));
             store(code, RAX);
         }
@@ -245,6 +253,7 @@ impl Builder<'_> {
             store(code, RAX);
         }
         reads::log(&kind.needs, start + 16, fallbacks.log_is_claimed, frame, code)?;
+        stack::log(&kind.needs, start + 16, fallbacks.log_is_claimed, frame, code)?;
         emit!(code, Add_rm64_imm32, at(RBX, CURSOR), kind.size() as i32);
         self.catalog.kinds.push(kind.into());
         Some(())

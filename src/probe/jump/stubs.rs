@@ -104,13 +104,14 @@ impl Stubs {
         let offset =
             built.stubs.last().map_or(FIRST_STUB, |last| last.code.end - region.code.start).next_multiple_of(ALIGNMENT);
         let (trap, fences) = (self.options.trap, self.layout.vcpus > 1 && !self.options.is_emulated);
-        let builder = Builder { region, catalog: &mut built.catalog, trap, fences, code: Assembler::default() };
+        let code = Assembler::new(region.bitness, region.code.start);
+        let builder = Builder { region, catalog: &mut built.catalog, trap, fences, code };
         let outcome = builder.build(span, region.code.start + offset);
         let (stub, code) = outcome.ok_or("an operand is too far away, or a hit too large for a log")?;
         if !region.code.contains(&stub.code.end) {
             return Err("the room for generated code is used up");
         }
-        self.ram.write(self.layout.generated_code().start + offset, &code);
+        self.ram.write(region.physical(stub.code.start), &code);
         let stub = Arc::new(stub);
         built.stubs.push(stub.clone());
         built.by_span.entry(start).or_default().push(stub.clone());
@@ -120,7 +121,7 @@ impl Stubs {
     /// Keeps stubs from reading these pages through a pointer.
     pub(super) fn set_probed(&self, pages: &Range<PhysAddr>) {
         let words = [pages.start.0, pages.end.0].map(u64::to_le_bytes);
-        self.ram.write(self.layout.generated_code().start, words.as_flattened());
+        self.region.get().map(|region| self.ram.write(region.physical(region.code.start), words.as_flattened()));
     }
 
     pub(super) fn kinds_from(&self, first: usize) -> Vec<Arc<EntryKind>> {
@@ -129,7 +130,8 @@ impl Stubs {
 
     /// Accounts for the hits that stubs have only counted on `vcpu`, which must be out of the guest.
     pub fn tally(&self, vcpu: u32) {
-        let (counters, start) = (&lock(&self.built).catalog.counters, self.layout.log(vcpu) + COUNTERS);
+        let Some(region) = self.region.get() else { return };
+        let (counters, start) = (&lock(&self.built).catalog.counters, region.log_of(vcpu) + COUNTERS);
         let since = std::mem::replace(&mut lock(&self.logs[vcpu as usize]).0, Instant::now());
         let most = since.elapsed().as_nanos() * HITS_PER_NS;
         let (mut words, mut damaged) = (vec![[0; 8]; counters.len()], 0);

@@ -31,6 +31,7 @@ pub(crate) struct Patches {
     touched: Arc<PageSet>,
     generation: AtomicU64,
     changes_anywhere: AtomicU64,
+    openings: AtomicU64,
     ever_had_traps: AtomicBool,
     ever_had_breakpoints: AtomicBool,
 }
@@ -40,7 +41,7 @@ impl Patches {
     pub fn new(ram: Arc<Ram>, layout: Arc<Layout>, trap: TrapInstruction, idt_loads: Vec<PhysAddr>) -> Self {
         let touched = Arc::new(PageSet::below(ram.end()));
         let table = Table::new(ram.clone(), trap, touched.clone()).into();
-        let (freed, generation, changes_anywhere, ever_had_traps, ever_had_breakpoints) = Default::default();
+        let (freed, generation, changes_anywhere, openings, ever_had_traps, ever_had_breakpoints) = Default::default();
         let idt_loads = idt_loads.into();
         Self {
             trap,
@@ -52,6 +53,7 @@ impl Patches {
             touched,
             generation,
             changes_anywhere,
+            openings,
             ever_had_traps,
             ever_had_breakpoints,
         }
@@ -62,6 +64,11 @@ impl Patches {
         lock(&self.table)
     }
 
+    /// Makes each vCPU look at the sites again before it runs on.
+    pub fn touch(&self, hold: &Hold<'_>) {
+        drop(self.change(hold));
+    }
+
     /// A number that grows with each change to the table that outlasts its hold.
     pub fn generation(&self) -> u64 {
         self.generation.load(Relaxed)
@@ -70,6 +77,11 @@ impl Patches {
     /// A number that grows with each change to [`Self::hooks_anywhere`], and is 0 until there are some.
     pub fn changes_anywhere(&self) -> u64 {
         self.changes_anywhere.load(Relaxed)
+    }
+
+    /// How often a page with sites has been made writable, and so may have been rewritten.
+    pub fn openings(&self) -> u64 {
+        self.openings.load(Relaxed)
     }
 
     /// Those of the watchpoints and events that are armed, each once.
@@ -237,6 +249,7 @@ impl Patches {
     /// As [`Self::patch_pages`], and leaves `page` writable from now on.
     pub fn unprotect(&self, hold: &Hold<'_>, page: PhysAddr) -> Result<Vec<Arc<Hook>>> {
         let armed = self.patch_pages(hold, &[page])?;
+        self.openings.fetch_add(1, Relaxed);
         self.change(hold).update_page(page, |page| page.state = PageState::Unprotected).map(|()| armed)
     }
 
@@ -329,6 +342,7 @@ impl Patches {
         step.targets.iter().chain(&step.bytes).for_each(|addr| table.sync(*addr));
         for page in step.opened {
             self.generation.fetch_add(1, Relaxed);
+            self.openings.fetch_add(1, Relaxed);
             let first_bytes = table.first_bytes(page);
             table.update_page(page, |page| {
                 if page.opened.take() != Some(first_bytes) && page.state != PageState::Unprotected {

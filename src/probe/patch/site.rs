@@ -1,7 +1,7 @@
 //! Where a vCPU stops, why, and whether there is a trap there now.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use crate::addr::{PhysAddr, VirtAddr};
 use crate::probe::breakpoint::Breakpoint;
@@ -48,6 +48,8 @@ pub(crate) enum StopReason {
     /// A stop of the branch trace, in the traced code or at the start of an interrupt handler.
     Branch,
     InterruptHandler,
+    /// The instruction is among those that a jump for such a stop would displace.
+    InBranchSpan(Arc<Span>),
 }
 
 impl StopReason {
@@ -63,11 +65,14 @@ impl StopReason {
         self.hook().is_some_and(|it| it.awaits_its_code) || self.breakpoint().is_some_and(|it| it.awaits_its_code)
     }
 
-    /// The span that this is a stop for, and whether that has had its traps since before the guest started.
-    pub fn span(&self) -> Option<(&Arc<Span>, &AtomicBool)> {
+    /// The span that this is a stop for, and whether that has had its traps since before its code first ran.
+    pub fn span(&self) -> Option<(&Arc<Span>, bool)> {
         match self {
-            Self::InSpan(hook) => Some((&hook.point.jump.as_ref().ok()?.span, &hook.is_armed_from_start)),
-            Self::InBreakpointSpan(breakpoint) => Some((breakpoint.span.as_ref()?, &breakpoint.is_armed_from_start)),
+            Self::InBranchSpan(span) => Some((span, false)),
+            Self::InSpan(hook) => Some((&hook.point.jump.as_ref().ok()?.span, hook.is_armed_from_start.load(Relaxed))),
+            Self::InBreakpointSpan(breakpoint) => {
+                Some((breakpoint.span.as_ref()?, breakpoint.is_armed_from_start.load(Relaxed)))
+            }
             _ => None,
         }
     }

@@ -8,8 +8,9 @@ use iced_x86::Register;
 use super::captures::Captures;
 use super::jumps::{Jump, JumpAnalysis, Needs, Obstacle, Timing, first_obstacle};
 use super::point::{Point, Role};
-use super::stage::Kept;
 use crate::config::{Mechanism, Module, Probe, When};
+use crate::symbols::Program;
+use crate::x86::Bitness;
 use crate::x86::graph::Departure;
 
 /// What a probe with so many sites of each kind is said to use.
@@ -29,8 +30,12 @@ pub(crate) fn pairs_calls(spec: &Probe) -> bool {
 /// Plans the jumps of one probe.
 #[derive(Clone)]
 pub(super) struct JumpPlanner {
+    /// Of the guest's image, and of the program that the points lie in.
+    image: Arc<JumpAnalysis>,
+    analysis: Arc<JumpAnalysis>,
     /// An error rules out jumps for all its points.
-    analysis: Result<Arc<JumpAnalysis>, Obstacle>,
+    allowed: Result<(), Obstacle>,
+    stack: usize,
     when: When,
     pairs_calls: bool,
     stops: bool,
@@ -38,13 +43,11 @@ pub(super) struct JumpPlanner {
 }
 
 impl JumpPlanner {
-    pub fn new(spec: &Probe, module: &Module, analysis: &Arc<JumpAnalysis>, is_in_object: bool) -> Self {
+    pub fn new(spec: &Probe, module: &Module, analysis: &Arc<JumpAnalysis>) -> Self {
         let allowed = first_obstacle([
             (matches!(spec.mechanism, Mechanism::Trap | Mechanism::Hardware), "the probe asks for it"),
-            (is_in_object, "the site is in a module or program"),
             (spec.callback.is_some(), "a callback needs a stopped vCPU"),
             (spec.stop && (spec.condition.is_none() || spec.when != When::Before), "it stops in the debugger"),
-            (spec.stack > 0, "a stack is read from a stopped vCPU"),
             (spec.once, "the site fires only once"),
             (module.max_hits.is_some() && analysis.vcpus > 1, "several vCPUs share one `max_hits`"),
             (
@@ -52,14 +55,21 @@ impl JumpPlanner {
                 "this host emulates ring 0, where a jump is slower",
             ),
         ]);
-        let analysis = allowed.and(analysis.guest.environment).map(|_| analysis.clone());
         Self {
-            analysis,
+            image: analysis.clone(),
+            analysis: analysis.clone(),
+            allowed,
+            stack: spec.stack as usize,
             when: spec.when,
             pairs_calls: pairs_calls(spec),
             stops: spec.stop,
             needs_at_return: OnceCell::new(),
         }
+    }
+
+    /// The same for points in `program`.
+    pub fn within(self, program: &Arc<Program>) -> Self {
+        Self { analysis: self.image.within(program), needs_at_return: OnceCell::new(), ..self }
     }
 
     /// `is_reentered` says that the function of an entry may jump back to it. `at_return` is all that an exit may capture.
@@ -69,10 +79,11 @@ impl JumpPlanner {
         is_reentered: bool,
         mut at_return: impl Iterator<Item = &'a Arc<Captures>>,
     ) -> Result<Jump, Obstacle> {
-        let analysis = self.analysis.as_ref().map_err(|obstacle| *obstacle)?;
+        let analysis = &self.analysis;
+        self.allowed.and(analysis.allows_probes())?;
         first_obstacle([
             (point.is_on_edge, "only some of the ways to it count"),
-            (point.kept != Kept::default(), "its return shows arguments from the stack or from vector registers"),
+            (point.kept.vectors, "its return shows arguments from vector registers"),
         ])?;
         let (guest, mut needs) = (&analysis.guest, Needs::default());
         let is_before = match point.role {
@@ -82,6 +93,13 @@ impl JumpPlanner {
             _ => !matches!(point.role, Role::Exit(..)),
         };
         needs.add(&point.captures, if is_before { Timing::Before } else { Timing::Other }, guest)?;
+        if point.kept.stack > 0 {
+            needs.add_stack_arguments(point.kept.stack, guest)?;
+        }
+        if self.stack > 0 && (self.when != When::Call || !matches!(point.role, Role::Exit(..))) {
+            first_obstacle([(!is_before, "it has a `stack` after its instruction, or stops in the debugger")])?;
+            analysis.add_stack(&mut needs, point.addr, self.stack)?;
+        }
         let is_independent = match &point.role {
             Role::Instruction => self.when == When::Before,
             Role::Block | Role::Copy => true,
@@ -96,7 +114,7 @@ impl JumpPlanner {
             Role::Exit(..) => {
                 let at_return = self.needs_at_return.get_or_init(|| {
                     let mut all = Needs::default();
-                    at_return.try_for_each(|captures| all.add(captures, Timing::Other, guest)).map(|()| all)
+                    at_return.try_for_each(|captures| all.add(captures, Timing::Return, guest)).map(|()| all)
                 });
                 needs.merge(at_return.as_ref().map_err(|obstacle| *obstacle)?);
                 false
@@ -115,7 +133,7 @@ impl JumpPlanner {
         if self.when == When::Call && matches!(point.role, Role::Entry(_) | Role::Exit(..)) {
             needs.registers |= 1 << Register::RSP.number();
         } else if !is_independent || matches!(point.role, Role::Entry(_)) {
-            needs.registers = u16::MAX;
+            needs.registers |= if guest.program.bitness() == Bitness::Bits64 { u16::MAX } else { 0xff };
         }
         Ok(Jump { span, needs: needs.into(), is_independent })
     }

@@ -26,8 +26,8 @@ use rustc_hash::FxHashSet;
 pub(crate) use self::captures::{Capture, Captures};
 pub(crate) use self::debug_registers::DebugRegisters;
 pub(crate) use self::flow::FlowPlan;
-pub(crate) use self::jumps::{Environment, JumpAnalysis, Obstacle, first_obstacle};
-pub(crate) use self::jumps::{JUMP_LENGTH, Load, Needs, Read, ReadKind, Span};
+pub(crate) use self::jumps::{Environment, GuestCode, JumpAnalysis, JumpSpace, Obstacle, first_obstacle};
+pub(crate) use self::jumps::{JUMP_LENGTH, Load, Needs, Read, ReadKind, Span, StackWalk};
 use self::mechanism::JumpPlanner;
 use self::objects::ObjectFiles;
 pub(crate) use self::objects::{LoadedObject, ObjectKind};
@@ -153,7 +153,7 @@ impl<'a> Planning<'a> {
         let Resolved { sites, mut notes } =
             sites::of_probe(spec, &named, program, |count, at| self.budget.take_points(count, at))?;
         notes.extend(program.missing_debug_info());
-        let (site_count, jumps) = (sites.len(), JumpPlanner::new(spec, module, self.analysis, object.is_some()));
+        let (site_count, jumps) = (sites.len(), JumpPlanner::new(spec, module, self.analysis));
         let (planner, points) = Planner::new(spec, &module.common, sites, program, jumps)?;
         self.budget.take_points(points.len().saturating_sub(site_count), first)?;
         Ok(ProbePlan { name: name(spec), object, points, notes, triggers: planner.triggers()?, planner })
@@ -163,7 +163,7 @@ impl<'a> Planning<'a> {
     fn probe_of_subject(&mut self, spec: &Probe, module: &Module) -> Result<ProbePlan> {
         let plan_in = |object: Option<Arc<LoadedObject>>| -> Result<ProbePlan> {
             let program = object.as_ref().map_or(&self.analysis.guest.program, |object| &object.program);
-            let jumps = JumpPlanner::new(spec, module, self.analysis, true);
+            let jumps = JumpPlanner::new(spec, module, self.analysis);
             let (planner, points) = Planner::new(spec, &module.common, Vec::new(), program, jumps)?;
             let notes = subjects::notes(spec, program);
             Ok(ProbePlan { name: name(spec), object, points, notes, triggers: planner.triggers()?, planner })
@@ -212,14 +212,16 @@ fn name(spec: &Probe) -> String {
 
 /// Makes traps of the sites that share a span with a trap, and refuses a probe that asks for jumps and gets one.
 fn reconcile(plans: &mut [ModulePlan]) -> Result<()> {
-    let mut traps = FxHashSet::default();
+    // Modules and programs may have the same addresses.
+    let (mut traps, program_of) = (FxHashSet::default(), |probe: &ProbePlan| Arc::as_ptr(&probe.planner.program));
     for probe in plans.iter().filter(|plan| plan.spec.enabled).flat_map(|plan| &plan.probes) {
-        traps.extend(probe.points.iter().filter(|point| point.jump.is_err()).map(|point| point.stop));
-        traps.extend(&probe.triggers);
+        let stops = probe.points.iter().filter(|point| point.jump.is_err()).map(|point| &point.stop);
+        traps.extend(stops.chain(&probe.triggers).map(|addr| (program_of(probe), *addr)));
     }
     for probe in plans.iter_mut().flat_map(|plan| &mut plan.probes) {
+        let program = program_of(probe);
         for point in &mut probe.points {
-            if point.jump.as_ref().is_ok_and(|jump| jump.span.addrs().any(|addr| traps.contains(&addr))) {
+            if point.jump.as_ref().is_ok_and(|jump| jump.span.addrs().any(|addr| traps.contains(&(program, addr)))) {
                 point.jump = Err("a jump would cover a site that needs a trap");
             }
         }

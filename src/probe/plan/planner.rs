@@ -57,7 +57,7 @@ impl Planner {
         let mut planner = Self {
             spec: spec.clone(),
             program: program.clone(),
-            jumps,
+            jumps: jumps.within(program),
             tail_calls: BTreeSet::new(),
             common: common.into(),
             visited: functions.keys().copied().collect(),

@@ -25,14 +25,13 @@ impl<'a> Patching<'a> {
 
     /// Gives `span` its jump, if it can have one. `vcpu` stands in it, at `phys`.
     pub fn promote(&self, span: &Span, phys: PhysAddr, vcpu: &Vcpu<'_>, rows: &RowBuilder<'_>) -> Result<()> {
-        let Session { vm, stubs, patches, places, analysis, os, watches, flow, .. } = self.session;
+        let Session { vm, stubs, patches, places, os, watches, flow, .. } = self.session;
         let (hold, start) = (vm.pause.hold(), phys + (span.range().start - vcpu.cpu.pc()));
         let promoter = Promoter {
             stubs,
             patches,
             places,
             subscribers: &rows.subscribers,
-            environment: analysis.guest.environment,
             has_shared_tsc: vm.clock.is_shared(),
             guest_has_breakpoints: os.may_debug() == Some(true),
             has_watchpoints: watches.is_active() || patches.hooks_anywhere().iter().any(|hook| hook.watch().is_some()),

@@ -129,8 +129,8 @@ impl Session {
     pub fn start_flow(&self, flow: flow::Prepared) -> Result<()> {
         let (program, patches, pause) = (self.program.clone(), self.patches.clone(), self.vm.pause.clone());
         self.patches.remove_jumps(&pause.hold());
-        let (recorder, warnings) = (self.recorder.clone(), self.warnings.clone());
-        let trace = flow.start(flow::Target { program, patches, pause, recorder, warnings })?;
+        let (recorder, warnings, analysis) = (self.recorder.clone(), self.warnings.clone(), self.analysis.clone());
+        let trace = flow.start(flow::Target { program, analysis, patches, pause, recorder, warnings })?;
         self.flow.get_or_init(|| trace);
         Ok(())
     }

@@ -3,6 +3,7 @@
 use crate::addr::PhysAddr;
 use crate::config::{CpuMode, Guest, Ring};
 use crate::image::Protocol;
+use crate::probe::plan::JumpAnalysis;
 use crate::symbols::Program;
 use crate::vm::host::Behaviour;
 use crate::vm::{GuestTraits, Options, TrapInstruction};
@@ -63,9 +64,13 @@ impl TrapStrategy {
     }
 
     /// What the machine has to allow for.
-    pub fn machine(&self, has_jumps: bool) -> (GuestTraits, Options) {
-        let traits =
-            GuestTraits { has_jumps, has_own_idt: self.has_own_idt, edits_page_tables: self.edits_page_tables };
+    pub fn machine(&self, jumps: &JumpAnalysis) -> (GuestTraits, Options) {
+        let traits = GuestTraits {
+            has_jumps: jumps.needs_vmm_memory(),
+            has_jump_space: jumps.has_jump_space(),
+            has_own_idt: self.has_own_idt,
+            edits_page_tables: self.edits_page_tables,
+        };
         (traits, Options { trap: self.trap, is_emulated: self.host.emulates_guest(), logs_writes: self.searches })
     }
 

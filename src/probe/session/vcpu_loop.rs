@@ -63,7 +63,7 @@ pub(crate) fn run_vcpu(session: &Session, vcpu: Vcpu<'_>, on_crash: Option<Crash
     let observer = Observer::new(&session.watches, View(patches), recorder, vcpu.index);
     let scratch = (!strategy.has_own_idt).then(|| vm.layout.scratch(vcpu.index));
     let admission = Admission::new(vcpu.index, recorder, &session.hits);
-    let calls = CallTracker::new(&session.calls, &session.places);
+    let calls = CallTracker::new(&session.calls, &session.places, vm.layout.traits.has_jump_space);
     let rows = RowBuilder::new(recorder, &session.places, warnings, session.images.subscribers.list());
     let mut vcpu_loop = VcpuLoop {
         session,
@@ -88,7 +88,9 @@ pub(crate) fn run_vcpu(session: &Session, vcpu: Vcpu<'_>, on_crash: Option<Crash
     outcome?;
     let VcpuLoop { mut vcpu, mut stream, mut stopping, .. } = vcpu_loop;
     stopping.show_crash(&mut vcpu, &mut stream, on_crash)?;
-    stream.map_or(Ok(()), |stream| stream.finish(vcpu.last_registers()))?;
+    let mut last = vcpu.last_registers().clone();
+    last.rip = session.stubs.instruction_before(last.pc()).map_or(last.rip, |addr| addr.0);
+    stream.map_or(Ok(()), |stream| stream.finish(&last))?;
     vcpu.registers().map(|registers| session.stops.leave(vcpu.index, registers))
 }
 
@@ -137,10 +139,15 @@ impl VcpuLoop<'_> {
         }
         self.hits.overhead.leave_guest();
         self.events.catch_up(&self.vcpu, &mut self.hits);
-        self.log.read(&mut self.hits, &self.vcpu);
+        self.read_log();
         self.has_registers = true;
         self.is_within_instruction = matches!(event, Ok(Event::Accessed | Event::RamRead { .. }));
         event
+    }
+
+    fn read_log(&mut self) {
+        self.log
+            .read(&mut self.hits, &self.vcpu, &mut |passage| self.stream.iter_mut().for_each(|it| it.logged(&passage)));
     }
 
     fn enter_guest(&mut self) -> Result<Event> {
@@ -157,6 +164,8 @@ impl VcpuLoop<'_> {
             self.vcpu.stop_between_instructions();
             return self.vcpu.run(&mut self.sites);
         } else if has_siteless_probes && self.follow_siteless_probes()? {
+            return Ok(Event::Held);
+        } else if is_out_of_date && self.stream.as_mut().map_or(Ok(false), Stream::follow_sites)? {
             return Ok(Event::Held);
         } else if self.stopping.is_stepping() {
             // No fetch will show that the vCPU has come to a program that is being searched for.
@@ -182,7 +191,7 @@ impl VcpuLoop<'_> {
         }
         self.log.expect_entries(self.session.patches.extent());
         self.stopping.leave_stub(&mut self.vcpu, &mut self.sites, &mut self.stepper)?;
-        self.log.read(&mut self.hits, &self.vcpu);
+        self.read_log();
         self.end_step(None)?;
         if self.vcpu.has_stopped() {
             return Ok(());

@@ -41,11 +41,12 @@ impl Program {
     }
 
     /// All code, cut where an instruction is known to start.
-    pub(super) fn stretches(&self) -> impl Iterator<Item = Range<VirtAddr>> {
+    pub(in crate::symbols) fn stretches(&self) -> impl Iterator<Item = Range<VirtAddr>> {
         self.text.iter().flat_map(|text| {
             let from =
                 |start: VirtAddr| self.stretch(start).filter(|it| start < text.end.min(it.end)).map(|it| start..it.end);
-            std::iter::successors(from(text.start), move |last| from(last.end))
+            let all = std::iter::successors(from(text.start), move |last| from(last.end));
+            all.filter(|stretch| self.bytes_in(stretch).iter().any(|byte| *byte != 0))
         })
     }
 

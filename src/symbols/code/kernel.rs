@@ -1,5 +1,7 @@
 //! What is special about the code of Linux and its modules: thunks, prologues, and the places that it patches.
 
+use std::ops::Range;
+
 use iced_x86::{Code, Instruction, Mnemonic};
 
 use crate::addr::VirtAddr;
@@ -28,6 +30,13 @@ impl Program {
     /// Whether all the ways are known that a kernel's tables lead into its code.
     pub fn knows_all_edges(&self) -> bool {
         self.linux.as_ref().is_none_or(|linux| linux.layouts.unknown().next().is_none())
+    }
+
+    /// The data of Linux, and of this module, that is never freed while the code is there.
+    pub fn lasting_data(&self) -> Vec<Range<VirtAddr>> {
+        let bounds = [("__start_rodata", "__end_rodata"), ("_sdata", "_edata"), ("__bss_start", "__bss_stop")];
+        let range = |(start, end)| Some(self.kernel().address(start)?..self.kernel().address(end)?);
+        bounds.into_iter().filter_map(range).chain(self.linux.iter().flat_map(|linux| linux.data.clone())).collect()
     }
 
     /// Of `struct alt_instr` and its member `instrlen`, if this kernel's is a known one.

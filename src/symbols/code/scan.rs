@@ -9,10 +9,12 @@ use crate::symbols::cache::Scan;
 use crate::x86::graph::{Departure, Graph};
 use crate::x86::{flags, last_immediate};
 
+const LOAD_FLAGS: [Mnemonic; 5] = [Mnemonic::Popf, Mnemonic::Popfd, Mnemonic::Popfq, Mnemonic::Iretd, Mnemonic::Iretq];
+
 /// Whether `instruction` may put rsp on another stack, or on none.
 pub(crate) fn switches_stack(instruction: &Instruction) -> bool {
     let is_stack = |register: Register| register.full_register() == Register::RSP;
-    let is_frame = |register| matches!(register, Register::RSP | Register::RBP);
+    let is_frame = |register: Register| matches!(register.full_register(), Register::RSP | Register::RBP);
     match instruction.mnemonic() {
         Mnemonic::Xchg => is_stack(instruction.op0_register()) || is_stack(instruction.op1_register()),
         _ if !is_stack(instruction.op0_register()) => false,
@@ -39,7 +41,7 @@ fn sets_bit_8(instruction: &Instruction) -> bool {
 pub(in crate::symbols) fn mentions(instruction: Instruction) -> impl Iterator<Item = VirtAddr> {
     let operand = move |index| match instruction.op_kind(index) {
         OpKind::Memory => Some(instruction.memory_displacement64()),
-        OpKind::NearBranch64 => Some(instruction.near_branch_target()),
+        OpKind::NearBranch32 | OpKind::NearBranch64 => Some(instruction.near_branch_target()),
         _ => instruction.try_immediate(index).ok(),
     };
     (0..instruction.op_count()).filter_map(operand).map(VirtAddr)
@@ -55,14 +57,16 @@ impl Program {
                 for instruction in self.listing(&stretch, self.bitness) {
                     mentions(instruction).for_each(&mut mention);
                     scan.switches_stacks |= switches_stack(&instruction);
-                    loads_flags |= matches!(instruction.mnemonic(), Mnemonic::Popf | Mnemonic::Popfq | Mnemonic::Iretq);
+                    loads_flags |= LOAD_FLAGS.contains(&instruction.mnemonic());
                     has_trap_flag |= sets_bit_8(&instruction);
                 }
                 scan.steps_itself |= loads_flags && has_trap_flag;
             }
             for segment in &self.image.segments {
-                let aligned = segment.bytes.get((segment.virt.0.wrapping_neg() % 8) as usize..).unwrap_or_default();
-                aligned.as_chunks().0.iter().for_each(|word| mention(VirtAddr(u64::from_le_bytes(*word))));
+                let size = self.bitness.word();
+                let aligned = segment.bytes.get(segment.virt.0.wrapping_neg() as usize % size..).unwrap_or_default();
+                let number = |word: &[u8]| word.iter().rev().fold(0, |high, byte| high << 8 | u64::from(*byte));
+                aligned.chunks_exact(size).for_each(|word| mention(VirtAddr(number(word))));
             }
             scan
         })
@@ -71,6 +75,11 @@ impl Program {
     /// Whether a call may end on another vCPU than it began on, with no switch of tasks to show it.
     pub fn switches_stacks(&self) -> bool {
         self.linux.is_none() && self.scan().switches_stacks
+    }
+
+    /// Whether its debug information says that a compiler made the code at `addr`.
+    pub fn is_compiled(&self, addr: VirtAddr) -> bool {
+        self.dwarfs_at(addr).any(|(addr, dwarf)| dwarf.functions_around(addr).any(|it| dwarf.compiler(it).is_some()))
     }
 
     /// Whether some function looks as if it turns single-stepping on.

@@ -11,6 +11,7 @@ mod section;
 mod tests;
 mod types;
 
+use std::ops::Range;
 use std::sync::Arc;
 
 pub(super) use btf::Btf;
@@ -36,6 +37,8 @@ pub(super) struct Linux {
     pub orc: Orc,
     pub layouts: Layouts,
     pub edges: edges::Edges,
+    /// A module's data that lasts as long as it does.
+    pub data: Vec<Range<VirtAddr>>,
     /// The sections that are left unused for want of a known layout, each with what is lost by that.
     pub unused: Vec<(&'static str, &'static str)>,
 }
@@ -69,7 +72,7 @@ impl Linux {
         let unread = [btf.is_none().then_some(NO_TYPES), orc.format.is_none().then_some(NO_ORC)].into_iter().flatten();
         let unread = unread.filter(|(name, _)| !section(name).1.is_empty());
         let unused = unread.chain(layouts.unknown().map(|name| (name, NO_EDGES))).collect();
-        Self { btf, orc, edges: edges::Edges::parse(&layouts, section, code), layouts, unused }
+        Self { btf, orc, edges: edges::Edges::parse(&layouts, section, code), data: Vec::new(), layouts, unused }
     }
 
     /// Reads a module's tables in the layouts of its `kernel`'s. `unloaded` gives the sections that stay in the file.
@@ -86,6 +89,6 @@ impl Linux {
         let layouts = kernel.map(|linux| linux.layouts.clone()).unwrap_or_default();
         let orc = Orc::parse(kernel.and_then(|linux| linux.orc.format), &section);
         symbols.iter_mut().for_each(|symbol| names::refine(symbol, &orc));
-        Self { btf, orc, edges: edges::Edges::parse(&layouts, section, code), layouts, unused }
+        Self { btf, orc, edges: edges::Edges::parse(&layouts, section, code), data: Vec::new(), layouts, unused }
     }
 }

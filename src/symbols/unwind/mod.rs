@@ -1,17 +1,17 @@
 //! Walking the guest's stack.
 
+pub(super) mod frame_pointers;
 mod handlers;
 mod prologue;
+mod rules;
 
 use iced_x86::Register;
 
-use super::Program;
-use super::activation::number_of;
-use super::dwarf::{Cfa, FrameRules, Saved};
 use super::linux::Orc;
-use super::stack::{Base, End, Offsets, Rule, Stack, StackFrame};
+use super::stack::{Base, End, Rule, Stack, StackFrame};
+use super::{Program, SymbolKind};
 use crate::addr::VirtAddr;
-use crate::x86::{Bitness, Cpu, Memory, paging};
+use crate::x86::{Cpu, Memory, paging};
 
 /// A function's place on the stack.
 #[derive(Clone, Copy)]
@@ -21,12 +21,12 @@ struct Level {
     bp: u64,
 }
 
-struct Walker<'a, M> {
+struct Walker<'a> {
     program: &'a Program,
     /// How far the code runs from where it was linked.
     slide: u64,
     cpu: &'a Cpu,
-    memory: &'a M,
+    word_at: &'a dyn Fn(VirtAddr) -> Option<u64>,
 }
 
 impl Program {
@@ -48,56 +48,26 @@ impl Program {
 
     /// The same by call-frame rules, for code that runs `slide` bytes from where it was linked.
     pub fn unwind_moved(&self, slide: u64, cpu: &Cpu, memory: &impl Memory, frames: usize) -> Stack {
-        let walker = Walker { program: self, slide, cpu, memory };
+        self.unwind_by(slide, cpu, &|addr| paging::read_int(cpu, memory, addr, cpu.bitness().word()), frames)
+    }
+
+    /// The same for a stack of which only some words may be known.
+    pub fn unwind_by(&self, slide: u64, cpu: &Cpu, word_at: &dyn Fn(VirtAddr) -> Option<u64>, frames: usize) -> Stack {
+        let walker = Walker { program: self, slide, cpu, word_at };
         let [sp, bp] = [Register::RSP, Register::RBP].map(|register| cpu.get(register) & cpu.bitness().mask());
         let innermost = Level { frame: StackFrame { addr: cpu.pc(), is_return_address: false }, sp, bp };
         Stack::walk(innermost, |level| level.frame, |level| walker.caller(level), frames)
     }
-
-    fn rule(&self, frame: StackFrame, bitness: Bitness) -> Rule {
-        self.cache.rules.get((frame, bitness), || {
-            let (pc, inside) = (self.linked(frame.addr), self.linked(frame.inside()));
-            let mut files = self.files.iter().filter(|_| bitness == self.bitness);
-            let stated =
-                files.find_map(|file| Rule::stated(&file.frame_rules(file.elf.unshifted(inside)?, bitness)?, bitness));
-            let goes_on = self.sized_function(inside).is_none_or(|function| function.range().contains(&pc));
-            match (stated, self.interrupt_return(pc, bitness).filter(|_| goes_on)) {
-                (Some(Rule::Call(offsets)), Some(_)) | (_, Some(offsets)) => Rule::Interrupt(offsets),
-                (Some(stated), None) => stated,
-                (None, None) => Rule::Call(self.offsets_from_code(pc, inside, bitness)),
-            }
-        })
-    }
 }
 
-impl Rule {
-    /// `None` if it is not said in simple terms.
-    fn stated(rules: &FrameRules, bitness: Bitness) -> Option<Self> {
-        let return_address = match rules.return_address() {
-            Some(Saved::At(offset)) => *offset,
-            Some(Saved::Undefined) | None => return Some(Self::Outermost),
-            Some(_) => return None,
-        };
-        let (sp, bp) = (number_of(Register::RSP, bitness)?, number_of(Register::RBP, bitness)?);
-        let (base, frame) = match rules.cfa {
-            Cfa::Register(number, offset) if number == sp => (Base::Stack, offset),
-            Cfa::Register(number, offset) if number == bp => (Base::Frame, offset),
-            _ => return None,
-        };
-        let saved_bp = if let Some(Saved::At(offset)) = rules.saved(bp) { Some(*offset) } else { None };
-        Some(Self::Call(Offsets { base, frame, return_address, saved_bp }))
-    }
-}
-
-impl<M: Memory> Walker<'_, M> {
+impl Walker<'_> {
     fn word(&self) -> u64 {
         self.cpu.bitness().word() as u64
     }
 
     fn read(&self, offset: u64) -> Option<u64> {
         let (base, bitness) = (self.cpu.address_part(Register::SS).unwrap_or(0), self.cpu.bitness());
-        let addr = self.cpu.wrap(base.wrapping_add(offset & bitness.mask()));
-        paging::read_int(self.cpu, self.memory, addr, bitness.word())
+        (self.word_at)(self.cpu.wrap(base.wrapping_add(offset & bitness.mask())))
     }
 
     fn linked(&self, addr: VirtAddr) -> VirtAddr {
@@ -106,9 +76,7 @@ impl<M: Memory> Walker<'_, M> {
 
     fn caller(&self, level: &Level) -> Result<Level, End> {
         let (program, frame) = (self.program, level.frame);
-        let function = |addr| program.containing(addr).map(|symbol| symbol.addr);
-        let is_first_function =
-            || function(self.linked(frame.inside())).is_some_and(|start| Some(start) == function(program.entry()));
+        let is_first_function = || program.is_in_first_function(self.linked(frame.inside()));
         let unslid = StackFrame { addr: frame.addr.back(self.slide), ..frame };
         let (offsets, is_handler) = match program.rule(unslid, self.cpu.bitness()) {
             Rule::Call(offsets) => (offsets, false),
@@ -152,7 +120,9 @@ impl<M: Memory> Walker<'_, M> {
             let sp = if self.word() == 8 || is_from_user { field(3)? } else { start.wrapping_add(3 * self.word()) };
             let level = Level { frame: StackFrame { addr, is_return_address: false }, sp, bp };
             let end = if is_from_user { End::Outermost } else { End::Cut };
-            Some(if self.program.is_text(self.linked(addr)) { Ok(level) } else { Err(end) })
+            // Data among the text may be generated code, whose frames no rule describes.
+            let is_data = self.program.containing(self.linked(addr)).is_some_and(|it| it.kind == SymbolKind::Data);
+            Some(if self.program.is_text(self.linked(addr)) && !is_data { Ok(level) } else { Err(end) })
         })
     }
 }

@@ -10,6 +10,7 @@ use crate::addr::VirtAddr;
 use crate::error::Result;
 use crate::probe::flow::code::Code;
 use crate::probe::flow::source::Collector;
+use crate::probe::jump::Passage;
 use crate::probe::patch::View;
 use crate::pt::branch::{Branch, Exit};
 use crate::pt::encoder::{Encoder, Position};
@@ -40,7 +41,11 @@ impl<'e> SoftwareCollector<'e> {
 
     /// Sets the encoder's clock. If the traps have been away meanwhile, what was known is void.
     fn catch_up(&mut self) {
-        self.encoder.at(self.code.target.recorder.now());
+        self.catch_up_to(self.code.target.recorder.now());
+    }
+
+    fn catch_up_to(&mut self, time_ns: u64) {
+        self.encoder.at(time_ns);
         let armings = self.traps.armings.load(Relaxed);
         if std::mem::replace(&mut self.armings, armings) != armings {
             self.encoder.disable(None);
@@ -65,9 +70,7 @@ impl<'e> SoftwareCollector<'e> {
         let region = self.code.locate(cpu);
         let origin = region.and_then(|region| self.origin(region, cpu));
         if origin.is_none() && self.encoder.position().is_some() {
-            let warning = "a vCPU left the branch trace unseen, which shows there as an overflow";
-            self.code.target.warnings.once(warning, cpu.pc());
-            self.encoder.overflow();
+            self.lose_track(cpu);
         }
         let Some(region) = region else { return Ok(()) };
         let memory = View(&self.code.target.patches);
@@ -116,6 +119,22 @@ impl<'e> SoftwareCollector<'e> {
         Ok(())
     }
 
+    /// `instruction` has led to `cpu`, which stands in the traced code if it `is_inside`.
+    fn complete(&mut self, cpu: &Cpu, instruction: &Instruction, is_inside: bool) {
+        match self.encoder.position().map(|from| Branch::of(instruction, from.ip)) {
+            Some(branch) if is_inside => self.encoder.branch(&branch, position(cpu)),
+            Some(branch) => self.encoder.leave(&branch, Some(cpu.pc().0)),
+            None if is_inside && self.is_on => self.encoder.enable(position(cpu)),
+            None => {}
+        }
+    }
+
+    fn lose_track(&mut self, cpu: &Cpu) {
+        let warning = "a vCPU left the branch trace unseen, which shows there as an overflow";
+        self.code.target.warnings.once(warning, cpu.pc());
+        self.encoder.overflow();
+    }
+
     fn watch_handlers(&mut self, cpu: &Cpu) -> Result<()> {
         let target = &self.code.target;
         let handlers = self.handlers.update(&View(&target.patches), &target.program, cpu);
@@ -149,19 +168,30 @@ impl Collector for SoftwareCollector<'_> {
     fn after(&mut self, cpu: &Cpu, instruction: &Instruction) -> Result<()> {
         self.catch_up();
         let region = self.code.locate(cpu);
-        let branch = self.encoder.position().map(|from| Branch::of(instruction, from.ip));
-        match (branch, region) {
-            (Some(branch), Some(_)) => self.encoder.branch(&branch, position(cpu)),
-            (Some(branch), None) => self.encoder.leave(&branch, Some(cpu.pc().0)),
-            (None, Some(_)) if self.is_on => self.encoder.enable(position(cpu)),
-            (None, _) => {}
-        }
+        self.complete(cpu, instruction, region.is_some());
         let Some(region) = region else { return Ok(()) };
         if Branch::of(instruction, 0).exit == Exit::FarReturn {
             lock(&self.traps.waiting).forget(cpu);
         }
         self.verify(region, cpu.pc())?;
         if self.is_on { self.watch_handlers(cpu) } else { Ok(()) }
+    }
+
+    /// Stubs run only where nothing interrupts the code, maps other code in its place or has rewritten it.
+    fn logged(&mut self, &Passage { time_ns, instruction, cpu, has_completed }: &Passage<'_>) {
+        self.catch_up_to(time_ns);
+        let region = self.code.region_at(cpu.pc());
+        if has_completed {
+            return self.complete(cpu, instruction, region.is_some());
+        }
+        let Some(region) = region.filter(|_| self.is_on) else { return };
+        if self.origin(region, cpu).is_none() {
+            if self.encoder.position().is_some() {
+                self.lose_track(cpu);
+            }
+            self.encoder.enable(position(cpu));
+        }
+        self.encoder.advance(cpu.pc().0);
     }
 
     fn suspend(&mut self, cpu: &Cpu) -> Result<()> {

@@ -3,19 +3,15 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::jump_space::JumpSpace;
+use super::obstacle::{Obstacle, first_obstacle};
 use crate::addr::{PhysAddr, VirtAddr};
-use crate::config::{Config, CpuMode, Guest, Ring, Subject};
+use crate::config::{CpuMode, Guest, Ring};
 use crate::image::Protocol;
 use crate::symbols::Program;
 use crate::x86::Bitness;
 
-/// Why a site needs a trap, in words that go on from "because".
-pub(crate) type Obstacle = &'static str;
-
-/// Fails with the first of `obstacles` that applies.
-pub(crate) fn first_obstacle<const N: usize>(obstacles: [(bool, Obstacle); N]) -> Result<(), Obstacle> {
-    obstacles.into_iter().find(|(applies, _)| *applies).map_or(Ok(()), |(_, obstacle)| Err(obstacle))
-}
+const OWN_TABLES: Obstacle = "the guest has page tables of its own, and no GUESTFLOW_JUMP_SPACE";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Environment {
@@ -23,6 +19,8 @@ pub(crate) enum Environment {
     VmmTables,
     /// It keeps the page tables, but has handlers of its own.
     OwnIdt,
+    /// It has page tables of its own, which map the memory that it has set aside.
+    OwnTables(JumpSpace),
     Linux {
         /// Where gs has the number of the CPU.
         cpu_number: u64,
@@ -42,26 +40,46 @@ pub(crate) struct GuestCode {
 }
 
 impl GuestCode {
-    pub fn new(config: &Config, program: &Arc<Program>) -> Self {
-        let guest = &config.guest;
-        let (environment, data) = if program.image.protocol == Protocol::Linux {
-            // The rest is code, or is freed after the boot.
-            let bounds = [("__start_rodata", "__end_rodata"), ("_sdata", "_edata"), ("__bss_start", "__bss_stop")];
-            let range = |(start, end)| Some(program.address(start)?..program.address(end)?);
-            let known = first_obstacle([(!program.knows_all_edges(), "a table of the kernel's has an unknown layout")]);
-            let environment = linux(program).ok_or("the kernel lacks the symbols of its data (CONFIG_KALLSYMS_ALL)");
-            (known.and(environment), bounds.into_iter().filter_map(range).collect())
-        } else {
-            let segments = program.image.segments.iter().map(|segment| segment.virt..segment.virt + segment.size);
-            (bare_metal(guest, program), segments.collect())
+    /// Of the guest's image.
+    pub(super) fn new(guest: &Guest, program: &Arc<Program>) -> Self {
+        let environment = match program.is_linux() {
+            true => linux(program),
+            false => on_vmm_tables(guest, program).or_else(|why| on_own_tables(program, guest.cpus, true, why)),
         };
-        // Its traps could lie under any jump, and generated code would run displaced branches unseen.
-        let environment = if config.flow.is_some() { Err("the run has a branch trace") } else { environment };
-        let mut probes = config.modules.iter().filter(|module| module.enabled).flat_map(|module| &module.probes);
-        let has_watchpoint = probes.any(|probe| probe.subject == Subject::Memory);
-        // Generated code has accesses of its own, and would make the guest's from another address.
-        let environment = if has_watchpoint { Err("the run has a watchpoint") } else { environment };
+        Self::with(environment, program)
+    }
+
+    /// Of a module or a program that comes into this guest later.
+    pub(super) fn of_object(&self, program: &Arc<Program>, vcpus: u32) -> Self {
+        let environment = match () {
+            _ if program.is_user => Err("the site is in a user program"),
+            _ if program.is_kernel_module() && self.program.is_linux() => self.environment,
+            _ if program.is_linux() => Err("a boot loader has started this Linux"),
+            _ => on_own_tables(program, vcpus, false, OWN_TABLES),
+        };
+        Self::with(environment, program)
+    }
+
+    fn with(environment: Result<Environment, Obstacle>, program: &Arc<Program>) -> Self {
+        let data = match environment {
+            Ok(Environment::Linux { .. }) => program.lasting_data(),
+            Ok(Environment::OwnTables(space)) => space.mapped(program),
+            _ => program.image.segments.iter().map(|segment| segment.virt..segment.virt + segment.size).collect(),
+        };
         Self { environment, program: program.clone(), data }
+    }
+
+    pub fn has_own_tables(&self) -> bool {
+        matches!(self.environment, Ok(Environment::OwnTables(_)))
+    }
+
+    /// The memory that can always be read, and holds no patch. It leaves out data that lies before or among code.
+    pub fn data(&self) -> impl Iterator<Item = Range<VirtAddr>> {
+        let past_text = |data: &Range<VirtAddr>| {
+            let last = self.program.text().iter().rfind(|text| text.start < data.end);
+            last.map_or(data.start, |text| text.end.max(data.start))..data.end
+        };
+        self.data.iter().map(past_text).filter(|data| !data.is_empty())
     }
 
     /// Whether these bytes can always be read, and hold no patch.
@@ -72,15 +90,16 @@ impl GuestCode {
     }
 }
 
-fn bare_metal(guest: &Guest, program: &Program) -> Result<Environment, Obstacle> {
-    const OWN_TABLES: Obstacle = "the guest has page tables of its own";
-    if !matches!(program.image.protocol, Protocol::Elf64 | Protocol::Flat(CpuMode::Long)) {
-        return Err(OWN_TABLES);
-    } else if program.bitness() != Bitness::Bits64 {
-        return Err("the code is not 64-bit");
-    } else if program.image.segments.iter().any(|segment| segment.executable && segment.virt.0 != segment.phys.0) {
-        return Err("the code can run at its physical address too, and a jump leads right from only one");
-    } else if guest.ring == Ring::User {
+fn on_vmm_tables(guest: &Guest, program: &Program) -> Result<Environment, Obstacle> {
+    const TWO_ADDRESSES: Obstacle =
+        "the code can run at its physical address too, and the guest has no GUESTFLOW_JUMP_SPACE";
+    let has_two_addresses = program.image.segments.iter().any(|it| it.executable && it.virt.0 != it.phys.0);
+    first_obstacle([
+        (!matches!(program.image.protocol, Protocol::Elf64 | Protocol::Flat(CpuMode::Long)), OWN_TABLES),
+        (program.bitness() != Bitness::Bits64, "the code is not 64-bit"),
+        (has_two_addresses, TWO_ADDRESSES),
+    ])?;
+    if guest.ring == Ring::User {
         return Ok(Environment::VmmTables);
     }
     match program.table_instructions() {
@@ -93,9 +112,24 @@ fn bare_metal(guest: &Guest, program: &Program) -> Result<Environment, Obstacle>
     }
 }
 
-fn linux(kernel: &Program) -> Option<Environment> {
+/// It fails with `otherwise` if the program has set no memory aside.
+fn on_own_tables(program: &Program, vcpus: u32, is_image: bool, otherwise: Obstacle) -> Result<Environment, Obstacle> {
+    first_obstacle([(!JumpSpace::is_in(program), otherwise)])?;
+    first_obstacle([
+        (program.table_instructions().sets_debug_registers, "the guest has breakpoints of its own"),
+        (program.steps_itself(), "the guest single-steps itself"),
+    ])?;
+    JumpSpace::of(program, vcpus, is_image).map(Environment::OwnTables)
+}
+
+fn linux(kernel: &Program) -> Result<Environment, Obstacle> {
+    first_obstacle([(!kernel.knows_all_edges(), "a table of the kernel's has an unknown layout")])?;
     let in_hot_data = || Some(kernel.address("pcpu_hot")? + kernel.member_offset("pcpu_hot", "cpu_number")?);
     let physical = |name| kernel.physical(kernel.address(name)?);
-    let cpu_number = kernel.address("cpu_number").or_else(in_hot_data)?.0;
-    Some(Environment::Linux { cpu_number, root: physical("init_top_pgt")?, last_table: physical("level2_fixmap_pgt")? })
+    let environment = || {
+        let cpu_number = kernel.address("cpu_number").or_else(in_hot_data)?.0;
+        let (root, last_table) = (physical("init_top_pgt")?, physical("level2_fixmap_pgt")?);
+        Some(Environment::Linux { cpu_number, root, last_table })
+    };
+    environment().ok_or("the kernel lacks the symbols of its data (CONFIG_KALLSYMS_ALL)")
 }

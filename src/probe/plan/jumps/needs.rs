@@ -1,10 +1,14 @@
 //! What generated code must log, so that a hit's expressions can be evaluated after the guest has moved on.
 
-use super::guest::{Environment, GuestCode, Obstacle, first_obstacle};
+use iced_x86::Register as Iced;
+
+use super::guest::{Environment, GuestCode};
+use super::obstacle::{Obstacle, first_obstacle};
+use super::stack_walk::StackWalk;
 use crate::addr::VirtAddr;
 use crate::expr::{Binary, Expr, Space};
 use crate::probe::plan::{Captures, Input};
-use crate::x86::Register;
+use crate::x86::{Bitness, Register};
 
 const MAX_LOADS: usize = 64;
 const MAX_READ_WORDS: usize = 128;
@@ -59,7 +63,7 @@ impl Read {
     }
 }
 
-/// A hit's words are its registers, the flags, the top of the stack, its loads and its reads, in that order.
+/// A hit's words are its registers, the flags, the top of the stack, its loads, its reads and its stack, in that order.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Needs {
     /// A bit for each general register, in encoding order.
@@ -69,6 +73,7 @@ pub(crate) struct Needs {
     pub loads: Vec<Load>,
     /// Each comes after those that its address depends on.
     pub reads: Vec<Read>,
+    pub stack: Option<Box<StackWalk>>,
 }
 
 /// When an expression is evaluated.
@@ -76,6 +81,8 @@ pub(crate) struct Needs {
 pub(crate) enum Timing {
     /// Before the instruction, where a stub can still hand the hit to a trap.
     Before,
+    /// At the return of a call, whose entry has kept its arguments on the stack.
+    Return,
     Other,
 }
 
@@ -90,6 +97,20 @@ impl Needs {
             self.registers |= 1 << register.full_register().number();
         }
         expr.operands().iter().for_each(|inner| self.add_entry_registers(inner));
+    }
+
+    /// Adds so many bytes from the stack pointer up, at a function's entry.
+    pub fn add_stack_arguments(&mut self, size: usize, guest: &GuestCode) -> Result<(), Obstacle> {
+        let stack_pointer = Expr::Input(Input::Register(Register::General(Iced::RSP)));
+        let bytes = Expr::Bytes(Space::Virtual, Box::new([stack_pointer, Expr::number(size as u64)]));
+        self.add_expr(&bytes, Timing::Before, guest)
+    }
+
+    pub(super) fn add_stack(&mut self, walk: StackWalk, guest: &GuestCode) -> Result<(), Obstacle> {
+        self.registers |= 1 << Iced::RSP.number() | 1 << Iced::RBP.number();
+        walk.caller.iter().chain([&walk.frame_pointer]).try_for_each(|it| self.add_expr(it, Timing::Before, guest))?;
+        self.stack = Some(walk.into());
+        Ok(())
     }
 
     pub fn register_numbers(&self) -> impl Iterator<Item = usize> {
@@ -144,9 +165,13 @@ impl Needs {
         matches!(self.word_of(expr), Some((_, Some(_)))) || expr.operands().iter().any(|it| self.follows_pointer(it))
     }
 
+    pub fn first_stack_word(&self) -> usize {
+        self.first_load_word() + self.loads.len() + self.read_words()
+    }
+
     /// How many words that is in a log.
     pub fn words(&self) -> usize {
-        self.first_load_word() + self.loads.len() + self.read_words()
+        self.first_stack_word() + self.stack.as_ref().map_or(0, |walk| walk.words())
     }
 
     fn read_words(&self) -> usize {
@@ -159,9 +184,12 @@ impl Needs {
         self.top_of_stack |= other.top_of_stack;
         other.loads.iter().for_each(|load| add_new(&mut self.loads, *load));
         other.reads.iter().for_each(|read| add_new(&mut self.reads, read.clone()));
+        self.stack = self.stack.take().into_iter().chain(other.stack.clone()).max_by_key(|walk| walk.records);
     }
 
     pub(super) fn add_expr(&mut self, expr: &Expr<Input>, timing: Timing, guest: &GuestCode) -> Result<(), Obstacle> {
+        let is_variable =
+            |load: &Load| guest.is_data(load.addr, load.size) && load.size <= guest.program.bitness().word();
         match expr {
             Expr::Input(Input::Register(register) | Input::AtEntry(register)) => match register {
                 Register::General(register) => self.registers |= 1 << register.full_register().number(),
@@ -170,10 +198,11 @@ impl Needs {
                 _ => return Err("it reads a segment, control or vector register"),
             },
             Expr::Input(Input::PerCpuOffset) => return Err("it reads a per-CPU variable"),
-            _ if let Some(load) = fixed_load(expr).filter(|load| guest.is_data(load.addr, load.size)) => {
+            _ if let Some(load) = fixed_load(expr).filter(is_variable) => {
                 add_new(&mut self.loads, load);
                 first_obstacle([(self.loads.len() > MAX_LOADS, "it reads more than 64 variables")])?;
             }
+            Expr::Load(..) | Expr::Bytes(Space::Virtual, _) if timing == Timing::Return && is_stack_argument(expr) => {}
             Expr::Load(..) | Expr::Bytes(..) | Expr::String(_) => self.add_read(expr, timing, guest)?,
             _ => expr.operands().iter().try_for_each(|inner| self.add_expr(inner, timing, guest))?,
         }
@@ -191,7 +220,10 @@ impl Needs {
             (matches!(guest.environment, Ok(Environment::Linux { .. })), "it reads memory that may fault"),
             (timing != Timing::Before, "it follows a pointer after its instruction, or to stop in the debugger"),
             (is_code, "it reads code"),
-            (read.addr.size() > MAX_ADDRESS || !is_arithmetic(&read.addr), "an address is not plain arithmetic"),
+            (
+                read.addr.size() > MAX_ADDRESS || !is_arithmetic(&read.addr, guest.program.bitness()),
+                "an address is not plain arithmetic",
+            ),
             (read.size > 8 * MAX_READ_WORDS, "it reads more than 1 KiB through pointers"),
         ])?;
         self.add_expr(&read.addr, timing, guest)?;
@@ -211,18 +243,25 @@ fn fixed_load(expr: &Expr<Input>) -> Option<Load> {
     Some(Load { addr: VirtAddr(addr.constant()?.as_u64()?), size: *size })
 }
 
+fn is_stack_argument(read: &Expr<Input>) -> bool {
+    use Iced::{ESP, RSP};
+    matches!(read.operands()[0].base_and_offset(), (Expr::Input(Input::AtEntry(Register::General(RSP | ESP))), 0..))
+}
+
 /// Whether `expr` makes an integer of general registers and memory, by operations that cannot fail.
-fn is_arithmetic(expr: &Expr<Input>) -> bool {
+///
+/// In 32-bit code, its low half must follow from the low halves of its operands.
+fn is_arithmetic(expr: &Expr<Input>, bitness: Bitness) -> bool {
     use Binary::*;
     let constant = |expr: &Expr<Input>| expr.constant().and_then(|value| value.as_u64());
     match expr {
         _ if constant(expr).is_some() => true,
         Expr::Input(Input::Register(Register::General(_)) | Input::AtEntry(Register::General(_))) => true,
         Expr::Load(..) | Expr::Cast(..) | Expr::Binary(Add | Subtract | Multiply | BitAnd | BitOr | BitXor, _) => {
-            expr.operands().iter().all(is_arithmetic)
+            expr.operands().iter().all(|operand| is_arithmetic(operand, bitness))
         }
-        Expr::Binary(ShiftLeft | ShiftRight, both) => {
-            is_arithmetic(&both[0]) && constant(&both[1]).is_some_and(|count| count < 64)
+        Expr::Binary(ShiftLeft | ShiftRight, both) if bitness == Bitness::Bits64 => {
+            is_arithmetic(&both[0], bitness) && constant(&both[1]).is_some_and(|count| count < 64)
         }
         _ => false,
     }

@@ -9,23 +9,31 @@ use std::sync::Arc;
 use iced_x86::{FlowControl, Instruction, Mnemonic};
 use rustc_hash::FxHashSet;
 
-use super::guest::{Environment, GuestCode, Obstacle, first_obstacle};
+use super::guest::{Environment, GuestCode};
 use super::movable;
+use super::obstacle::{Obstacle, first_obstacle};
 use crate::addr::VirtAddr;
 use crate::symbols::{Symbol, switches_stack};
-use crate::x86::{self, Bitness};
+use crate::x86;
 
 /// Of `jmp rel32`.
 pub(crate) const JUMP_LENGTH: u64 = 5;
 
-/// Instructions on one page that are entered at the first alone.
-#[derive(Debug)]
+/// Instructions on one page that are entered at the first alone. It equals only itself.
 pub(crate) struct Span {
+    /// The program that they belong to.
+    pub guest: Arc<GuestCode>,
     pub instructions: Vec<Instruction>,
     /// Their bytes, with any padding after them that the jump needs.
     pub bytes: Vec<u8>,
     /// Their function points rsp at something other than its own stack.
     pub switches_stacks: bool,
+}
+
+impl PartialEq for Span {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self, other)
+    }
 }
 
 impl Span {
@@ -40,10 +48,10 @@ impl Span {
 }
 
 /// The spans of `function`, in order.
-pub(super) fn cut(guest: &GuestCode, function: &Symbol) -> Result<Vec<Arc<Span>>, Obstacle> {
+pub(super) fn cut(guest: &Arc<GuestCode>, function: &Symbol) -> Result<Vec<Arc<Span>>, Obstacle> {
     let (program, environment) = (&guest.program, guest.environment?);
     let graph = program.graph(function.addr, &Default::default()).ok_or("its code is unknown")?;
-    let listing = Vec::from_iter(program.listing(&function.range(), Bitness::Bits64));
+    let listing = Vec::from_iter(program.listing(&function.range(), program.bitness()));
     let body = program.past_prologue(function.addr);
 
     let is_listed = |addr: &VirtAddr| listing.binary_search_by_key(&addr.0, Instruction::ip).is_ok();
@@ -53,7 +61,10 @@ pub(super) fn cut(guest: &GuestCode, function: &Symbol) -> Result<Vec<Arc<Span>>
     let stubs_use_the_stack = environment != Environment::VmmTables;
     // A function of Linux's without ftrace's call may run before gs, the stack or the page tables are the kernel's.
     let may_run_early = matches!(environment, Environment::Linux { .. }) && body - function.addr < JUMP_LENGTH;
+    // A kernel's assembly may run in another mode, at another address, or between two sets of page tables.
+    let may_run_elsewhere = guest.has_own_tables() && !program.is_compiled(function.addr);
     first_obstacle([
+        (may_run_elsewhere, "its function is assembly, or was compiled without -g"),
         (!is_all_code, "its function has data among its instructions"),
         (switches_stacks && stubs_use_the_stack, "its function switches stacks"),
         (may_run_early, "its function is not one that ftrace can trace"),
@@ -67,7 +78,7 @@ pub(super) fn cut(guest: &GuestCode, function: &Symbol) -> Result<Vec<Arc<Span>>
     let runs = listing.chunk_by(|one, next| rules.may_share_span(one, next)).filter(|run| rules.may_move(&run[0]));
     let span = |instructions: &[Instruction]| {
         let bytes = rules.room_for_jump(instructions)?;
-        Some(Arc::new(Span { instructions: instructions.into(), bytes, switches_stacks }))
+        Some(Arc::new(Span { guest: guest.clone(), instructions: instructions.into(), bytes, switches_stacks }))
     };
     let mut spans = Vec::from_iter(runs.flat_map(|run| rules.divide(run)).filter_map(span));
     // A path that seems to lead into padding must not give it a second jump.
@@ -118,7 +129,7 @@ impl Rules<'_> {
                 && !(self.is_branch_target)(addr)
                 && self.guest.program.is_text(addr)
         };
-        let following = x86::sweep(code.get(own as usize..)?, start + own, Bitness::Bits64);
+        let following = x86::sweep(code.get(own as usize..)?, start + own, self.guest.program.bitness());
         let is_rest_padding = following.take_while(|found| found.ip() - start.0 < JUMP_LENGTH).all(is_padding);
         let is_rest_unreached = !falls_through(last) && !last.is_call_near();
         let is_on_one_page = (start + (JUMP_LENGTH - 1)).page() == start.page();
