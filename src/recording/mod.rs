@@ -24,6 +24,7 @@ pub(crate) use read::chunks::Chunk;
 pub(crate) use read::count::Counted;
 pub(crate) use read::cursor::{Cursor, Selection};
 pub(crate) use read::follow::follow;
+pub(crate) use read::graphs::Graphs;
 pub use read::record::{Argument, Record, StackFrame};
 pub(crate) use write::chunker::Chunker;
 pub(crate) use write::composer::Composer;

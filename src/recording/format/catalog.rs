@@ -1,6 +1,5 @@
 //! Everything in a recording but its rows.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bincode::{Decode, Encode};
@@ -21,7 +20,7 @@ pub(crate) enum Item {
     Module(ModuleId, Module),
     Probe(ProbeId, ProbeInfo),
     Field(FieldId, Field),
-    Place(PlaceId, Place),
+    Place(PlaceId, Arc<Place>),
     Site(SiteId, Site),
     Armed(SiteId),
     Stack(StackId, Vec<(VirtAddr, Option<PlaceId>)>),
@@ -109,7 +108,7 @@ pub(crate) struct Absent {
 
 pub(crate) type Stack = Arc<[(VirtAddr, Option<Arc<Place>>)]>;
 
-/// The items so far. The tables are maps because damage may leave holes in them.
+/// The items so far, but for flow graphs. The tables are maps because damage may leave holes in them.
 #[derive(Default)]
 pub(crate) struct Catalog {
     pub header: Option<Header>,
@@ -127,8 +126,6 @@ pub(crate) struct Catalog {
     lifetimes: Lifetimes,
     pub mangled: Vec<(String, VirtAddr)>,
     pub images: Vec<ImageInfo>,
-    pub graphs: BTreeMap<VirtAddr, FunctionGraph>,
-    pub lines: FxHashMap<VirtAddr, Vec<FileLines>>,
     pub never_returned: FxHashSet<u64>,
     pub tracing_stopped: FxHashMap<u64, Vec<ModuleId>>,
     pub stops: FxHashSet<(ModuleId, StopCause)>,
@@ -156,7 +153,7 @@ impl Catalog {
             }
             Item::Field(id, field) => _ = self.fields.insert(id, field.into()),
             Item::Layout(id, layout) => _ = self.layouts.insert(id, layout),
-            Item::Place(id, place) => _ = self.places.insert(id, place.into()),
+            Item::Place(id, place) => _ = self.places.insert(id, place),
             Item::Site(id, site) => {
                 self.probes.get(&site.probe)?;
                 self.optional_place(site.place)?;
@@ -174,8 +171,7 @@ impl Catalog {
             }
             Item::Mangled(names) => self.mangled.extend(names),
             Item::Image(image) => self.images.push(image),
-            Item::Graph(graph) => _ = self.graphs.insert(graph.entry, graph),
-            Item::Lines(entry, lines) => _ = self.lines.insert(entry, lines),
+            Item::Graph(_) | Item::Lines(..) => {}
             Item::NeverReturned(id) => _ = self.never_returned.insert(id),
             Item::TracingStopped(module, id) => self.tracing_stopped.entry(id).or_default().push(module),
             Item::Stopped(module, cause) => _ = self.stops.insert((module, cause)),

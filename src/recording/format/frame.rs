@@ -24,12 +24,14 @@ const HASH_LOG: CParameter = CParameter::HashLog(10);
 pub(crate) const ITEMS: u32 = 1;
 /// A segment of format version 1.
 pub(crate) const ROWS: u32 = 2;
-/// The last frame of a finished recording. The summary is the last seq.
+/// The last frame of a finished recording. The summary is the last seq, and then the offset of the index if there is one.
 pub(crate) const CLOSE: u32 = 3;
 /// Some of one stream of the branch trace. The summary says which.
 pub(crate) const BRANCHES: u32 = 4;
 /// A segment. Its body is compressed only if its two sizes differ.
 pub(crate) const COLUMNS: u32 = 5;
+/// Runs of segments, each with one summary.
+pub(crate) const INDEX: u32 = 6;
 
 pub(crate) fn preamble(version: u32) -> Vec<u8> {
     let mut bytes = [&MAGIC[..], &version.to_le_bytes()].concat();

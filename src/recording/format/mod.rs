@@ -10,6 +10,7 @@ pub(super) mod catalog;
 pub(super) mod codec;
 pub(super) mod column;
 pub(super) mod frame;
+pub(super) mod index;
 pub(super) mod labels;
 pub(super) mod merge;
 pub(super) mod model;

@@ -42,3 +42,19 @@ pub(crate) struct Summary {
     /// How many rows each probe has.
     pub probes: Vec<(ProbeId, u32)>,
 }
+
+impl Summary {
+    /// Makes it that of the rows of `other` too.
+    pub(super) fn merge(&mut self, other: Self) {
+        self.seq.merge(other.seq);
+        self.time_ns.merge(other.time_ns);
+        self.addr.merge(other.addr);
+        (self.vcpus, self.phases) = (self.vcpus | other.vcpus, self.phases | other.phases);
+        self.probes.extend(other.probes);
+        self.probes.sort_unstable();
+        self.probes.dedup_by(|next, kept| {
+            kept.1 += if next.0 == kept.0 { next.1 } else { 0 };
+            next.0 == kept.0
+        });
+    }
+}

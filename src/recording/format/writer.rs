@@ -7,6 +7,7 @@ use super::branches::ChunkHead;
 use super::catalog::{Catalog, Item, Site};
 use super::codec;
 use super::frame::{self, Body};
+use super::index::Index;
 use super::merge::Merge;
 use super::packer::Block;
 use super::row::Entry;
@@ -33,6 +34,7 @@ pub(crate) struct Writer<W> {
     /// The size of all items so far, expanded.
     item_bytes: u64,
     rows: Encoder,
+    index: Index,
     /// Set while rows come from a running guest: until then, segments are written as they are.
     compresses_from: Option<Instant>,
 }
@@ -40,8 +42,8 @@ pub(crate) struct Writer<W> {
 impl<W: Write> Writer<W> {
     pub fn new(mut out: W) -> io::Result<Self> {
         out.write_all(&frame::preamble(frame::VERSION))?;
-        let (item_frames, items, item_bytes, rows, compresses_from) = Default::default();
-        Ok(Self { out, length: frame::PREAMBLE_SIZE, item_frames, items, item_bytes, rows, compresses_from })
+        let (item_frames, items, item_bytes, rows, index, compresses_from) = Default::default();
+        Ok(Self { out, length: frame::PREAMBLE_SIZE, item_frames, items, item_bytes, rows, index, compresses_from })
     }
 
     pub fn item(&mut self, item: &Item) -> io::Result<()> {
@@ -84,7 +86,9 @@ impl<W: Write> Writer<W> {
                 self.compresses_from = self.compresses_from.map(|_| start + start.elapsed() * COMPRESSION_SHARE);
                 body
             };
+            let offset = self.length;
             self.frame(frame::COLUMNS, &codec::encode(&summary), &body)?;
+            self.index.add(offset..self.length, summary);
         }
         Ok(())
     }
@@ -92,7 +96,12 @@ impl<W: Write> Writer<W> {
     /// Marks the recording as finished.
     pub fn close(&mut self, last_seq: u64) -> io::Result<()> {
         self.flush()?;
-        self.frame(frame::CLOSE, &codec::encode(&last_seq), &Body::compress(&[])?)
+        let mut summary = codec::encode(&last_seq);
+        if let Some(index) = std::mem::take(&mut self.index).finish() {
+            summary.extend(codec::encode(&self.length));
+            self.frame(frame::INDEX, &[], &Body::compress(&index)?)?;
+        }
+        self.frame(frame::CLOSE, &summary, &Body::compress(&[])?)
     }
 
     /// Writes the frame twice, since every later row may depend on it.

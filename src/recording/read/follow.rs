@@ -52,7 +52,7 @@ fn has_writer(file: &File) -> bool {
 /// Forgets the segments that have been read, and finds those after them.
 fn catch_up(recording: &mut Recording, length: u64) -> Result<()> {
     recording.segments.clear();
-    recording.scan(length, true, &|_| true)?;
+    recording.scan(length, true, &|_| true, &[])?;
     recording.count_rows()
 }
 

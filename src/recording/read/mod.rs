@@ -7,6 +7,7 @@ pub(super) mod count;
 pub(super) mod cursor;
 mod eviction;
 pub(super) mod follow;
+pub(super) mod graphs;
 pub(super) mod record;
 mod scan;
 #[cfg(test)]
@@ -27,6 +28,7 @@ use super::format::branches::{SidebandEvent, SidebandRecord};
 use super::format::catalog::Catalog;
 use super::format::codec;
 use super::format::frame::{self, Body, Frame};
+use super::format::index::{self, Run};
 use super::format::model::{End, Header, ImageInfo, ModuleId, ProbeId};
 use super::format::row::Entry;
 use super::format::segment::Decoder;
@@ -48,6 +50,8 @@ pub struct Recording {
     /// The intact frames of each kind.
     item_frames: Vec<Frame>,
     segments: Vec<Frame>,
+    /// The runs of segments that are not among those, because they are not wanted.
+    skipped: Vec<Summary>,
     chunks: Chunks,
     /// Some items are lost, so rows may refer to what is not there.
     has_holes: bool,
@@ -76,7 +80,7 @@ impl Recording {
         Self::open_as(path.as_ref(), false, &|_| true)
     }
 
-    /// Checks only the segments that are `wanted`, and takes the others to be intact.
+    /// Checks only the segments that are `wanted`, and takes the others to be intact. Their rows may then be out of reach.
     pub(crate) fn open_as(path: &Path, is_live: bool, wanted: Wanted<'_>) -> Result<Self> {
         let attempt = format!("cannot read {}", path.display());
         if !fs::metadata(path).context(&attempt)?.is_file() {
@@ -89,6 +93,27 @@ impl Recording {
 
     /// Reads the first `length` bytes. A recording that `is_live` is expected to lack its end.
     pub(super) fn read(file: File, length: u64, path: Option<PathBuf>, is_live: bool, wanted: Wanted) -> Result<Self> {
+        // Whatever keeps the index from being read shows again in the scan.
+        let mut unwanted = if is_live { Vec::new() } else { index::read(&file, length).unwrap_or_default() };
+        unwanted.retain(|run| !wanted(&run.summary));
+        let mut recording = Self::scanned(file, length, path, is_live, wanted, &unwanted)?;
+        let Catalog { modules, cleared, .. } = &recording.catalog;
+        let evicts = !cleared.is_empty() || modules.values().any(|module| module.max_records.is_some());
+        // Which rows count then depends on each segment.
+        if !recording.skipped.is_empty() && (evicts || recording.has_holes) {
+            recording = Self::scanned(recording.file, length, recording.path, is_live, wanted, &[])?;
+        }
+        recording.count_rows().map(|()| recording)
+    }
+
+    fn scanned(
+        file: File,
+        length: u64,
+        path: Option<PathBuf>,
+        is_live: bool,
+        wanted: Wanted,
+        unwanted: &[Run],
+    ) -> Result<Self> {
         let mut recording = Self {
             file,
             scanned: (frame::PREAMBLE_SIZE, 0),
@@ -98,6 +123,7 @@ impl Recording {
             catalog: Catalog::default(),
             item_frames: Vec::new(),
             segments: Vec::new(),
+            skipped: Vec::new(),
             chunks: Chunks::default(),
             has_holes: false,
             last_evicted: FxHashMap::default(),
@@ -111,7 +137,7 @@ impl Recording {
             caveats: Mutex::default(),
             on_caveat: |_| {},
         };
-        recording.scan(length, is_live, wanted).context(format_args!("cannot read {}", recording.name))?;
+        recording.scan(length, is_live, wanted, unwanted).context(format_args!("cannot read {}", recording.name))?;
         if recording.has_holes {
             let warning = "some descriptions of probes and places are lost, with the records that need them";
             recording.warnings.push(warning.into());
@@ -119,7 +145,6 @@ impl Recording {
         if !recording.closed && !is_live {
             recording.warn_incomplete();
         }
-        recording.count_rows()?;
         Ok(recording)
     }
 
@@ -133,6 +158,9 @@ impl Recording {
     /// Works out which rows are evicted, and the accounts. It decodes only the segments that are partly evicted.
     fn count_rows(&mut self) -> Result<()> {
         let mut counts = RowCounts::new(&self.catalog);
+        for summary in &self.skipped {
+            summary.probes.iter().for_each(|&(probe, rows)| counts.count(probe, rows.into(), summary.seq.greatest));
+        }
         for frame in self.segments.iter().rev() {
             let summary = self.summary(frame)?;
             if self.has_holes || counts.splits(&summary) {

@@ -7,6 +7,7 @@ use crate::error::{Error, Result};
 use crate::recording::format::catalog::Item;
 use crate::recording::format::codec::{self, Undecodable};
 use crate::recording::format::frame::{self, Body, Frame};
+use crate::recording::format::index::Run;
 use crate::recording::format::summary::Summary;
 use crate::recording::format::writer::item_budget;
 
@@ -20,13 +21,24 @@ struct Damage {
 
 impl Recording {
     /// Takes in the frames that it has not seen yet. The last one of a file that `is_live` may be half written.
-    pub(super) fn scan(&mut self, length: u64, is_live: bool, wanted: Wanted<'_>) -> Result<()> {
+    ///
+    /// It steps over the `unwanted` runs, which are in order.
+    pub(super) fn scan(&mut self, length: u64, is_live: bool, wanted: Wanted<'_>, unwanted: &[Run]) -> Result<()> {
         frame::check_preamble(&self.file, length)?;
         let mut budget = item_budget(length);
         let (mut intact, mut next_items) = self.scanned;
         let (mut searched, is_first_scan) = (intact, intact == frame::PREAMBLE_SIZE);
         let mut damage = Vec::new();
         while let Some(frame) = Frame::find(&self.file, searched, length)?.filter(|frame| frame.end() <= length) {
+            if let Ok(run) = unwanted.binary_search_by_key(&frame.offset, |run| run.start).map(|index| &unwanted[index])
+                && frame.offset == intact
+                && damage.is_empty()
+            {
+                (searched, intact, self.last_seq) = (run.end, run.end, self.last_seq.max(run.summary.seq.greatest));
+                self.vcpus |= run.summary.vcpus;
+                self.skipped.push(run.summary.clone());
+                continue;
+            }
             searched = frame.end();
             let Some(summary) = frame.summary(&self.file)? else { continue };
             let is_unwanted = frame.is_segment() && codec::decode(&summary).is_ok_and(|summary| !wanted(&summary));

@@ -27,7 +27,7 @@ pub(super) struct Registry {
     sites: u32,
     armed: FxHashSet<SiteId>,
     fields: FxHashMap<(Field, Option<Arc<TypeLayout>>), FieldId>,
-    places: FxHashMap<Place, PlaceId>,
+    places: FxHashMap<Arc<Place>, PlaceId>,
     pub(super) place_bytes: usize,
     stacks: FxHashMap<Vec<(VirtAddr, Option<PlaceId>)>, StackId>,
     stack_frames: usize,
@@ -86,7 +86,7 @@ impl Registry {
             place = Place { addr: VirtAddr(0), symbol, function, file: None, line: None, inlined: Vec::new() };
         }
         let id = PlaceId(self.places.len() as u32);
-        *self.places.entry(place).or_insert_with_key(|place| {
+        *self.places.entry(place.into()).or_insert_with_key(|place| {
             self.pending.push(Item::Place(id, place.clone()));
             id
         })

@@ -7,7 +7,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::addr::VirtAddr;
 use crate::error::{Result, bail};
-use crate::recording::{Catalog, Recording};
+use crate::recording::{Catalog, Graphs, Recording};
 use crate::report::Filter;
 use crate::report::hits::Arrivals;
 use crate::report::names::Overloads;
@@ -23,7 +23,8 @@ struct Source {
 /// Returns how many records it counted.
 pub(super) fn write(recording: &Recording, filter: &Filter, out: &mut dyn Write) -> Result<u64> {
     let arrivals = Arrivals::count(recording, filter)?;
-    let sources = gather(&recording.catalog, &arrivals);
+    let graphs = recording.graphs()?;
+    let sources = gather(&recording.catalog, &graphs, &arrivals);
     if sources.is_empty() {
         bail!("the recording has no lines to cover; build the guest with -g, and probe it with `when = \"blocks\"`");
     }
@@ -52,7 +53,7 @@ struct Runs {
 }
 
 /// Within a function, a line ran as often as its busiest block. The functions that share a line add up.
-fn gather<'a>(catalog: &'a Catalog, arrivals: &Arrivals) -> BTreeMap<&'a str, Source> {
+fn gather<'a>(catalog: &'a Catalog, graphs: &'a Graphs, arrivals: &Arrivals) -> BTreeMap<&'a str, Source> {
     let (mut sources, overloads) = (BTreeMap::<&str, Source>::new(), Overloads::new(catalog));
     let mut lines = FxHashMap::<(&str, (&str, u32)), Runs>::default();
     let mut note = |function, position, count: u64, is_in_doubt: bool| {
@@ -60,8 +61,8 @@ fn gather<'a>(catalog: &'a Catalog, arrivals: &Arrivals) -> BTreeMap<&'a str, So
         *runs = Runs { count: runs.count.max(count), is_in_doubt: runs.is_in_doubt || is_in_doubt };
     };
     let (mut entries, mut described) = (FxHashMap::<VirtAddr, (&str, (&str, u32))>::default(), FxHashSet::default());
-    for graph in catalog.graphs.values() {
-        let (function, files) = (overloads.at(graph.entry, &graph.name), catalog.lines.get(&graph.entry));
+    for graph in graphs.functions.values() {
+        let (function, files) = (overloads.at(graph.entry, &graph.name), graphs.lines.get(&graph.entry));
         let counts = FxHashMap::from_iter(
             graph.blocks.iter().filter_map(|block| Some((block.start, arrivals.of_block(block)?))),
         );

@@ -14,7 +14,7 @@ use super::names::{self, Overloads, SourceLine, is_named};
 use super::render::columns;
 use crate::addr::VirtAddr;
 use crate::error::{Result, bail};
-use crate::recording::{Catalog, FunctionGraph, GraphBlock, Recording};
+use crate::recording::{Catalog, FunctionGraph, GraphBlock, Graphs, Recording};
 use crate::{text, units};
 
 /// A longer line of code or source is cut.
@@ -63,11 +63,11 @@ impl Recording {
     ///
     /// It is a name, mangled or not, a C++ signature, an address, or a `file:line` within the function.
     pub fn flow_graph(&self, function: &str, filter: &Filter) -> Result<FlowGraph> {
-        Ok(FlowGraph::new(find(&self.catalog, function)?, &Arrivals::count(self, filter)?))
+        Ok(FlowGraph::new(find(&self.catalog, &self.graphs()?, function)?, &Arrivals::count(self, filter)?))
     }
 }
 
-fn find<'a>(catalog: &'a Catalog, function: &str) -> Result<&'a FunctionGraph> {
+fn find<'a>(catalog: &Catalog, graphs: &'a Graphs, function: &str) -> Result<&'a FunctionGraph> {
     let (spelled, line) = (names::spelled(catalog, function), SourceLine::parse(function));
     let is_it = |graph: &&FunctionGraph| {
         let mut code = graph.blocks.iter().flat_map(|block| &block.instructions);
@@ -76,11 +76,11 @@ fn find<'a>(catalog: &'a Catalog, function: &str) -> Result<&'a FunctionGraph> {
             || units::parse_number(function) == Some(graph.entry.0)
             || line.as_ref().is_some_and(|line| code.any(|it| line.is_at(it.file.as_deref(), it.line)))
     };
-    match catalog.graphs.values().filter(is_it).collect::<Vec<_>>()[..] {
+    match graphs.functions.values().filter(is_it).collect::<Vec<_>>()[..] {
         [graph] => Ok(graph),
         [] => bail!(
             "the recording has no flow graph of `{function}` (a probe with `when = \"blocks\"` stores one){}",
-            text::suggestion(function, catalog.graphs.values().map(|graph| &graph.name))
+            text::suggestion(function, graphs.functions.values().map(|graph| &graph.name))
         ),
         [first, second, ..] => {
             let overloads = Overloads::new(catalog);

@@ -1,3 +1,4 @@
 mod damage;
 mod eviction;
 mod golden;
+mod index;

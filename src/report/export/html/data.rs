@@ -223,7 +223,7 @@ impl Page {
     /// Adds the graphs of the busiest functions.
     fn add_graphs(&mut self, recording: &Recording, filter: &Filter) -> Result<()> {
         let (arrivals, overloads) = (Arrivals::count(recording, filter)?, Overloads::new(&recording.catalog));
-        let mut functions = Vec::from_iter(recording.catalog.graphs.values());
+        let mut functions = Vec::from_iter(recording.graphs()?.functions.into_values());
         functions.sort_by_cached_key(|graph| {
             Reverse(graph.blocks.iter().filter_map(|block| arrivals.of_block(block)).fold(0, u64::saturating_add))
         });
