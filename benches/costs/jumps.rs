@@ -9,6 +9,9 @@ use crate::shop::{SOURCES, Shop};
 
 pub const JUMPS: u64 = 50_000_000;
 const CALLS: u64 = 10_000_000;
+const TRAPS: u64 = 30_000;
+const CALL: &str = "when = 'call', capture = ['rdi', 'rsi'], capture_return = ['rax']";
+const GUEST: &str = "-ffreestanding -fno-pic -nostdlib -static -no-pie -Wl,-e,entry";
 
 pub fn jump(keys: &str) -> String {
     format!("mechanism = 'jump', {keys}")
@@ -43,22 +46,15 @@ pub fn calls(shop: &Shop) {
     let flags = format!("-O2 -DPROGRAM -DCALLS={CALLS}ul {source}");
     shop.gcc(&format!("{flags} -o program"));
     shop.gcc(&format!("{flags} -pg -mfentry -o instrumented"));
-    let [ours, theirs] = medians([
-        &|| {
-            let keys = "when = 'call', capture = ['rdi', 'rsi'], capture_return = ['rax']";
-            Trace::new(shop, &guest, "3").cost(&jump(keys), 2)
-        },
-        &|| {
-            let (seconds, calls) = uftrace(shop, "--no-libcall -A work@arg1,arg2 -R work@retval ./instrumented");
-            assert_eq!(calls, CALLS);
-            (seconds - run(&mut shop.command("./program", &[])).seconds) / CALLS as f64
-        },
-    ]);
+    let [ours, theirs] = medians([&|| Trace::new(shop, &guest, "3").cost(&jump(CALL), 2), &|| {
+        let (seconds, calls) = uftrace(shop, "--no-libcall -A work@arg1,arg2 -R work@retval ./instrumented");
+        assert_eq!(calls, CALLS);
+        (seconds - run(&mut shop.command("./program", &[])).seconds) / CALLS as f64
+    }]);
     versus("a call with arguments and result / uftrace", ours, theirs, AtMost(0.5));
 
-    let flags = format!("-O2 -DTEXT=\"/usr/share/common-licenses/GPL-3\" {SOURCES}/zlib.c -l:libz.a");
-    shop.gcc(&format!("{flags} -DPROGRAM -o program"));
-    shop.gcc(&format!("{flags} -ffreestanding -fno-pic -nostdlib -static -no-pie -Wl,-e,entry -o zlib.elf"));
+    build_zlib(shop, 300, "-DPROGRAM -o program");
+    build_zlib(shop, 300, &format!("{GUEST} -o zlib.elf"));
     let ours = |probe: &[&str]| run(shop.guestflow(&["run", "zlib.elf", "--ring", "3"]).args(probe)).seconds;
     let [ours, theirs] = medians([&|| 1.0 / ours(&[]) * ours(&["-p", "*", "--when", "call"]), &|| {
         uftrace(shop, "-P . ./program").0 / run(&mut shop.command("./program", &[])).seconds
@@ -66,4 +62,39 @@ pub fn calls(shop: &Shop) {
     let our_calls = Recording::open(shop.path("trace.gflow")).unwrap().record_count() / 2;
     let detail = format!("{ours:.2} for {our_calls} calls / {theirs:.2} for {}", uftrace(shop, "-P . ./program").1);
     show("slowdown of zlib's every call / uftrace's", ours / theirs, AtMost(1.0), detail);
+}
+
+fn build_zlib(shop: &Shop, rounds: u64, flags: &str) {
+    let source = format!("-DTEXT=\"/usr/share/common-licenses/GPL-3\" {SOURCES}/zlib.c -l:libz.a");
+    shop.gcc(&format!("-O2 -DROUNDS={rounds} {source} {flags}"));
+}
+
+pub fn kernels(shop: &Shop) {
+    for (name, keys, hits, calls) in [("a record", TWO_REGISTERS, 1, JUMPS), ("a call", CALL, 2, CALLS)] {
+        let (high, low) = (shop.requests_in_higher_half(calls), shop.requests(calls));
+        let [high, low] = medians([&|| Trace::new(shop, &high, "0").cost(&jump(keys), hits), &|| {
+            Trace::new(shop, &low, "3").cost(&jump(keys), hits)
+        }]);
+        versus(&format!("{name} on the guest's tables / on the VMM's"), high, low, AtMost(1.3));
+    }
+    let [few, many] = [TRAPS, CALLS].map(|calls| shop.requests_with_frame_pointers(calls));
+    let [trapped, jumped] =
+        medians([&|| Trace::new(shop, &few, "3").cost("mechanism = 'trap', stack = 8", 1), &|| {
+            Trace::new(shop, &many, "3").cost(&jump("stack = 8"), 1)
+        }]);
+    versus("a stack by a trap / by a jump", trapped, jumped, Target::None);
+}
+
+pub fn branches(shop: &Shop) {
+    let cost = |rounds: u64, has_jumps: bool| {
+        build_zlib(shop, rounds, &format!("{GUEST} -o zlib.elf"));
+        let flow = format!("[flow]\nranges = ['*']\nsource = 'software'\njumps = {has_jumps}");
+        std::fs::write(shop.path("flow.toml"), flow).unwrap();
+        let seconds = |flags: &[&str]| run(shop.guestflow(&["run", "zlib.elf", "--ring", "3"]).args(flags)).seconds;
+        let added = -seconds(&[]) + seconds(&["-c", "flow.toml"]);
+        assert_eq!(Recording::open(shop.path("trace.gflow")).unwrap().notes(), [""; 0]);
+        added / rounds as f64
+    };
+    let [trapped, jumped] = medians([&|| cost(1, false), &|| cost(30, true)]);
+    versus("zlib's branch trace by traps / by jumps", trapped, jumped, Target::AtLeast(100.0));
 }

@@ -13,12 +13,14 @@ use shop::Shop;
 
 type Section = (&'static str, fn(&Shop));
 
-const SECTIONS: [Section; 12] = [
+const SECTIONS: [Section; 15] = [
     ("traps", tracing::traps),
     ("exits", tracing::exits),
     ("peers", tracing::peers),
     ("jumps", jumps::jumps),
     ("calls", jumps::calls),
+    ("kernels", jumps::kernels),
+    ("branches", jumps::branches),
     ("bystanders", tracing::bystanders),
     ("watchpoints", tracing::watchpoints),
     ("breakpoints", tracing::breakpoints),
@@ -26,6 +28,7 @@ const SECTIONS: [Section; 12] = [
     ("scaling", tracing::scaling),
     ("queries", reading::queries),
     ("memory", reading::memory),
+    ("sites", reading::sites),
 ];
 
 fn main() {

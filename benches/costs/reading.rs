@@ -49,6 +49,24 @@ pub fn memory(shop: &Shop) {
     }
 }
 
+/// The guest is generated C, in which each function has ten blocks or so, and each runs once.
+pub fn sites(shop: &Shop) {
+    const FUNCTIONS: usize = 20_000;
+    let test = |bit| format!("    if (x >> {bit} & 1)\n        sum += x * {bit};\n");
+    let function = |index| format!("void function_{index}(long x)\n{{\n{}}}\n", String::from_iter((2..7).map(test)));
+    let (functions, calls) =
+        ((0..FUNCTIONS).map(function), (0..FUNCTIONS).map(|index| format!("function_{index}(sum);\n")));
+    let [functions, calls] = [String::from_iter(functions), String::from_iter(calls)];
+    std::fs::write(shop.path("sites.c"), format!("volatile long sum = 5;\n{functions}void _start(void) {{\n{calls}}}"))
+        .unwrap();
+    shop.gcc("-O0 -g -nostdlib -static -no-pie sites.c -o sites.elf");
+    let peak = |flags: &[&str]| peak(shop, shop.guestflow(&["run", "sites.elf", "--ring", "3"]).args(flags));
+    let (unprobed, probed) = (peak(&[]), peak(&["-p", "*", "--when", "blocks"]));
+    let sites = Recording::open(shop.path("trace.gflow")).unwrap().accounts()[0].armed;
+    let detail = format!("{probed:.0} MB for {sites} sites, {unprobed:.0} MB for none");
+    show("KB of memory per site", (probed - unprobed) * 1e3 / sites as f64, AtMost(1.0), detail);
+}
+
 fn record(shop: &Shop, calls: u64) {
     Trace::new(shop, &shop.guest("PLAIN", calls), "3").probed(&format!("mechanism = 'jump', {TWO_REGISTERS}"), 1);
 }

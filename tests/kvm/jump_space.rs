@@ -47,7 +47,7 @@ fn records_in_32_bits_are_those_of_traps(paging: &str) {
     let keys = format!("{functions}, when = 'call', capture = ['args'], capture_return = ['retval'], stack = 6");
     let run = assert_as_by_traps(small_kernel(paging), &keys);
     assert_jumped(&run, 2);
-    let entries = run.json(&["--function", "fibonacci", "--phase", "enter"]);
+    let entries = run.json(&["--addr", "fibonacci", "--phase", "enter"]);
     assert_eq!((entries.len() as u64, number(&entries[0]["values"]["n"])), (run.said("fibonacci_calls"), 7));
 
     let captures = "'eax', 'ebx', 'ecx', 'edx', 'esp', 'u32[fibonacci_calls]', 'carry=eflags & 1'";
@@ -80,6 +80,7 @@ fn a_saturated_kernel_computes_the_same(kernel: &str) {
 fn interrupts_and_nmis_on_two_vcpus_hit_the_same_sites() {
     let guest = Guest::plain("own_interrupts_spaced", Ring0).cpus(2).input("q").timeout("240s");
     let run = guest.probe("name = 'all', at = 'call_work', capture = ['from'], stack = 3, mechanism = 'jump'").passes();
+    skip_unless(!run.info["notes"].to_string().contains("rdtscp"), "this KVM offers neither rdpid nor rdtscp");
     assert_eq!(run.info["notes"], serde_json::json!([]));
     for (vcpu, from) in [0, 1].into_iter().flat_map(|vcpu| [0, 1, 2].map(|from| (vcpu, from))) {
         let calls = run.json(&["--vcpu", &vcpu.to_string(), "--where", &format!("from == {from}")]);

@@ -1,6 +1,6 @@
 /*
  * Calls `work`, which is C, CALLS times with a pointer to a random request and a count: as a guest or, with -DPROGRAM, as a
- * program.
+ * program. With -DOWN_TABLES it is a kernel that starts in ring 0, loads page tables of its own, and goes to ring 3.
  */
 typedef unsigned long u64;
 
@@ -27,6 +27,25 @@ __attribute__((no_instrument_function)) int main(void)
     return is_wrong;
 }
 
+#ifdef OWN_TABLES
+#include "../../../images/markers/guestflow.h"
+
+GUESTFLOW_JUMP_SPACE(64, 2048);
+
+static u64 root[512] __attribute__((aligned(4096)));
+#endif
+
 #ifndef PROGRAM
-void entry(void) { asm volatile("out %0, $0xf4" : : "a"((char)main())); }
+void entry(void)
+{
+#ifdef OWN_TABLES
+    volatile u64 *given;
+    asm volatile("mov %%cr3, %0" : "=r"(given));
+    for (int index = 0; index < 512; index++)
+        root[index] = given[index];
+    asm volatile("mov %0, %%cr3" : : "r"((u64)root - OWN_TABLES) : "memory");
+    asm volatile("mov %%rsp, %%rax; push $0x1b; push %%rax; push $0x3002; push $0x23; push $1f; iretq; 1:" : : : "rax");
+#endif
+    asm volatile("out %0, $0xf4" : : "a"((char)main()));
+}
 #endif

@@ -10,8 +10,6 @@
 #include "../../../images/zlib/guest.c"
 #undef entry
 
-#define ROUNDS 300
-
 int main(void)
 {
     static z_stream packer, restorer;
