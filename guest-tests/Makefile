@@ -21,7 +21,7 @@ BOOT = $(PLAIN) runtime/boot_entry.S
 guests_in = $(patsubst $(1)/%.c,$(OUT)/%.elf,$(wildcard $(1)/*.c))
 FLAT = $(addprefix $(OUT)/,flat_16 flat_32 flat_64 switches_modes)
 COMPILED = $(addprefix interpreter,-O0 -O2 -Os -rust) $(addprefix typed_arguments,-O0 -O2) $(addprefix optimised,-O0 -O2)
-SPACED = busy_kernel small_kernel own_interrupts follows_pointers interpreter
+SPACED = busy_kernel switches_processes small_kernel own_interrupts follows_pointers interpreter
 ELF = $(call guests_in,plain) $(call guests_in,kernel) $(call guests_in,boot) $(FLAT:=.elf) \
 	$(COMPILED:%=$(OUT)/%.elf) $(OUT)/multiboot_info_64.elf $(OUT)/dies_64.elf $(OUT)/tight_spots_high.elf \
 	$(OUT)/writes_at_random_high.elf $(OUT)/multiboot_2_tags_high.elf $(OUT)/limine-static.elf $(OUT)/limine-pie.elf \
@@ -83,6 +83,7 @@ $(OUT)/%_spaced.elf: FLAGS += -fno-omit-frame-pointer
 $(OUT)/small_kernel_spaced.elf: VARIANT = -m32
 $(OUT)/follows_pointers_spaced.elf $(OUT)/interpreter_spaced.elf: VARIANT = $(HIGH_HALF)
 $(OUT)/busy_kernel_spaced.elf: kernel/busy_kernel.c $(KERNEL)
+$(OUT)/switches_processes_spaced.elf: kernel/switches_processes.c $(KERNEL)
 $(OUT)/small_kernel_spaced.elf: boot/small_kernel.c $(BOOT)
 $(OUT)/own_interrupts_spaced.elf: plain/own_interrupts.c $(PLAIN)
 $(OUT)/follows_pointers_spaced.elf: plain/follows_pointers.c $(PLAIN)

@@ -23,7 +23,7 @@ fn versus(name: &str, cost: f64, other: f64, target: Target) {
 
 pub fn jumps(shop: &Shop) {
     let [plain, logging, spread, idlers] = ["PLAIN", "TRAMPOLINE", "SITES", "IDLERS"].map(|it| shop.guest(it, JUMPS));
-    let (trace, requests) = (Trace::new(shop, &plain, "3"), shop.requests(JUMPS));
+    let (trace, requests) = (Trace::new(shop, &plain, "3"), shop.requests("REQUESTS", "", JUMPS));
     let [trampoline, filtered, counted, recorded, beside_idle, over_sites, with_pointer] = medians([
         &|| (Trace::new(shop, &logging, "3").unprobed() - trace.unprobed()) / JUMPS as f64,
         &|| trace.cost(&jump(&format!("if = 'rdi == 0 && rsi > 4096', {TWO_REGISTERS}")), 1),
@@ -42,7 +42,7 @@ pub fn jumps(shop: &Shop) {
 }
 
 pub fn calls(shop: &Shop) {
-    let (guest, source) = (shop.requests(CALLS), format!("{SOURCES}/requests.c"));
+    let (guest, source) = (shop.requests("REQUESTS", "", CALLS), format!("{SOURCES}/requests.c"));
     let flags = format!("-O2 -DPROGRAM -DCALLS={CALLS}ul {source}");
     shop.gcc(&format!("{flags} -o program"));
     shop.gcc(&format!("{flags} -pg -mfentry -o instrumented"));
@@ -70,14 +70,15 @@ fn build_zlib(shop: &Shop, rounds: u64, flags: &str) {
 }
 
 pub fn kernels(shop: &Shop) {
+    let high = format!("-DNO_LOAD -DOWN_TABLES=0xffffffff80000000 -mcmodel=kernel -T {SOURCES}/higher_half.ld");
     for (name, keys, hits, calls) in [("a record", TWO_REGISTERS, 1, JUMPS), ("a call", CALL, 2, CALLS)] {
-        let (high, low) = (shop.requests_in_higher_half(calls), shop.requests(calls));
+        let (high, low) = (shop.requests("HIGH", &high, calls), shop.requests("NO_LOAD", "", calls));
         let [high, low] = medians([&|| Trace::new(shop, &high, "0").cost(&jump(keys), hits), &|| {
             Trace::new(shop, &low, "3").cost(&jump(keys), hits)
         }]);
         versus(&format!("{name} on the guest's tables / on the VMM's"), high, low, AtMost(1.3));
     }
-    let [few, many] = [TRAPS, CALLS].map(|calls| shop.requests_with_frame_pointers(calls));
+    let [few, many] = [TRAPS, CALLS].map(|calls| shop.requests("FRAMES", "-fno-omit-frame-pointer", calls));
     let [trapped, jumped] =
         medians([&|| Trace::new(shop, &few, "3").cost("mechanism = 'trap', stack = 8", 1), &|| {
             Trace::new(shop, &many, "3").cost(&jump("stack = 8"), 1)

@@ -54,17 +54,9 @@ impl Shop {
         self.build("guest.c", variant, calls)
     }
 
-    pub fn requests(&self, calls: u64) -> Guest {
-        self.build("requests.c -g", "REQUESTS", calls)
-    }
-
-    pub fn requests_with_frame_pointers(&self, calls: u64) -> Guest {
-        self.build("requests.c -g -fno-omit-frame-pointer", "FRAMES", calls)
-    }
-
-    pub fn requests_in_higher_half(&self, calls: u64) -> Guest {
-        let flags = format!("-mcmodel=kernel -DOWN_TABLES=0xffffffff80000000 -T {SOURCES}/higher_half.ld");
-        self.build(&format!("requests.c -g {flags}"), "HIGH", calls)
+    /// A build of programs/requests.c with these further `flags`, under a name of its own.
+    pub fn requests(&self, name: &str, flags: &str, calls: u64) -> Guest {
+        self.build(&format!("requests.c -g {flags}"), name, calls)
     }
 
     fn build(&self, source: &str, variant: &str, calls: u64) -> Guest {

@@ -17,6 +17,7 @@ pub fn tests() -> Vec<Trial> {
         other_decoders_find_the_same_flow["libipt", "perf", "lldb-22"],
         interrupts_that_are_not_traced_leave_the_flow_whole[Ring0, Ring3],
         modes_and_rewritten_code_are_followed,
+        jumps_give_the_path_of_traps["interpreter-O0", "reroutes_itself"],
         probes_start_and_stop_the_trace_and_stand_in_it,
         a_program_switches_one_vcpu_and_keeps_the_newest,
         a_crash_shows_the_last_branches,
@@ -152,6 +153,15 @@ fn modes_and_rewritten_code_are_followed() {
     let mut versions = Vec::from_iter(items(&open(&run), 0).iter().filter(|item| item.addr.0 == site).filter_map(text));
     versions.dedup();
     assert_eq!(versions, ["mov eax, 1", "mov eax, 2", "add eax, 2", "dec eax", "imul eax, 3"]);
+}
+
+fn jumps_give_the_path_of_traps(name: &str) {
+    skip_unless(!is_in_rig(), "its many exits take too long in a rig");
+    let guest = Guest::plain(name, Ring3).flag("--flow", "*").config(SOFTWARE);
+    let (jumped, trapped) = (guest.passes(), guest.config("jumps = false").passes());
+    assert!(jumped.stub_runs.unwrap() > 0);
+    assert_eq!(jumped.info["notes"], trapped.info["notes"]);
+    assert_same(&path(&open(&jumped), 0), &path(&open(&trapped), 0), name);
 }
 
 fn probes_start_and_stop_the_trace_and_stand_in_it() {

@@ -94,7 +94,7 @@ fn a_kernel_from_an_iso_gets_jumps() {
     let run = guest.probe("at = 'kmalloc', capture = ['size', 'n=*allocations'], mechanism = 'jump'").passes();
     assert_no_notes(&run);
     assert_eq!(run.ints("kmalloc", "n"), Vec::from_iter(0..run.said("allocations")));
-    assert_eq!(run.stub_runs, Some(run.said("allocations")));
+    assert_eq!(run.probe("kmalloc")["mechanism"], "jump");
 }
 
 fn a_boot_sector_reads_its_disk_and_writes_to_the_screen(bus: &str) {

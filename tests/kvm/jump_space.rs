@@ -12,6 +12,7 @@ pub fn tests() -> Vec<Trial> {
         records_in_the_higher_half_are_those_of_traps["before", "both", "call", "blocks"],
         records_in_32_bits_are_those_of_traps["unpaged", "pae"],
         a_pointer_is_followed_or_marked,
+        a_call_in_another_address_space_is_no_parent,
         a_saturated_kernel_computes_the_same["busy_kernel", "small_kernel"],
         interrupts_and_nmis_on_two_vcpus_hit_the_same_sites,
         check_says_what_would_allow_a_jump,
@@ -62,6 +63,14 @@ fn a_pointer_is_followed_or_marked() {
     let good = run.json(&["--where", "len >= 0"]);
     assert_eq!(good.iter().map(|it| number(&it["values"]["len"])).sum::<u64>(), run.said("sum"));
     assert_jumped(&run, 10);
+}
+
+fn a_call_in_another_address_space_is_no_parent() {
+    let run =
+        assert_as_by_traps(Guest::new("switches_processes_spaced"), "at = ['wait', 'outer', 'inner'], when = 'call'");
+    assert_jumped(&run, 2);
+    let depths = run.json(&["--addr", "outer", "--phase", "enter"]).into_iter().map(|it| number(&it["depth"]));
+    assert_eq!(Vec::from_iter(depths), [1, 0, 0, 0, 0, 0].repeat(3));
 }
 
 fn a_saturated_kernel_computes_the_same(kernel: &str) {

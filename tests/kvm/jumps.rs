@@ -13,6 +13,7 @@ pub fn tests() -> Vec<Trial> {
         records_are_those_of_traps["before", "after", "both", "call", "blocks"],
         pointers_at_every_instruction_read_as_by_traps,
         plain_calls_are_those_of_traps["interpreter-O2", "zlib-short"],
+        repeated_calls_are_those_of_traps,
         stacks_are_those_of_traps,
         a_pointer_is_followed_or_marked[Ring0, Ring3],
         auto_picks_the_quicker_mechanism[Ring0, Ring3],
@@ -80,6 +81,14 @@ fn pointers_at_every_instruction_read_as_by_traps() {
 fn plain_calls_are_those_of_traps(name: &str) {
     let captures = "capture = ['rdi', 'i32(rsi)', 'u64[rsp]'], capture_return = ['rax', 'i8(rdx)']";
     assert_as_by_traps(Guest::plain(name, Ring3), &format!("at = '*', when = 'call', {captures}"));
+}
+
+/// A run of calls from one place has a loop of its own.
+fn repeated_calls_are_those_of_traps() {
+    let captures = "capture = ['rdi', 'rsi'], capture_return = ['rax']";
+    let run =
+        assert_as_by_traps(Guest::plain("shared_site", Ring3), &format!("at = 'bump', when = 'call', {captures}"));
+    assert_eq!(run.stub_runs.map(|runs| runs > run.said("count.0")), Some(true));
 }
 
 fn stacks_are_those_of_traps() {

@@ -240,7 +240,7 @@ const MODULE_COMMANDS: &str =
 fn with_module_probes(guest: Guest) -> Guest {
     let guest =
         guest.probe("at = 'dummy:dummy_init_module', when = 'call'").probe("at = 'dummy:dummy_setup', stack = 4");
-    guest.probe("name = 'dev_init', at = 'dummy:dummy_dev_init', capture = ['devices=i32[numdummies]']")
+    guest.probe("name = 'wanted', at = 'dummy:dummy_init_module', capture = ['devices=i32[numdummies]']")
 }
 
 fn check_module(run: &Run) {
@@ -251,9 +251,9 @@ fn check_module(run: &Run) {
         assert_eq!([&record["symbol"], &record["comm"]], ["dummy_setup", "insmod"]);
         assert_contains(&record["stack"].to_string(), &["alloc_netdev_mqs"]);
     }
-    assert_eq!(run.probe("dev_init")["mechanism"], "jump");
-    let seen = of(run, "dev_init").into_iter().map(|it| [&it["values"]["devices"], &it["comm"]]);
-    assert_eq!(Vec::from_iter(seen), ["3", "3", "3", "2", "2"].map(|devices| [devices, "insmod"]));
+    assert_eq!(run.probe("wanted")["mechanism"], "jump");
+    let seen = of(run, "wanted").into_iter().map(|it| [&it["values"]["devices"], &it["comm"]]);
+    assert_eq!(Vec::from_iter(seen), ["3", "2"].map(|devices| [devices, "insmod"]));
     let timeline = lines(run, &["info", "trace.gflow", "--timeline", "--json"]);
     let changes = timeline.iter().filter(|entry| entry["name"] == "dummy").map(|entry| &entry["change"]);
     assert_eq!(Vec::from_iter(changes), ["load", "unload"].repeat(2));

@@ -9,7 +9,14 @@ static struct request {
     char name[24];
 } requests[1 << 8];
 
-__attribute__((noipa)) u64 work(struct request *p, u64 count) { return p->len * 0x101 + count; }
+/* Where the guest may have handlers, no jump moves a load. */
+#ifdef NO_LOAD
+#define LENGTH(p) ((u64)(p))
+#else
+#define LENGTH(p) (p)->len
+#endif
+
+__attribute__((noipa)) u64 work(struct request *p, u64 count) { return LENGTH(p) * 0x101 + count; }
 
 __attribute__((no_instrument_function)) int main(void)
 {
@@ -22,7 +29,7 @@ __attribute__((no_instrument_function)) int main(void)
     }
     for (u64 count = 0; count < CALLS; count++) {
         random = random * 1664525 + 1013904223;
-        is_wrong |= work(&requests[random >> 24], count) != (random >> 24) * 0x101 + count;
+        is_wrong |= work(&requests[random >> 24], count) != LENGTH(&requests[random >> 24]) * 0x101 + count;
     }
     return is_wrong;
 }

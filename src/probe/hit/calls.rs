@@ -2,8 +2,9 @@
 
 use iced_x86::{FlowControl, Mnemonic};
 
-use super::chain::{Chain, Nesting};
+use super::chain::{Chain, Link, Nesting};
 use super::context::{GuestAccess, HitContext};
+use super::logged;
 use super::open_calls::{Call, OpenCalls, SlotKey, Transfer};
 use super::stamp::Running;
 use crate::addr::{PhysAddr, VirtAddr};
@@ -71,9 +72,10 @@ impl<'a> CallTracker<'a> {
 
     /// The id and depth of the call around a logged one at `slot`. `None` unless it simply lies within the innermost.
     #[inline]
-    pub(super) fn plain_parent(&self, slot: VirtAddr) -> Option<Option<(u64, u32)>> {
+    pub(super) fn plain_parent(&self, slot: VirtAddr, space: Option<PhysAddr>) -> Option<Option<(u64, u32)>> {
         let innermost = self.chain.innermost();
-        let is_plain = self.tail_call.is_none() && innermost.is_none_or(|link| slot < link.slot);
+        let is_around = |link: &Link| slot < link.slot && (space.is_none() || space == link.space);
+        let is_plain = self.tail_call.is_none() && innermost.is_none_or(is_around);
         is_plain.then(|| innermost.map(|link| (link.id, link.depth)))
     }
 
@@ -99,7 +101,8 @@ impl<'a> CallTracker<'a> {
         now: HitContext<'_>,
     ) -> Nesting {
         let is_other_probes_tail_call = self.tail_call.take() == Some((now.cpu.stack_top(), hook.point.addr));
-        let space = (running.task.is_none() && now.logged.is_none()).then_some(running.space);
+        let space = now.logged.map_or(Some(running.space), |it| logged::space(it.needs, it.words));
+        let space = space.filter(|_| running.task.is_none());
         self.chain.enter(id, now.cpu.stack_top(), space, entry.is_tail_call || is_other_probes_tail_call)
     }
 

@@ -11,7 +11,7 @@ pub(super) struct Link {
     pub depth: u32,
     pub slot: VirtAddr,
     /// The address space, in a guest whose tasks are not known.
-    space: Option<PhysAddr>,
+    pub space: Option<PhysAddr>,
 }
 
 /// Where a call stands among the others.

@@ -1,8 +1,9 @@
 //! What a jump probe has kept of a hit.
 
-use crate::addr::VirtAddr;
+use crate::addr::{PhysAddr, VirtAddr};
 use crate::probe::plan::{Needs, ReadKind};
 use crate::recording::Task;
+use crate::x86::paging::entry::FRAME;
 
 pub(crate) type Word = [u8; 8];
 
@@ -12,6 +13,12 @@ pub(crate) struct Logged<'a> {
     pub words: &'a [Word],
     pub needs: &'a Needs,
     pub task: Option<&'a Task>,
+}
+
+/// The root of the page tables, if `words` have it.
+#[inline(always)]
+pub(super) fn space(needs: &Needs, words: &[Word]) -> Option<PhysAddr> {
+    needs.space.then(|| PhysAddr(u64::from_le_bytes(words[needs.space_word()]) & FRAME)).filter(|root| root.0 != 0)
 }
 
 impl Logged<'_> {

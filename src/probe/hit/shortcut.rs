@@ -10,9 +10,9 @@ use iced_x86::{Code, Instruction, Register as Iced};
 
 use super::direct::{CallDetails, DirectRow, Stamped};
 use super::handler::HitHandler;
-use super::logged::Word;
+use super::logged::{self, Word};
 use super::open_calls::{Call, Recorded};
-use crate::addr::VirtAddr;
+use crate::addr::{PhysAddr, VirtAddr};
 use crate::config::When;
 use crate::expr::Expr;
 use crate::probe::hook::Hook;
@@ -50,6 +50,7 @@ struct OpenCall {
     kind: usize,
     words: Range<usize>,
     slot: VirtAddr,
+    space: Option<PhysAddr>,
     details: CallDetails,
     time_ns: u64,
 }
@@ -58,9 +59,12 @@ struct OpenCall {
 #[derive(Default)]
 pub(crate) struct Shortcuts {
     by_kind: Vec<Option<Shortcut>>,
+    /// Some of them are for calls.
+    pub has_calls: bool,
     stamp: Stamped,
     /// Outermost first.
     open: Vec<OpenCall>,
+    last_closed: Option<OpenCall>,
     /// By hash, slots that the handler's table was found to lack, each with the epoch of that.
     free_slots: Vec<(ProbeId, VirtAddr, u64)>,
     /// Rises whenever that table or a module may have changed.
@@ -101,7 +105,9 @@ impl Shortcuts {
         is_filtered: bool,
     ) {
         let only_hook = hooks.first().filter(|_| hooks.len() == 1);
-        self.by_kind.push(only_hook.and_then(|hook| Shortcut::new(vcpu, instruction, hook, needs, is_filtered)));
+        let shortcut = only_hook.and_then(|hook| Shortcut::new(vcpu, instruction, hook, needs, is_filtered));
+        self.has_calls |= shortcut.as_ref().is_some_and(|it| !matches!(it.step, Step::Single(_)));
+        self.by_kind.push(shortcut);
     }
 
     /// The vCPU has left the guest, and its log is about to be read.
@@ -117,7 +123,7 @@ impl Shortcuts {
     ///
     /// `cpu` has the registers that no stub logs.
     #[inline(always)]
-    pub fn take(
+    pub fn take<const HAS_CALLS: bool>(
         &mut self,
         kind: usize,
         log: &[Word],
@@ -137,11 +143,12 @@ impl Shortcuts {
             (shortcut.probe, |index: usize| VirtAddr(u64::from_le_bytes(own[shortcut.stack_words[index]])));
         match &mut shortcut.step {
             Step::Single(row) if row.suits(own) => row.push(rows, own, None, None, &self.stamp),
-            Step::Enter(row, _) if row.suits(own) && self.open.len() < MAX_OPEN => {
-                let (slot, caller) = (stack_word(0), stack_word(1));
+            Step::Enter(row, _) if HAS_CALLS && row.suits(own) && self.open.len() < MAX_OPEN => {
+                let (slot, caller, space) = (stack_word(0), stack_word(1), logged::space(&shortcut.needs, own));
                 let around = match self.open.last() {
-                    Some(outer) => (slot < outer.slot).then_some(Some((outer.details.id, outer.details.depth))),
-                    None => hits.calls.plain_parent(slot),
+                    Some(outer) => (slot < outer.slot && space == outer.space)
+                        .then_some(Some((outer.details.id, outer.details.depth))),
+                    None => hits.calls.plain_parent(slot, space),
                 };
                 let (Some(around), Some(place)) = (around, hits.rows.known_place(caller, true)) else { return false };
                 let known = &mut self.free_slots[(slot.0 / 16) as usize % FREE_SLOTS];
@@ -154,9 +161,9 @@ impl Shortcuts {
                 let (parent, depth) = around.map_or((None, 0), |(id, depth)| (Some(id), depth.saturating_add(1)));
                 let details = CallDetails { id: hits.next_id(), depth, caller: (caller, place), parent };
                 row.push(rows, own, Some(&details), None, &self.stamp);
-                self.open.push(OpenCall { kind, words, slot, details, time_ns: rows.time_ns() });
+                self.open.push(OpenCall { kind, words, slot, space, details, time_ns: rows.time_ns() });
             }
-            Step::Return => {
+            Step::Return if HAS_CALLS => {
                 let slot = stack_word(0);
                 if self.leave(kind, slot, own, hits.guest.vcpu, rows).is_none() {
                     return false;
@@ -185,6 +192,46 @@ impl Shortcuts {
         count
     }
 
+    /// Those of the entry and the return of the call that the entry just [taken](Self::take), of this `kind`, has ended.
+    #[inline(always)]
+    pub fn kinds_of_last_call(&self, kind: usize) -> Option<[usize; 2]> {
+        let is_return = matches!(self.by_kind[kind], Some(Shortcut { step: Step::Return, .. }));
+        self.last_closed.as_ref().filter(|_| is_return).map(|call| [call.kind, kind])
+    }
+
+    /// Records further `calls` of [those kinds](Self::kinds_of_last_call), for as long as they come from the same place. Returns how many.
+    ///
+    /// They have the same caller and parent, and a probe on one function often logs little else.
+    #[inline(never)]
+    pub fn take_calls<'a>(
+        &mut self,
+        kind: usize,
+        calls: impl Iterator<Item = [(u64, &'a [Word]); 2]>,
+        hits: &mut HitHandler<'_>,
+        rows: &mut VcpuRows,
+    ) -> usize {
+        let Some(&OpenCall { kind: entry, slot, space, details, .. }) = self.last_closed.as_ref() else { return 0 };
+        let Ok([Some(entry), Some(exit)]) = self.by_kind.get_disjoint_mut([entry, kind]) else { return 0 };
+        let Step::Enter(at_entry, Some(Some(at_return))) = &mut entry.step else { return 0 };
+        let ([slot_word, caller_word], popped_word, mut count) = (entry.stack_words, exit.stack_words[0], 0);
+        for [(entered_ns, first), (left_ns, second)] in calls {
+            let found = [first[slot_word], second[popped_word], first[caller_word]].map(u64::from_le_bytes);
+            let is_alike = found[0] == slot.0 && found[1] == slot.0 && found[2] == details.caller.0.0;
+            if !is_alike || logged::space(&entry.needs, first) != space || !at_entry.suits(first) {
+                break;
+            }
+            let details = CallDetails { id: hits.next_id(), ..details };
+            rows.advance(entered_ns);
+            let entered_ns = rows.time_ns();
+            at_entry.push(rows, first, Some(&details), None, &self.stamp);
+            rows.advance(left_ns);
+            at_return.push(rows, second, Some(&details), Some(rows.time_ns() - entered_ns), &self.stamp);
+            count += 1;
+        }
+        hits.admission.add_hits(entry.probe, 2 * count as u64);
+        count
+    }
+
     /// An entry of this `kind` has popped `slot`.
     #[inline(always)]
     fn leave(&mut self, kind: usize, slot: VirtAddr, words: &[Word], vcpu: u32, rows: &mut VcpuRows) -> Option<()> {
@@ -196,15 +243,16 @@ impl Shortcuts {
         let row = at_return.get_or_insert_with(|| return_row(vcpu, &entry.hook, &exit.needs)).as_mut()?;
         let duration_ns = rows.time_ns() - call.time_ns;
         row.push(rows, words, Some(&call.details), Some(duration_ns), &self.stamp);
-        self.open.pop().map(drop)
+        self.last_closed = self.open.pop();
+        Some(())
     }
 
     /// Leaves the open calls, whose entries are in `log`, to the handler.
     pub fn hand_over(&mut self, log: &[Word], cpu: &Cpu, hits: &mut HitHandler<'_>) {
         self.epoch += 1;
-        for OpenCall { kind, words, slot, details, time_ns } in self.open.drain(..) {
+        for OpenCall { kind, words, slot, space, details, time_ns } in self.open.drain(..) {
             let Some(Shortcut { hook, probe, needs, .. }) = &self.by_kind[kind] else { continue };
-            let (nesting, mut registers) = (hits.calls.chain.enter(details.id, slot, None, false), [0; 16]);
+            let (nesting, mut registers) = (hits.calls.chain.enter(details.id, slot, space, false), [0; 16]);
             needs
                 .register_numbers()
                 .zip(&log[words])

@@ -57,8 +57,20 @@ impl Entries {
     }
 
     /// Takes entries from `log` for one turn, or until it finds what has no shortcut. Returns that.
-    #[inline(never)]
     pub fn take_shortcuts(
+        &mut self,
+        log: &mut Intact<'_>,
+        reading: &Reading,
+        hits: &mut HitHandler<'_>,
+        rows: &mut VcpuRows,
+    ) -> Option<Found> {
+        // Without the code for calls, the loop has registers enough.
+        let take_turn = if self.shortcuts.has_calls { Self::take_turn::<true> } else { Self::take_turn::<false> };
+        take_turn(self, log, reading, hits, rows)
+    }
+
+    #[inline(never)]
+    fn take_turn<const HAS_CALLS: bool>(
         &mut self,
         log: &mut Intact<'_>,
         reading: &Reading,
@@ -73,13 +85,20 @@ impl Entries {
             let Some(Found::Entry(kind, words)) = found else { break found };
             rows.advance(reading.time_of(u64::from_le_bytes(rest.words[words.start])));
             count += 1;
-            if !self.shortcuts.take(kind, rest.words, words.start + 2..words.end, &self.cpu, hits, rows) {
+            if !self.shortcuts.take::<HAS_CALLS>(kind, rest.words, words.start + 2..words.end, &self.cpu, hits, rows) {
                 break Some(Found::Entry(kind, words));
             } else if let Some(run) = rest.run_of(kind, WORDS_PER_TURN / words.len()) {
-                let timed = run.map(|entry| (reading.time_of(u64::from_le_bytes(entry[0])), &entry[2..]));
-                let taken = self.shortcuts.take_run(kind, timed, hits, rows);
-                rest.skip_run(taken);
+                let taken = self.shortcuts.take_run(kind, run.map(|entry| timed(reading, entry)), hits, rows);
+                rest.skip_run([kind], taken);
                 count += taken as u64;
+            } else if HAS_CALLS
+                && let Some(kinds) = self.shortcuts.kinds_of_last_call(kind)
+                && let Some(run) = rest.run_of_pairs(kinds, WORDS_PER_TURN / 8)
+            {
+                let calls = run.map(|[entry, exit]| [timed(reading, entry), timed(reading, exit)]);
+                let taken = self.shortcuts.take_calls(kind, calls, hits, rows);
+                rest.skip_run(kinds, taken);
+                count += 2 * taken as u64;
             }
         };
         (*log, self.time_ns, self.count) = (rest, rows.time_ns(), self.count + count);
@@ -134,6 +153,12 @@ impl Entries {
         let logged = Logged { time_ns: self.time_ns, words, needs, task: task.as_ref() };
         replay(hits, &mut self.hit, kind, cpu, &logged, floats);
     }
+}
+
+/// The time of an entry, and the words that its kind needs.
+#[inline(always)]
+fn timed<'a>(reading: &Reading, entry: &'a [Word]) -> (u64, &'a [Word]) {
+    (reading.time_of(u64::from_le_bytes(entry[0])), &entry[2..])
 }
 
 /// Handles one entry, whose registers are in `cpu`.

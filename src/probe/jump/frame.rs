@@ -2,9 +2,10 @@
 //!
 //! Nothing interrupts a guest on the VMM's IDT, so its registers go to the log's own head, which each vCPU sees at the same
 //! address, and its stack is left alone. Any other guest may be interrupted before the first of them is saved, so they go on
-//! its stack, below the red zone, and interrupts wait. That leaves NMIs, which find the log marked busy and take a trap.
+//! its stack, below the red zone, and interrupts wait. That leaves NMIs, which find the log marked busy and take a trap. In
+//! ring 3 interrupts cannot be made to wait, and all do that.
 
-use iced_x86::Register::{self, AL, EAX, EBX, ECX, RAX, RBX, RCX, RDX, RSP};
+use iced_x86::Register::{self, AL, AX, EAX, EBX, ECX, RAX, RBX, RCX, RDX, RSP};
 use iced_x86::{Code, MemoryOperand};
 
 use super::assembler::{Assembler, Label, at, emit};
@@ -50,22 +51,22 @@ impl Frame<'_> {
     /// Opens a frame and claims the log, or goes to `unusable` with the frame open.
     pub fn open(self, code: &mut Assembler, needs_flags: bool, unusable: Label) {
         self.save(code, needs_flags);
-        let (goes_on, mut allows_ring3) = (code.label(), false);
+        let is_in_ring3 = self.0.template.ring() == 3;
         match self.0.environment {
             Environment::VmmTables => return,
             Environment::Linux { .. } => {}
-            // These guests' pages may be open to ring 3 too, where `cli` would fault.
+            // These guests may run the same code in both rings, and the stubs are made for one.
             Environment::OwnIdt | Environment::OwnTables(_) => {
-                allows_ring3 = matches!(self.0.environment, Environment::OwnTables(space) if space.allows_ring3);
                 emit!(code, Mov_r32m16_Sreg, EAX, Register::CS);
                 emit!(code, Test_AL_imm8, AL, 3);
-                code.branch(Code::Jne_rel32_64, if allows_ring3 { goes_on } else { unusable });
+                code.branch(if is_in_ring3 { Code::Je_rel32_64 } else { Code::Jne_rel32_64 }, unusable);
             }
         }
-        emit!(code, Cli);
-        code.bind(goes_on);
+        if !is_in_ring3 {
+            emit!(code, Cli);
+        }
         self.find_log(code, Some(unusable));
-        if allows_ring3 {
+        if is_in_ring3 {
             // An interrupt could come between a test and a store.
             emit!(code, Bts_rm32_imm8, at(RBX, BUSY), 0);
             code.branch(Code::Jb_rel32_64, unusable);
@@ -135,16 +136,34 @@ impl Frame<'_> {
     pub fn restore(self, code: &mut Assembler) {
         if self.saves_to_log() {
             emit!(code, Mov_r32_rm32, EAX, at(RBX, ARITHMETIC_FLAGS));
-            // This overflows just if al is 1.
-            emit!(code, Add_AL_imm8, AL, 0x7f);
-            emit!(code, Sahf);
+            set_arithmetic_flags(code);
             return BORROWED.into_iter().for_each(|register| emit!(code, Mov_r64_rm64, register, self.saved(register)));
+        }
+        // All this is quicker than `popf`.
+        emit!(code, Movzx_r32_rm16, EAX, self.pushed_flags());
+        if self.0.template.ring() == 0 {
+            let stays_off = code.label();
+            emit!(code, Test_EAX_imm32, EAX, flags::IF as u32);
+            code.branch(Code::Je_rel32_64, stays_off);
+            emit!(code, Sti);
+            code.bind(stays_off);
+        }
+        emit!(code, Rol_rm16_imm8, AX, 8);
+        emit!(code, And_AL_imm8, AL, (flags::OF >> 8) as u32);
+        set_arithmetic_flags(code);
+        BORROWED.into_iter().for_each(|register| emit!(code, Pop_r64, register));
+        let rest = code.word() + self.red_zone();
+        emit!(code, Lea_r64_m, RSP, at(RSP, rest));
+    }
+
+    /// Closes a frame that may be in any ring.
+    pub fn abandon(self, code: &mut Assembler) {
+        if self.saves_to_log() {
+            return self.restore(code);
         }
         BORROWED.into_iter().for_each(|register| emit!(code, Pop_r64, register));
         emit!(code, Popfq);
-        if self.red_zone() > 0 {
-            emit!(code, Lea_r64_m, RSP, at(RSP, self.red_zone()));
-        }
+        emit!(code, Lea_r64_m, RSP, at(RSP, self.red_zone()));
     }
 
     /// Goes to `unknown`, if that is given, once the guest has put a number of its own in TSC_AUX.
@@ -194,6 +213,12 @@ impl Frame<'_> {
     pub fn fetch_flags(self, code: &mut Assembler) {
         emit!(code, Mov_r64_rm64, RAX, if self.saves_to_log() { at(RBX, ALL_FLAGS) } else { self.pushed_flags() });
     }
+}
+
+/// From ah, and the overflow flag from al, which is 0 or a small number.
+fn set_arithmetic_flags(code: &mut Assembler) {
+    emit!(code, Add_AL_imm8, AL, 0x7f);
+    emit!(code, Sahf);
 }
 
 /// Puts a variable in rax.

@@ -60,10 +60,24 @@ impl<'a> Intact<'a> {
         Some(pairs.take_while(|(entry, next)| entry[1] == next[1]).map(|(entry, _)| entry))
     }
 
-    /// Steps over so many entries of a [run](Self::run_of).
+    /// The same for entries of two `kinds` in turn, as a function's calls make them.
     #[inline(always)]
-    pub fn skip_run(&mut self, entries: usize) {
-        self.at += entries * self.next.map_or(0, |(_, size)| size);
+    pub fn run_of_pairs(
+        &self,
+        kinds: [usize; 2],
+        most: usize,
+    ) -> Option<impl Iterator<Item = [&'a [Word]; 2]> + use<'a>> {
+        let (_, size) = self.next.filter(|(next, _)| *next == kinds[0])?;
+        let (both, second) = (size + usize::from(self.sizes[kinds[1]]), tag(kinds[1]).to_le_bytes());
+        let pairs = self.words[self.at..].chunks_exact(both).zip(self.words.get(self.at + both..)?.chunks_exact(both));
+        let intact = pairs.take(most).take_while(move |(pair, next)| pair[size + 1] == second && pair[1] == next[1]);
+        Some(intact.map(move |(pair, _)| pair.split_at(size).into()))
+    }
+
+    /// Steps over so many turns of a run of these `kinds`.
+    #[inline(always)]
+    pub fn skip_run<const N: usize>(&mut self, kinds: [usize; N], turns: usize) {
+        self.at += turns * kinds.iter().map(|kind| usize::from(self.sizes[*kind])).sum::<usize>();
     }
 
     /// Where the entry starts that ends the log.
@@ -116,7 +130,14 @@ mod tests {
             };
             let run = log.run_of(kind, 9).map_or(0, Iterator::count);
             entries.extend((0..=run).map(|index| words.start + index * words.len()..words.end + index * words.len()));
-            log.skip_run(run);
+            log.skip_run([kind], run);
+            let mut start = log.at;
+            let pairs = Vec::from_iter(log.run_of_pairs([2, kind], 9).into_iter().flatten());
+            entries.extend(pairs.iter().flatten().map(|entry| {
+                start += entry.len();
+                start - entry.len()..start
+            }));
+            log.skip_run([2, kind], pairs.len());
         }
         (entries, has_gap)
     }
@@ -124,13 +145,13 @@ mod tests {
     #[test]
     fn damage_over_a_tag_costs_its_neighbours_and_invents_nothing() {
         let (mut log, mut entries) = (Vec::new(), Vec::new());
-        for kind in [0, 1, 1, 1, 2, 0, 0, 2, 2, 1] {
+        for kind in [0, 1, 1, 1, 2, 1, 2, 1, 2, 0, 0, 2, 2, 1] {
             let size = usize::from(SIZES[kind]);
             entries.push(log.len()..log.len() + size);
             log.extend([1000, tag(kind), 1, 2, 3].map(u64::to_le_bytes).into_iter().take(size));
         }
         assert_eq!(found(&log), (entries.clone(), false));
-        assert_eq!(Intact::new(&log, &SIZES).last_start(), Some(entries[9].start));
+        assert_eq!(Intact::new(&log, &SIZES).last_start(), Some(entries[13].start));
         for damage in (0..log.len()).flat_map(|start| (start + 1..=log.len()).map(move |end| start..end)) {
             let hits_tag = |index: usize| entries.get(index).is_some_and(|entry| damage.contains(&(entry.start + 1)));
             let is_spared = |index: &usize| !(index.saturating_sub(1)..=index + 1).any(hits_tag);

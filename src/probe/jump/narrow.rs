@@ -34,6 +34,7 @@ fn twin(code: Code) -> Code {
         Mov_rm64_r64 => Mov_rm32_r32,
         Mov_r64_imm64 => Mov_r32_imm32,
         Mov_rm64_imm32 => Mov_rm32_imm32,
+        Mov_r64_cr => Mov_r32_cr,
         Lea_r64_m => Lea_r32_m,
         Add_r64_rm64 => Add_r32_rm32,
         Add_rm64_imm32 => Add_rm32_imm32,

@@ -141,7 +141,19 @@ impl Promoter<'_> {
             Some(region) => region,
             None => StubRegion::map(guest, cpu, layout, ram).map(|new| region.get_or_init(|| new))?,
         };
-        first_obstacle([(region.environment != environment, "another of the guest's programs has jumps already")])?;
+        let is_fetched = |addr, ring| paging::walk(cpu, &view, addr).is_ok_and(|it| it.allows_fetch(cpu, ring));
+        let misses_stubs = |ring: u8| is_fetched(cpu.pc(), ring) && !is_fetched(region.code.start, ring);
+        first_obstacle([
+            (region.environment != environment, "another of the guest's programs has jumps already"),
+            (
+                region.template.ring() != cpu.ring() && environment != Environment::VmmTables,
+                "the first jump was in another ring",
+            ),
+            (
+                guest.has_own_tables() && [0, 3].into_iter().any(misses_stubs),
+                "a ring that can run it cannot run the jump space",
+            ),
+        ])?;
         let log_number = match environment {
             Environment::Linux { cpu_number, .. } => {
                 paging::read_int(cpu, &view, VirtAddr(cpu.segment(Register::GS).base) + cpu_number, 4)

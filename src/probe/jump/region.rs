@@ -8,7 +8,7 @@ use std::ops::Range;
 use iced_x86::Code;
 
 use crate::addr::{PAGE_SIZE, PhysAddr, VirtAddr};
-use crate::probe::plan::{Environment, GuestCode, JumpSpace, Obstacle};
+use crate::probe::plan::{Environment, GuestCode, JumpSpace, Obstacle, first_obstacle};
 use crate::vm::{self, LARGE_PAGE, Layout, OWN_LOG, Ram};
 use crate::x86::paging::entry::{ACCESSED, DIRTY, LARGE, NO_EXECUTE, PRESENT, WRITABLE};
 use crate::x86::{Bitness, Cpu, Memory, paging};
@@ -77,7 +77,7 @@ pub(super) struct StubRegion {
     /// The instruction that tells a stub its vCPU, if it needs one.
     pub reads_vcpu_id: Option<Code>,
     pub readable: Readable,
-    /// The registers that no stub logs.
+    /// The registers that no stub logs. Stubs serve only its ring.
     pub template: Cpu,
 }
 
@@ -101,6 +101,13 @@ impl StubRegion {
             Environment::OwnTables(space) => {
                 region.move_to(space, layout, ram)?;
                 region.readable = Readable::Image(guest.data().take(MAX_SEGMENTS).collect());
+                let is_open = |page| paging::walk(cpu, ram, VirtAddr(page)).is_ok_and(|it| it.allows(cpu, 3, false));
+                let mut pages =
+                    guest.data().flat_map(|data| (data.start.page().0..data.end.0).step_by(PAGE_SIZE as usize));
+                first_obstacle([(
+                    cpu.ring() == 3 && !pages.all(is_open),
+                    "it runs in ring 3, where not all data can be read",
+                )])?;
             }
             Environment::VmmTables | Environment::OwnIdt => {}
         }

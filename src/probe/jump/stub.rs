@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use iced_x86::Register::{EAX, EDX, RAX, RBX, RCX, RSP};
+use iced_x86::Register::{CR3, EAX, EDX, RAX, RBX, RCX, RSP};
 use iced_x86::{Code, FlowControl, Instruction};
 
 use super::assembler::{Assembler, Label, at, emit};
@@ -23,14 +23,14 @@ use crate::vm::TrapInstruction;
 #[derive(PartialEq)]
 pub(super) struct HookedSpan {
     pub bytes: Vec<u8>,
-    pub instructions: Vec<Hooked>,
+    pub instructions: Box<[Hooked]>,
 }
 
 #[derive(PartialEq)]
 pub(super) struct Hooked {
     pub instruction: Instruction,
-    pub hooks: Vec<Arc<Hook>>,
-    pub breakpoints: Vec<Arc<Breakpoint>>,
+    pub hooks: Box<[Arc<Hook>]>,
+    pub breakpoints: Box<[Arc<Breakpoint>]>,
     /// It is a stop of the branch trace.
     pub is_traced: bool,
 }
@@ -52,7 +52,7 @@ impl HookedSpan {
 pub(super) struct Stub {
     pub span: HookedSpan,
     pub code: Range<VirtAddr>,
-    pub instructions: Vec<Relocated>,
+    pub instructions: Box<[Relocated]>,
 }
 
 /// One instruction of the span, within the stub.
@@ -102,7 +102,7 @@ impl Builder<'_> {
             self.code.bind(log_is_claimed);
             frame.release(&mut self.code);
             self.code.bind(log_is_unusable);
-            frame.restore(&mut self.code);
+            frame.abandon(&mut self.code);
             let trap = self.code.here();
             self.code.add(Instruction::with_declare_byte(self.trap.bytes()));
             trap
@@ -246,6 +246,14 @@ impl Builder<'_> {
                 code.branch(Code::Je_rel32_64, fallbacks.log_is_claimed);
             }
             emit!(code, Mov_r64_rm64, RAX, at(holder, 0));
+            store(code, RAX);
+        }
+        if kind.needs.space {
+            if self.region.template.ring() == 0 {
+                emit!(code, Mov_r64_cr, RAX, CR3);
+            } else {
+                emit!(code, Xor_r32_rm32, EAX, EAX);
+            }
             store(code, RAX);
         }
         for load in &kind.needs.loads {

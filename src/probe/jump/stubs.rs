@@ -114,7 +114,7 @@ impl Stubs {
         self.ram.write(region.physical(stub.code.start), &code);
         let stub = Arc::new(stub);
         built.stubs.push(stub.clone());
-        built.by_span.entry(start).or_default().push(stub.clone());
+        built.by_span.entry(start).or_insert_with(|| Vec::with_capacity(1)).push(stub.clone());
         Ok(stub)
     }
 

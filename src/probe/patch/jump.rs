@@ -11,7 +11,7 @@ pub(crate) struct JumpPatch {
     pub jump: [u8; 5],
     /// The address of each instruction, and where the stub takes it up.
     pub entries: Vec<(VirtAddr, VirtAddr)>,
-    pub fallbacks: Vec<(PhysAddr, Fallback)>,
+    pub fallbacks: Box<[(PhysAddr, Fallback)]>,
 }
 
 /// A trap within a stub, which stands in for one at a site.

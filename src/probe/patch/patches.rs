@@ -32,6 +32,7 @@ pub(crate) struct Patches {
     generation: AtomicU64,
     changes_anywhere: AtomicU64,
     openings: AtomicU64,
+    opens_for_all_writes: AtomicBool,
     ever_had_traps: AtomicBool,
     ever_had_breakpoints: AtomicBool,
 }
@@ -41,7 +42,8 @@ impl Patches {
     pub fn new(ram: Arc<Ram>, layout: Arc<Layout>, trap: TrapInstruction, idt_loads: Vec<PhysAddr>) -> Self {
         let touched = Arc::new(PageSet::below(ram.end()));
         let table = Table::new(ram.clone(), trap, touched.clone()).into();
-        let (freed, generation, changes_anywhere, openings, ever_had_traps, ever_had_breakpoints) = Default::default();
+        let (freed, generation, changes_anywhere, openings, opens_for_all_writes, ever_had_traps, ever_had_breakpoints) =
+            Default::default();
         let idt_loads = idt_loads.into();
         Self {
             trap,
@@ -54,6 +56,7 @@ impl Patches {
             generation,
             changes_anywhere,
             openings,
+            opens_for_all_writes,
             ever_had_traps,
             ever_had_breakpoints,
         }
@@ -82,6 +85,11 @@ impl Patches {
     /// How often a page with sites has been made writable, and so may have been rewritten.
     pub fn openings(&self) -> u64 {
         self.openings.load(Relaxed)
+    }
+
+    /// Says whether a write counts among those even if it is far from any site.
+    pub fn open_for_all_writes(&self, _: &Hold<'_>, is_wanted: bool) {
+        self.opens_for_all_writes.store(is_wanted, Relaxed);
     }
 
     /// Those of the watchpoints and events that are armed, each once.
@@ -208,7 +216,8 @@ impl Patches {
         let (table, page) = (lock(&self.table), range.start.page());
         let reach = PhysAddr(range.start.0.saturating_sub(MAX_INSTRUCTION as u64 - 1)).max(page)..range.end;
         let is_open = table.pages.get(&page).is_some_and(|page| page.opened.is_some());
-        table.originals.range(reach.clone()).next().is_some() || !is_open && table.sites(reach).next().is_some()
+        let is_near_site = || self.opens_for_all_writes.load(Relaxed) || table.sites(reach.clone()).next().is_some();
+        table.originals.range(reach.clone()).next().is_some() || !is_open && is_near_site()
     }
 }
 

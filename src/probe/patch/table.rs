@@ -114,7 +114,8 @@ impl Table {
         if location.in_debug_register().is_some() || reason.hook().is_some_and(|hook| hook.watch().is_some()) {
             self.remove_jumps();
         }
-        self.reasons.entry(location).or_default().push(reason);
+        // Most sites have one or two.
+        self.reasons.entry(location).or_insert_with(|| Vec::with_capacity(1)).push(reason);
         let Location::Memory(addr) = location else {
             return Ok(());
         };

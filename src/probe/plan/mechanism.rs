@@ -129,6 +129,8 @@ impl JumpPlanner {
                 return Err("the guest switches stacks, so a call may move to another vCPU");
             }
             needs.top_of_stack = matches!(point.role, Role::Entry(_));
+            // A call in another address space is no parent, and such a guest changes its own without an exit.
+            needs.space = needs.top_of_stack && self.pairs_calls && guest.has_own_tables();
         }
         if self.when == When::Call && matches!(point.role, Role::Entry(_) | Role::Exit(..)) {
             needs.registers |= 1 << Register::RSP.number();

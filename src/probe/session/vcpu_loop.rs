@@ -331,13 +331,17 @@ impl VcpuLoop<'_> {
     /// The probes and the branch trace before the instruction of `site`.
     fn begin(&mut self, site: &DecodedSite) -> Result<()> {
         let (guest, instruction) = (self.hits.guest, &site.instruction);
-        self.stream.as_mut().map_or(Ok(()), |stream| stream.before(&self.vcpu.cpu, instruction))?;
+        let is_traced = self.is_traced(site);
+        self.stream
+            .as_mut()
+            .filter(|_| is_traced)
+            .map_or(Ok(()), |stream| stream.before(&self.vcpu.cpu, instruction))?;
         if !site.hooks.is_empty() {
             self.hits.observe(&self.vcpu.cpu, &site.hooks);
         }
         self.hits.before(&mut self.hit, &site.hooks, HitContext::new(guest, &self.vcpu, &self.vcpu.cpu));
         self.switch_flow()?;
-        self.stream.as_mut().map_or(Ok(()), |stream| stream.resume(&self.vcpu.cpu, instruction))
+        self.stream.as_mut().filter(|_| is_traced).map_or(Ok(()), |stream| stream.resume(&self.vcpu.cpu, instruction))
     }
 
     /// Steps that instruction, with the probes and the branch trace after it.
@@ -362,7 +366,13 @@ impl VcpuLoop<'_> {
         self.hits.after(&mut self.hit, HitContext::new(guest, &self.vcpu, cpu));
         self.switch_flow()?;
         let cpu = after.as_deref().unwrap_or(&self.vcpu.cpu);
-        self.stream.as_mut().map_or(Ok(()), |stream| stream.after(cpu, instruction))
+        let is_traced = self.is_traced(site);
+        self.stream.as_mut().filter(|_| is_traced).map_or(Ok(()), |stream| stream.after(cpu, instruction))
+    }
+
+    /// Whether the branch trace is to hear of a step of `site`. One in a stub was only blocked, and the stub logs it.
+    fn is_traced(&self, site: &DecodedSite) -> bool {
+        self.stream.is_some() && !self.session.stubs.contains(VirtAddr(site.instruction.ip()))
     }
 
     /// The instruction at rip cannot run, most likely for a page that is protected because it holds sites.

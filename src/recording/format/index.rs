@@ -73,6 +73,8 @@ pub(crate) fn read(file: &File, length: u64) -> io::Result<Vec<Run>> {
         return Ok(Vec::new());
     };
     let index = Frame::find(file, offset, length)?.filter(|it| it.kind == frame::INDEX && it.end() == close.offset);
+    // A true index is far smaller than the segments that it lists.
+    let index = index.filter(|it| u64::from(it.raw_size) < length);
     let body = index.map(|index| index.body(file)).transpose()?.flatten().and_then(Body::expand).unwrap_or_default();
     let mut rest = &body[..];
     let runs = std::iter::from_fn(|| codec::decode::<Run>(codec::take_sized(&mut rest)?).ok());

@@ -58,7 +58,7 @@ impl Program {
                     mentions(instruction).for_each(&mut mention);
                     scan.switches_stacks |= switches_stack(&instruction);
                     loads_flags |= LOAD_FLAGS.contains(&instruction.mnemonic());
-                    has_trap_flag |= sets_bit_8(&instruction);
+                    has_trap_flag |= sets_bit_8(&instruction) && !mentions(instruction).any(|addr| self.is_text(addr));
                 }
                 scan.steps_itself |= loads_flags && has_trap_flag;
             }

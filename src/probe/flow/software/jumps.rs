@@ -38,16 +38,18 @@ impl Jumps {
         }
         let mut spans =
             Vec::from_iter(stops.iter().flat_map(S::as_ref).filter_map(|it| target.analysis.span(*it).ok()));
-        spans.dedup();
+        spans.dedup_by_key(|span| span.range());
         let sites = spans.iter().flat_map(|span| {
             let addrs = span.addrs().filter_map(|addr| target.program.physical(addr));
             addrs.map(|addr| (Location::Memory(addr), StopReason::InBranchSpan(span.clone())))
         });
         *state = State { sites: sites.collect(), checked: target.patches.openings() };
+        target.patches.open_for_all_writes(hold, true);
         target.patches.add(hold, state.sites.iter().cloned())
     }
 
     pub fn disarm(&self, code: &Code, hold: &Hold<'_>) -> Result<()> {
+        code.target.patches.open_for_all_writes(hold, false);
         code.target.patches.remove(hold, std::mem::take(&mut lock(&self.0).sites))
     }
 

@@ -82,6 +82,12 @@ impl GuestCode {
         self.data.iter().map(past_text).filter(|data| !data.is_empty())
     }
 
+    /// The VMM's page tables let the guest write to all its data, and Linux's code never writes to what it has made read-only.
+    pub(super) fn is_writable(&self, addr: VirtAddr) -> bool {
+        !self.has_own_tables()
+            || self.program.image.segments.iter().any(|it| it.writable && it.offset_of(addr).is_some())
+    }
+
     /// Whether these bytes can always be read, and hold no patch.
     pub(super) fn is_data(&self, addr: VirtAddr, size: usize) -> bool {
         let ends = [addr, addr + (size.max(1) as u64 - 1)];

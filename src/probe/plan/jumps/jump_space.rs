@@ -1,7 +1,7 @@
 //! The memory that a kernel with its own page tables sets aside in its image, by `GUESTFLOW_JUMP_SPACE`.
 //!
-//! By that it promises what guestflow cannot check for all time: that its image stays mapped where it was linked, and that no two of
-//! its stacks have the same address.
+//! By that it promises what guestflow cannot check for all time: that its image stays mapped where it was linked, that its compiled
+//! code runs only there, and that no two of its stacks have the same address.
 
 use std::ops::Range;
 

@@ -30,6 +30,9 @@ use crate::x86;
 /// A stub compares each return address of a stack with the bounds of so many functions at most.
 const MAX_CHAIN_ENDS: usize = 16;
 
+/// Most spans get no site, so they are forgotten once more functions than this have been looked at.
+const MAX_CUT_FUNCTIONS: usize = 256;
+
 /// A site that a jump can serve.
 #[derive(Clone)]
 pub(crate) struct Jump {
@@ -47,7 +50,7 @@ pub(crate) struct JumpAnalysis {
     pub are_slow: bool,
     has_branch_trace: bool,
     has_watchpoint: bool,
-    /// By the function, for those that have been looked at.
+    /// By the function, for those that have been looked at lately.
     spans: Mutex<FxHashMap<VirtAddr, Spans>>,
     chain_ends: OnceLock<Option<Arc<ChainEnds>>>,
     /// The same for the modules and programs that probes lie in.
@@ -141,6 +144,9 @@ impl JumpAnalysis {
         let function = program.sized_function(addr).filter(|symbol| symbol.kind == SymbolKind::Function);
         let function = function.filter(|_| program.is_in_image(addr)).ok_or("it is in no function of the image")?;
         let mut known = lock(&self.spans);
+        if known.len() > MAX_CUT_FUNCTIONS {
+            known.clear();
+        }
         let spans = known.entry(function.addr).or_insert_with(|| spans::cut(&self.guest, function));
         let spans = spans.as_ref().map_err(|obstacle| *obstacle)?;
         let span = spans.get(spans.partition_point(|span| span.range().end <= addr));

@@ -38,7 +38,7 @@ pub(super) fn obstacle(guest: &GuestCode, instruction: &Instruction) -> Option<O
             (_, Register::None, Register::None) if !is_read && guest.program.is_text(addr) => {
                 return Some("the instruction writes to code");
             }
-            (_, Register::None, Register::None) => guest.is_data(addr, size),
+            (_, Register::None, Register::None) => guest.is_data(addr, size) && (is_read || guest.is_writable(addr)),
             (_, Register::RSP, Register::None) => offset.unsigned_abs() < MAX_FRAME,
             // In such a guest only functions with debug information get jumps, and that says what rbp holds.
             (_, Register::RBP, Register::None) if guest.has_own_tables() => {

@@ -63,13 +63,15 @@ impl Read {
     }
 }
 
-/// A hit's words are its registers, the flags, the top of the stack, its loads, its reads and its stack, in that order.
+/// A hit's words are its registers, the flags, the top of the stack, its space, its loads, its reads and its stack, in that order.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Needs {
     /// A bit for each general register, in encoding order.
     pub registers: u16,
     pub flags: bool,
     pub top_of_stack: bool,
+    /// cr3, or 0 in ring 3.
+    pub space: bool,
     pub loads: Vec<Load>,
     /// Each comes after those that its address depends on.
     pub reads: Vec<Read>,
@@ -140,8 +142,12 @@ impl Needs {
         (self.first_load_word()..).zip(&self.loads)
     }
 
-    fn first_load_word(&self) -> usize {
+    pub fn space_word(&self) -> usize {
         self.top_of_stack_word() + usize::from(self.top_of_stack)
+    }
+
+    fn first_load_word(&self) -> usize {
+        self.space_word() + usize::from(self.space)
     }
 
     /// Each read with the index of the first word of its bytes. Its address is in the one before.
@@ -182,6 +188,7 @@ impl Needs {
         self.registers |= other.registers;
         self.flags |= other.flags;
         self.top_of_stack |= other.top_of_stack;
+        self.space |= other.space;
         other.loads.iter().for_each(|load| add_new(&mut self.loads, *load));
         other.reads.iter().for_each(|read| add_new(&mut self.reads, read.clone()));
         self.stack = self.stack.take().into_iter().chain(other.stack.clone()).max_by_key(|walk| walk.records);
