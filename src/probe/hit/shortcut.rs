@@ -59,8 +59,6 @@ struct OpenCall {
 #[derive(Default)]
 pub(crate) struct Shortcuts {
     by_kind: Vec<Option<Shortcut>>,
-    /// Some of them are for calls.
-    pub has_calls: bool,
     stamp: Stamped,
     /// Outermost first.
     open: Vec<OpenCall>,
@@ -105,9 +103,7 @@ impl Shortcuts {
         is_filtered: bool,
     ) {
         let only_hook = hooks.first().filter(|_| hooks.len() == 1);
-        let shortcut = only_hook.and_then(|hook| Shortcut::new(vcpu, instruction, hook, needs, is_filtered));
-        self.has_calls |= shortcut.as_ref().is_some_and(|it| !matches!(it.step, Step::Single(_)));
-        self.by_kind.push(shortcut);
+        self.by_kind.push(only_hook.and_then(|hook| Shortcut::new(vcpu, instruction, hook, needs, is_filtered)));
     }
 
     /// The vCPU has left the guest, and its log is about to be read.
@@ -123,7 +119,7 @@ impl Shortcuts {
     ///
     /// `cpu` has the registers that no stub logs.
     #[inline(always)]
-    pub fn take<const HAS_CALLS: bool>(
+    pub fn take(
         &mut self,
         kind: usize,
         log: &[Word],
@@ -143,7 +139,7 @@ impl Shortcuts {
             (shortcut.probe, |index: usize| VirtAddr(u64::from_le_bytes(own[shortcut.stack_words[index]])));
         match &mut shortcut.step {
             Step::Single(row) if row.suits(own) => row.push(rows, own, None, None, &self.stamp),
-            Step::Enter(row, _) if HAS_CALLS && row.suits(own) && self.open.len() < MAX_OPEN => {
+            Step::Enter(row, _) if row.suits(own) && self.open.len() < MAX_OPEN => {
                 let (slot, caller, space) = (stack_word(0), stack_word(1), logged::space(&shortcut.needs, own));
                 let around = match self.open.last() {
                     Some(outer) => (slot < outer.slot && space == outer.space)
@@ -163,7 +159,7 @@ impl Shortcuts {
                 row.push(rows, own, Some(&details), None, &self.stamp);
                 self.open.push(OpenCall { kind, words, slot, space, details, time_ns: rows.time_ns() });
             }
-            Step::Return if HAS_CALLS => {
+            Step::Return => {
                 let slot = stack_word(0);
                 if self.leave(kind, slot, own, hits.guest.vcpu, rows).is_none() {
                     return false;

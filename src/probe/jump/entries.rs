@@ -57,20 +57,8 @@ impl Entries {
     }
 
     /// Takes entries from `log` for one turn, or until it finds what has no shortcut. Returns that.
-    pub fn take_shortcuts(
-        &mut self,
-        log: &mut Intact<'_>,
-        reading: &Reading,
-        hits: &mut HitHandler<'_>,
-        rows: &mut VcpuRows,
-    ) -> Option<Found> {
-        // Without the code for calls, the loop has registers enough.
-        let take_turn = if self.shortcuts.has_calls { Self::take_turn::<true> } else { Self::take_turn::<false> };
-        take_turn(self, log, reading, hits, rows)
-    }
-
     #[inline(never)]
-    fn take_turn<const HAS_CALLS: bool>(
+    pub fn take_shortcuts(
         &mut self,
         log: &mut Intact<'_>,
         reading: &Reading,
@@ -85,14 +73,13 @@ impl Entries {
             let Some(Found::Entry(kind, words)) = found else { break found };
             rows.advance(reading.time_of(u64::from_le_bytes(rest.words[words.start])));
             count += 1;
-            if !self.shortcuts.take::<HAS_CALLS>(kind, rest.words, words.start + 2..words.end, &self.cpu, hits, rows) {
+            if !self.shortcuts.take(kind, rest.words, words.start + 2..words.end, &self.cpu, hits, rows) {
                 break Some(Found::Entry(kind, words));
             } else if let Some(run) = rest.run_of(kind, WORDS_PER_TURN / words.len()) {
                 let taken = self.shortcuts.take_run(kind, run.map(|entry| timed(reading, entry)), hits, rows);
                 rest.skip_run([kind], taken);
                 count += taken as u64;
-            } else if HAS_CALLS
-                && let Some(kinds) = self.shortcuts.kinds_of_last_call(kind)
+            } else if let Some(kinds) = self.shortcuts.kinds_of_last_call(kind)
                 && let Some(run) = rest.run_of_pairs(kinds, WORDS_PER_TURN / 8)
             {
                 let calls = run.map(|[entry, exit]| [timed(reading, entry), timed(reading, exit)]);

@@ -187,8 +187,12 @@ fn jumping() -> Fixture {
     let span = SiteCache::new(&guest.patches).site(&guest.cpu("sum", &[]), start.0).unwrap().span.clone().unwrap();
     assert!(guest.patches.allows_jump(start, &span) && !guest.patches.has_jump(start));
     let fallbacks = vec![(PhysAddr(STUB.0), Fallback { site, next: None })];
-    let jump =
-        JumpPatch { original: span.bytes.clone(), jump: [0xe9, 1, 2, 3, 4], entries: vec![(site, STUB)], fallbacks };
+    let jump = JumpPatch {
+        original: span.bytes.clone(),
+        jump: [0xe9, 1, 2, 3, 4],
+        entries: vec![(site, STUB)],
+        fallbacks: fallbacks.into(),
+    };
     guest.patches.add_jump(&guest.pause.hold(), start, jump);
     guest
 }

@@ -163,9 +163,9 @@ impl VcpuLoop<'_> {
         {
             self.vcpu.stop_between_instructions();
             return self.vcpu.run(&mut self.sites);
-        } else if has_siteless_probes && self.follow_siteless_probes()? {
-            return Ok(Event::Held);
-        } else if is_out_of_date && self.stream.as_mut().map_or(Ok(false), Stream::follow_sites)? {
+        } else if has_siteless_probes && self.follow_siteless_probes()?
+            || is_out_of_date && self.stream.as_mut().map_or(Ok(false), Stream::follow_sites)?
+        {
             return Ok(Event::Held);
         } else if self.stopping.is_stepping() {
             // No fetch will show that the vCPU has come to a program that is being searched for.

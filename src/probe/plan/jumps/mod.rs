@@ -24,7 +24,6 @@ use crate::config::{Config, Subject};
 use crate::expr::Expr;
 use crate::symbols::{ChainEnds, Program, SymbolKind};
 use crate::sync::lock;
-use crate::vm::host;
 use crate::x86;
 
 /// A stub compares each return address of a stack with the bounds of so many functions at most.
@@ -76,7 +75,10 @@ impl JumpAnalysis {
 
     /// The same for this machine, if it has a KVM to ask.
     pub fn on_this_host(config: &Config, program: &Arc<Program>) -> Self {
-        let is_emulated = host::behaviour(config.guest.ring).is_ok_and(|host| host.emulates_guest());
+        #[cfg(feature = "kvm")]
+        let is_emulated = crate::vm::host::behaviour(config.guest.ring).is_ok_and(|host| host.emulates_guest());
+        #[cfg(not(feature = "kvm"))]
+        let is_emulated = false;
         let are_wanted_anyway = std::env::var_os("GUESTFLOW_SLOW_JUMPS").is_some_and(|set| set == "1");
         Self { are_slow: is_emulated && !are_wanted_anyway, ..Self::new(config, program) }
     }
