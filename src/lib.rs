@@ -70,7 +70,9 @@ pub use recording::{
     Account, Argument, Change, Crash, End, EndReason, ImageInfo, Phase, Record, Recording, SiteHits, StackFrame, Task,
     Transition,
 };
-pub use report::{CallStats, CallTree, Filter, FlowGraph, Format, Histogram, Profile, Records, Stats, Weight};
+pub use report::{
+    CallStats, CallTree, Filter, FlowGraph, Format, Histogram, LineSamples, Profile, Records, Stats, Weight,
+};
 #[cfg(feature = "kvm")]
 pub use tracer::{ModuleHandle, Tracer, TracerBuilder};
 pub use value::{Fault, FaultKind, Value};

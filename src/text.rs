@@ -62,17 +62,21 @@ pub(crate) fn hex(bytes: &[u8]) -> String {
 
 /// "; did you mean `NAME`?" for the candidate nearest to `wrong`, or nothing if there are none.
 pub(crate) fn suggestion<S: AsRef<str>>(wrong: &str, candidates: impl IntoIterator<Item = S>) -> String {
+    nearest(wrong, candidates).map_or_else(String::new, |name| format!("; did you mean `{}`?", name.as_ref()))
+}
+
+/// The first of the candidates that take the fewest edits to make `wrong` of.
+pub(crate) fn nearest<S: AsRef<str>>(wrong: &str, candidates: impl IntoIterator<Item = S>) -> Option<S> {
     // Edit distance is quadratic, and names come from untrusted files.
     let head = |name: &str| name.chars().take(64).collect::<String>().to_lowercase();
     let wrong = head(wrong);
-    let nearest = candidates.into_iter().min_by_key(|name| {
+    candidates.into_iter().min_by_key(|name| {
         // A bare word is likelier to mean the last part of a C++ or Rust path than any whole name.
         let name = name.as_ref();
         let name = head(if wrong.contains("::") { name } else { name.rsplit("::").next().unwrap_or(name) });
         let shared = name.bytes().zip(wrong.bytes()).take_while(|(a, b)| a == b).count();
         (strsim::osa_distance(&wrong, &name), std::cmp::Reverse(shared))
-    });
-    nearest.map_or_else(String::new, |name| format!("; did you mean `{}`?", name.as_ref()))
+    })
 }
 
 /// `f`, or `f+0x12` for a place `offset` bytes into it.

@@ -4,7 +4,7 @@ use std::io::Write;
 use std::path::{PathBuf, absolute};
 
 use super::print;
-use crate::config::ProbeFile;
+use crate::config::{ProbeFile, ProbeFlags};
 use crate::control::{self, Actions, Reply, Request, Status};
 use crate::error::{Context, Result, bail};
 use crate::report::render::columns::Align::*;
@@ -14,6 +14,7 @@ use crate::text;
 const EXAMPLES: &str = "Examples:
   guestflow ctl guest.sock status
   guestflow ctl guest.sock add heap.toml
+  guestflow ctl guest.sock replace --module heap -p heap_alloc --when call --stack 8
   guestflow ctl guest.sock disable heap
   guestflow ctl guest.sock flow start
   guestflow ctl guest.sock snapshot so-far.html";
@@ -39,13 +40,14 @@ enum Action {
     Pause,
     /// Let a paused guest go on
     Resume,
-    /// Add the probes of a probe file, all or none
-    Add {
-        /// The probe file; its guest and flow tables are ignored
-        file: PathBuf,
-        /// The module of the probes that name none [default: FILE's name without its extension]
-        #[arg(long, value_name = "NAME")]
-        module: Option<String>,
+    /// Add the probes of a probe file or of flags, all or none
+    Add(Probes),
+    /// The same in place of the module that has their name, with no hit lost in between
+    Replace(Probes),
+    /// Disarm a module for good and free its name; its records stay
+    Remove {
+        /// Its name
+        module: String,
     },
     /// Arm a module's probes
     Enable {
@@ -91,6 +93,33 @@ enum Action {
     },
     /// End the run, with a complete recording
     Stop,
+}
+
+#[derive(clap::Args)]
+struct Probes {
+    /// The probe file; its guest and flow tables are ignored
+    #[arg(required_unless_present = "probes", conflicts_with = "probes")]
+    file: Option<PathBuf>,
+    /// The module of the probes that name none [default: FILE's name without its extension, or the first probe's text]
+    #[arg(long, value_name = "NAME")]
+    module: Option<String>,
+    #[command(flatten)]
+    flags: ProbeFlags,
+}
+
+impl Probes {
+    fn into_request(self, replace: bool) -> Result<Request> {
+        let Some(file) = self.file else {
+            let module = self.module.or(self.flags.first().cloned()).unwrap_or_default();
+            return Ok(Request::Probe { flags: self.flags, module, replace });
+        };
+        Ok(Request::Add {
+            text: ProbeFile::read(&file)?.text.clone(),
+            module: self.module.unwrap_or_else(|| file.file_stem().unwrap_or_default().to_string_lossy().into()),
+            path: absolute(&file).context(file.display())?,
+            replace,
+        })
+    }
 }
 
 #[derive(Clone, PartialEq, clap::ValueEnum)]
@@ -144,11 +173,9 @@ impl Action {
             Self::Status { .. } => Request::Status,
             Self::Pause => Request::Pause,
             Self::Resume => Request::Resume,
-            Self::Add { file, module } => Request::Add {
-                text: ProbeFile::read(&file)?.text.clone(),
-                module: module.unwrap_or_else(|| file.file_stem().unwrap_or_default().to_string_lossy().into()),
-                path: absolute(&file).context(file.display())?,
-            },
+            Self::Add(probes) => probes.into_request(false)?,
+            Self::Replace(probes) => probes.into_request(true)?,
+            Self::Remove { module } => Request::Remove { module },
             Self::Enable { module } => Request::Enable { module },
             Self::Disable { module } => Request::Disable { module },
             Self::Clear { module } => Request::Clear { module },

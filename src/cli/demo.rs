@@ -10,12 +10,13 @@ use crate::draft::Cleaner;
 use crate::error::{Context, Result};
 use crate::files;
 use crate::recording::Recording;
-use crate::report::Filter;
 use crate::report::render::table;
+use crate::report::{Filter, Format};
 
 const GUEST: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/demo.elf"));
 const PROBES: &str = include_str!("../../images/demo/probes.toml");
 const OUTPUT: &str = "demo.gflow";
+const PAGE: &str = "demo.html";
 const CONDITION: &str = "size >= 1024";
 
 pub(super) fn run() -> Result<u8> {
@@ -31,15 +32,17 @@ pub(super) fn run() -> Result<u8> {
 }
 
 fn show_report(recording: &Recording, out: &mut dyn Write) -> Result<()> {
-    writeln!(out, "\n$ guestflow report {OUTPUT} --where '{CONDITION}' --limit 6")?;
-    table::write(recording.records(&Filter::new().condition(CONDITION))?.take(6), print::width(), out)?;
+    writeln!(out, "\n$ guestflow report {OUTPUT} --where '{CONDITION}' --limit 3")?;
+    table::write(recording.records(&Filter::new().condition(CONDITION))?.take(3), print::width(), out)?;
+    recording.export(&Filter::new(), Format::Html, PAGE)?;
     Ok(writeln!(
         out,
         "\nThe recording is in {OUTPUT}. Try next:\n  \
          guestflow calls {OUTPUT} --vcpu 0\n  \
-         guestflow stats {OUTPUT} --by size\n  \
+         guestflow stats {OUTPUT} --probe alloc --by size\n  \
          guestflow graph {OUTPUT} --function checksum -o checksum.svg\n  \
-         guestflow export {OUTPUT} -o demo.html\n  \
-         guestflow init YOUR-GUEST.elf"
+         guestflow init YOUR-GUEST.elf\n\n\
+         To see it all, open this page in a browser: {}",
+        std::path::absolute(PAGE)?.display()
     )?)
 }

@@ -4,19 +4,24 @@ use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 
 use super::choice::one_of;
-use super::filters::Input;
+use super::filters::{Input, explain_if_unmatched};
 use super::{open, print};
 use crate::error::{Result, bail};
 use crate::report::{Format, Weight};
 use crate::{files, text};
 
-const WEIGHTS: &[(&str, Weight)] =
-    &[("samples", Weight::Samples), ("stacks", Weight::Stacks), ("calls", Weight::Calls), ("hits", Weight::Hits)];
+const WEIGHTS: &[(&str, Weight)] = &[
+    ("samples", Weight::Samples),
+    ("stacks", Weight::Stacks),
+    ("net", Weight::Net),
+    ("calls", Weight::Calls),
+    ("hits", Weight::Hits),
+];
 
 const EXAMPLES: &str = "Examples:
   guestflow export trace.gflow -o trace.html
   guestflow export trace.gflow -o trace.pftrace --vcpu 0
-  guestflow export trace.gflow -o flames.svg --weight calls
+  guestflow export trace.gflow -o flames.svg --weight net
   guestflow export trace.gflow -o coverage.info
   guestflow export trace.gflow -o bundle --format lldb --compact
   guestflow export trace.gflow -o - --format folded";
@@ -62,21 +67,29 @@ impl Args {
             _ => open::whole,
         };
         let (recording, filter) = (open(&self.input.recording)?, self.input.filters.into());
-        let what = if is_profile {
-            let profile = recording.profile(&filter, self.weight)?;
+        let (records, what) = if is_profile {
+            let is_drawn = format == Format::Flamegraph && self.weight.is_none();
+            let profile =
+                if is_drawn { recording.profile_to_draw(&filter) } else { recording.profile(&filter, self.weight) }?;
             files::write_whole(&self.output, |out| profile.write(format, out))?;
-            format!("a profile of {}, by {},", text::count(profile.records, "record"), profile.weight().meaning())
+            let records = text::count(profile.records, "record");
+            (profile.records, format!("a profile of {records}, by {},", profile.weight().meaning()))
         } else {
             let records = recording.export(&filter, format, &self.output)?;
-            match format {
+            let what = match format {
                 Format::Lcov => "the counts of lines and functions".into(),
                 Format::Html if records < recording.count(&filter)? => {
                     format!("the first {records} records, which is all that a page holds,")
                 }
                 _ if format.is_branch_trace() => text::count(records, "instruction"),
                 _ => text::count(records, "record"),
-            }
+            };
+            (records, what)
         };
+        // Coverage has hits without records.
+        if records == 0 && (format != Format::Lcov || !recording.has_counted_hits(&filter)?) {
+            explain_if_unmatched(&recording, &filter)?;
+        }
         if !to_stdout {
             print::say(&format!("wrote {what} to {}", self.output.display()));
         }

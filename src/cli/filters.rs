@@ -4,8 +4,9 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use super::print;
 use crate::error::{Error, Result, bail};
-use crate::recording::Phase;
+use crate::recording::{Phase, Recording};
 use crate::report::Filter;
 use crate::units;
 
@@ -27,7 +28,7 @@ pub(super) struct Filters {
     /// Time since the guest started, such as 1.5ms..2s; a bare number is in nanoseconds
     #[arg(long, value_name = "RANGE", value_parser = times)]
     time: Vec<RangeInclusive<u64>>,
-    /// Addresses: a number, a symbol or C++ signature with its whole size, symbol+offset, file:line, or a range of those
+    /// Code: a function, a glob, symbol+offset, file:line, an address, or a range A..B of those
     #[arg(long, value_name = "RANGE")]
     addr: Vec<String>,
     /// vCPU numbers
@@ -39,6 +40,9 @@ pub(super) struct Filters {
     /// before, after, enter, return, write, read, event, block, marker or sample
     #[arg(long)]
     phase: Vec<Phase>,
+    /// A task of a Linux guest: its pid, its tid, or its name with * and ?
+    #[arg(long, value_name = "TASK")]
+    task: Vec<String>,
     /// An expression over fields, captured values and symbols, such as 'rdi > 4096 && vcpu == 1'
     #[arg(long = "where", value_name = "EXPR", allow_hyphen_values = true)]
     condition: Vec<String>,
@@ -59,10 +63,20 @@ impl From<Filters> for Filter {
         filter = options.vcpu.iter().map(|range| narrow(range.start())..=narrow(range.end())).fold(filter, Self::vcpu);
         filter = options.probe.into_iter().fold(filter, Self::probe);
         filter = options.phase.into_iter().fold(filter, Self::phase);
+        filter = options.task.into_iter().fold(filter, Self::task);
         filter = options.condition.into_iter().fold(filter, Self::condition);
         filter = if options.any { filter.any() } else { filter };
         if options.invert { filter.invert() } else { filter }
     }
+}
+
+/// After a command has found little or nothing: says why if no record passes `filter`, and whether that is so.
+pub(super) fn explain_if_unmatched(recording: &Recording, filter: &Filter) -> Result<bool> {
+    let is_unmatched = !filter.is_empty() && recording.count(filter)? == 0;
+    if is_unmatched {
+        print::no_match(&recording.explain_no_match(filter)?);
+    }
+    Ok(is_unmatched)
 }
 
 fn range(text: &str, parse: impl Fn(&str) -> Result<u64>) -> Result<RangeInclusive<u64>> {

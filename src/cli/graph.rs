@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::ValueEnum;
 
-use super::filters::Input;
+use super::filters::{Input, explain_if_unmatched};
 use super::open;
 use crate::error::{Error, Result};
 use crate::files;
@@ -16,7 +16,7 @@ const EXAMPLES: &str = "Examples:
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(super) struct Args {
-    /// The function: a name, mangled or not, a C++ signature, an address or a file:line
+    /// The function: a name, a glob that fits one, a C++ signature, an address or a file:line
     #[arg(long, value_name = "F")]
     function: String,
     /// What to write [default: the extension of OUT, else dot]
@@ -48,7 +48,11 @@ impl Args {
                 .map_err(|_| Error::new(format!("a graph cannot be `{extension}`; give --format dot or svg")))?,
         };
         files::keep_input(&self.input.recording, &self.output)?;
-        let graph = open::for_calls(&self.input.recording)?.flow_graph(&self.function, &self.input.filters.into())?;
+        let (recording, filter) = (open::for_calls(&self.input.recording)?, self.input.filters.into());
+        let graph = recording.flow_graph(&self.function, &filter)?;
+        if graph.counts().all(|(_, count)| count.unwrap_or(0) == 0) && !recording.has_counted_hits(&filter)? {
+            explain_if_unmatched(&recording, &filter)?;
+        }
         files::write_whole(&self.output, |out| match format {
             Format::Dot => graph.write_dot(out),
             Format::Svg if self.all_blocks => graph.write_svg(out),

@@ -17,6 +17,7 @@ mod choice;
 mod ctl;
 #[cfg(feature = "kvm")]
 mod demo;
+mod diff;
 mod disasm;
 #[cfg(feature = "kvm")]
 mod doctor;
@@ -96,6 +97,8 @@ enum Command {
     Calls(calls::Args),
     /// Show counts and durations, or a histogram of a value
     Stats(stats::Args),
+    /// Show where two recordings first part, and which counts, blocks and values differ
+    Diff(diff::Args),
     /// Draw a function's flow graph, with its code and counts
     Graph(graph::Args),
     /// List the instructions that ran, from the branch trace
@@ -137,6 +140,7 @@ impl Command {
             Self::Export(args) => args.run(),
             Self::Calls(args) => args.run(),
             Self::Stats(args) => args.run(),
+            Self::Diff(args) => args.run(),
             Self::Graph(args) => args.run(),
             Self::Flow(args) => args.run(),
             Self::Import(args) => args.run(),

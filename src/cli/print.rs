@@ -7,6 +7,7 @@ use super::{progress, stderr};
 use crate::error::Result;
 use crate::files::{self, Named};
 use crate::recording::Recording;
+use crate::report::NoMatch;
 use crate::text;
 
 /// The exit status when guestflow itself fails.
@@ -38,4 +39,9 @@ pub(super) fn warnings(recording: &Recording) {
     for warning in recording.warnings() {
         say(&format!("warning: {}: {warning}", recording.name));
     }
+}
+
+/// Says why a filter has matched nothing.
+pub(super) fn no_match(NoMatch { is_impossible, why }: &NoMatch) {
+    why.lines().for_each(|line| say(&format!("{}{line}", if *is_impossible { "warning: " } else { "" })));
 }

@@ -5,7 +5,7 @@ use std::io::Write;
 use super::filters::Input;
 use super::{open, print};
 use crate::error::{Error, Result, bail};
-use crate::recording::{self, Recording};
+use crate::recording::{self, OpenEntries, Recording};
 use crate::report::render::table::Table;
 use crate::report::{Filter, csv, jsonl};
 
@@ -60,6 +60,8 @@ struct Output {
     listed: u64,
     /// Whether a record has matched, even one that is not listed.
     has_match: bool,
+    /// Set with `--follow`: the calls that earlier batches have begun.
+    open_entries: Option<OpenEntries>,
 }
 
 impl Args {
@@ -69,7 +71,8 @@ impl Args {
             bail!("CSV cannot gain the columns of later probes; follow with --format jsonl");
         }
         let (filter, table) = (self.input.filters.into(), Table::new(print::width()));
-        let mut output = Output { filter, format, table, remaining, listed: 0, has_match: false };
+        let open_entries = self.follow.then(OpenEntries::default);
+        let mut output = Output { filter, format, table, remaining, listed: 0, has_match: false, open_entries };
         let mut is_whole = true;
         let outcome = print::to_stdout(|out| {
             if self.follow {
@@ -82,11 +85,11 @@ impl Args {
                     Ok(output.remaining > 0 || !output.has_match)
                 })?;
                 print::warnings(&recording);
-                is_whole = recording.is_complete();
+                is_whole = recording.is_complete() && recording.caveats().is_empty();
             } else {
                 let recording = open::for_filter(&self.input.recording, &output.filter)?;
-                is_whole = recording.is_complete();
                 output.write(&recording, out)?;
+                is_whole = recording.is_complete() && recording.caveats().is_empty();
             }
             match format {
                 None => Ok(writeln!(out, "{}", output.listed)?),
@@ -96,6 +99,14 @@ impl Args {
         });
         // A reader that leaves early must not turn a failure into a success.
         let is_judged = outcome.as_ref().err().is_none_or(Error::is_broken_pipe);
+        if is_judged && !output.has_match && !output.filter.is_empty() {
+            // The listing may have passed over some of the file.
+            let no_match = Recording::open(&self.input.recording)?.explain_no_match(&output.filter)?;
+            if no_match.is_impossible && self.fail_if_any {
+                bail!("--fail-if-any could never fail: {}", no_match.why);
+            }
+            print::no_match(&no_match);
+        }
         let complaint = match output.has_match {
             true if is_judged && self.fail_if_any => "a record matches, and --fail-if-any allows none",
             false if is_judged && self.fail_if_none => "no record matches, and --fail-if-none asks for one",
@@ -112,15 +123,19 @@ impl Args {
 impl Output {
     fn write(&mut self, recording: &Recording, out: &mut dyn Write) -> Result<()> {
         let mut count = 0;
-        if let Some(format) = self.format {
-            let mut records = recording.records(&self.filter)?.peekable();
+        if self.format.is_some() || self.open_entries.is_some() {
+            let mut all = recording.records(&self.filter)?;
+            self.open_entries.iter_mut().for_each(|open| all.swap_open_entries(open));
+            let mut records = all.by_ref().peekable();
             self.has_match |= records.peek().is_some();
-            let records = records.take(self.remaining as usize).inspect(|_| count += 1);
-            match format {
-                Format::Table => self.table.write(records, out)?,
-                Format::Jsonl => _ = jsonl::write(records, out)?,
-                Format::Csv => _ = csv::write(recording, records, out)?,
+            let mut records = records.take(self.remaining as usize).inspect(|_| count += 1);
+            match self.format {
+                Some(Format::Table) => self.table.write(records, out)?,
+                Some(Format::Jsonl) => _ = jsonl::write(records, out)?,
+                Some(Format::Csv) => _ = csv::write(recording, records, out)?,
+                None => records.try_for_each(|record| record.map(drop))?,
             }
+            self.open_entries.iter_mut().for_each(|open| all.swap_open_entries(open));
         } else {
             let matches = recording.count(&self.filter)?;
             (self.has_match, count) = (self.has_match || matches > 0, matches.min(self.remaining));

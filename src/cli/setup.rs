@@ -6,49 +6,20 @@ use std::time::Duration;
 
 use crate::addr::PhysAddr;
 use crate::config::{self, Config, CpuMode, DEFAULT_MODULE, DiskBus, Firmware, Flow, Guest, Machine, Mechanism};
-use crate::config::{Module, On, Probe, Ring, Subject, When};
+use crate::config::{Module, ProbeFlags, Ring, Subject};
 use crate::error::{Result, bail};
 use crate::symbols::Program;
 use crate::units;
 
 #[derive(clap::Args)]
-#[command(group = clap::ArgGroup::new("probes").multiple(true))]
 pub(super) struct Setup {
     /// The image to boot, if the probe file names none
     guest: Option<PathBuf>,
     /// The probe file; flags override it
     #[arg(short, long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// Add a probe at a symbol, symbol+offset, address, file:line or glob
-    #[arg(short, long, group = "probes", value_name = "AT")]
-    probe: Vec<String>,
-    /// Add a watchpoint on a variable or a part of one, bytes(addr, n) or phys(addr, n)
-    #[arg(long, group = "probes", value_name = "EXPR")]
-    watch: Vec<String>,
-    /// Add a probe on io, mmio, msr, exception, interrupt, syscall, console or tracepoint:NAME
-    #[arg(long, group = "probes", value_name = "EVENT")]
-    event: Vec<String>,
-    /// When the probes of -p fire: before, after, both, call (with args and retval; also for syscall) or blocks
-    #[arg(long, requires = "probes", value_parser = |name: &str| config::choose("`when`", name, When::NAMES))]
-    when: Option<When>,
-    /// Which accesses --watch records: write, change or access
-    #[arg(long, requires = "watch", value_parser = |name: &str| config::choose("`on`", name, On::NAMES))]
-    on: Option<On>,
-    /// Add a capture to the probes of -p, --watch and --event
-    #[arg(long, requires = "probes", value_name = "EXPR")]
-    capture: Vec<String>,
-    /// Record only those of their hits for which this holds
-    #[arg(long = "if", requires = "probes", value_name = "EXPR", allow_hyphen_values = true)]
-    condition: Option<String>,
-    /// Record a stack of up to this many frames with each
-    #[arg(long, requires = "probes", value_name = "N")]
-    stack: Option<u32>,
-    /// Arm them only once execution reaches this site
-    #[arg(long, requires = "probes", value_name = "AT")]
-    arm_at: Option<String>,
-    /// Stop in the debugger at each of their records
-    #[arg(long, requires = "probes")]
-    stop: bool,
+    #[command(flatten)]
+    probe_flags: ProbeFlags,
     /// How every probe on code gets control: auto, trap, jump or hardware
     #[arg(long, value_parser = |name: &str| config::choose("mechanism", name, Mechanism::NAMES))]
     mechanism: Option<Mechanism>,
@@ -250,24 +221,7 @@ impl Setup {
             let flags = Flow::ranges(self.flow);
             config.flow = Some(Flow { ranges: flags.ranges.clone(), ..config.flow.unwrap_or(flags) });
         }
-        let watches = self.watch.into_iter().map(|memory| Probe { on: self.on, ..Probe::watch(memory) });
-        let others = watches.chain(self.event.into_iter().map(Probe::event));
-        let mut probes = Vec::from_iter(self.probe.into_iter().map(Probe::at).chain(others));
-        let takes_when =
-            |probe: &Probe| probe.subject == Subject::Code || probe.at[0].text.eq_ignore_ascii_case("syscall");
-        // Where `--when` suits no probe, planning says so.
-        let suits_some = probes.iter().any(takes_when);
-        for probe in probes.iter_mut().filter(|probe| takes_when(probe) || !suits_some) {
-            probe.when = self.when.unwrap_or_default();
-        }
-        for mut probe in probes {
-            if probe.when == When::Call {
-                probe = probe.capture(["args"]).capture_return(["retval"]);
-            }
-            probe.stop = self.stop;
-            probe = self.arm_at.iter().fold(self.condition.iter().fold(probe, Probe::condition), Probe::arm_at);
-            config.modules[0].probes.push(probe.capture(&self.capture).stack(self.stack.unwrap_or(0)));
-        }
+        config.modules[0].probes.extend(self.probe_flags.into_probes()?);
         let all = config.modules.iter_mut().flat_map(|module| &mut module.probes);
         for probe in all.filter(|probe| probe.subject == Subject::Code) {
             override_with(&mut probe.mechanism, self.mechanism);

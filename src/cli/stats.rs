@@ -1,8 +1,9 @@
 //! `guestflow stats`.
 
-use super::filters::Input;
+use super::filters::{Input, explain_if_unmatched};
 use super::{open, print};
 use crate::error::Result;
+use crate::report::Stats;
 
 const TABLE_ROWS: usize = 30;
 
@@ -16,6 +17,9 @@ pub(super) struct Args {
     /// Show a histogram of this expression, written as for --where
     #[arg(long, value_name = "EXPR", allow_hyphen_values = true)]
     by: Option<String>,
+    /// Show times with guestflow's own cost in them
+    #[arg(long)]
+    gross: bool,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -31,10 +35,15 @@ impl Args {
         let (recording, filter) = (open::for_records(&self.input.recording)?, self.input.filters.into());
         let histogram = self.by.as_ref().map(|by| recording.histogram(&filter, by)).transpose()?.unwrap_or_default();
         let limit = self.limit.unwrap_or(if self.json { usize::MAX } else { TABLE_ROWS });
+        let stats = if self.json || self.by.is_none() { recording.stats(&filter)? } else { Stats::default() };
         print::to_stdout(|out| match &self.by {
-            _ if self.json => recording.stats(&filter)?.write_json(&histogram, limit, out),
+            _ if self.json => stats.write_json(&histogram, limit, out),
             Some(by) => histogram.write_table(by, limit, print::width(), out),
-            None => recording.stats(&filter)?.write_tables(limit, print::width(), out),
-        })
+            None => stats.write_tables(limit, print::width(), self.gross, out),
+        })?;
+        if stats.is_empty() && histogram.counts.is_empty() {
+            explain_if_unmatched(&recording, &filter)?;
+        }
+        Ok(0)
     }
 }

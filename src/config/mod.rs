@@ -2,6 +2,7 @@
 
 mod callback;
 mod file;
+mod flags;
 mod flow;
 mod guest;
 mod machine;
@@ -16,6 +17,7 @@ use std::sync::Arc;
 
 pub(crate) use callback::Inspect;
 pub use callback::{CallbackResult, Hit};
+pub(crate) use flags::ProbeFlags;
 pub use flow::Flow;
 pub use guest::{CpuMode, Guest, Ring};
 pub(crate) use guest::{ScreenFormat, parse_timeout};

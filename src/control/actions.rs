@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use rustc_hash::FxHashMap;
 
 use super::{ModuleStatus, ProbeStatus, Reply, Request, Status};
-use crate::config::{Config, DEFAULT_MODULE};
+use crate::config::{Config, DEFAULT_MODULE, Module};
 use crate::error::{Error, Result, bail};
 use crate::recording::Account;
 use crate::report::{Filter, Format};
@@ -44,7 +44,17 @@ impl Actions {
                 tracer.resume();
                 "the guest is running".into()
             }
-            Request::Add { path, text, module } => self.add(Config::parse(&text, path)?, &module)?,
+            Request::Add { path, text, module, replace } => {
+                self.add(Config::parse(&text, path)?.modules, &module, replace)?
+            }
+            Request::Probe { flags, module, replace } => self.add(
+                vec![Module { probes: flags.into_probes()?, ..Module::new(DEFAULT_MODULE) }],
+                &module,
+                replace,
+            )?,
+            Request::Remove { module } => {
+                self.module(&module)?.remove().map(|()| format!("`{module}` is removed; its records stay"))?
+            }
             Request::Enable { module } => self.module(&module)?.enable().map(|()| format!("`{module}` is enabled"))?,
             Request::Disable { module } => {
                 self.module(&module)?.disable().map(|()| format!("`{module}` is disabled"))?
@@ -77,18 +87,28 @@ impl Actions {
         })
     }
 
-    fn add(&self, config: Config, default_name: &str) -> Result<String> {
-        let mut modules = Vec::from_iter(config.modules.into_iter().filter(|module| !module.probes.is_empty()));
+    fn add(&self, mut modules: Vec<Module>, default_name: &str, replace: bool) -> Result<String> {
+        modules.retain(|module| !module.probes.is_empty());
         for module in modules.iter_mut().filter(|module| module.name == DEFAULT_MODULE) {
             module.name = default_name.into();
         }
         if modules.is_empty() {
             bail!("the file has no probe; write one under [[probe]]");
         }
-        self.tracer.add_modules(&modules)?;
+        let replaced = Vec::from_iter(modules.iter().filter_map(|module| self.tracer.module(&module.name)));
+        if let Some(taken) = replaced.first().filter(|_| !replace) {
+            bail!("there is a module called `{}` already; choose another name, or replace it", taken.name());
+        } else if replace && replaced.is_empty() {
+            self.module(&modules[0].name)?;
+        }
+        self.tracer.add_modules(&modules, &replaced)?;
         let added =
             modules.iter().map(|it| format!("`{}` with {}", it.name, text::count(it.probes.len() as u64, "probe")));
-        Ok(format!("added the module {}", Vec::from_iter(added).join(", and ")))
+        Ok(format!(
+            "{} the module {}",
+            if replace { "replaced" } else { "added" },
+            Vec::from_iter(added).join(", and ")
+        ))
     }
 
     fn snapshot(&self, path: &Path) -> Result<String> {
@@ -116,12 +136,12 @@ impl Actions {
             let Account { sites, armed, hits, recorded, filtered, evicted, dropped, .. } = *account;
             let name = account.name.clone();
             let status = ProbeStatus { name, sites, armed, hits, recorded, filtered, evicted, dropped };
-            probes.entry(account.module.as_str()).or_default().push(status);
+            probes.entry(recording.catalog.probes[&account.probe].module_id).or_default().push(status);
         }
         let modules = self.tracer.modules().into_iter().map(|module| ModuleStatus {
             name: module.name().into(),
             enabled: module.is_enabled(),
-            probes: probes.remove(module.name()).unwrap_or_default(),
+            probes: probes.remove(&module.id()).unwrap_or_default(),
         });
         let (paused, stopped) = (self.tracer.is_paused(), self.tracer.session().stops.is_guest_stopped());
         Ok(Status { paused, stopped, records: recording.record_count(), modules: modules.collect() })

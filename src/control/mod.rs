@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) use self::actions::Actions;
 pub(crate) use self::server::Server;
 pub(crate) use self::socket::Socket;
+use crate::config::ProbeFlags;
 use crate::error::{Context, Error, Result, bail};
 
 /// Room for the largest probe file, or the status of the most probes.
@@ -23,7 +24,8 @@ const MAX_MESSAGE: u64 = 64 << 20;
 
 /// Paths are absolute, since the two sides may be in different folders.
 ///
-/// `Add` carries the text of the probe file `path`, whose default module becomes `module`.
+/// `Add` carries the text of the probe file `path`, whose default module becomes `module`. With `replace`, it and
+/// `Probe` take the place of modules that have the same names.
 /// `Flow` is for one vCPU, or for all that have a branch trace.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "do", rename_all = "lowercase", deny_unknown_fields)]
@@ -31,14 +33,43 @@ pub(crate) enum Request {
     Status,
     Pause,
     Resume,
-    Add { path: PathBuf, text: String, module: String },
-    Enable { module: String },
-    Disable { module: String },
-    Clear { module: String },
-    Flow { on: bool, vcpu: Option<u32> },
-    Marker { text: String },
-    Snapshot { path: PathBuf },
-    Core { path: PathBuf },
+    Add {
+        path: PathBuf,
+        text: String,
+        module: String,
+        #[serde(default)]
+        replace: bool,
+    },
+    Probe {
+        flags: ProbeFlags,
+        module: String,
+        replace: bool,
+    },
+    Remove {
+        module: String,
+    },
+    Enable {
+        module: String,
+    },
+    Disable {
+        module: String,
+    },
+    Clear {
+        module: String,
+    },
+    Flow {
+        on: bool,
+        vcpu: Option<u32>,
+    },
+    Marker {
+        text: String,
+    },
+    Snapshot {
+        path: PathBuf,
+    },
+    Core {
+        path: PathBuf,
+    },
     Stop,
 }
 

@@ -91,6 +91,19 @@ pub(super) fn parse(text: &str, is_type: &dyn Fn(&str) -> bool) -> Parsed {
     }
 }
 
+/// The parts of `text` that `&&` joins. Text that does not parse is one part.
+pub(crate) fn conjuncts(text: &str) -> Vec<&str> {
+    let Ok(whole) = parse(text, &|_| false) else { return vec![text] };
+    let (mut parts, mut pending) = (Vec::new(), vec![&whole]);
+    while let Some(node) = pending.pop() {
+        match node.form {
+            Form::Binary(Binary::And) => pending.extend(node.children.iter().rev()),
+            _ => parts.push(&text[node.span.clone()]),
+        }
+    }
+    parts
+}
+
 struct Parser<'t> {
     text: &'t str,
     is_type: &'t dyn Fn(&str) -> bool,

@@ -39,6 +39,15 @@ pub(crate) enum Binary {
     Remainder,
 }
 
+impl Binary {
+    pub fn is_comparison(self) -> bool {
+        matches!(
+            self,
+            Self::Equal | Self::NotEqual | Self::Less | Self::LessOrEqual | Self::Greater | Self::GreaterOrEqual
+        )
+    }
+}
+
 /// Which kind of address a read takes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Space {
@@ -156,6 +165,15 @@ impl<I> Expr<I> {
                 (base, more.wrapping_add(offset.as_u64().unwrap_or(0) as i64))
             }
             _ => (self, 0),
+        }
+    }
+
+    /// Each input, as often as it occurs.
+    pub fn inputs(&self) -> Vec<&I> {
+        if let Self::Input(input) = self {
+            vec![input]
+        } else {
+            self.operands().iter().flat_map(Self::inputs).collect()
         }
     }
 

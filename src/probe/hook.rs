@@ -20,6 +20,8 @@ pub(crate) struct LiveModule {
     pub records_left: AtomicU64,
     /// Changed under a hold.
     pub is_enabled: AtomicBool,
+    /// It is disabled for good, and its name is free. Nothing else is ordered by it.
+    pub is_removed: AtomicBool,
 }
 
 impl LiveModule {

@@ -113,8 +113,8 @@ impl<'t> Cursor<'t> {
         while self.decoded < first.saturating_add(WINDOW) {
             let id = self.decoded;
             let Some(step) = self.step() else { break };
-            let item =
-                |addr, kind| Item { id, vcpu: self.vcpu, time_ns: self.decoder.time_ns(), addr: VirtAddr(addr), kind };
+            let (vcpu, time_ns, thread) = (self.vcpu, self.decoder.time_ns(), self.decoder.thread());
+            let item = |addr, kind| Item { id, vcpu, time_ns, addr: VirtAddr(addr), kind, thread };
             match step {
                 _ if self.decoded <= first => {}
                 Step::Ran(run, _) => self.expand(id, &run),
@@ -152,7 +152,14 @@ impl<'t> Cursor<'t> {
             bytes[size..].fill(0);
             let instruction =
                 Instruction { addr, bytes, size: size as u8, bitness, is_branch, is_speculative, mapping };
-            self.window.push(Item { id, vcpu, time_ns, addr, kind: Kind::Instruction(instruction) });
+            self.window.push(Item {
+                id,
+                vcpu,
+                time_ns,
+                addr,
+                kind: Kind::Instruction(instruction),
+                thread: self.decoder.thread(),
+            });
             addr = addr + size as u64;
         }
     }

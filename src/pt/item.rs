@@ -19,6 +19,8 @@ pub struct Item {
     pub addr: VirtAddr,
     /// What happened.
     pub kind: Kind,
+    /// The process and the thread that ran, if those are known.
+    pub thread: Option<(u32, u32)>,
 }
 
 /// The kinds of [`Item`].

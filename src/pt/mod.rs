@@ -30,6 +30,7 @@ mod item;
 mod packet;
 mod replay;
 pub(crate) mod sideband;
+pub(crate) mod tasks;
 mod trace;
 
 pub use self::cursor::{Cursor, Seek};

@@ -11,7 +11,7 @@ pub(crate) use format::codec::{put_number, put_sized};
 pub(crate) use format::column::{GROUP, Numbers};
 pub(crate) use format::model::{
     BlockLine, FieldId, FileLines, FunctionGraph, GraphBlock, GraphInstruction, Header, Inlined, ModuleId, Place,
-    PlaceId, ProbeId, ProbeInfo, SiteId, StopCause,
+    PlaceId, ProbeId, ProbeInfo, SiteId, StackId, StopCause,
 };
 pub use format::model::{Crash, End, EndReason, ImageInfo, Phase};
 pub(crate) use format::packer::{Cells, TableIndex};
@@ -25,10 +25,11 @@ pub(crate) use read::count::Counted;
 pub(crate) use read::cursor::{Cursor, Selection};
 pub(crate) use read::follow::follow;
 pub(crate) use read::graphs::Graphs;
+pub(crate) use read::open_entries::OpenEntries;
 pub use read::record::{Argument, Record, StackFrame};
 pub(crate) use write::chunker::Chunker;
 pub(crate) use write::composer::Composer;
 #[cfg(test)]
 pub(crate) use write::fixture;
 pub(crate) use write::pending::VcpuRows;
-pub(crate) use write::recorder::Recorder;
+pub(crate) use write::recorder::{Recorder, Since};

@@ -3,16 +3,16 @@
 use std::collections::BTreeMap;
 use std::io::Write;
 
-use wildmatch::WildMatch;
-
 use super::Filter;
 use super::filter::Matcher;
-use super::names::is_named;
+use super::location::Location;
+use super::names::SourceLine;
 use super::open_calls::OpenCalls;
 use super::owner::Owner;
 use super::render::{columns, table};
+use super::times::{DOUBT, show_net};
 use crate::error::{Result, bail};
-use crate::recording::{Cursor, Entry, Phase, Record, Recording, Selection, Site, Summary, Task};
+use crate::recording::{Catalog, Cursor, Entry, Phase, Record, Recording, Selection, Site, Summary, Task};
 use crate::{text, units};
 
 /// Deeper levels show their number instead of more indentation.
@@ -32,6 +32,7 @@ pub struct CallTree {
     filter: Filter,
     depth: Option<u32>,
     function: Option<String>,
+    is_net: bool,
     width: Option<usize>,
 }
 
@@ -46,9 +47,14 @@ impl CallTree {
         Self { depth: Some(levels), ..self }
     }
 
-    /// Keeps only the calls of the functions that match `glob`, and what they call.
+    /// Keeps only the calls of these functions, and what they call. `glob` may be anything that a probe can be at.
     pub fn function(self, glob: impl Into<String>) -> Self {
         Self { function: Some(glob.into()), ..self }
+    }
+
+    /// Shows each duration without guestflow's own cost, and with `?` if that cost leaves it in doubt.
+    pub fn net(self) -> Self {
+        Self { is_net: true, ..self }
     }
 
     /// Wraps lines that are longer than this.
@@ -59,38 +65,30 @@ impl CallTree {
     /// Writes the tree as text, and returns how many calls it shows.
     pub fn write(&self, recording: &Recording, out: &mut dyn Write) -> Result<u64> {
         let (catalog, matcher) = (&recording.catalog, Matcher::new(recording, &self.filter)?);
-        let roots = self.function.as_deref().map(|glob| (glob, WildMatch::new(glob)));
-        let is_root =
-            |name: &str| roots.as_ref().is_none_or(|(glob, pattern)| is_named(name, glob) || pattern.matches(name));
-        let entered = catalog.sites.values().filter(|site| site.phase == Phase::Enter);
-        let functions =
-            entered.map(|site| catalog.place(site.place).map_or(site.addr.to_string(), |place| place.function.clone()));
-        // System calls share one site, and each has a place of its own, at address 0.
-        let system_calls = catalog.places.values().filter(|place| place.addr.0 == 0);
-        let functions = functions.chain(system_calls.map(|place| place.function.clone()));
-        if let Some(glob) = self.function.as_ref().filter(|_| !functions.clone().any(|name| is_root(&name))) {
-            bail!("no traced function matches `{glob}`{}", text::suggestion(glob, functions));
-        }
-
+        let roots = self.function.as_deref().map(|text| roots(catalog, text)).transpose()?;
         let vcpus = (0..64).filter(|vcpu| recording.vcpus >> vcpu & 1 == 1).map(|vcpu| 1 << vcpu);
         let passes = if recording.has_tasks() { vec![u64::MAX] } else { vcpus.collect() };
         let mut calls = 0;
         for vcpus in passes {
             let (mut trees, mut waiting, mut last_written) = (BTreeMap::<Owner, Tree>::new(), 0, None);
-            let mut cursor = Cursor::new(recording);
+            let mut cursor = Cursor::pairing(recording, matcher.pairs_calls());
             while let Some((entry, site)) = cursor.next(&CallsOn(vcpus))? {
                 let record = Record::new(entry, site, catalog);
-                let tree =
-                    trees.entry(Owner::of(&record)).or_insert_with(|| Tree { width: self.width, ..Tree::default() });
+                let tree = trees.entry(Owner::of(&record)).or_insert_with(|| Tree {
+                    width: self.width,
+                    is_net: self.is_net,
+                    ..Tree::default()
+                });
                 let length = tree.text.len();
                 tree.task = record.task().cloned();
                 // A call without an id has no parent either, and goes within the call that was last seen running.
                 let parent = if record.id().is_some() { record.parent() } else { tree.running };
                 let outer = parent.and_then(|parent| tree.open.get(parent)).copied().unwrap_or_default();
-                let is_inside = outer.is_inside || is_root(&table::function(&record));
+                let is_inside =
+                    outer.is_inside || roots.as_ref().is_none_or(|it| it.contains(entry.row.addr, entry.row.place));
                 let level = outer.level + u32::from(outer.is_shown);
                 let is_shown =
-                    is_inside && self.depth.is_none_or(|depth| level < depth) && matcher.includes(entry, site);
+                    is_inside && self.depth.is_none_or(|depth| level < depth) && matcher.includes_in_call(entry, site);
                 let enters = (!record.tracing_stopped()).into();
                 let call = Call { level, is_inside, is_shown, enters, is_closed: false };
                 if site.phase == Phase::Enter {
@@ -112,8 +110,27 @@ impl CallTree {
             trees.values_mut().try_for_each(Tree::write_pending)?;
             write_trees(&mut trees, &mut last_written, out)?;
             calls += trees.values().map(|tree| tree.calls).sum::<u64>();
+            if trees.values().any(|tree| tree.has_doubt) {
+                recording.add_caveat(&format!("where a time has a `?`, {DOUBT}"));
+            }
         }
         Ok(calls)
+    }
+}
+
+/// The functions that `text` names, of which one must be traced.
+fn roots(catalog: &Catalog, text: &str) -> Result<Location> {
+    let entered = catalog.sites.values().filter(|site| site.phase == Phase::Enter).map(|site| (site.addr, site.place));
+    // System calls share one site, and each has a place of its own, at address 0.
+    let system_calls = catalog.places.iter().filter(|(_, place)| place.addr.0 == 0);
+    let traced = entered.chain(system_calls.map(|(id, place)| (place.addr, Some(*id))));
+    match Location::of_functions(catalog, text) {
+        Ok(roots) if traced.clone().any(|(addr, place)| roots.contains(addr, place)) => Ok(roots),
+        Err(error) if SourceLine::parse(text).is_some() => Err(error),
+        _ => {
+            let names = traced.filter_map(|(_, place)| Some(&catalog.place(place)?.function));
+            bail!("no traced function matches `{text}`{}", text::suggestion(text, names))
+        }
     }
 }
 
@@ -134,7 +151,7 @@ struct CallsOn(u64);
 
 impl Selection for CallsOn {
     fn may_be_in(&self, summary: &Summary) -> bool {
-        summary.vcpus & self.0 != 0 && summary.phases & (1 << Phase::Enter as u32 | 1 << Phase::Return as u32) != 0
+        summary.vcpus & self.0 != 0 && summary.has_calls()
     }
 
     fn includes(&self, entry: &Entry, site: &Site) -> bool {
@@ -166,6 +183,8 @@ struct Tree {
     /// The last enter, held back in case its return can share the line.
     pending: Option<(Record, u32)>,
     calls: u64,
+    is_net: bool,
+    has_doubt: bool,
     width: Option<usize>,
 }
 
@@ -221,7 +240,7 @@ impl Tree {
         }
         if let Some((enter, level)) = self.pending.take_if(|(enter, _)| entered.is_some() && enter.id() == record.id())
         {
-            return self.line(record.duration_ns(), level, &(invocation(&enter) + &result(record)));
+            return self.line(Some(record), level, &(invocation(&enter) + &result(record)));
         }
         let (level, start) = match entered {
             Some(Call { is_shown: true, level, .. }) => (level, format!("}} {}", table::function(record))),
@@ -234,7 +253,7 @@ impl Tree {
             _ => return Ok(()),
         };
         self.write_pending()?;
-        self.line(record.duration_ns(), level, &(start + &result(record)))
+        self.line(Some(record), level, &(start + &result(record)))
     }
 
     fn write_pending(&mut self) -> Result<()> {
@@ -243,10 +262,16 @@ impl Tree {
         self.line(None, level, &(invocation(&enter) + &ending))
     }
 
-    fn line(&mut self, duration_ns: Option<u64>, level: u32, text: &str) -> Result<()> {
+    fn line(&mut self, returned: Option<&Record>, level: u32, text: &str) -> Result<()> {
         const DURATION_COLUMNS: usize = 11;
         let deepest = self.width.map_or(MAX_INDENT, |width| (width / 5).min(MAX_INDENT as usize) as u32);
-        let duration = duration_ns.map(units::duration).unwrap_or_default();
+        let duration = match returned.filter(|_| self.is_net).and_then(|it| it.net_ns().zip(it.margin_ns())) {
+            Some((net_ns, margin_ns)) => {
+                self.has_doubt |= margin_ns > net_ns;
+                show_net(net_ns, margin_ns)
+            }
+            None => returned.and_then(Record::duration_ns).map(units::duration).unwrap_or_default(),
+        };
         let indent = 2 * level.min(deepest) as usize;
         let number = if level > deepest { format!("[{level}] ") } else { String::new() };
         let line = format!("{duration:>9}  {:indent$}{number}{}", "", text::printable(text));

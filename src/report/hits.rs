@@ -1,6 +1,6 @@
 //! Counting hits by site, with those of `count_only` probes, which have no records.
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Filter;
 use super::filter::Matcher;
@@ -16,12 +16,23 @@ pub(super) fn counted(catalog: &Catalog, matcher: &Matcher) -> FxHashMap<SiteId,
     totals.map(|(id, totals)| (*id, totals.counted.min(u64::MAX / 2))).collect()
 }
 
+impl Recording {
+    /// Whether any hit of a `count_only` probe passes `filter`.
+    pub(crate) fn has_counted_hits(&self, filter: &Filter) -> Result<bool> {
+        Ok(!counted(&self.catalog, &Matcher::new(self, filter)?).is_empty())
+    }
+}
+
 /// How often execution reached each watched address, by the probe that saw the most.
 #[derive(Default)]
 pub(super) struct Arrivals {
     pub reached: FxHashMap<VirtAddr, u64>,
     /// Of those, how often by a call.
     pub entered: FxHashMap<VirtAddr, u64>,
+    /// The addresses that ran, but whose hits the filter cannot count or the recording has left out. They are not `reached`.
+    pub uncounted: FxHashSet<VirtAddr>,
+    /// Whether the counts are of every arrival, so that those of a block's ways in add up to its own.
+    pub are_whole: bool,
     /// How many records were counted.
     pub records: u64,
 }
@@ -52,6 +63,24 @@ impl Arrivals {
                 table.entry(addr).and_modify(|most| *most = count.max(*most)).or_insert(count);
             }
         }
+        arrivals.are_whole = recording.is_complete();
+        let mut repeats = FxHashMap::<ProbeId, bool>::default();
+        for (id, site) in catalog.sites.iter().filter(|(_, site)| arrives(site.phase)) {
+            let Some(totals) = catalog.totals.get(id).filter(|it| it.rows > 0 || it.unrecorded() > 0) else { continue };
+            let (passes, has_lost_rows) = (matcher.includes_site(site), recording.lacks_rows_of(site.probe));
+            let is_hidden =
+                passes == Some(false) || passes.is_none() && totals.counted > 0 || has_lost_rows || totals.filtered > 0;
+            if is_hidden && arrivals.reached.get(&site.addr) == Some(&0) {
+                arrivals.reached.remove(&site.addr);
+                arrivals.uncounted.insert(site.addr);
+            }
+            if catalog.probe_of(site).when == "blocks" {
+                arrivals.are_whole &= !is_hidden && passes.is_some();
+                *repeats.entry(site.probe).or_default() |= totals.rows > 1 || totals.counted > 0;
+            }
+        }
+        // A probe that has no second hit anywhere may have had `once`.
+        arrivals.are_whole &= repeats.into_values().all(|has_repeat| has_repeat);
         Ok(arrivals)
     }
 

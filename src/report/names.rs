@@ -8,12 +8,17 @@ use crate::addr::VirtAddr;
 use crate::error::{Result, bail};
 use crate::recording::branches::SidebandEvent;
 use crate::recording::{Catalog, Place, PlaceId};
-use crate::symbols::demangle;
+use crate::symbols::{demangle, source_name};
 use crate::text;
 
 /// Whether `name` names the symbol, which may have C++ parameters after it.
 pub(super) fn is_named(symbol: &str, name: &str) -> bool {
     symbol.strip_prefix(name).is_some_and(|rest| rest.is_empty() || rest.starts_with('('))
+}
+
+/// What the source calls the function that `symbol` is a clone or a part of.
+pub(super) fn in_source(symbol: &str) -> &str {
+    source_name(symbol.split(".cold").next().unwrap_or(symbol))
 }
 
 /// The addresses of the symbols whose mangled name or C++ signature is `name`.

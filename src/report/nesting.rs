@@ -1,7 +1,8 @@
 //! Following calls from their enters to their returns, to find each one's self time.
 
 use super::open_calls::OpenCalls;
-use crate::recording::{Phase, Recording, Row, Site};
+use super::times::Times;
+use crate::recording::{Entry, Phase, Recording, Site};
 
 /// The open calls by id, each with a label that its reader gives it.
 pub(super) struct Nesting<'a, Label> {
@@ -18,8 +19,9 @@ struct Call<Label> {
     /// The nearest call around this one that will return, and whose self time leaves this one out.
     returning_parent: Option<u64>,
     never_returns: bool,
-    children_ns: u64,
-    passes: bool,
+    children: Times,
+    /// The seq of its first record to pass the filter.
+    passing_seq: Option<u64>,
 }
 
 /// What one record has told about its call.
@@ -27,13 +29,15 @@ pub(super) struct Progress<Label> {
     pub label: Label,
     /// It is the call's first record to pass the filter.
     pub is_first_to_pass: bool,
+    pub passing_seq: Option<u64>,
     /// The duration and the self time, if the record ends a call that passes.
-    pub times_ns: Option<(u64, u64)>,
+    pub times: Option<(Times, Times)>,
 }
 
 impl<Label> Call<Label> {
-    const UNSEEN: Self =
-        Self { label: None, enters: 0, returning_parent: None, never_returns: false, children_ns: 0, passes: false };
+    fn unseen(children: Times) -> Self {
+        Self { label: None, enters: 0, returning_parent: None, never_returns: false, children, passing_seq: None }
+    }
 }
 
 impl<'a, Label: Copy> Nesting<'a, Label> {
@@ -45,20 +49,22 @@ impl<'a, Label: Copy> Nesting<'a, Label> {
     /// of a call. A new call gets its `label` from that of its parent.
     pub fn take(
         &mut self,
-        row: &Row,
+        Entry { seq, row, .. }: &Entry,
         site: &Site,
         passes: bool,
         label: impl FnOnce(Option<Label>) -> Label,
     ) -> Option<Progress<Label>> {
         let id = row.id().filter(|_| matches!(site.phase, Phase::Enter | Phase::Return))?;
-        let mut call = self.open.remove(id).unwrap_or(Call::UNSEEN);
+        let mut call = self.open.remove(id).unwrap_or(Call::unseen(Times::default()));
         let label = *call.label.get_or_insert_with(|| {
-            let parent = row.parent().and_then(|id| self.open.get(id)).copied().unwrap_or(Call::UNSEEN);
+            let parent =
+                row.parent().and_then(|id| self.open.get(id)).copied().unwrap_or(Call::unseen(Times::default()));
             call.returning_parent = if parent.never_returns { parent.returning_parent } else { row.parent() };
             label(parent.label)
         });
-        let mut progress = Progress { label, is_first_to_pass: passes && !call.passes, times_ns: None };
-        call.passes |= passes;
+        let is_first_to_pass = passes && call.passing_seq.is_none();
+        call.passing_seq = call.passing_seq.or(passes.then_some(*seq));
+        let mut progress = Progress { label, is_first_to_pass, passing_seq: call.passing_seq, times: None };
         if site.phase == Phase::Enter {
             // Of several probes, one that sees the return is enough.
             call.never_returns =
@@ -70,17 +76,17 @@ impl<'a, Label: Copy> Nesting<'a, Label> {
         };
         if call.enters > 0 || site.phase == Phase::Enter {
             self.open.insert(id, call, call.never_returns, self.recording);
-        } else if let Some(ns) = row.duration_ns() {
-            call.returning_parent.inspect(|returning_parent| self.add_child_time(*returning_parent, ns));
-            progress.times_ns = call.passes.then_some((ns, ns.saturating_sub(call.children_ns)));
+        } else if let Some(times) = Times::of(row) {
+            call.returning_parent.inspect(|returning_parent| self.add_child_time(*returning_parent, times));
+            progress.times = call.passing_seq.map(|_| (times, times.without(call.children)));
         }
         Some(progress)
     }
 
-    fn add_child_time(&mut self, returning_parent: u64, ns: u64) {
+    fn add_child_time(&mut self, returning_parent: u64, times: Times) {
         match self.open.get_mut(returning_parent) {
-            Some(call) => call.children_ns = call.children_ns.saturating_add(ns),
-            None => self.open.insert(returning_parent, Call { children_ns: ns, ..Call::UNSEEN }, false, self.recording),
+            Some(call) => call.children.add(times),
+            None => self.open.insert(returning_parent, Call::unseen(times), false, self.recording),
         }
     }
 }

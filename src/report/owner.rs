@@ -1,6 +1,6 @@
 //! The task or vCPU that a record belongs to. Calls nest only within one of these.
 
-use crate::recording::Record;
+use crate::recording::{Record, Task};
 
 /// A task where the guest has them, else a vCPU.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -11,9 +11,12 @@ pub(super) enum Owner {
 
 impl Owner {
     pub fn of(record: &Record) -> Self {
+        Self::new(record.vcpu(), record.task())
+    }
+
+    pub fn new(vcpu: u32, task: Option<&Task>) -> Self {
         // The idle tasks all have the id 0, and each stays on its vCPU.
-        let task = record.task().filter(|task| task.tid != 0);
-        task.map_or(Self::Vcpu(record.vcpu()), |task| Self::Task { pid: task.pid, tid: task.tid })
+        task.filter(|task| task.tid != 0).map_or(Self::Vcpu(vcpu), |task| Self::Task { pid: task.pid, tid: task.tid })
     }
 
     /// What to call the owner of `record`.

@@ -7,9 +7,10 @@ use super::filter::Matcher;
 use super::names::Overloads;
 use super::nesting::Nesting;
 use super::render::table::STACK_CUT;
+use super::times::{DOUBT, Times};
 use crate::addr::VirtAddr;
 use crate::error::Result;
-use crate::recording::{Cursor, Phase, Place, Recording, Row, Selection, Site};
+use crate::recording::{Cursor, Entry, Phase, Place, Recording, Row, Selection, Site};
 
 /// A frame that is deeper than this, or would be one too many, counts as its caller.
 const MAX_DEPTH: u32 = 1000;
@@ -28,6 +29,8 @@ pub enum Weight {
     Calls,
     /// Each record but a return counts once, under its function alone.
     Hits,
+    /// As `Calls`, without guestflow's own cost.
+    Net,
 }
 
 impl Weight {
@@ -41,10 +44,21 @@ impl Weight {
         }
     }
 
-    fn counts(self, row: &Row, site: &Site) -> bool {
-        if self == Self::Hits { site.phase != Phase::Return } else { self == Self::suited_to(row, site) }
+    pub(super) fn is_time(self) -> bool {
+        matches!(self, Self::Calls | Self::Net)
+    }
+
+    /// A return counts as a hit only where it stands for its entry.
+    fn counts(self, entry: &Entry, site: &Site, matcher: &Matcher<'_>) -> bool {
+        match self {
+            Self::Hits => site.phase != Phase::Return || entry.entered.is_some() && matcher.borrows(entry),
+            _ => self == Self::suited_to(&entry.row, site),
+        }
     }
 }
+
+/// Is told of the seq of a record, a frame, and what the record adds to that.
+pub(super) type Attribute<'a> = &'a mut dyn FnMut(u64, usize, i64);
 
 /// A tree of call paths, each with a weight.
 #[derive(Debug, Clone)]
@@ -55,11 +69,14 @@ pub struct Profile {
     pub(super) names: Vec<String>,
     /// How many records went into it.
     pub(crate) records: u64,
+    /// Whether net times are less than their margin.
+    pub(super) is_in_doubt: bool,
 }
 
 #[derive(Debug, Clone, Default)]
 pub(super) struct Frame {
     pub name: usize,
+    pub parent: usize,
     pub depth: u32,
     /// Without that of its children.
     pub own: u64,
@@ -79,22 +96,36 @@ impl Profile {
 impl Recording {
     /// The profile of what passes `filter`. Without a `weight`, it takes the first for which there are records.
     pub fn profile(&self, filter: &Filter, weight: Option<Weight>) -> Result<Profile> {
-        let (catalog, matcher) = (&self.catalog, Matcher::new(self, filter)?);
-        let weight = weight.map_or_else(|| self.first_weight(&matcher), Ok)?;
-        let overloads = Overloads::new(catalog);
-        let profile = Profile { weight, frames: vec![Frame::default()], names: vec!["all".into()], records: 0 };
-        let (names, children) = Default::default();
-        let mut tree = Tree { recording: self, overloads: &overloads, profile, names, children };
-        let mut cursor = Cursor::new(self);
-        if weight == Weight::Calls {
+        let matcher = Matcher::new(self, filter)?;
+        let profile =
+            self.attribute(&matcher, weight.map_or_else(|| self.first_weight(&matcher), Ok)?, &mut |_, _, _| {})?;
+        if profile.is_in_doubt {
+            self.add_caveat(&format!("in the flame graph of net time, {DOUBT}"));
+        }
+        Ok(profile)
+    }
+
+    /// The same for a picture, in which time is net. Folded stacks are for scripts, which expect it gross.
+    pub(crate) fn profile_to_draw(&self, filter: &Filter) -> Result<Profile> {
+        let weight = self.first_weight(&Matcher::new(self, filter)?)?;
+        self.profile(filter, Some(if weight == Weight::Calls { Weight::Net } else { weight }))
+    }
+
+    pub(super) fn attribute(&self, matcher: &Matcher<'_>, weight: Weight, attribute: Attribute<'_>) -> Result<Profile> {
+        let (overloads, frames) = (&Overloads::new(&self.catalog), vec![Frame::default()]);
+        let profile = Profile { weight, frames, names: vec!["all".into()], records: 0, is_in_doubt: false };
+        let (names, children, sums, all) = Default::default();
+        let mut tree = Tree { recording: self, overloads, profile, names, children, sums, all, attribute };
+        let mut cursor = Cursor::pairing(self, matcher.pairs_calls());
+        if weight.is_time() {
             let mut nesting = Nesting::new(self);
             while let Some((entry, site)) = cursor.next(&())? {
-                tree.call(&mut nesting, &entry.row, site, matcher.includes(entry, site));
+                tree.call(&mut nesting, entry, site, matcher.includes_in_call(entry, site));
             }
         } else {
-            while let Some((entry, site)) = cursor.next(&matcher)? {
-                if weight.counts(&entry.row, site) {
-                    tree.hit(&entry.row);
+            while let Some((entry, site)) = cursor.next(matcher)? {
+                if weight.counts(entry, site, matcher) {
+                    tree.hit(entry);
                 }
             }
         }
@@ -112,16 +143,21 @@ impl Recording {
     }
 }
 
-struct Tree<'a> {
+struct Tree<'a, 'b> {
     recording: &'a Recording,
     overloads: &'a Overloads,
     profile: Profile,
     names: FxHashMap<String, usize>,
     /// By parent and name.
     children: FxHashMap<(usize, usize), usize>,
+    /// Each frame's own weight so far, which for net time may be below zero.
+    sums: Vec<i64>,
+    /// The self times of all calls.
+    all: Times,
+    attribute: Attribute<'b>,
 }
 
-impl Tree<'_> {
+impl Tree<'_, '_> {
     fn child(&mut self, parent: usize, name: &str) -> usize {
         let Profile { frames, names, .. } = &mut self.profile;
         let (known, depth) = (self.names.get(name).copied(), frames[parent].depth + 1);
@@ -140,7 +176,7 @@ impl Tree<'_> {
             names.len() - 1
         });
         let child = frames.len();
-        frames.push(Frame { name, depth, ..Frame::default() });
+        frames.push(Frame { name, parent, depth, ..Frame::default() });
         frames[parent].children.push(child);
         self.children.insert((parent, name), child);
         child
@@ -162,12 +198,13 @@ impl Tree<'_> {
         row.task().map_or(ROOT, |task| self.child(ROOT, &task.comm))
     }
 
-    fn add(&mut self, frame: usize, weight: u64) {
-        let own = &mut self.profile.frames[frame].own;
-        *own = own.saturating_add(weight);
+    fn add(&mut self, seq: u64, frame: usize, weight: i64) {
+        self.sums.resize(self.profile.frames.len(), 0);
+        self.sums[frame] = self.sums[frame].saturating_add(weight);
+        (self.attribute)(seq, frame, weight);
     }
 
-    fn hit(&mut self, row: &Row) {
+    fn hit(&mut self, Entry { seq, row, .. }: &Entry) {
         let stack = row.stack().filter(|_| self.profile.weight != Weight::Hits);
         let mut frame = self.base(row);
         match stack.and_then(|id| self.recording.catalog.stacks.get(&id)).filter(|stack| !stack.is_empty()) {
@@ -184,15 +221,16 @@ impl Tree<'_> {
             }
         }
         self.profile.records += 1;
-        self.add(frame, 1);
+        self.add(*seq, frame, 1);
     }
 
-    fn call(&mut self, nesting: &mut Nesting<'_, usize>, row: &Row, site: &Site, passes: bool) {
+    fn call(&mut self, nesting: &mut Nesting<'_, usize>, entry: &Entry, site: &Site, passes: bool) {
+        let row = &entry.row;
         let frame = |parent: Option<usize>| {
             let outer = parent.unwrap_or_else(|| self.base(row));
             self.own_function(outer, row)
         };
-        let call = nesting.take(row, site, passes, frame);
+        let call = nesting.take(entry, site, passes, frame);
         if passes && self.recording.catalog.is_unpaired_call(row, site) {
             self.recording.add_caveat(
                 "the flame graph of time lacks inlined calls, which have no duration; that of hits has them",
@@ -202,11 +240,17 @@ impl Tree<'_> {
         }
         let Some(call) = call else { return };
         self.profile.records += u64::from(passes);
-        self.add(call.label, call.times_ns.map_or(0, |(_, self_ns)| self_ns));
+        if let Some((seq, (_, own))) = call.passing_seq.zip(call.times) {
+            self.all.add(own);
+            let weight = if self.profile.weight == Weight::Net { own.signed_net_ns() } else { own.gross_ns() as i64 };
+            self.add(seq, call.label, weight);
+        }
     }
 
     fn finish(self) -> Profile {
         let mut profile = self.profile;
+        profile.is_in_doubt = profile.weight == Weight::Net && self.all.is_in_doubt();
+        profile.frames.iter_mut().zip(self.sums).for_each(|(frame, sum)| frame.own = sum.max(0) as u64);
         for index in (0..profile.frames.len()).rev() {
             let mut children = std::mem::take(&mut profile.frames[index].children);
             children.retain(|child| profile.frames[*child].total > 0);

@@ -63,14 +63,15 @@ impl Piece<'_> {
 
 /// Hands each piece with a record that passes `filter` to `emit`, and returns how many records pass.
 pub(super) fn walk(recording: &Recording, filter: &Filter, emit: impl FnMut(Piece<'_>) -> Result<()>) -> Result<u64> {
-    let (matcher, mut cursor) = (Matcher::new(recording, filter)?, Cursor::new(recording));
+    let matcher = Matcher::new(recording, filter)?;
+    let mut cursor = Cursor::pairing(recording, matcher.pairs_calls());
     let (open, calls, returned, ranges, tracks) = Default::default();
     let (mut walk, mut count) =
         (Walk { recording, emit, now: 0, open, open_bytes: 0, calls, returned, ranges, tracks }, 0);
     while let Some((entry, site)) = cursor.next(&())? {
         walk.now = entry.time_ns.max(walk.now.saturating_add(1));
-        let passes = matcher.includes(entry, site);
-        count += u64::from(passes);
+        let passes = matcher.includes_in_call(entry, site);
+        count += u64::from(if entry.entered.is_some() { matcher.includes(entry, site) } else { passes });
         if passes || matches!(site.phase, Phase::Enter | Phase::Return | Phase::Marker) {
             let record = Record::new(entry, site, &recording.catalog);
             walk.take(TimedRecord { record, passes, time_ns: walk.now, bytes: entry.row.memory_size() })?;

@@ -74,7 +74,7 @@ pub(super) struct Scan {
 
 /// The source files read so far.
 #[derive(Default)]
-pub(super) struct Sources {
+pub(crate) struct Sources {
     lines: Memo<String, Arc<[String]>>,
     bytes: AtomicU64,
 }

@@ -68,7 +68,7 @@ pub(super) fn without_parameters(signature: &str) -> &str {
 }
 
 /// Whether the function `name` is the one `asked` for, in either of Rust's manglings, with or without generic arguments.
-pub(super) fn answers_to(name: &str, asked: &str) -> bool {
+pub(crate) fn answers_to(name: &str, asked: &str) -> bool {
     name == asked
         || [true, false]
             .into_iter()
@@ -76,7 +76,7 @@ pub(super) fn answers_to(name: &str, asked: &str) -> bool {
 }
 
 /// `name` without generic arguments, and spelt alike for both of Rust's manglings.
-pub(super) fn bare(name: &str) -> Cow<'_, str> {
+pub(crate) fn bare(name: &str) -> Cow<'_, str> {
     if name.contains(['<', '{', '[']) { respell(name, false).into() } else { name.into() }
 }
 

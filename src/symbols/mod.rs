@@ -33,6 +33,7 @@ mod types;
 mod unwind;
 mod variables;
 
+pub(crate) use cache::Sources;
 pub(crate) use code::scan::switches_stack;
 pub(crate) use code_ranges::CodeRange;
 pub(crate) use coverage::LineInBlock;
@@ -45,6 +46,6 @@ pub(crate) use program::Program;
 pub(crate) use signature::{MICROSOFT_ARGUMENTS, SYSTEM_V_ARGUMENTS, Signature};
 pub(crate) use sites::{Meaning, Resolved, Site, Want};
 pub(crate) use stack::Stack;
-pub(crate) use table::{Symbol, SymbolKind};
+pub(crate) use table::{Symbol, SymbolKind, source_name};
 pub(crate) use unwind::frame_pointers::{ChainEnds, FrameRecord};
 pub(crate) use variables::Local;

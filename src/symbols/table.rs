@@ -12,6 +12,18 @@ use crate::addr::VirtAddr;
 const CLONE_MARKS: [&str; 7] = ["isra", "constprop", "part", "clone", "argprom", "argelim", "specialized"];
 const RENAMING_MARKS: [&str; 4] = ["lto_priv", "llvm", "__uniq", "localalias"];
 
+/// A symbol's name without what a compiler adds to that of a clone or of a static that it has renamed.
+pub(crate) fn source_name(symbol: &str) -> &str {
+    let is_added =
+        |part: &str| CLONE_MARKS.contains(&part) || RENAMING_MARKS.contains(&part) || part.parse::<u128>().is_ok();
+    let mut name = symbol;
+    while let Some((rest, _)) = name.rsplit_once('.').filter(|(rest, part)| !rest.is_empty() && is_added(part)) {
+        name = rest;
+    }
+    // The number of a `.cold.1` is its own.
+    if name.ends_with(".cold") { symbol } else { name }
+}
+
 /// What a symbol stands for.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum SymbolKind {
@@ -64,16 +76,8 @@ impl Symbol {
         self.mangled.as_ref().unwrap_or(&self.name)
     }
 
-    /// The name without what a compiler adds to that of a clone or of a static that it has renamed.
     pub fn source_name(&self) -> &str {
-        let (mut name, is_added) = (self.name.as_str(), |part: &str| {
-            CLONE_MARKS.contains(&part) || RENAMING_MARKS.contains(&part) || part.parse::<u128>().is_ok()
-        });
-        while let Some((rest, _)) = name.rsplit_once('.').filter(|(rest, part)| !rest.is_empty() && is_added(part)) {
-            name = rest;
-        }
-        // The number of a `.cold.1` is its own.
-        if name.ends_with(".cold") { &self.name } else { name }
+        source_name(&self.name)
     }
 
     /// Of several symbols at one address, the one with the lowest rank names it.

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::Tracer;
 use crate::config::Module;
@@ -9,29 +10,35 @@ use crate::error::{Result, bail};
 use crate::probe::hook::LiveModule;
 use crate::probe::plan::{self, ModulePlan};
 use crate::probe::session::Session;
-use crate::recording::Recording;
+use crate::recording::{ModuleId, Recording};
 
 impl Tracer {
     /// Adds a module, also while the guest runs. If that fails, none of its sites is armed.
     pub fn add_module(&self, module: &Module) -> Result<ModuleHandle> {
-        self.install(self.plan(std::slice::from_ref(module))?.remove(0))
+        self.install(self.plan(std::slice::from_ref(module), &[])?.remove(0))
     }
 
-    /// Adds all of `modules` at one moment of the guest's run, or none.
-    pub(crate) fn add_modules(&self, modules: &[Module]) -> Result<()> {
-        let (plans, was_paused) = (self.plan(modules)?, self.is_paused());
+    /// Adds all of `modules` in place of the `replaced` ones at one moment of the guest's run, or changes nothing.
+    pub(crate) fn add_modules(&self, modules: &[Module], replaced: &[ModuleHandle]) -> Result<()> {
+        let (plans, was_paused) = (self.plan(modules, replaced)?, self.is_paused());
         self.pause();
-        let installed = plans.into_iter().try_for_each(|plan| self.install(plan).map(drop));
-        if installed.is_err() {
-            modules.iter().filter_map(|module| self.module(&module.name)).for_each(|module| _ = module.disable());
+        let (enabled, known) = (Vec::from_iter(replaced.iter().filter(|it| it.is_enabled())), self.modules().len());
+        let installed = replaced.iter().try_for_each(ModuleHandle::disable);
+        let installed = installed.and_then(|()| plans.into_iter().try_for_each(|plan| self.install(plan).map(drop)));
+        if installed.is_ok() {
+            replaced.iter().for_each(|module| _ = module.remove());
+        } else {
+            self.modules().iter().skip(known).for_each(|module| _ = module.remove());
+            enabled.into_iter().for_each(|module| _ = module.enable());
         }
         self.session.vm.pause.set_paused(was_paused);
         installed
     }
 
     /// Finds every mistake that can be found without touching the guest.
-    fn plan(&self, modules: &[Module]) -> Result<Vec<ModulePlan>> {
+    fn plan(&self, modules: &[Module], replaced: &[ModuleHandle]) -> Result<Vec<ModulePlan>> {
         let mut names = BTreeSet::from_iter(self.session.arming.modules().iter().map(|module| module.name.clone()));
+        names.retain(|name| replaced.iter().all(|module| module.name() != name));
         if let Some(taken) = modules.iter().find(|module| !names.insert(module.name.clone())) {
             bail!("there is a module called `{}` already; choose another name", taken.name);
         } else if self.session.flow.get().is_none() {
@@ -92,6 +99,15 @@ impl ModuleHandle {
     /// Disarms its sites. Its open calls are marked with [`tracing_stopped`](crate::Record::tracing_stopped).
     pub fn disable(&self) -> Result<()> {
         self.session.disable(&self.module, || true)
+    }
+
+    /// Disables it for good, and frees its name for another module. Its records stay.
+    pub fn remove(&self) -> Result<()> {
+        self.disable().map(|()| self.module.is_removed.store(true, Relaxed))
+    }
+
+    pub(crate) fn id(&self) -> ModuleId {
+        self.module.id
     }
 
     /// Discards its records so far. They count as evicted.

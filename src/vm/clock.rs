@@ -55,6 +55,25 @@ impl Clock {
         self.is_shared.load(Relaxed)
     }
 
+    /// How many nanoseconds reading the TSC takes, after a fence or without one.
+    pub fn cost_of_reading(is_fenced: bool) -> f64 {
+        const READINGS: u32 = 1000;
+        let round = |_| {
+            let start = Instant::now();
+            for _ in 0..READINGS {
+                // SAFETY: every x86-64 CPU has both instructions, and they touch no memory.
+                std::hint::black_box(unsafe {
+                    if is_fenced {
+                        std::arch::x86_64::_mm_lfence();
+                    }
+                    std::arch::x86_64::_rdtsc()
+                });
+            }
+            start.elapsed()
+        };
+        (0..5).map(round).min().unwrap_or_default().as_nanos() as f64 / f64::from(READINGS)
+    }
+
     /// `now` gives the run's time.
     pub fn read(&self, now: impl Fn() -> u64) -> Reading {
         let (tsc, ns) = pair(now);

@@ -93,7 +93,12 @@ impl Arming {
     }
 
     pub fn modules(&self) -> Vec<Arc<LiveModule>> {
-        lock(&self.state).modules.iter().map(|state| state.module.clone()).collect()
+        lock(&self.state)
+            .modules
+            .iter()
+            .map(|state| state.module.clone())
+            .filter(|it| !it.is_removed.load(Relaxed))
+            .collect()
     }
 
     /// Every hook of every module.
@@ -118,6 +123,7 @@ impl Arming {
             max_hits: plan.spec.max_hits,
             records_left: 0.into(),
             is_enabled: false.into(),
+            is_removed: false.into(),
         });
         let (mut located, mut waiting) = (Vec::new(), Vec::new());
         for probe in plan.probes {
@@ -138,7 +144,9 @@ impl Arming {
 
     /// Arms all sites of `module`, or none.
     pub fn enable(&self, hold: &Hold<'_>, module: &LiveModule) -> Result<()> {
-        if !module.is_enabled() {
+        if module.is_removed.load(Relaxed) {
+            bail!("the module `{}` has been removed; add it again", module.name);
+        } else if !module.is_enabled() {
             self.place(hold, &lock(&self.state).modules[module.index].located)?;
             module.records_left.store(module.max_hits.unwrap_or(0), Relaxed);
             module.is_enabled.store(true, Relaxed);

@@ -40,8 +40,8 @@ impl EventKind for Markers {
         let (values, mut row) = (self.carry_out(operation, now, addr, rows), probes.hit(&PROBE, now.guest.vcpu, addr));
         (row.values, row.place) = (fields(&values, rows.recorder), rows.place(addr, false));
         rows.stamp.apply(&mut row);
-        rows.recorder.record(row);
-        notify(&rows.subscribers, operation, &values, Some(&now.as_hit(addr)));
+        let time_ns = rows.recorder.record(row);
+        notify(&rows.subscribers, operation, time_ns, &values, Some(&now.as_hit(addr)));
     }
 }
 
@@ -99,16 +99,20 @@ pub(crate) fn add(text: &str, probes: &PseudoProbes, recorder: &Recorder, subscr
     let values = vec![("op", "text".into()), ("text", String::from_iter(text.chars().take(MAX_TEXT)).into())];
     let mut row = probes.hit(&PROBE, 0, VirtAddr(0));
     row.values = fields(&values, recorder);
-    recorder.record_from_host(row);
-    notify(subscribers, "text", &values, None);
+    let time_ns = recorder.record_from_host(row);
+    notify(subscribers, "text", time_ns, &values, None);
 }
 
 fn fields(values: &Values, recorder: &Recorder) -> Vec<(FieldId, Value)> {
     values.iter().map(|(name, value)| (recorder.field(name, None), value.clone())).collect()
 }
 
-fn notify(subscribers: &SubscriberList, operation: &str, values: &Values, hit: Option<&Hit<'_>>) {
+fn notify(subscribers: &SubscriberList, operation: &str, time_ns: u64, values: &Values, hit: Option<&Hit<'_>>) {
     let arguments =
         Vec::from_iter(values.iter().map(|(name, value)| Argument { name, type_name: value.type_name(), value }));
-    subscribers.notify(notify::Event { arguments: &arguments, hit, ..notify::Event::new(Kind::Marker, operation) });
+    subscribers.notify(notify::Event {
+        arguments: &arguments,
+        hit,
+        ..notify::Event::new(Kind::Marker, operation, time_ns)
+    });
 }

@@ -35,8 +35,9 @@ impl EventKind for Samples {
         row.place = rows.place(cpu.pc(), false);
         rows.add_stack(&mut row, now, FRAMES);
         rows.stamp.apply(&mut row);
-        rows.recorder.record(row);
+        let time_ns = rows.recorder.record(row);
         let hit = now.as_hit(cpu.pc());
-        rows.subscribers.notify(notify::Event { hit: Some(&hit), ..notify::Event::new(Kind::Sample, "sample") });
+        rows.subscribers
+            .notify(notify::Event { hit: Some(&hit), ..notify::Event::new(Kind::Sample, "sample", time_ns) });
     }
 }

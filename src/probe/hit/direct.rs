@@ -61,9 +61,15 @@ pub(super) struct CallDetails {
     pub parent: Option<u64>,
 }
 
-/// `duration_ns` is that of a return. No exit lies within it, and so no overhead that is known.
+/// The duration of a call that has returned, and the part of it that stubs took.
+#[derive(Clone, Copy)]
+pub(super) struct Times {
+    pub duration_ns: u64,
+    pub overhead_ns: u64,
+}
+
 #[inline(always)]
-fn for_each_detail(call: Option<&CallDetails>, duration_ns: Option<u64>, mut take: impl FnMut(&Detail)) {
+fn for_each_detail(call: Option<&CallDetails>, times: Option<Times>, mut take: impl FnMut(&Detail)) {
     if let Some(call) = call {
         take(&Detail::Id(call.id));
         take(&Detail::Depth(call.depth));
@@ -72,9 +78,9 @@ fn for_each_detail(call: Option<&CallDetails>, duration_ns: Option<u64>, mut tak
             take(&Detail::Parent(parent));
         }
     }
-    if let Some(ns) = duration_ns {
-        take(&Detail::Overhead(0));
-        take(&Detail::Duration(ns));
+    if let Some(times) = times {
+        take(&Detail::Overhead(times.overhead_ns));
+        take(&Detail::Duration(times.duration_ns));
     }
 }
 
@@ -117,17 +123,17 @@ impl DirectRow {
         rows: &mut VcpuRows,
         words: &[Word],
         call: Option<&CallDetails>,
-        duration_ns: Option<u64>,
+        times: Option<Times>,
         stamp: &Stamped,
     ) {
         let optional = call.map_or(0, |it| usize::from(it.parent.is_some()) << 1 | usize::from(it.caller.1.is_some()));
         if self.tables[optional].0 != stamp.age(rows) {
-            self.tables[optional] = (stamp.age(rows), self.find_table(rows, call.copied(), duration_ns, stamp));
+            self.tables[optional] = (stamp.age(rows), self.find_table(rows, call.copied(), times, stamp));
         }
         rows.push_cells(
             self.tables[optional].1,
             #[inline(always)]
-            |cells| self.fill(words, call, duration_ns, stamp, cells),
+            |cells| self.fill(words, call, times, stamp, cells),
         );
     }
 
@@ -153,7 +159,7 @@ impl DirectRow {
         &self,
         words: &[Word],
         call: Option<&CallDetails>,
-        duration_ns: Option<u64>,
+        times: Option<Times>,
         stamp: &Stamped,
         cells: &mut Cells<'_>,
     ) {
@@ -164,7 +170,7 @@ impl DirectRow {
         }
         for_each_detail(
             call,
-            duration_ns,
+            times,
             #[inline(always)]
             |detail| cells.detail(detail),
         );
@@ -178,11 +184,11 @@ impl DirectRow {
         &self,
         rows: &mut VcpuRows,
         call: Option<CallDetails>,
-        duration_ns: Option<u64>,
+        times: Option<Times>,
         stamp: &Stamped,
     ) -> TableIndex {
         let mut row = self.sample.clone();
-        for_each_detail(call.as_ref(), duration_ns, |detail| row.details.push(detail.clone()));
+        for_each_detail(call.as_ref(), times, |detail| row.details.push(detail.clone()));
         row.details.extend_from_slice(&stamp.details);
         rows.table_for(&row)
     }

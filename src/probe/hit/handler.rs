@@ -256,8 +256,8 @@ impl<'a> HitHandler<'a> {
             });
             let time_ns =
                 self.rows.record(RecordRequest { call: Some((nesting, entry.caller)), ..request }, now, &mut user_data);
-            let overhead = self.overhead.until(now.logged.is_some());
-            Recorded { nesting, is_in_chain, time_ns, vcpu: self.guest.vcpu, overhead, user_data }
+            let guest_time = self.overhead.guest_time(now.logged.map(|logged| logged.time_ns));
+            Recorded { nesting, is_in_chain, time_ns, vcpu: self.guest.vcpu, guest_time, user_data }
         });
         let (task, arguments) = (self.rows.stamp.running.identity, now.keep(hook.point.kept));
         let call =
@@ -303,12 +303,10 @@ impl<'a> HitHandler<'a> {
         let Some(mut request) = request else { return self.calls.open.give_up(&call) };
         let mut user_data = UserData::default();
         if let Some(recorded) = call.recorded.take() {
-            (request.call, request.since) = (Some((recorded.nesting, call.caller)), Some(recorded.time_ns));
-            if recorded.vcpu == self.guest.vcpu {
-                let time_ns = now.logged.map_or_else(|| self.rows.recorder.now(), |logged| logged.time_ns);
-                let overhead = self.overhead.until(now.logged.is_some()).saturating_sub(recorded.overhead);
-                request.overhead_ns = Some((overhead.as_nanos() as u64).min(time_ns.saturating_sub(recorded.time_ns)));
-            }
+            let guest_time = self.overhead.guest_time(now.logged.map(|logged| logged.time_ns));
+            let since =
+                recorded.guest_time.until((recorded.vcpu == self.guest.vcpu).then_some(guest_time), recorded.time_ns);
+            (request.call, request.since) = (Some((recorded.nesting, call.caller)), Some(since));
             user_data = recorded.user_data;
         }
         let at = HitContext { entry: Some(&call.registers), arguments: call.arguments.as_deref(), ..now };

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::context::HitContext;
 use super::handler::HitHandler;
+use super::overhead::GuestTime;
 use super::rows::{Origin, RecordRequest};
 use crate::probe::hook::Hook;
 use crate::probe::notify::UserData;
@@ -14,6 +15,8 @@ use crate::recording::{Phase, Unrecorded};
 pub(crate) struct Begun {
     pub id: u64,
     time_ns: u64,
+    vcpu: u32,
+    guest_time: GuestTime,
     user_data: UserData,
 }
 
@@ -31,7 +34,7 @@ impl HitHandler<'_> {
         let (id, mut user_data) = ((phase == Phase::Enter).then(|| self.next_id()), UserData::default());
         let request = RecordRequest { id, origin: Some(origin), ..RecordRequest::new(hook, site, phase) };
         let time_ns = self.rows.record(request, now, &mut user_data);
-        Some(Begun { id: id?, time_ns, user_data })
+        Some(Begun { id: id?, time_ns, vcpu: self.guest.vcpu, guest_time: self.overhead.guest_time(None), user_data })
     }
 
     /// The return of a system call, which fares as its entry did.
@@ -39,8 +42,10 @@ impl HitHandler<'_> {
         let (Role::Event(_, Some(captures)), Some(site)) = (&hook.point.role, hook.after) else { return };
         let is_admitted = self.admission.count(hook, site, begun.is_none().then_some(Unrecorded::Filtered));
         match begun {
-            Some(Begun { id, time_ns, mut user_data }) if is_admitted => {
-                let (id, since, origin) = (Some(id), Some(time_ns), Some(origin));
+            Some(Begun { id, time_ns, vcpu, guest_time, mut user_data }) if is_admitted => {
+                let since =
+                    guest_time.until((vcpu == self.guest.vcpu).then(|| self.overhead.guest_time(None)), time_ns);
+                let (id, since, origin) = (Some(id), Some(since), Some(origin));
                 let request =
                     RecordRequest { captures, id, since, origin, ..RecordRequest::new(hook, site, Phase::Return) };
                 self.rows.record(request, now, &mut user_data);

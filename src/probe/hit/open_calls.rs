@@ -5,12 +5,12 @@
 //! after a `longjmp`, never returned.
 
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
 use super::chain::{Chain, Nesting};
 use super::context::Arguments;
+use super::overhead::GuestTime;
 use crate::addr::{PAGE_SIZE, PhysAddr, VirtAddr};
 use crate::probe::hook::{Hook, LiveModule};
 use crate::probe::notify::UserData;
@@ -44,8 +44,8 @@ pub(super) struct Recorded {
     pub is_in_chain: bool,
     pub time_ns: u64,
     pub vcpu: u32,
-    /// The vCPU's tracing overhead so far.
-    pub overhead: Duration,
+    /// On that vCPU.
+    pub guest_time: GuestTime,
     pub user_data: UserData,
 }
 

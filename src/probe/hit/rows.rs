@@ -13,7 +13,7 @@ use crate::probe::hook::Hook;
 use crate::probe::notify::{Event, Kind, SubscriberList, UserData, Warnings};
 use crate::probe::places::Places;
 use crate::probe::plan::{Capture, Captures};
-use crate::recording::{Argument, Detail, Phase, PlaceId, Recorder, Row, SiteId};
+use crate::recording::{Argument, Detail, Phase, PlaceId, Recorder, Row, Since, SiteId};
 use crate::symbols::Program;
 use crate::value::{FaultKind, Value};
 use crate::x86::Cpu;
@@ -35,9 +35,7 @@ pub(super) struct RecordRequest<'a> {
     pub id: Option<u64>,
     /// The call's place among the others, and its caller.
     pub call: Option<(Nesting, VirtAddr)>,
-    pub overhead_ns: Option<u64>,
-    /// The time of the entry that this return belongs to.
-    pub since: Option<u64>,
+    pub since: Option<Since>,
     /// Set for a hook that has no site.
     pub origin: Option<Origin<'a>>,
 }
@@ -62,17 +60,7 @@ impl<'a> Origin<'a> {
 
 impl<'a> RecordRequest<'a> {
     pub fn new(hook: &'a Hook, site: SiteId, phase: Phase) -> Self {
-        Self {
-            hook,
-            site,
-            phase,
-            captures: &hook.point.captures,
-            id: None,
-            call: None,
-            overhead_ns: None,
-            since: None,
-            origin: None,
-        }
+        Self { hook, site, phase, captures: &hook.point.captures, id: None, call: None, since: None, origin: None }
     }
 }
 
@@ -141,9 +129,6 @@ impl<'a> RowBuilder<'a> {
             row.values.push((self.recorder.field(&name, None), fit(value)));
             added_names.push(name);
         }
-        if self.subscribers.want_any(Kind::of(spec)) {
-            self.notify(&request, &row, &added_names, &hit, user_data);
-        }
         self.flow_switches.extend(spec.flow);
         if spec.stop {
             self.stopping_probe = Some(request.hook.probe.name.clone());
@@ -153,6 +138,9 @@ impl<'a> RowBuilder<'a> {
             Some(origin) => self.recorder.record_elsewhere(&mut row, origin.time_ns, request.since),
             None => self.recorder.record_hit(&mut row, now.logged.map(|logged| logged.time_ns), request.since),
         };
+        if self.subscribers.want_any(Kind::of(spec)) {
+            self.notify(&request, (&row, time_ns), &added_names, &hit, user_data);
+        }
         self.spare = row;
         time_ns
     }
@@ -168,7 +156,6 @@ impl<'a> RowBuilder<'a> {
             details.extend([Detail::Id(own.id), Detail::Depth(own.depth), Detail::Caller(caller, place)]);
             details.extend(parent.map(|parent| Detail::Parent(parent.id)));
         }
-        details.extend(request.overhead_ns.map(Detail::Overhead));
         let (mut addr, mut place) = (request.hook.point.addr, request.hook.place);
         if let Some(origin) = request.origin {
             addr = origin.cpu.pc();
@@ -181,12 +168,12 @@ impl<'a> RowBuilder<'a> {
     fn notify(
         &self,
         request: &RecordRequest<'_>,
-        row: &Row,
+        (row, time_ns): (&Row, u64),
         added: &[String],
         hit: &Hit<'_>,
         user_data: &mut UserData,
     ) {
-        let (hook, own_values) = (request.hook, &row.values[..row.values.len() - added.len()]);
+        let (hook, own_values) = (request.hook, &row.values[..row.values.len().saturating_sub(added.len())]);
         let is_present = |capture: &&Capture| own_values.iter().any(|(field, _)| capture.field.get() == Some(field));
         let captured = request.captures.values.iter().filter(is_present);
         let captured = captured.map(|capture| (&capture.name, capture.compiled.type_name.as_deref()));
@@ -201,9 +188,12 @@ impl<'a> RowBuilder<'a> {
             phase: Some(request.phase),
             probe: Some(&hook.probe.name),
             id: request.id.or(request.call.map(|(nesting, _)| nesting.own.id)),
+            duration_ns: row.duration_ns(),
+            net_ns: row.net_ns(),
+            depth: row.depth(),
             arguments: &Vec::from_iter(arguments),
             hit: Some(hit),
-            ..Event::new(Kind::of(&hook.probe.spec), &operation)
+            ..Event::new(Kind::of(&hook.probe.spec), &operation, time_ns)
         };
         self.subscribers.notify_of_pair(event, user_data);
     }

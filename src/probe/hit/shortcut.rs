@@ -8,10 +8,11 @@ use std::sync::Arc;
 
 use iced_x86::{Code, Instruction, Register as Iced};
 
-use super::direct::{CallDetails, DirectRow, Stamped};
+use super::direct::{CallDetails, DirectRow, Stamped, Times};
 use super::handler::HitHandler;
 use super::logged::{self, Word};
 use super::open_calls::{Call, Recorded};
+use super::overhead::Overhead;
 use crate::addr::{PhysAddr, VirtAddr};
 use crate::config::When;
 use crate::expr::Expr;
@@ -53,6 +54,8 @@ struct OpenCall {
     space: Option<PhysAddr>,
     details: CallDetails,
     time_ns: u64,
+    /// [`Overhead::logging`] at its entry.
+    logging: u64,
 }
 
 /// Of one vCPU.
@@ -157,11 +160,12 @@ impl Shortcuts {
                 let (parent, depth) = around.map_or((None, 0), |(id, depth)| (Some(id), depth.saturating_add(1)));
                 let details = CallDetails { id: hits.next_id(), depth, caller: (caller, place), parent };
                 row.push(rows, own, Some(&details), None, &self.stamp);
-                self.open.push(OpenCall { kind, words, slot, space, details, time_ns: rows.time_ns() });
+                let (time_ns, logging) = (rows.time_ns(), hits.overhead.logging);
+                self.open.push(OpenCall { kind, words, slot, space, details, time_ns, logging });
             }
             Step::Return => {
                 let slot = stack_word(0);
-                if self.leave(kind, slot, own, hits.guest.vcpu, rows).is_none() {
+                if self.leave(kind, slot, own, hits.guest.vcpu, &hits.overhead, rows).is_none() {
                     return false;
                 }
             }
@@ -209,6 +213,7 @@ impl Shortcuts {
         let Some(&OpenCall { kind: entry, slot, space, details, .. }) = self.last_closed.as_ref() else { return 0 };
         let Ok([Some(entry), Some(exit)]) = self.by_kind.get_disjoint_mut([entry, kind]) else { return 0 };
         let Step::Enter(at_entry, Some(Some(at_return))) = &mut entry.step else { return 0 };
+        let Some(stub_ns) = hits.overhead.of_unstalled_entry() else { return 0 };
         let ([slot_word, caller_word], popped_word, mut count) = (entry.stack_words, exit.stack_words[0], 0);
         for [(entered_ns, first), (left_ns, second)] in calls {
             let found = [first[slot_word], second[popped_word], first[caller_word]].map(u64::from_le_bytes);
@@ -221,24 +226,36 @@ impl Shortcuts {
             let entered_ns = rows.time_ns();
             at_entry.push(rows, first, Some(&details), None, &self.stamp);
             rows.advance(left_ns);
-            at_return.push(rows, second, Some(&details), Some(rows.time_ns() - entered_ns), &self.stamp);
+            let duration_ns = rows.time_ns() - entered_ns;
+            let times = Times { duration_ns, overhead_ns: stub_ns.min(duration_ns) };
+            at_return.push(rows, second, Some(&details), Some(times), &self.stamp);
             count += 1;
         }
+        hits.overhead.count_entries(2 * count as u64);
         hits.admission.add_hits(entry.probe, 2 * count as u64);
         count
     }
 
     /// An entry of this `kind` has popped `slot`.
     #[inline(always)]
-    fn leave(&mut self, kind: usize, slot: VirtAddr, words: &[Word], vcpu: u32, rows: &mut VcpuRows) -> Option<()> {
+    fn leave(
+        &mut self,
+        kind: usize,
+        slot: VirtAddr,
+        words: &[Word],
+        vcpu: u32,
+        overhead: &Overhead,
+        rows: &mut VcpuRows,
+    ) -> Option<()> {
         let call = self.open.last().filter(|call| call.slot == slot)?;
         let [Some(entry), Some(exit)] = self.by_kind.get_disjoint_mut([call.kind, kind]).ok()? else { return None };
         let Step::Enter(_, at_return) = &mut entry.step else { return None };
         (entry.probe == exit.probe).then_some(())?;
         // All the returns of one probe log the same.
         let row = at_return.get_or_insert_with(|| return_row(vcpu, &entry.hook, &exit.needs)).as_mut()?;
-        let duration_ns = rows.time_ns() - call.time_ns;
-        row.push(rows, words, Some(&call.details), Some(duration_ns), &self.stamp);
+        let overhead_ns = overhead.within_log(call.logging, call.time_ns, rows.time_ns())?;
+        let times = Times { duration_ns: rows.time_ns() - call.time_ns, overhead_ns };
+        row.push(rows, words, Some(&call.details), Some(times), &self.stamp);
         self.last_closed = self.open.pop();
         Some(())
     }
@@ -246,15 +263,16 @@ impl Shortcuts {
     /// Leaves the open calls, whose entries are in `log`, to the handler.
     pub fn hand_over(&mut self, log: &[Word], cpu: &Cpu, hits: &mut HitHandler<'_>) {
         self.epoch += 1;
-        for OpenCall { kind, words, slot, space, details, time_ns } in self.open.drain(..) {
+        for OpenCall { kind, words, slot, space, details, time_ns, logging } in self.open.drain(..) {
             let Some(Shortcut { hook, probe, needs, .. }) = &self.by_kind[kind] else { continue };
             let (nesting, mut registers) = (hits.calls.chain.enter(details.id, slot, space, false), [0; 16]);
             needs
                 .register_numbers()
                 .zip(&log[words])
                 .for_each(|(number, word)| registers[number] = u64::from_le_bytes(*word));
-            let (vcpu, overhead, user_data) = (hits.guest.vcpu, hits.overhead.until(true), UserData::default());
-            let recorded = Some(Recorded { nesting, is_in_chain: true, time_ns, vcpu, overhead, user_data });
+            let (vcpu, user_data) = (hits.guest.vcpu, UserData::default());
+            let guest_time = hits.overhead.guest_time_of_entry(time_ns, logging);
+            let recorded = Some(Recorded { nesting, is_in_chain: true, time_ns, vcpu, guest_time, user_data });
             let task = hits.rows.stamp.running.identity;
             let call =
                 Call { entry: hook.clone(), caller: details.caller.0, task, registers, arguments: None, recorded };

@@ -49,12 +49,12 @@ fn run(guest: &Fixture, subscribers: &Subscribers, cpus: Vec<Cpu>, stops: impl F
     let rows = RowBuilder::new(&guest.recorder, &guest.places, &guest.warnings, subscribers.list());
     let (admission, tracker) =
         (Admission::new(0, &guest.recorder, &counts), CallTracker::new(&calls, &guest.places, false));
-    let mut hits = HitHandler::new(access, admission, tracker, rows, Overhead::new(EXIT_COST));
+    let mut hits = HitHandler::new(access, admission, tracker, rows, Overhead::new(EXIT_COST, false));
     let (mut sites, mut hit) = (SiteCache::new(&guest.patches), Unfinished::default());
     for mut cpu in cpus {
         while guest.program.is_in_image(cpu.pc()) {
             let hooks = &sites.site(&cpu, cpu.rip).unwrap().hooks;
-            hits.overhead.leave_guest();
+            hits.overhead.leave_guest(guest.recorder.now(), true);
             hits.observe(&cpu, hooks);
             hits.before(&mut hit, hooks, HitContext::new(access, &Machine, &cpu));
             if stops(&cpu) {
@@ -63,7 +63,7 @@ fn run(guest: &Fixture, subscribers: &Subscribers, cpus: Vec<Cpu>, stops: impl F
             }
             guest.emulate(&mut cpu);
             hits.after(&mut hit, HitContext::new(access, &Machine, &cpu));
-            hits.overhead.enter_guest();
+            hits.overhead.enter_guest(guest.recorder.now());
             for follow_up in hits.admission.follow_ups.drain(..) {
                 match follow_up {
                     FollowUp::Retire(hook, phys) => guest.arming.retire(&hold, &hook, phys).unwrap(),
@@ -312,7 +312,8 @@ fn a_record_has_its_stack_its_overhead_and_what_callbacks_and_subscribers_make_o
         Err("refused".into())
     });
     guest.probe(adds);
-    let sink = heard.clone();
+    let times = Arc::new(std::sync::Mutex::new(Vec::new()));
+    let (sink, timed) = (heard.clone(), times.clone());
     subscribers.add(Subscription::to(&[Kind::Call]), move |event: &Event<'_>, seen: &mut u32| {
         *seen += 1;
         assert_eq!(
@@ -320,6 +321,7 @@ fn a_record_has_its_stack_its_overhead_and_what_callbacks_and_subscribers_make_o
             (Some("leaf"), true, Some(at("leaf").0))
         );
         sink.lock().unwrap().push((event.operation.to_owned(), event.id, event.arguments.len(), *seen));
+        timed.lock().unwrap().push((event.time_ns, event.duration_ns, event.net_ns, event.depth));
     });
     let [enter, leave] = &records(&run(&guest, &subscribers, vec![guest.cpu("outer", &[])], |_| false))[..] else {
         panic!()
@@ -331,5 +333,6 @@ fn a_record_has_its_stack_its_overhead_and_what_callbacks_and_subscribers_make_o
         (0, Some("outer+0x5"), Some("refused"))
     );
     assert_eq!(Vec::from_iter(enter.arguments().map(|it| it.value.payload_size() > 100)), [false, true, false]);
+    assert_eq!(*times.lock().unwrap(), [enter, leave].map(|it| (it.time_ns(), it.duration_ns(), it.net_ns(), Some(0))));
     assert!((1..=leave.duration_ns().unwrap()).contains(&leave.overhead_ns().unwrap()));
 }

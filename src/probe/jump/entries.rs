@@ -73,12 +73,14 @@ impl Entries {
             let Some(Found::Entry(kind, words)) = found else { break found };
             rows.advance(reading.time_of(u64::from_le_bytes(rest.words[words.start])));
             count += 1;
+            hits.overhead.count_entries(1);
             if !self.shortcuts.take(kind, rest.words, words.start + 2..words.end, &self.cpu, hits, rows) {
                 break Some(Found::Entry(kind, words));
             } else if let Some(run) = rest.run_of(kind, WORDS_PER_TURN / words.len()) {
                 let taken = self.shortcuts.take_run(kind, run.map(|entry| timed(reading, entry)), hits, rows);
                 rest.skip_run([kind], taken);
                 count += taken as u64;
+                hits.overhead.count_entries(taken as u64);
             } else if let Some(kinds) = self.shortcuts.kinds_of_last_call(kind)
                 && let Some(run) = rest.run_of_pairs(kinds, WORDS_PER_TURN / 8)
             {

@@ -16,7 +16,7 @@ use crate::probe::hit::HitCounts;
 use crate::probe::plan::{Environment, Obstacle};
 use crate::recording::Recorder;
 use crate::sync::lock;
-use crate::vm::{Layout, Options, Ram};
+use crate::vm::{Clock, Layout, Options, Ram};
 use crate::x86::{Cpu, Memory};
 use crate::{text, units};
 
@@ -103,7 +103,7 @@ impl Stubs {
         }
         let offset =
             built.stubs.last().map_or(FIRST_STUB, |last| last.code.end - region.code.start).next_multiple_of(ALIGNMENT);
-        let (trap, fences) = (self.options.trap, self.layout.vcpus > 1 && !self.options.is_emulated);
+        let (trap, fences) = (self.options.trap, self.fences());
         let code = Assembler::new(region.bitness, region.code.start);
         let builder = Builder { region, catalog: &mut built.catalog, trap, fences, code };
         let outcome = builder.build(span, region.code.start + offset);
@@ -116,6 +116,15 @@ impl Stubs {
         built.stubs.push(stub.clone());
         built.by_span.entry(start).or_insert_with(|| Vec::with_capacity(1)).push(stub.clone());
         Ok(stub)
+    }
+
+    fn fences(&self) -> bool {
+        self.layout.vcpus > 1 && !self.options.is_emulated
+    }
+
+    /// About how many nanoseconds a stub takes to log an entry. Its other instructions mostly overlap with reading the TSC.
+    pub(super) fn cost_of_entry(&self) -> f64 {
+        Clock::cost_of_reading(self.fences())
     }
 
     /// Keeps stubs from reading these pages through a pointer.

@@ -53,6 +53,8 @@ impl Images {
 
     fn announce(&self, vcpu: u32, change: Change, operation: &str, image: &ImageInfo) {
         self.recorder.transition(vcpu, change);
-        self.subscribers.list().notify(Event { image: Some(image), ..Event::new(Kind::Image, operation) });
+        self.subscribers
+            .list()
+            .notify(Event { image: Some(image), ..Event::new(Kind::Image, operation, self.recorder.now()) });
     }
 }

@@ -110,6 +110,14 @@ pub struct Event<'a> {
     pub probe: Option<&'a str>,
     /// The id that the two records of a pair share.
     pub id: Option<u64>,
+    /// Nanoseconds since the guest started: the time of its record, if it has one.
+    pub time_ns: u64,
+    /// For a return: the time since its entry.
+    pub duration_ns: Option<u64>,
+    /// That without what guestflow and its subscribers took.
+    pub net_ns: Option<u64>,
+    /// For a call's entry or return: how many traced calls are open around it.
+    pub depth: Option<u32>,
     /// The record's values.
     pub arguments: &'a [Argument<'a>],
     /// The registers and memory of the vCPU, if one is stopped for the event.
@@ -119,8 +127,9 @@ pub struct Event<'a> {
 }
 
 impl<'a> Event<'a> {
-    pub(crate) fn new(kind: Kind, operation: &'a str) -> Self {
-        Self { kind, operation, phase: None, probe: None, id: None, arguments: &[], hit: None, image: None }
+    pub(crate) fn new(kind: Kind, operation: &'a str, time_ns: u64) -> Self {
+        let (phase, probe, id, duration_ns, net_ns, depth, arguments, hit, image) = Default::default();
+        Self { kind, operation, phase, probe, id, time_ns, duration_ns, net_ns, depth, arguments, hit, image }
     }
 }
 

@@ -65,11 +65,13 @@ pub(crate) fn run_vcpu(session: &Session, vcpu: Vcpu<'_>, on_crash: Option<Crash
     let admission = Admission::new(vcpu.index, recorder, &session.hits);
     let calls = CallTracker::new(&session.calls, &session.places, vm.layout.traits.has_jump_space);
     let rows = RowBuilder::new(recorder, &session.places, warnings, session.images.subscribers.list());
+    let overhead =
+        Overhead::new(strategy.host.exit_cost, session.flow.get().is_some_and(|it| it.has_stream(vcpu.index)));
     let mut vcpu_loop = VcpuLoop {
         session,
         sites: SiteCache::new(patches),
         stepper: Stepper::new(patches, &vm.pause, &vm.layout, warnings, observer, scratch, defers),
-        hits: HitHandler::new(guest, admission, calls, rows, Overhead::new(strategy.host.exit_cost)),
+        hits: HitHandler::new(guest, admission, calls, rows, overhead),
         hit: Unfinished::default(),
         log: LogReader::new(&session.stubs, &vm.clock, vcpu.index),
         stream: session.flow.get().map(|flow| Stream::new(flow, &vcpu)).transpose()?,
@@ -85,6 +87,8 @@ pub(crate) fn run_vcpu(session: &Session, vcpu: Vcpu<'_>, on_crash: Option<Crash
     };
     let outcome = vcpu_loop.run();
     session.stubs.tally(guest.vcpu);
+    vcpu_loop.hits.overhead.mark(recorder.now());
+    recorder.add_guest_times(guest.vcpu, vcpu_loop.hits.overhead.take_marks());
     outcome?;
     let VcpuLoop { mut vcpu, mut stream, mut stopping, .. } = vcpu_loop;
     stopping.show_crash(&mut vcpu, &mut stream, on_crash)?;
@@ -132,12 +136,11 @@ impl VcpuLoop<'_> {
 
     /// Runs the guest, and handles the hits that it has logged on the way.
     fn next_event(&mut self) -> Result<Event> {
-        self.hits.overhead.enter_guest();
         let mut event = self.enter_guest();
         while matches!(event, Ok(Event::Accessed)) && self.events.put_off(&mut self.vcpu, &self.hits.rows) {
             event = self.vcpu.run(&mut self.sites);
         }
-        self.hits.overhead.leave_guest();
+        self.hits.overhead.leave_guest(self.session.recorder.now(), matches!(event, Ok(Event::Trap)));
         self.events.catch_up(&self.vcpu, &mut self.hits);
         self.read_log();
         self.has_registers = true;
@@ -162,7 +165,7 @@ impl VcpuLoop<'_> {
             || self.is_within_instruction && is_out_of_date
         {
             self.vcpu.stop_between_instructions();
-            return self.vcpu.run(&mut self.sites);
+            return self.run_guest();
         } else if has_siteless_probes && self.follow_siteless_probes()?
             || is_out_of_date && self.stream.as_mut().map_or(Ok(false), Stream::follow_sites)?
         {
@@ -181,6 +184,11 @@ impl VcpuLoop<'_> {
             }
             self.vcpu.set_breakpoints(patches.breakpoints())?;
         }
+        self.run_guest()
+    }
+
+    fn run_guest(&mut self) -> Result<Event> {
+        self.hits.overhead.enter_guest(self.session.recorder.now());
         self.vcpu.run(&mut self.sites)
     }
 
@@ -406,6 +414,7 @@ impl VcpuLoop<'_> {
         kinds.for_each(|kind| kind.record(event, now, &mut self.hits.rows, &session.pseudo_probes));
         if let Event::Tick { .. } = event {
             session.stubs.tally(self.vcpu.index);
+            session.recorder.add_guest_times(self.vcpu.index, self.hits.overhead.take_marks());
             session.breakpoints.place_the_rest(cpu)?;
             session.watches.take_refusal().into_iter().for_each(|why| _ = self.stopping.stop(Cause::Notice(why)));
             self.patching.follow_user_trap_handler(&self.vcpu)?;

@@ -1,22 +1,23 @@
 //! A branch trace as the records that a `blocks` probe on each traced function would have made.
 
+mod clocks;
 mod functions;
 mod output;
 mod stack;
-mod tasks;
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 use rustc_hash::FxHashMap;
 
+use self::clocks::GuestClocks;
 use self::functions::Functions;
 use self::output::Output;
 use self::stack::{Arrival, Stack};
-use self::tasks::{Names, Owner};
 use super::branch::Exit;
 use super::decoder::{Decoder, Run, Step};
 use super::item::{Event, Problem};
+use super::tasks::{Names, Owner};
 use super::trace::BranchTrace;
 use crate::addr::VirtAddr;
 use crate::error::Result;
@@ -29,7 +30,7 @@ impl BranchTrace<'_> {
         let mut composer = Composer::new(self.recording.header.clone())?;
         let probe = composer.probe("flow", "blocks", "branch trace");
         let functions = Functions::collect(self, &mut composer, probe);
-        let out = Output::new(composer, Names::new(self));
+        let out = Output::new(composer, Names::new(self), GuestClocks::new(self));
         let mut replay = Replay { trace: self, functions, out, stacks: FxHashMap::default() };
 
         let mut decoders = Vec::from_iter(self.streams().map(|stream| (stream.vcpu(), stream.decoder(), None)));

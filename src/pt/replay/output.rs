@@ -2,15 +2,17 @@
 
 use rustc_hash::FxHashMap;
 
-use super::tasks::{Names, Owner};
+use super::clocks::GuestClocks;
 use crate::error::Result;
 use crate::pt::decoder::Decoder;
+use crate::pt::tasks::{Names, Owner};
 use crate::recording::branches::{Fact, SidebandEvent, SidebandRecord};
 use crate::recording::{Composer, Detail, Row};
 
 pub(super) struct Output<'t> {
     pub composer: Composer,
     names: Names<'t>,
+    clocks: GuestClocks<'t>,
     pub vcpu: u32,
     pub time_ns: u64,
     /// The process and thread of the present step, and of each vCPU's last row.
@@ -20,8 +22,8 @@ pub(super) struct Output<'t> {
 }
 
 impl<'t> Output<'t> {
-    pub fn new(composer: Composer, names: Names<'t>) -> Self {
-        Self { composer, names, vcpu: 0, time_ns: 0, thread: None, threads: FxHashMap::default(), calls: 0 }
+    pub fn new(composer: Composer, names: Names<'t>, clocks: GuestClocks<'t>) -> Self {
+        Self { composer, names, clocks, vcpu: 0, time_ns: 0, thread: None, threads: FxHashMap::default(), calls: 0 }
     }
 
     pub fn row(&mut self, mut row: Row) -> Result<()> {
@@ -34,6 +36,11 @@ impl<'t> Output<'t> {
             row.details.push(Detail::Task(self.names.task(vcpu, thread, time_ns)));
         }
         self.composer.row(time_ns, Row { vcpu, ..row })
+    }
+
+    /// The present vCPU, and how much time its guest has had.
+    pub fn guest_time(&self) -> Option<(u32, u64)> {
+        Some((self.vcpu, self.clocks.at(self.vcpu, self.time_ns)?))
     }
 
     /// Makes the thread of `decoder`'s last step the one that rows belong to.

@@ -27,6 +27,7 @@ struct Call {
     function: usize,
     id: u64,
     time_ns: u64,
+    guest_time: Option<(u32, u64)>,
     /// It returns together with the call around it.
     is_tail_call: bool,
     /// The id of the nearest call of the same function around it.
@@ -83,6 +84,7 @@ impl Stack {
             function,
             id: out.calls,
             time_ns: out.time_ns,
+            guest_time: out.guest_time(),
             is_tail_call: tail_caller.is_some(),
             outer: self.innermost.insert(function, out.calls),
             details,
@@ -98,8 +100,12 @@ impl Stack {
             return Ok(());
         };
         self.abandon(index + 1, out);
-        while let Some(Call { function, time_ns, is_tail_call, mut details, .. }) = self.pop() {
-            details.push(Detail::Duration(out.time_ns.saturating_sub(time_ns)));
+        while let Some(Call { function, time_ns, guest_time, is_tail_call, mut details, .. }) = self.pop() {
+            let duration_ns = out.time_ns.saturating_sub(time_ns);
+            let on_one_vcpu = guest_time.zip(out.guest_time()).filter(|(from, to)| from.0 == to.0);
+            let net_ns = on_one_vcpu.map(|(from, to)| to.1.saturating_sub(from.1));
+            details.extend(net_ns.map(|net_ns| Detail::Overhead(duration_ns.saturating_sub(net_ns))));
+            details.push(Detail::Duration(duration_ns));
             out.row(Row { details, ..functions.sites[function].leave.clone() })?;
             if !is_tail_call {
                 break;

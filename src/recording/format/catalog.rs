@@ -45,6 +45,8 @@ pub(crate) enum Item {
     Lines(VirtAddr, Vec<FileLines>),
     /// How to decode the field's values.
     Layout(FieldId, Arc<TypeLayout>),
+    /// For a vCPU with a branch trace: times, each with how much of it the guest has had.
+    GuestTimes(u32, Vec<(u64, u64)>),
 }
 
 #[derive(Debug, Clone, Encode, Decode)]
@@ -136,6 +138,7 @@ pub(crate) struct Catalog {
     pub end: Option<End>,
     pub timeline: Vec<Transition>,
     pub branches: Branches,
+    pub guest_times: FxHashMap<u32, Vec<(u64, u64)>>,
 }
 
 impl Catalog {
@@ -184,6 +187,7 @@ impl Catalog {
                 self.lifetimes.follow(&transition, &self.symbols);
                 self.timeline.push(transition);
             }
+            Item::GuestTimes(vcpu, times) => self.guest_times.entry(vcpu).or_default().extend(times),
             Item::Branches(fact) => self.branches.apply(fact)?,
         }
         Some(())
@@ -198,13 +202,17 @@ impl Catalog {
         self.places.get(&id?)
     }
 
-    pub(in crate::recording) fn labels(&self) -> &Arc<Labels> {
+    pub fn labels(&self) -> &Arc<Labels> {
         self.lifetimes.labels(&self.symbols)
     }
 
     /// Whether any probe captures a struct or an array.
     pub fn has_fields(&self) -> bool {
         self.layouts.values().any(|layout| layout.has_parts())
+    }
+
+    pub fn has_returns(&self) -> bool {
+        self.sites.values().any(|site| site.phase == Phase::Return)
     }
 
     pub fn probe_of(&self, site: &Site) -> &Arc<Probe> {

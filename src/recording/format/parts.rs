@@ -34,6 +34,7 @@ const ERROR: u64 = 12;
 const TASK: u64 = 13;
 const COMM: u64 = 14;
 const STACK_CUT: u64 = 15;
+const MARGIN: u64 = 16;
 
 /// More than the recorder ever writes, and little enough to decode without much memory.
 pub(super) const MAX_ROW_SIZE: usize = 2 << 20;
@@ -110,6 +111,7 @@ pub(super) fn split_detail(detail: &Detail, mut take: impl FnMut(Key, Part<'_>))
         }
         Detail::Duration(ns) => number(DURATION, ns),
         Detail::Overhead(ns) => number(OVERHEAD, ns),
+        Detail::Margin(ns) => number(MARGIN, ns),
         Detail::Stack(stack) => number(STACK, stack.0.into()),
         Detail::StackCut => number(STACK_CUT, 0),
         Detail::Correlation(id) => number(CORRELATION, id),
@@ -152,6 +154,7 @@ pub(super) fn add(row: &mut Row, key: Key, number: u64, bytes: &[u8]) -> Option<
         },
         (NUMBER_DETAIL, DURATION) => row.details.push(Detail::Duration(number)),
         (NUMBER_DETAIL, OVERHEAD) => row.details.push(Detail::Overhead(number)),
+        (NUMBER_DETAIL, MARGIN) => row.details.push(Detail::Margin(number)),
         (NUMBER_DETAIL, STACK) => row.details.push(Detail::Stack(StackId(small()?))),
         (NUMBER_DETAIL, STACK_CUT) => row.details.push(Detail::StackCut),
         (NUMBER_DETAIL, CORRELATION) => row.details.push(Detail::Correlation(number)),

@@ -28,6 +28,8 @@ pub(crate) enum Detail {
     Duration(u64),
     /// The tracer's own nanoseconds within `Duration`.
     Overhead(u64),
+    /// By how much `Overhead` may be off. Without this, by half of it.
+    Margin(u64),
     Stack(StackId),
     /// Unwinding could not go on, although the stack has more frames.
     StackCut,
@@ -51,6 +53,24 @@ pub(crate) struct Entry {
     pub seq: u64,
     pub time_ns: u64,
     pub row: Row,
+    /// For a return, its call's entry, if the cursor pairs them.
+    pub entered: Option<Box<Entry>>,
+}
+
+impl Entry {
+    /// Gives a return the values whose `name` only its entry has, and the entry's stack.
+    pub fn borrow_from_entry<'a>(&mut self, name: impl Fn(&FieldId) -> Option<&'a str>) {
+        let (row, Some(entered)) = (&mut self.row, &self.entered) else { return };
+        let own = std::mem::take(&mut row.values);
+        let borrowed = entered.row.values.iter().filter(|(id, _)| own.iter().all(|(known, _)| name(known) != name(id)));
+        row.values.extend(borrowed.cloned());
+        row.values.extend(own);
+        if row.stack().is_none() {
+            let stack = entered.row.details.iter().filter(|it| matches!(it, Detail::Stack(_) | Detail::StackCut));
+            row.details.extend(stack.cloned());
+        }
+        row.limit_size();
+    }
 }
 
 macro_rules! detail_accessors {
@@ -86,6 +106,17 @@ impl Row {
         correlation -> u64: Detail::Correlation(id) => *id;
         error -> &str: Detail::Error(message) => message.as_str();
         task -> &Task: Detail::Task(task) => task;
+    }
+
+    /// The duration without the tracer's part of it, as far as that is known.
+    pub fn net_ns(&self) -> Option<u64> {
+        Some(self.duration_ns()?.saturating_sub(self.overhead_ns().unwrap_or(0)))
+    }
+
+    /// By how much [`Self::net_ns`] may be off.
+    pub fn margin_ns(&self) -> Option<u64> {
+        let stated = self.details.iter().find_map(|it| if let Detail::Margin(ns) = it { Some(*ns) } else { None });
+        stated.or(self.overhead_ns().map(|ns| ns / 2)).or(self.duration_ns())
     }
 
     pub fn stack_is_cut(&self) -> bool {

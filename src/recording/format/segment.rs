@@ -50,7 +50,7 @@ impl Encoder {
     }
 
     /// Adds a row that has its seq.
-    pub fn push(&mut self, Entry { seq, time_ns, row }: &Entry, site: &Site) {
+    pub fn push(&mut self, Entry { seq, time_ns, row, .. }: &Entry, site: &Site) {
         self.rows.push(*time_ns, Some(*seq), row, (row.addr, row.place) == (site.addr, site.place));
         self.summary.seq.include(*seq);
         self.summary.addr.include(row.addr.0);

@@ -1,8 +1,10 @@
 //! What a segment holds, so that a filter can pass it by.
 
+use std::ops::RangeInclusive;
+
 use bincode::{Decode, Encode};
 
-use super::model::ProbeId;
+use super::model::{Phase, ProbeId};
 
 /// The least and the greatest of some numbers.
 #[derive(Debug, Clone, Copy, Encode, Decode)]
@@ -19,6 +21,14 @@ impl Default for Bounds {
 }
 
 impl Bounds {
+    /// Whether all or none of the numbers between them lie in `range`. `None` if some do.
+    pub fn lie_in(self, range: &RangeInclusive<u64>) -> Option<bool> {
+        if self.greatest < *range.start() || self.least > *range.end() {
+            return Some(false);
+        }
+        (range.contains(&self.least) && range.contains(&self.greatest)).then_some(true)
+    }
+
     #[inline]
     pub fn include(&mut self, number: u64) {
         self.merge(Self { least: number, greatest: number });
@@ -44,6 +54,10 @@ pub(crate) struct Summary {
 }
 
 impl Summary {
+    pub fn has_calls(&self) -> bool {
+        self.phases & (1 << Phase::Enter as u32 | 1 << Phase::Return as u32) != 0
+    }
+
     /// Makes it that of the rows of `other` too.
     pub(super) fn merge(&mut self, other: Self) {
         self.seq.merge(other.seq);

@@ -57,3 +57,9 @@ pub enum Change {
     /// It has gone.
     Unload(ImageInfo),
 }
+
+impl Change {
+    pub(crate) fn loaded(&self) -> Option<&ImageInfo> {
+        if let Self::Load(image) = self { Some(image) } else { None }
+    }
+}

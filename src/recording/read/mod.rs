@@ -8,6 +8,7 @@ pub(super) mod cursor;
 mod eviction;
 pub(super) mod follow;
 pub(super) mod graphs;
+pub(super) mod open_entries;
 pub(super) mod record;
 mod scan;
 #[cfg(test)]
@@ -236,6 +237,11 @@ impl Recording {
         self.closed && self.warnings.is_empty()
     }
 
+    /// Whether it has its last frame, whatever lies before that.
+    pub(crate) fn is_closed(&self) -> bool {
+        self.closed
+    }
+
     /// What is wrong with the file, and what is lost by it.
     pub fn warnings(&self) -> &[String] {
         &self.warnings
@@ -271,6 +277,12 @@ impl Recording {
     /// The account of the first probe with this name.
     pub fn account(&self, probe: &str) -> Option<&Account> {
         self.accounts.iter().find(|account| account.name == probe)
+    }
+
+    /// Whether some records that the probe made are not in the file.
+    pub(crate) fn lacks_rows_of(&self, probe: ProbeId) -> bool {
+        let account = self.accounts.binary_search_by_key(&probe, |account| account.probe).map(|at| &self.accounts[at]);
+        account.is_ok_and(|it| it.evicted > 0 || it.dropped > 0) || self.catalog.absent.contains_key(&probe)
     }
 
     /// How many records there are.

@@ -203,6 +203,16 @@ impl Record {
         self.row.overhead_ns()
     }
 
+    /// The duration without that overhead.
+    pub fn net_ns(&self) -> Option<u64> {
+        self.row.net_ns()
+    }
+
+    /// By how much [`net_ns`](Self::net_ns) may be off, since some of the overhead is an estimate.
+    pub fn margin_ns(&self) -> Option<u64> {
+        self.row.margin_ns()
+    }
+
     /// Whether this record opens a pair that never closed. A subscriber sees records before that is known.
     pub fn never_returned(&self) -> bool {
         self.never_returned

@@ -21,6 +21,14 @@ use crate::sync::lock;
 
 const SYMBOLS_PER_ITEM: usize = 1024;
 
+/// The entry that a return belongs to.
+#[derive(Clone, Copy)]
+pub(crate) struct Since {
+    pub time_ns: u64,
+    /// How long the guest has run since then, and by how much that may be off. `None` if the entry was on another vCPU.
+    pub net_ns: Option<(u64, u64)>,
+}
+
 pub(crate) struct Recorder {
     pub(super) shared: Arc<WriterThread>,
     thread: Thread,
@@ -125,6 +133,12 @@ impl Recorder {
         registry.transition(Transition { time_ns: self.shared.pending.now(), vcpu, change });
     }
 
+    pub fn add_guest_times(&self, vcpu: u32, times: Vec<(u64, u64)>) {
+        if !times.is_empty() {
+            self.add(Item::GuestTimes(vcpu, times));
+        }
+    }
+
     pub fn add_fact(&self, fact: Fact) {
         self.add(Item::Branches(fact));
     }
@@ -152,32 +166,39 @@ impl Recorder {
         self.shared.pending.now()
     }
 
-    /// Records `row` now, on its vCPU's thread. Like the next three, it blocks while the disk is behind.
-    pub fn record(&self, mut row: Row) {
-        self.record_elsewhere(&mut row, None, None);
+    /// Records `row` now, on its vCPU's thread, and returns that time. Like the next three, it blocks while the disk is behind.
+    pub fn record(&self, mut row: Row) -> u64 {
+        self.record_elsewhere(&mut row, None, None)
     }
 
     /// As [`Self::record`], on any thread.
-    pub fn record_from_host(&self, mut row: Row) {
-        self.push(HOST, &mut row, false, None, None);
+    pub fn record_from_host(&self, mut row: Row) -> u64 {
+        self.push(HOST, &mut row, false, None, None)
     }
 
     /// Records a row at its site's address, at `time_ns` or now, and returns that time. `since` gives it a duration.
-    pub fn record_hit(&self, row: &mut Row, time_ns: Option<u64>, since: Option<u64>) -> u64 {
+    pub fn record_hit(&self, row: &mut Row, time_ns: Option<u64>, since: Option<Since>) -> u64 {
         self.push(row.vcpu, row, true, time_ns, since)
     }
 
     /// The same for a row at any address.
-    pub fn record_elsewhere(&self, row: &mut Row, time_ns: Option<u64>, since: Option<u64>) -> u64 {
+    pub fn record_elsewhere(&self, row: &mut Row, time_ns: Option<u64>, since: Option<Since>) -> u64 {
         self.push(row.vcpu, row, false, time_ns, since)
     }
 
-    fn push(&self, vcpu: u32, row: &mut Row, is_at_site: bool, time_ns: Option<u64>, since: Option<u64>) -> u64 {
+    fn push(&self, vcpu: u32, row: &mut Row, is_at_site: bool, time_ns: Option<u64>, since: Option<Since>) -> u64 {
         row.limit_size();
         self.with_rows(vcpu, |rows| {
             // Stamped under the lock, so that no row comes before those that the writer has taken.
             let time_ns = time_ns.unwrap_or_else(|| self.now());
-            row.details.extend(since.map(|since| Detail::Duration(time_ns.saturating_sub(since))));
+            if let Some(since) = since {
+                // A wait for the lock is overhead too, so that is whatever the guest has not had.
+                let duration_ns = time_ns.saturating_sub(since.time_ns);
+                let costs = |(net_ns, margin_ns)| {
+                    [Detail::Overhead(duration_ns.saturating_sub(net_ns)), Detail::Margin(margin_ns)]
+                };
+                row.details.extend(since.net_ns.into_iter().flat_map(costs).chain([Detail::Duration(duration_ns)]));
+            }
             rows.push(time_ns, row, is_at_site);
             time_ns
         })

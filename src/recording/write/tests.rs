@@ -158,7 +158,11 @@ fn a_row_reaches_the_file_by_itself() {
     delivered.recv().unwrap();
     let unfinished = Recording::open(&path).unwrap();
     assert_eq!((unfinished.record_count(), unfinished.is_complete()), (1, false));
-    let second = recorder.record_hit(&mut row(0, 2u64.into()), None, Some(first));
+    let second = recorder.record_hit(
+        &mut row(0, 2u64.into()),
+        None,
+        Some(crate::recording::Since { time_ns: first, net_ns: None }),
+    );
     let last = recorder.finish(EXIT).unwrap().records(&Filter::new()).unwrap().last().unwrap().unwrap();
     assert_eq!((last.time_ns(), last.duration_ns()), (second, Some(second - first)));
 }

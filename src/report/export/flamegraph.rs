@@ -25,14 +25,15 @@ impl Weight {
         match self {
             Self::Samples => "samples",
             Self::Stacks => "records with a stack",
-            Self::Calls => "time in traced calls",
+            Self::Calls => "time in traced calls, with guestflow's own",
+            Self::Net => "net time in traced calls",
             Self::Hits => "records",
         }
     }
 
     fn show(self, amount: u64) -> String {
         match self {
-            Self::Calls => units::duration(amount),
+            Self::Calls | Self::Net => units::duration(amount),
             Self::Samples => text::count(amount, "sample"),
             Self::Stacks | Self::Hits => text::count(amount, "record"),
         }
@@ -41,7 +42,7 @@ impl Weight {
 
 impl Profile {
     /// The frames that are wide enough to see, each after its parent, and the weight to the left of each.
-    pub(in crate::report) fn visible(&self) -> Vec<(&Frame, u64)> {
+    fn visible(&self) -> Vec<(&Frame, u64)> {
         let (least, mut visible) = (self.frames[ROOT].total as f64 * LEAST_SHARE, Vec::new());
         let mut pending = vec![(ROOT, 0u64)];
         while let Some((index, mut left)) = pending.pop() {
@@ -62,12 +63,17 @@ impl Profile {
         let (height, scale) = (HEADING + f64::from(rows) * ROW + MARGIN, (WIDTH - 2.0 * MARGIN) / all.max(1) as f64);
         let is_whole = visible.len() == 1 + self.frames[1..].iter().filter(|frame| frame.total > 0).count();
         let narrow = if is_whole { "" } else { " Frames under 0.01% are not drawn." };
+        let advice = if self.is_in_doubt {
+            "guestflow's own cost is too large for that to mean anything."
+        } else {
+            "Point at a frame for its share."
+        };
         writeln!(
             out,
             r#"<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}" viewBox="0 0 {WIDTH} {height}">
 <style>text{{font:12px 'DejaVu Sans Mono',Menlo,Consolas,monospace;fill:#1a1a1a}}g:hover rect{{stroke:#000}}</style>
 <rect width="{WIDTH}" height="{height}" fill="white"/>
-<text x="{MARGIN}" y="20">Width is {}: {} in all. Point at a frame for its share.{narrow}</text>"#,
+<text x="{MARGIN}" y="20">Width is {}: {} in all. {advice}{narrow}</text>"#,
             weight.meaning(),
             weight.show(all)
         )?;

@@ -51,7 +51,8 @@ impl Recording {
     /// Returns how many instructions it wrote.
     fn export_branch_trace(&self, matcher: &Matcher, format: Format, path: &Path) -> Result<u64> {
         let (trace, reader) = (self.branch_trace()?, if format == Format::Perf { Reader::Perf } else { Reader::Lldb });
-        let export = Export::new(&trace, reader, &|vcpu, time_ns, addr| matcher.includes_item(vcpu, time_ns, addr))?;
+        let export =
+            Export::new(&trace, reader, &|vcpu, time_ns, addr, task| matcher.includes_item(vcpu, time_ns, addr, task))?;
         match format {
             Format::Perf => export.write_perf(path)?,
             _ => export.write_lldb(path, format == Format::CompactLldb)?,
@@ -67,7 +68,8 @@ impl Recording {
             Format::Csv => csv::write(self, self.records(filter)?, out),
             Format::Parquet => parquet::write(self, filter, out),
             Format::Perfetto => perfetto::write(self, filter, out),
-            Format::Folded | Format::Flamegraph => self.profile(filter, None)?.write(format, out),
+            Format::Folded => self.profile(filter, None)?.write(format, out),
+            Format::Flamegraph => self.profile_to_draw(filter)?.write(format, out),
             Format::Lcov => lcov::write(self, filter, out),
             Format::Html => html::write(self, filter, out),
             Format::Perf | Format::Lldb | Format::CompactLldb => bail!("{NEEDS_A_PATH}"),

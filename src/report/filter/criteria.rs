@@ -1,8 +1,10 @@
 //! A filter as its user states it, before its names are resolved.
 
+use std::fmt::{self, Display};
 use std::ops::{Bound, RangeBounds, RangeInclusive};
 
-use crate::recording::{Bounds, Phase, Summary};
+use crate::recording::{Phase, Summary};
+use crate::units;
 
 /// Which records are wanted: those that pass every test, or all of them if there is none.
 ///
@@ -28,6 +30,7 @@ pub(super) enum Criterion {
     At(String),
     Probe(String),
     Phase(Phase),
+    Task(String),
     Condition(String),
 }
 
@@ -43,23 +46,44 @@ fn inclusive<T: Copy + Into<u64>>(range: impl RangeBounds<T>) -> RangeInclusive<
     first..=last
 }
 
-/// Whether `range` holds all or none of the numbers from `least` to `greatest`. `None` if it holds some.
-pub(in crate::report) fn covers(range: &RangeInclusive<u64>, Bounds { least, greatest }: Bounds) -> Option<bool> {
-    if greatest < *range.start() || least > *range.end() {
-        return Some(false);
+/// As the command line has it.
+impl Display for Criterion {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let spelt = |range: &RangeInclusive<u64>, show: fn(u64) -> String| match (*range.start(), *range.end()) {
+            (first, last) if first == last => show(first),
+            (0, last) => format!("..{}", show(last)),
+            (first, u64::MAX | 0xffff_ffff) => format!("{}..", show(first)),
+            (first, last) => format!("{}..{}", show(first), show(last)),
+        };
+        match self {
+            Self::Seq(range) => write!(f, "--seq {}", spelt(range, |seq| seq.to_string())),
+            Self::Time(range) => write!(f, "--time {}", spelt(range, units::duration)),
+            Self::Addr(range) => write!(f, "--addr {}", spelt(range, |addr| format!("{addr:#x}"))),
+            Self::Vcpu(range) => write!(f, "--vcpu {}", spelt(range, |vcpu| vcpu.to_string())),
+            Self::At(place) => write!(f, "--addr {place}"),
+            Self::Probe(glob) => write!(f, "--probe {glob}"),
+            Self::Phase(phase) => write!(f, "--phase {phase}"),
+            Self::Task(task) => write!(f, "--task {task}"),
+            Self::Condition(text) => f.write_str(text),
+        }
     }
-    (range.contains(&least) && range.contains(&greatest)).then_some(true)
 }
 
 impl Filter {
-    /// False only if a segment lies outside the filter's ranges of seq and time.
+    /// False only if a segment lies outside the filter's ranges of seq and time, and has no entry that a return may need.
     pub(crate) fn may_reach(&self, summary: &Summary) -> bool {
         let may_pass = |test: &Criterion| match test {
-            Criterion::Seq(range) => covers(range, summary.seq) != Some(false),
-            Criterion::Time(range) => covers(range, summary.time_ns) != Some(false),
+            Criterion::Seq(range) => summary.seq.lie_in(range) != Some(false),
+            Criterion::Time(range) => summary.time_ns.lie_in(range) != Some(false),
             _ => true,
         };
-        self.any || self.invert || self.tests.iter().all(may_pass)
+        let may_pair = summary.has_calls() && self.tests.iter().any(|test| matches!(test, Criterion::Condition(_)));
+        self.any || self.invert || may_pair || self.tests.iter().all(may_pass)
+    }
+
+    /// Whether it has no test, and so every record passes.
+    pub(crate) fn is_empty(&self) -> bool {
+        self.tests.is_empty() && !self.invert
     }
 
     /// The filter that every record passes.
@@ -87,9 +111,9 @@ impl Filter {
         self.with(Criterion::Addr(inclusive(range)))
     }
 
-    /// Tests the address against `0x1000`, `f`, `f+0x12`, `heap.c:42`, or a range `A..B` of those.
+    /// Tests the address against anything that a probe can be at, such as `f`, `f+0x12` or `heap.c:42`, or a range `A..B`.
     ///
-    /// A symbol covers its whole size, and may be mangled or a C++ signature.
+    /// A function covers its whole size, with its clones and its inlined copies.
     pub fn at(self, place: impl Into<String>) -> Self {
         self.with(Criterion::At(place.into()))
     }
@@ -109,7 +133,14 @@ impl Filter {
         self.with(Criterion::Phase(phase))
     }
 
+    /// Tests the task: a number against its pid and its tid, and any other text, with `*` and `?`, against its name.
+    pub fn task(self, task: impl Into<String>) -> Self {
+        self.with(Criterion::Task(task.into()))
+    }
+
     /// Tests an expression over the record's fields and values. Comparing a value that it lacks gives false.
+    ///
+    /// A return also sees the values of its entry, but they do not make it pass where the entry itself does.
     pub fn condition(self, expression: impl Into<String>) -> Self {
         self.with(Criterion::Condition(expression.into()))
     }

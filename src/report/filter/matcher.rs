@@ -5,32 +5,34 @@ use std::ops::RangeInclusive;
 use rustc_hash::FxHashSet;
 use wildmatch::WildMatch;
 
-use super::Query;
-use super::criteria::{Criterion, Filter, covers};
+use super::criteria::{Criterion, Filter};
+use super::query::{Query, Subject};
 use crate::addr::VirtAddr;
 use crate::error::{Result, bail};
-use crate::recording::{Catalog, Entry, GROUP, Phase, PlaceId, ProbeId, Recording, Selection, Site, Summary, Table};
-use crate::report::names::{self, SourceLine, is_named};
+use crate::expr::{Domain, Expr, Formula};
+use crate::recording::{Catalog, Entry, GROUP, Phase, ProbeId, Recording, Selection, Site, Summary, Table, Task};
+use crate::report::location::Location;
 use crate::{text, units};
 
 pub(in crate::report) struct Matcher<'a> {
-    tests: Vec<Test<'a>>,
-    any: bool,
-    invert: bool,
+    catalog: &'a Catalog,
+    pub(super) tests: Vec<Test<'a>>,
+    pub(super) any: bool,
+    pub(super) invert: bool,
+    pairs_calls: bool,
 }
 
 type Bounds = RangeInclusive<u64>;
 
-enum Test<'a> {
+pub(super) enum Test<'a> {
     Seq(Bounds),
     Time(Bounds),
-    /// Several, since static functions may share a name.
-    Addr(Vec<Bounds>),
-    /// The places on a line of source, and its addresses in the branch trace.
-    Line(FxHashSet<PlaceId>, Vec<Bounds>),
+    At(Location),
     Vcpu(Bounds),
     Probe(FxHashSet<ProbeId>),
     Phase(Phase),
+    /// A pid or a tid, or else a pattern for the name.
+    Task(Option<u64>, WildMatch),
     Condition(Query<'a>),
 }
 
@@ -41,21 +43,60 @@ impl<'a> Matcher<'a> {
             Ok(match test {
                 Criterion::Seq(range) => Test::Seq(range),
                 Criterion::Time(range) => Test::Time(range),
-                Criterion::Addr(range) => Test::Addr(vec![range]),
+                Criterion::Addr(range) => Test::At(Location::of_addresses(range)),
                 Criterion::Vcpu(range) => Test::Vcpu(range),
-                Criterion::At(place) => match SourceLine::parse(&place).filter(|_| split_range(&place).is_none()) {
-                    Some(line) => {
-                        Test::Line(line.places(catalog)?.into_iter().map(|(id, _)| id).collect(), line.traced(catalog))
-                    }
-                    None => Test::Addr(addresses(catalog, &place)?),
-                },
+                Criterion::At(place) => Test::At(Location::of_code(catalog, &place)?),
                 Criterion::Probe(glob) => Test::Probe(probes(recording, &glob)?),
                 Criterion::Phase(phase) => Test::Phase(phase),
+                Criterion::Task(task) => Test::Task(units::parse_number(&task), WildMatch::new(task.trim())),
                 Criterion::Condition(text) => Test::Condition(Query::new(catalog, &text)?),
             })
         });
-        let any = filter.any && !filter.tests.is_empty();
-        Ok(Self { tests: tests.collect::<Result<_>>()?, any, invert: filter.invert })
+        let (tests, any) = (tests.collect::<Result<_>>()?, filter.any && !filter.tests.is_empty());
+        let matcher = Self { catalog, tests, any, invert: filter.invert, pairs_calls: false };
+        Ok(Self { pairs_calls: matcher.may_need_entries(), ..matcher })
+    }
+
+    fn queries(&self) -> impl Iterator<Item = &Query<'a>> {
+        self.tests.iter().filter_map(|test| if let Test::Condition(query) = test { Some(query) } else { None })
+    }
+
+    /// False where no entry's values can change what passes, since pairing calls rules out skipping and counting by columns.
+    fn may_need_entries(&self) -> bool {
+        let inputs = Vec::from_iter(self.queries().flat_map(|query| query.expr.inputs()));
+        let of_return = |test: &Test| if let Test::Phase(phase) = test { Some(*phase == Phase::Return) } else { None };
+        // A return would get from its entry only what the entry itself has passed or failed by.
+        let is_about_one_value = |test: &Test| match test {
+            Test::Condition(query) => {
+                query.expr.inputs().iter().all(|it| *it == inputs[0]) && needs_inputs(&query.expr)
+            }
+            test => matches!(test, Test::Probe(_)),
+        };
+        self.queries().any(Query::names_values)
+            && self.decide(of_return) != Some(false)
+            && (self.invert || inputs[0].field_name().is_some() || !self.tests.iter().all(is_about_one_value))
+            && self.catalog.has_returns()
+    }
+
+    /// Whether a record passes, for a reader of whole calls. There it does no harm if both records of a call pass.
+    pub fn includes_in_call(&self, entry: &Entry, site: &Site) -> bool {
+        self.passes_tests(&Subject::new(self.catalog, entry, site)) != self.invert
+    }
+
+    /// Before `invert`.
+    fn passes_tests(&self, subject: &Subject<'_>) -> bool {
+        let Subject { entry, site, .. } = *subject;
+        let passes = |test: &Test| match test {
+            Test::Seq(range) => range.contains(&entry.seq),
+            Test::Time(range) => range.contains(&entry.time_ns),
+            Test::At(location) => location.contains(entry.row.addr, entry.row.place),
+            Test::Vcpu(range) => range.contains(&entry.row.vcpu.into()),
+            Test::Probe(probes) => probes.contains(&site.probe),
+            Test::Phase(phase) => *phase == site.phase,
+            Test::Task(..) => test.of_task(entry.row.task()) == Some(true),
+            Test::Condition(query) => query.holds(subject),
+        };
+        if self.any { self.tests.iter().any(passes) } else { self.tests.iter().all(passes) }
     }
 
     /// Combines what is known of each test; `None` is "it depends".
@@ -72,11 +113,12 @@ impl<'a> Matcher<'a> {
     }
 
     /// Whether an item of the branch trace passes. The tests that are about records leave it in.
-    pub fn includes_item(&self, vcpu: u32, time_ns: u64, addr: VirtAddr) -> bool {
+    pub fn includes_item(&self, vcpu: u32, time_ns: u64, addr: VirtAddr, task: &dyn Fn() -> Option<Task>) -> bool {
         let verdict = self.decide(|test| match test {
             Test::Time(range) => Some(range.contains(&time_ns)),
-            Test::Addr(ranges) | Test::Line(_, ranges) => Some(ranges.iter().any(|range| range.contains(&addr.0))),
+            Test::At(location) => Some(location.contains(addr, None)),
             Test::Vcpu(range) => Some(range.contains(&vcpu.into())),
+            Test::Task(..) | Test::Condition(_) => test.of_task(task().as_ref()),
             _ => None,
         });
         verdict != Some(false)
@@ -95,15 +137,29 @@ impl<'a> Matcher<'a> {
 
 impl Test<'_> {
     /// The outcome for all that lies at the address of `site`.
-    fn of_site(&self, site: &Site) -> Option<bool> {
+    pub fn of_site(&self, site: &Site) -> Option<bool> {
         match self {
-            Test::Addr(ranges) => Some(ranges.iter().any(|range| range.contains(&site.addr.0))),
-            Test::Line(places, _) => Some(site.place.is_some_and(|place| places.contains(&place))),
+            Test::At(location) => Some(location.contains(site.addr, site.place)),
             Test::Probe(probes) => Some(probes.contains(&site.probe)),
             Test::Phase(phase) => Some(*phase == site.phase),
             _ => None,
         }
     }
+
+    /// The outcome for all that `task` does.
+    fn of_task(&self, task: Option<&Task>) -> Option<bool> {
+        match self {
+            Test::Task(Some(id), _) => Some(task.is_some_and(|task| [task.pid, task.tid].map(u64::from).contains(id))),
+            Test::Task(None, name) => Some(task.is_some_and(|task| name.matches(&task.comm))),
+            Test::Condition(query) => query.holds_for_task(task),
+            _ => None,
+        }
+    }
+}
+
+/// Whether `expr` is sure not to hold for a record that has none of its inputs.
+fn needs_inputs<I: Clone>(expr: &Expr<I>) -> bool {
+    !Formula::new(expr.clone().map(&|_| Expr::Input(0)), 1).may_hold(&[Domain::Fixed(None)])
 }
 
 /// The outcome that all of `outcomes` share, if they do.
@@ -116,41 +172,42 @@ impl Selection for Matcher<'_> {
     fn may_be_in(&self, summary: &Summary) -> bool {
         let bits = |mask: u64| (0..64u64).filter(move |bit| mask >> bit & 1 == 1);
         let verdict = self.decide(|test| match test {
-            Test::Seq(range) => covers(range, summary.seq),
-            Test::Time(range) => covers(range, summary.time_ns),
-            Test::Addr(ranges) => {
-                let mut outcomes = ranges.iter().map(|range| covers(range, summary.addr));
-                outcomes.find(|outcome| *outcome != Some(false)).unwrap_or(Some(false))
-            }
+            Test::Seq(range) => summary.seq.lie_in(range),
+            Test::Time(range) => summary.time_ns.lie_in(range),
+            Test::At(location) => location.covers(summary.addr),
             Test::Vcpu(_) if summary.vcpus >> 63 == 1 => None,
             Test::Vcpu(range) => unanimous(bits(summary.vcpus).map(|vcpu| range.contains(&vcpu))),
             Test::Probe(probes) => unanimous(summary.probes.iter().map(|(probe, _)| probes.contains(probe))),
             Test::Phase(phase) => unanimous(bits(summary.phases).map(|bit| bit == *phase as u64)),
-            Test::Line(..) | Test::Condition(_) => None,
+            Test::Task(..) | Test::Condition(_) => None,
         });
         verdict != Some(false)
     }
 
+    /// A call that its entry stands for is not listed again for the entry's values.
     fn includes(&self, entry: &Entry, site: &Site) -> bool {
-        let verdict = self.decide(|test| {
-            Some(match test {
-                Test::Seq(range) => range.contains(&entry.seq),
-                Test::Time(range) => range.contains(&entry.time_ns),
-                Test::Addr(ranges) => ranges.iter().any(|range| range.contains(&entry.row.addr.0)),
-                Test::Line(places, _) => entry.row.place.is_some_and(|place| places.contains(&place)),
-                Test::Vcpu(range) => range.contains(&entry.row.vcpu.into()),
-                Test::Probe(probes) => probes.contains(&site.probe),
-                Test::Phase(phase) => *phase == site.phase,
-                Test::Condition(query) => query.holds(entry, site),
-            })
-        });
-        verdict == Some(true)
+        let subject = Subject::new(self.catalog, entry, site);
+        let is_repeat = |[entered, alone]: [Subject; 2]| self.passes_tests(&entered) && !self.passes_tests(&alone);
+        (self.passes_tests(&subject) && !subject.apart().is_some_and(is_repeat)) != self.invert
+    }
+
+    fn pairs_calls(&self) -> bool {
+        self.pairs_calls
+    }
+
+    /// It does if the filter has asked for one of them, and the entry is not listed.
+    fn borrows(&self, entry: &Entry) -> bool {
+        let subject = self.catalog.sites.get(&entry.row.site).map(|site| Subject::new(self.catalog, entry, site));
+        subject.is_some_and(|subject| {
+            subject.apart().is_some_and(|[entered, _]| self.passes_tests(&entered) == self.invert)
+                && self.queries().any(|query| query.borrows(&subject))
+        })
     }
 
     fn count_in(&self, table: &Table<'_>, site: &Site, summary: &Summary) -> Option<u64> {
         let of_table = |test: &Test| match test {
-            Test::Seq(range) => covers(range, summary.seq),
-            Test::Time(range) => covers(range, summary.time_ns),
+            Test::Seq(range) => summary.seq.lie_in(range),
+            Test::Time(range) => summary.time_ns.lie_in(range),
             Test::Vcpu(range) => Some(range.contains(&table.vcpu.into())),
             _ => test.of_site(site),
         };
@@ -187,46 +244,4 @@ fn probes(recording: &Recording, glob: &str) -> Result<FxHashSet<ProbeId>> {
         bail!("no probe matches `{glob}`{}", text::suggestion(glob, accounts.iter().map(|account| &account.name)));
     }
     Ok(probes)
-}
-
-/// The ends of `A..B`. In a path such as `../heap.c:42`, the dots are no range.
-fn split_range(text: &str) -> Option<(&str, &str)> {
-    let mut splits = text.match_indices("..").map(|(position, _)| (&text[..position], &text[position + 2..]));
-    splits.find(|(_, last)| !last.starts_with('/'))
-}
-
-fn addresses(catalog: &Catalog, text: &str) -> Result<Vec<Bounds>> {
-    let whole = extents(catalog, text);
-    let Some((first, last)) = split_range(text).filter(|_| whole.is_err()) else { return whole };
-    let end = |text: &str| if text.trim().is_empty() { Ok(vec![0..=u64::MAX]) } else { extents(catalog, text) };
-    let first = end(first)?.iter().map(|range| *range.start()).min().unwrap_or(0);
-    let last = end(last)?.iter().map(|range| *range.end()).max().unwrap_or(u64::MAX);
-    if first > last {
-        bail!("the range `{text}` is empty, since {first:#x} is above {last:#x}; put the lower end first");
-    }
-    Ok(vec![first..=last])
-}
-
-/// The addresses of a number, a line of source, a symbol, or a symbol with an offset.
-fn extents(catalog: &Catalog, text: &str) -> Result<Vec<Bounds>> {
-    if let Some(addr) = units::parse_number(text) {
-        return Ok(vec![addr..=addr]);
-    } else if let Some(line) = SourceLine::parse(text).filter(|_| split_range(text).is_none()) {
-        let places = line.places(catalog)?.into_iter().map(|(_, place)| place.addr.0..=place.addr.0);
-        return Ok(places.chain(line.traced(catalog)).collect());
-    }
-    let with_offset = text.rsplit_once('+').and_then(|(name, offset)| Some((name, Some(units::parse_number(offset)?))));
-    let (name, offset) = with_offset.unwrap_or((text, None));
-    let (name, symbols) = (name.trim(), catalog.symbols.iter());
-    let spelled = names::spelled(catalog, name);
-    let named = symbols.clone().filter(|(symbol, addr, _)| is_named(symbol, name) || spelled.contains(addr));
-    let ranges = named.map(|(_, addr, size)| match offset {
-        Some(offset) => (*addr + offset).0..=(*addr + offset).0,
-        None => addr.0..=addr.0.saturating_add(size.saturating_sub(1)),
-    });
-    let ranges: Vec<_> = ranges.collect();
-    if ranges.is_empty() {
-        bail!("`{name}` is neither an address nor a symbol{}", text::suggestion(name, symbols.map(|(name, ..)| name)));
-    }
-    Ok(ranges)
 }

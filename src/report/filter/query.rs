@@ -1,10 +1,12 @@
 //! Expressions over records, for `--where` and `--by`.
+//!
+//! The HTML page has the same language in `export/html/language/`, and a test compares the two.
 
 use crate::error::{Error, Result};
 use crate::expr::types::Types;
 use crate::expr::{self, Binding, ColumnKind, Env, Expr, Scope, Space};
 use crate::fields::Slot;
-use crate::recording::{Catalog, Column, Entry, FieldId, Group, Numbers, Place, Site, Table};
+use crate::recording::{Catalog, Column, Detail, Entry, FieldId, Group, Numbers, Phase, Place, Row, Site, Table, Task};
 use crate::report::names::is_named;
 use crate::text;
 use crate::value::{Fault, FaultKind, Value};
@@ -12,27 +14,66 @@ use crate::x86::Register;
 
 pub(in crate::report) struct Query<'a> {
     catalog: &'a Catalog,
-    expr: Expr<Input>,
+    pub(super) expr: Expr<Input>,
 }
 
 type Getter = fn(&Subject) -> Option<Value>;
 
-/// What a name stands for: the first of `captured` that the record has, else the record's own `field`.
-#[derive(Clone)]
-struct Input {
+/// What a name stands for: the first of `captured` that the record or its entry has, else the record's own `field`.
+#[derive(Clone, PartialEq)]
+pub(super) struct Input {
     /// Each with the part of it that is meant, unless that is the whole.
-    captured: Vec<(FieldId, Option<Slot>)>,
-    field: Option<Getter>,
+    pub captured: Vec<(FieldId, Option<Slot>)>,
+    /// An index into [`FIELDS`].
+    field: Option<usize>,
 }
 
 /// The record that an expression looks at.
-struct Subject<'a> {
+#[derive(Clone, Copy)]
+pub(in crate::report) struct Subject<'a> {
     catalog: &'a Catalog,
-    entry: &'a Entry,
-    site: &'a Site,
+    pub entry: &'a Entry,
+    pub site: &'a Site,
+    /// The entry whose values it sees too.
+    entered: Option<&'a Entry>,
 }
 
-impl Subject<'_> {
+impl Input {
+    pub fn field_name(&self) -> Option<&'static str> {
+        self.field.map(|index| FIELDS[index].0)
+    }
+
+    /// Its value among those of `row`.
+    pub fn value_in(&self, row: &Row, catalog: &Catalog) -> Option<Result<Value, Fault>> {
+        let wanted = |id: &FieldId| self.captured.iter().find(|(known, _)| known == id);
+        Some(match row.values.iter().find_map(|(id, value)| Some((wanted(id)?, value)))? {
+            (_, Value::Fault(fault)) => Err(*fault),
+            ((_, None), value) => Ok(value.clone()),
+            ((id, slot), value) => catalog.layouts[id].select(value, *slot).ok_or(FaultKind::Unavailable.into()),
+        })
+    }
+
+    /// The value of its field.
+    pub fn field_of(&self, subject: &Subject<'_>) -> Option<Value> {
+        FIELDS[self.field?].1(subject)
+    }
+}
+
+impl<'a> Subject<'a> {
+    /// A return comes with its entry, if the cursor has paired them.
+    pub fn new(catalog: &'a Catalog, entry: &'a Entry, site: &'a Site) -> Self {
+        Self { catalog, entry, site, entered: entry.entered.as_deref() }
+    }
+
+    /// A return that comes with its entry, as the two would be by themselves: the entry, and the return.
+    pub fn apart(self) -> Option<[Self; 2]> {
+        let entered = self.entered?;
+        Some([
+            Self::new(self.catalog, entered, self.catalog.sites.get(&entered.row.site)?),
+            Self { entered: None, ..self },
+        ])
+    }
+
     fn place(&self) -> Option<&Place> {
         self.catalog.place(self.entry.row.place).map(|place| &**place)
     }
@@ -56,6 +97,7 @@ const FIELDS: &[(&str, Getter)] = &[
     ("caller", |it| Some(it.catalog.place(it.entry.row.caller()?.1)?.function.as_str().into())),
     ("duration_ns", |it| Some(it.entry.row.duration_ns()?.into())),
     ("overhead_ns", |it| Some(it.entry.row.overhead_ns()?.into())),
+    ("net_ns", |it| Some(it.entry.row.net_ns()?.into())),
     ("never_returned", |it| Some(Value::Unsigned(it.catalog.never_returned(&it.entry.row, it.site).into()))),
     ("tracing_stopped", |it| Some(Value::Unsigned(it.catalog.tracing_stopped(&it.entry.row, it.site).into()))),
     ("stack_cut", |it| Some(Value::Unsigned(it.entry.row.stack_is_cut().into()))),
@@ -71,6 +113,11 @@ const FIELDS: &[(&str, Getter)] = &[
 const CONSTANT_FIELDS: usize = 7;
 const VALUES_PREFIX: &str = "values.";
 
+/// The names of a record's own fields, and how many at the start no captured value can hide.
+pub(in crate::report) fn field_names() -> (Vec<&'static str>, usize) {
+    (FIELDS.iter().map(|(name, _)| *name).collect(), CONSTANT_FIELDS)
+}
+
 impl<'a> Query<'a> {
     pub fn new(catalog: &'a Catalog, text: &str) -> Result<Self> {
         let names = Names::new(catalog);
@@ -84,8 +131,38 @@ impl<'a> Query<'a> {
         }
     }
 
-    pub fn holds(&self, entry: &Entry, site: &Site) -> bool {
-        self.expr.holds(&Subject { catalog: self.catalog, entry, site }) == Ok(true)
+    pub fn holds(&self, subject: &Subject<'_>) -> bool {
+        self.expr.holds(subject) == Ok(true)
+    }
+
+    /// Another over the same recording.
+    pub(super) fn with(&self, expr: Expr<Input>) -> Self {
+        Self { catalog: self.catalog, expr }
+    }
+
+    pub fn names_values(&self) -> bool {
+        self.expr.inputs().iter().any(|input| !input.captured.is_empty())
+    }
+
+    /// Whether it names a value that the return `subject` has from its entry alone.
+    pub(super) fn borrows(&self, subject: &Subject<'_>) -> bool {
+        let has = |entry: &Entry, input: &Input| input.value_in(&entry.row, self.catalog).is_some();
+        let is_borrowed =
+            |input: &&Input| !has(subject.entry, input) && subject.entered.is_some_and(|it| has(it, input));
+        self.expr.inputs().iter().any(is_borrowed)
+    }
+
+    /// Whether it holds for whatever `task` does. `None` unless it is about tasks alone.
+    pub(super) fn holds_for_task(&self, task: Option<&Task>) -> Option<bool> {
+        let is_of_task =
+            |input: &&Input| input.captured.is_empty() && matches!(input.field_name(), Some("pid" | "tid" | "comm"));
+        let inputs = self.expr.inputs();
+        (!inputs.is_empty() && inputs.iter().all(is_of_task)).then(|| {
+            let mut entry = Entry::default();
+            entry.row.details.extend(task.cloned().map(Detail::Task));
+            let site = Site { probe: Default::default(), addr: entry.row.addr, place: None, phase: Phase::Before };
+            self.holds(&Subject::new(self.catalog, &entry, &site))
+        })
     }
 
     /// As [`Self::holds`], with 1 or 0 for each row of `group`. `None` unless it is about captured integers alone.
@@ -104,8 +181,8 @@ impl<'a> Query<'a> {
         self.expr.holds_for_columns(&inputs, out)
     }
 
-    pub fn evaluate(&self, entry: &Entry, site: &Site) -> Result<Value, Fault> {
-        self.expr.evaluate(&Subject { catalog: self.catalog, entry, site })
+    pub fn evaluate(&self, subject: &Subject<'_>) -> Result<Value, Fault> {
+        self.expr.evaluate(subject)
     }
 }
 
@@ -113,15 +190,9 @@ impl Env<Input> for Subject<'_> {
     const LENIENT: bool = true;
 
     fn input(&self, input: &Input) -> Result<Value, Fault> {
-        let wanted = |id: &FieldId| input.captured.iter().find(|(known, _)| known == id);
-        match self.entry.row.values.iter().find_map(|(id, value)| Some((wanted(id)?, value))) {
-            Some((_, Value::Fault(fault))) => Err(*fault),
-            Some(((_, None), value)) => Ok(value.clone()),
-            Some(((id, slot), value)) => {
-                self.catalog.layouts[id].select(value, *slot).ok_or(FaultKind::Unavailable.into())
-            }
-            None => input.field.and_then(|get| get(self)).ok_or(FaultKind::Unavailable.into()),
-        }
+        let captured = |entry: &Entry| input.value_in(&entry.row, self.catalog);
+        let captured = captured(self.entry).or_else(|| captured(self.entered?));
+        captured.unwrap_or_else(|| input.field_of(self).ok_or(FaultKind::Unavailable.into()))
     }
 
     fn read(&self, _: Space, _: u64, _: &mut [u8]) -> Result<(), Fault> {
@@ -177,7 +248,7 @@ impl Scope for Names<'_> {
             let (_, addr, _) = self.catalog.symbols.iter().find(|(name, ..)| is_named(name, text))?;
             return Some(Expr::number(addr.0).into());
         }
-        Some(Expr::Input(Input { captured, field: index.map(|index| FIELDS[index].1) }).into())
+        Some(Expr::Input(Input { captured, field: index }).into())
     }
 
     fn unknown(&self, name: &str) -> String {

@@ -6,8 +6,9 @@ use serde_json::{Value, json};
 
 use super::interleave::Row;
 use crate::error::Result;
+use crate::pt::tasks::Names;
 use crate::pt::{BranchTrace, Item, Kind};
-use crate::recording::Record;
+use crate::recording::{Record, Task};
 use crate::report::jsonl;
 use crate::report::render::json::{self, Shown};
 use crate::report::render::table;
@@ -22,15 +23,18 @@ pub(crate) enum Style {
 
 pub(super) struct Printer<'a> {
     trace: &'a BranchTrace<'a>,
+    names: &'a Names<'a>,
     style: Style,
     out: &'a mut dyn Write,
     /// The vCPU, file and line of the last instruction.
     position: Option<(u32, &'a str, u32)>,
+    /// The vCPU and the task of the last item.
+    task: Option<(u32, Task)>,
 }
 
 impl<'a> Printer<'a> {
-    pub fn new(trace: &'a BranchTrace<'a>, style: Style, out: &'a mut dyn Write) -> Result<Self> {
-        let mut printer = Self { trace, style, out, position: None };
+    pub fn new(trace: &'a BranchTrace<'a>, names: &'a Names<'a>, style: Style, out: &'a mut dyn Write) -> Result<Self> {
+        let mut printer = Self { trace, names, style, out, position: None, task: None };
         if style == Style::Table {
             let headings = format!("{:<18}  {:<24}  INSTRUCTION", "ADDR", "WHERE");
             printer.line(["ID", "TIME", "VCPU"].map(Into::into), &headings)?;
@@ -50,12 +54,19 @@ impl<'a> Printer<'a> {
                 let text = format!("* record {}: {} {}{values}", record.seq(), record.probe(), record.phase());
                 self.line([String::new(), units::seconds(record.time_ns(), 9), record.vcpu().to_string()], &text)
             }
-            (Style::Jsonl, Row::Item(item)) => json::write_line(self.out, &item_json(self.trace, item)),
+            (Style::Jsonl, Row::Item(item)) => {
+                json::write_line(self.out, &item_json(self.trace, item, self.names.task_of(item)))
+            }
             (Style::Jsonl, Row::Record(record)) => json::write_line(self.out, &record_json(record)),
         }
     }
 
     fn item_line(&mut self, item: &Item) -> Result<()> {
+        let task = self.names.task_of(item).map(|task| (item.vcpu, task));
+        if let Some((_, new)) = task.as_ref().filter(|_| task != self.task) {
+            self.line(Default::default(), &format!("; task {new}"))?;
+        }
+        self.task = task;
         let text = match &item.kind {
             Kind::Instruction(instruction) => {
                 let source = self.trace.source(instruction);
@@ -77,7 +88,7 @@ impl<'a> Printer<'a> {
     }
 }
 
-fn item_json(trace: &BranchTrace<'_>, item: &Item) -> Value {
+fn item_json(trace: &BranchTrace<'_>, item: &Item, task: Option<Task>) -> Value {
     let mut row =
         json!({"kind": null, "id": item.id, "time_ns": item.time_ns, "vcpu": item.vcpu, "addr": Shown(item.addr)});
     match &item.kind {
@@ -95,6 +106,9 @@ fn item_json(trace: &BranchTrace<'_>, item: &Item) -> Value {
         }
         Kind::Event(event) => (row["kind"], row["event"]) = ("event".into(), event.to_string().into()),
         Kind::Error(problem) => (row["kind"], row["error"]) = ("error".into(), problem.to_string().into()),
+    }
+    if let Some(task) = task {
+        (row["pid"], row["tid"], row["comm"]) = (task.pid.into(), task.tid.into(), task.comm.into());
     }
     row
 }

@@ -12,8 +12,9 @@ use self::interleave::{Interleaved, Records, Row};
 use self::lines::Printer;
 pub(crate) use self::lines::Style;
 use super::Filter;
-use super::filter::{Matcher, covers};
+use super::filter::Matcher;
 use crate::error::{Error, Result};
+use crate::pt::tasks::Names;
 use crate::pt::{BranchTrace, Seek};
 use crate::recording::{Cursor, Entry, Record, Recording, Selection, Site, Summary};
 
@@ -29,29 +30,29 @@ pub(crate) struct Listing<'a> {
 }
 
 impl Listing<'_> {
-    /// The first `limit` rows of all streams, merged by time.
-    pub fn write(&self, limit: usize, out: &mut dyn Write) -> Result<()> {
+    /// The first `limit` rows of all streams, merged by time. Returns how many there were.
+    pub fn write(&self, limit: usize, out: &mut dyn Write) -> Result<usize> {
         let (trace, matcher) = (self.recording.branch_trace()?, Matcher::new(self.recording, &self.filter)?);
-        let mut streams = Vec::new();
+        let (names, mut streams) = (Names::new(&trace), Vec::new());
         for stream in trace.streams().filter(|stream| matcher.may_include_vcpu(stream.vcpu())) {
             let own = VcpuRecords { matcher: &matcher, vcpu: stream.vcpu(), seq: 0..=u64::MAX, always: 0 };
             let mut cursor = stream.cursor();
             cursor.seek(if self.is_backwards { Seek::End(0) } else { Seek::Start(0) });
             let records =
                 if self.is_backwards { own.newest_first(self.recording) } else { own.oldest_first(self.recording) };
-            streams.push(passing(Interleaved::new(cursor, records, self.is_backwards), &matcher).peekable());
+            streams.push(passing(Interleaved::new(cursor, records, self.is_backwards), &matcher, &names).peekable());
         }
-        let mut printer = Printer::new(&trace, self.style, out)?;
-        for _ in 0..limit {
+        let mut printer = Printer::new(&trace, &names, self.style, out)?;
+        for count in 0..limit {
             let order = |row: &Result<Row>| {
                 row.as_ref().ok().map(|row| if self.is_backwards { !row.time_ns() } else { row.time_ns() })
             };
             let due =
                 streams.iter_mut().enumerate().filter_map(|(index, rows)| Some((order(rows.peek()?), index))).min();
-            let Some(row) = due.and_then(|(_, index)| streams[index].next()) else { break };
+            let Some(row) = due.and_then(|(_, index)| streams[index].next()) else { return Ok(count) };
             printer.print(&row?)?;
         }
-        Ok(())
+        Ok(limit)
     }
 
     /// The `count` items that led to the record `seq` on its vCPU, that record, and a few rows more.
@@ -60,7 +61,8 @@ impl Listing<'_> {
         let record = self.recording.records(&Filter::new().seq(seq..=seq))?.next();
         let record =
             record.ok_or_else(|| Error::new(format!("there is no record {seq}; `guestflow report` lists them")))??;
-        let mut rows = passing(self.rows_before(&trace, &matcher, &record, count)?, &matcher);
+        let names = Names::new(&trace);
+        let mut rows = passing(self.rows_before(&trace, &matcher, &record, count)?, &matcher, &names);
         let mut shown = VecDeque::new();
         for row in rows.by_ref() {
             let row = row?;
@@ -74,7 +76,7 @@ impl Listing<'_> {
             }
         }
         shown.extend(rows.take(ROWS_AFTER).collect::<Result<Vec<_>>>()?);
-        let mut printer = Printer::new(&trace, self.style, out)?;
+        let mut printer = Printer::new(&trace, &names, self.style, out)?;
         std::iter::from_fn(|| if self.is_backwards { shown.pop_back() } else { shown.pop_front() })
             .try_for_each(|row| printer.print(&row))
     }
@@ -105,8 +107,8 @@ impl Listing<'_> {
     }
 }
 
-fn passing(rows: Interleaved<'_>, matcher: &Matcher<'_>) -> impl Iterator<Item = Result<Row>> {
-    rows.filter(|row| !matches!(row, Ok(Row::Item(item)) if !matcher.includes_item(item.vcpu, item.time_ns, item.addr)))
+fn passing(rows: Interleaved<'_>, matcher: &Matcher<'_>, names: &Names<'_>) -> impl Iterator<Item = Result<Row>> {
+    rows.filter(|row| !matches!(row, Ok(Row::Item(item)) if !matcher.includes_item(item.vcpu, item.time_ns, item.addr, &|| names.task_of(item))))
 }
 
 /// The records of one vCPU that pass the filter, or that have the seq `always`.
@@ -120,12 +122,20 @@ struct VcpuRecords<'a> {
 
 impl Selection for VcpuRecords<'_> {
     fn may_be_in(&self, summary: &Summary) -> bool {
-        summary.vcpus >> self.vcpu.min(63) & 1 == 1 && covers(&self.seq, summary.seq) != Some(false)
+        summary.vcpus >> self.vcpu.min(63) & 1 == 1 && summary.seq.lie_in(&self.seq) != Some(false)
     }
 
     fn includes(&self, entry: &Entry, site: &Site) -> bool {
         let passes = entry.seq == self.always || self.matcher.includes(entry, site);
         entry.row.vcpu == self.vcpu && self.seq.contains(&entry.seq) && passes
+    }
+
+    fn pairs_calls(&self) -> bool {
+        self.matcher.pairs_calls()
+    }
+
+    fn borrows(&self, entry: &Entry) -> bool {
+        self.matcher.borrows(entry)
     }
 }
 
@@ -135,9 +145,10 @@ impl<'a> VcpuRecords<'a> {
         Box::new(std::iter::from_fn(move || cursor.next_record(&self).transpose()))
     }
 
-    /// Only one segment's records are in memory at once.
+    /// Only one segment's records are in memory at once, unless returns need their entries.
     fn newest_first(self, recording: &'a Recording) -> Records<'a> {
-        Box::new(recording.seq_ranges().rev().flat_map(move |seq| {
+        let pages = if self.pairs_calls() { vec![Ok(self.seq.clone())] } else { recording.seq_ranges().collect() };
+        Box::new(pages.into_iter().rev().flat_map(move |seq| {
             let page =
                 seq.and_then(|seq| Self { seq, ..self.clone() }.oldest_first(recording).collect::<Result<Vec<_>>>());
             page.map_or_else(|error| vec![Err(error)], |page| page.into_iter().rev().map(Ok).collect())

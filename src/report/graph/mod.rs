@@ -6,10 +6,13 @@ mod layout;
 mod rank;
 mod svg;
 
-use rustc_hash::FxHashMap;
+use std::cmp::Reverse;
+
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Filter;
 use super::hits::Arrivals;
+use super::location::Location;
 use super::names::{self, Overloads, SourceLine, is_named};
 use super::render::columns;
 use crate::addr::VirtAddr;
@@ -35,8 +38,10 @@ pub struct FlowGraph {
 struct Block {
     start: VirtAddr,
     title: String,
-    /// `None` if no probe watched it.
+    /// `None` if no probe watched it, or if it is uncounted.
     count: Option<u64>,
+    /// It ran, but its hits are filtered out.
+    is_uncounted: bool,
     lines: Vec<Line>,
     /// Indices of blocks.
     successors: Vec<usize>,
@@ -61,7 +66,7 @@ enum LineKind {
 impl Recording {
     /// The graph of `function`, with the counts of the hits that pass `filter`.
     ///
-    /// It is a name, mangled or not, a C++ signature, an address, or a `file:line` within the function.
+    /// It is anything that a probe can be at, and an address or a `file:line` may lie within the function.
     pub fn flow_graph(&self, function: &str, filter: &Filter) -> Result<FlowGraph> {
         Ok(FlowGraph::new(find(&self.catalog, &self.graphs()?, function)?, &Arrivals::count(self, filter)?))
     }
@@ -76,7 +81,14 @@ fn find<'a>(catalog: &Catalog, graphs: &'a Graphs, function: &str) -> Result<&'a
             || units::parse_number(function) == Some(graph.entry.0)
             || line.as_ref().is_some_and(|line| code.any(|it| line.is_at(it.file.as_deref(), it.line)))
     };
-    match graphs.functions.values().filter(is_it).collect::<Vec<_>>()[..] {
+    let mut found = Vec::from_iter(graphs.functions.values().filter(is_it));
+    if let (true, Ok(location)) = (found.is_empty(), Location::of_functions(catalog, function)) {
+        let entries = catalog.sites.values().filter(|site| location.contains(site.addr, site.place));
+        let entries = FxHashSet::from_iter(entries.map(|site| site.addr));
+        let is_there = |it: &&FunctionGraph| location.contains(it.entry, None) || entries.contains(&it.entry);
+        found.extend(graphs.functions.values().filter(is_there));
+    }
+    match found[..] {
         [graph] => Ok(graph),
         [] => bail!(
             "the recording has no flow graph of `{function}` (a probe with `when = \"blocks\"` stores one){}",
@@ -114,6 +126,7 @@ impl FlowGraph {
                     block.start.to_string()
                 },
                 count: arrivals.of_block(block),
+                is_uncounted: arrivals.uncounted.contains(&block.start),
                 lines: lines(block),
                 falls_to: Some(own + 1).filter(|next| successors.len() == 2 && successors.contains(next)),
                 successors,
@@ -125,14 +138,37 @@ impl FlowGraph {
         Self { name, blocks, hottest, folded: 0 }
     }
 
-    /// Each block's address, and how often it ran if a probe watched it.
+    /// Each block's address, and how often it ran if a probe watched it and the filter has not hidden that.
     pub fn counts(&self) -> impl Iterator<Item = (VirtAddr, Option<u64>)> {
         self.blocks.iter().map(|block| (block.start, block.count))
     }
 
+    /// How many blocks are known to have run.
+    pub(super) fn blocks_run(&self) -> usize {
+        self.blocks.iter().filter(|block| block.is_uncounted || block.count > Some(0)).count()
+    }
+
+    /// The blocks that ran most often: the index of each, its count, and its first line of source or else its address.
+    pub(super) fn hottest_blocks(&self, most: usize) -> Vec<(usize, u64, String)> {
+        let counts = self
+            .blocks
+            .iter()
+            .enumerate()
+            .filter_map(|(index, it)| Some((index, it.count.filter(|count| *count > 0)?)));
+        let mut counts = Vec::from_iter(counts);
+        counts.sort_by_key(|(_, count)| Reverse(*count));
+        let describe = |block: &Block| {
+            let source = block.lines.iter().find(|line| line.kind == LineKind::Source);
+            source.map_or_else(|| block.start.to_string(), |line| line.text.clone())
+        };
+        counts.into_iter().take(most).map(|(index, count)| (index, count, describe(&self.blocks[index]))).collect()
+    }
+
     /// From pale yellow to red by the logarithm of the count; white for a block that never ran.
     fn fill(&self, block: &Block) -> String {
-        let Some(count @ 1..) = block.count else { return "#ffffff".into() };
+        let Some(count @ 1..) = block.count else {
+            return if block.is_uncounted { "#dfe5ee" } else { "#ffffff" }.into();
+        };
         let heat = (count as f64).ln() / (self.hottest.max(2) as f64).ln();
         let mix = |cold: f64, hot: f64| (cold + (hot - cold) * heat) as u8;
         format!("#ff{:02x}{:02x}", mix(246.0, 150.0), mix(200.0, 115.0))
@@ -141,7 +177,8 @@ impl FlowGraph {
 
 impl Block {
     fn hits_label(&self) -> String {
-        self.count.map(|count| text::count(count, "hit")).unwrap_or_default()
+        let unknown = if self.is_uncounted { "ran; filtered out" } else { "" };
+        self.count.map_or(unknown.into(), |count| text::count(count, "hit"))
     }
 }
 

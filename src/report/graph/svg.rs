@@ -18,7 +18,9 @@ const GLYPH_WIDTH: f64 = 7.3;
 const LINE_HEIGHT: f64 = 15.0;
 const PADDING: f64 = 7.0;
 const MARGIN: f64 = 36.0;
-const LEGEND_HEIGHT: f64 = 50.0;
+/// A graph of more blocks than this lists its hottest.
+const FEW_BLOCKS: usize = 12;
+const HOTTEST: usize = 5;
 const LEGEND: [&str; 2] =
     ["redder: more hits; white: never ran; heavy border: exit", "dashed: branch not taken; blue: leads back up"];
 
@@ -45,6 +47,7 @@ fn classes(candidates: &[(bool, &str)]) -> String {
 struct Picture<'a> {
     graph: &'a FlowGraph,
     layout: Layout,
+    legend: Vec<String>,
     /// The top and bottom of each row.
     bands: Vec<(f64, f64)>,
     /// Where each link meets its upper and its lower node.
@@ -60,10 +63,22 @@ impl FlowGraph {
         let Some(layout) = (count <= MAX_BLOCKS).then(|| layout::arrange(&widths, &successors)).flatten() else {
             bail!("the {count} blocks of `{}` are too many or too tangled to draw; use --format dot", self.name);
         };
-        let mut picture = Picture { graph: self, layout, bands: Vec::new(), ports: Vec::new() };
+        let mut picture = Picture { graph: self, layout, legend: self.legend(), bands: Vec::new(), ports: Vec::new() };
         picture.spread_ports();
         picture.stack_rows();
         picture.write(out)
+    }
+
+    fn legend(&self) -> Vec<String> {
+        let mut lines = Vec::from(LEGEND.map(String::from));
+        lines.extend(
+            (self.folded > 0).then(|| format!("left out: {} that never ran", text::count(self.folded as u64, "block"))),
+        );
+        let hottest = self.hottest_blocks(if self.blocks.len() > FEW_BLOCKS { HOTTEST } else { 0 }).into_iter();
+        lines.extend(hottest.map(|(index, count, source)| {
+            format!("hot: {} at {}, {source}", text::count(count, "hit"), self.blocks[index].start)
+        }));
+        lines
     }
 }
 
@@ -93,7 +108,7 @@ impl Picture<'_> {
             let gap = &mut gaps[self.layout.nodes[link.ends[0]].row];
             *gap = gap.max((34.0 + (upper - lower).abs() / 14.0).min(260.0));
         }
-        let mut top = LEGEND_HEIGHT;
+        let mut top = 5.0 + self.legend.len().max(3) as f64 * LINE_HEIGHT;
         for (row, gap) in self.layout.rows.iter().zip(gaps) {
             let blocks = row.iter().filter_map(|node| self.graph.blocks.get(*node));
             let bottom = top + blocks.map(height).fold(0.0, f64::max);
@@ -103,7 +118,7 @@ impl Picture<'_> {
     }
 
     fn write(&self, out: &mut dyn Write) -> Result<()> {
-        let legend = LEGEND.iter().map(|line| line.len() as f64 * GLYPH_WIDTH);
+        let legend = self.legend.iter().map(|line| line.width() as f64 * GLYPH_WIDTH);
         let right = self.layout.nodes.iter().map(|node| node.x + node.width / 2.0).chain(legend).fold(0.0, f64::max);
         let bottom = self.bands.last().map_or(0.0, |band| band.1);
         let [width, height] = [right, bottom].map(|extent| (extent + 2.0 * MARGIN).ceil());
@@ -118,9 +133,8 @@ impl Picture<'_> {
             writeln!(out, r#"<marker id="{id}" {shape}><path d="M0 0L9 4L0 8z" fill="{colour}"/></marker>"#)?;
         }
         writeln!(out, r#"<rect x="-{MARGIN}" y="-{MARGIN}" width="{width}" height="{height}" fill="white"/>"#)?;
-        let folded = format!("left out: {} that never ran", text::count(self.graph.folded as u64, "block"));
-        for (index, line) in LEGEND.into_iter().chain((self.graph.folded > 0).then_some(&*folded)).enumerate() {
-            writeln!(out, r#"<text class="legend" y="{}">{line}</text>"#, index as f64 * LINE_HEIGHT)?;
+        for (index, line) in self.legend.iter().enumerate() {
+            writeln!(out, r#"<text class="legend" y="{}">{}</text>"#, index as f64 * LINE_HEIGHT, escape(line))?;
         }
         for ((link, ports), is_used) in self.layout.links.iter().zip(&self.ports).zip(self.used_links()) {
             self.write_link(link, *ports, is_used, out)?;

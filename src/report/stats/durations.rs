@@ -3,6 +3,9 @@
 use std::collections::BTreeMap;
 use std::mem;
 
+use crate::recording::Bounds;
+use crate::report::times::Times;
+
 /// With more different durations than this, they are rounded.
 const EXACT_VALUES: usize = 1000;
 /// The leading bits that a rounded duration keeps, which leaves it within 0.4%.
@@ -36,11 +39,38 @@ pub struct CallStats {
     pub p90_ns: u64,
     /// The 99th percentile.
     pub p99_ns: u64,
+    /// The total without the overhead.
+    pub net_total_ns: u64,
+    /// The self time without the overhead.
+    pub net_self_ns: u64,
+    /// By how much the net total may be off, since some of the overhead is an estimate.
+    pub margin_ns: u64,
+    /// The same for the net self time.
+    pub self_margin_ns: u64,
+    /// The shortest duration without its overhead.
+    pub net_min_ns: u64,
+    /// The longest such.
+    pub net_max_ns: u64,
+    /// Their median.
+    pub net_p50_ns: u64,
+    /// Their 90th percentile.
+    pub net_p90_ns: u64,
+    /// Their 99th percentile.
+    pub net_p99_ns: u64,
 }
 
 #[derive(Default)]
 pub(super) struct Durations {
     pub stats: CallStats,
+    total: Times,
+    own: Times,
+    gross: Distribution,
+    net: Distribution,
+}
+
+#[derive(Default)]
+struct Distribution {
+    bounds: Bounds,
     counts: BTreeMap<u64, u64>,
     is_rounded: bool,
 }
@@ -51,15 +81,9 @@ fn round(ns: u64) -> u64 {
     ns >> dropped << dropped | 1 << dropped >> 1
 }
 
-impl Durations {
-    pub fn add(&mut self, ns: u64, self_ns: u64, overhead_ns: u64) {
-        let stats = &mut self.stats;
-        stats.min_ns = if stats.returned == 0 { ns } else { stats.min_ns.min(ns) };
-        stats.max_ns = stats.max_ns.max(ns);
-        stats.returned += 1;
-        stats.total_ns = stats.total_ns.saturating_add(ns);
-        stats.self_ns = stats.self_ns.saturating_add(self_ns);
-        stats.overhead_ns = stats.overhead_ns.saturating_add(overhead_ns.min(ns));
+impl Distribution {
+    fn add(&mut self, ns: u64) {
+        self.bounds.include(ns);
         *self.counts.entry(if self.is_rounded { round(ns) } else { ns }).or_default() += 1;
         if !self.is_rounded && self.counts.len() > EXACT_VALUES {
             self.is_rounded = true;
@@ -69,17 +93,36 @@ impl Durations {
         }
     }
 
-    fn percentile(&self, percent: u64) -> u64 {
-        let (rank, mut seen) = ((self.stats.returned * percent).div_ceil(100), 0);
-        let reached = self.counts.iter().find(|(_, count)| {
-            seen += **count;
-            seen >= rank
-        });
-        reached.map_or(0, |(ns, _)| (*ns).clamp(self.stats.min_ns, self.stats.max_ns))
+    /// The least, the 50th, 90th and 99th percentiles, and the greatest.
+    fn summary(&self) -> [u64; 5] {
+        let (all, Bounds { least, greatest }) = (self.counts.values().sum::<u64>(), self.bounds);
+        let percentile = |percent: u64| {
+            let (rank, mut seen) = ((all * percent).div_ceil(100), 0);
+            let reached = self.counts.iter().find(|(_, count)| {
+                seen += **count;
+                seen >= rank
+            });
+            reached.map_or(0, |(ns, _)| (*ns).clamp(least, greatest))
+        };
+        [least.min(greatest), percentile(50), percentile(90), percentile(99), greatest]
+    }
+}
+
+impl Durations {
+    pub fn add(&mut self, whole: Times, own: Times) {
+        self.stats.returned += 1;
+        self.total.add(whole);
+        self.own.add(own);
+        self.gross.add(whole.gross_ns());
+        self.net.add(whole.net_ns());
     }
 
     pub fn finish(self) -> CallStats {
-        let [p50_ns, p90_ns, p99_ns] = [50, 90, 99].map(|percent| self.percentile(percent));
-        CallStats { p50_ns, p90_ns, p99_ns, ..self.stats }
+        let Self { mut stats, total, own, gross, net } = self;
+        [stats.min_ns, stats.p50_ns, stats.p90_ns, stats.p99_ns, stats.max_ns] = gross.summary();
+        [stats.net_min_ns, stats.net_p50_ns, stats.net_p90_ns, stats.net_p99_ns, stats.net_max_ns] = net.summary();
+        (stats.total_ns, stats.net_total_ns, stats.margin_ns) = (total.gross_ns(), total.net_ns(), total.margin_ns());
+        (stats.self_ns, stats.net_self_ns, stats.self_margin_ns) = (own.gross_ns(), own.net_ns(), own.margin_ns());
+        CallStats { overhead_ns: stats.total_ns - stats.net_total_ns, ..stats }
     }
 }

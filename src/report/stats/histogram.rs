@@ -6,9 +6,9 @@ use std::collections::BTreeMap;
 use rustc_hash::FxHashMap;
 
 use crate::error::Result;
-use crate::recording::{Cursor, Recording};
+use crate::recording::{Cursor, Recording, Selection};
 use crate::report::Filter;
-use crate::report::filter::{Matcher, Query};
+use crate::report::filter::{Matcher, Query, Subject};
 use crate::value::{FaultKind, Value};
 
 /// About how many bytes the different values may take.
@@ -42,12 +42,20 @@ impl Recording {
         let (matcher, query) = (Matcher::new(self, filter)?, Query::new(&self.catalog, expression)?);
         let (mut histogram, mut counts, mut used) =
             (Histogram::default(), FxHashMap::<String, (Value, u64)>::default(), 0);
-        let mut cursor = Cursor::new(self);
+        let value_of = |subject: &Subject<'_>| match query.evaluate(subject) {
+            Err(fault) if fault.kind == FaultKind::Unavailable => None,
+            value => Some(value.unwrap_or_else(Value::Fault)),
+        };
+        let mut cursor = Cursor::pairing(self, query.names_values() && self.catalog.has_returns());
         while let Some((entry, site)) = cursor.next(&matcher)? {
-            let value = match query.evaluate(entry, site) {
-                Err(fault) if fault.kind == FaultKind::Unavailable => continue,
-                value => value.unwrap_or_else(Value::Fault),
+            let subject = Subject::new(&self.catalog, entry, site);
+            // A return does not count a value again that its entry has.
+            let is_repeat = |[entered, alone]: [Subject; 2]| {
+                value_of(&alone).is_none()
+                    && value_of(&entered).is_some()
+                    && matcher.includes(entered.entry, entered.site)
             };
+            let Some(value) = value_of(&subject).filter(|_| !subject.apart().is_some_and(is_repeat)) else { continue };
             if let Some(number) = integer(&value) {
                 let bits = u128::BITS - number.unsigned_abs().leading_zeros();
                 *histogram.magnitudes.entry(bits as i32 * number.signum() as i32).or_default() += 1;

@@ -3,6 +3,7 @@
 mod durations;
 mod histogram;
 mod output;
+mod samples;
 
 use std::cmp::Reverse;
 
@@ -11,6 +12,8 @@ use rustc_hash::FxHashMap;
 pub use self::durations::CallStats;
 use self::durations::Durations;
 pub use self::histogram::Histogram;
+pub use self::samples::LineSamples;
+use self::samples::Samples;
 use super::filter::Matcher;
 use super::names::Overloads;
 use super::nesting::{Nesting, Progress};
@@ -33,6 +36,12 @@ pub struct Stats {
     pub sites: Vec<(String, SiteHits)>,
     /// How many samples found each function running.
     pub samples: Vec<(String, u64)>,
+    /// How many found it anywhere on the stack.
+    pub inclusive_samples: Vec<(String, u64)>,
+    /// How many found each caller and callee on the stack.
+    pub sampled_callers: Vec<(String, String, u64)>,
+    /// How many found each line of source running.
+    pub sampled_lines: Vec<LineSamples>,
 }
 
 /// A function, by its name or else its address.
@@ -101,7 +110,7 @@ struct Tally<'a> {
     functions: FxHashMap<Function<'a>, Durations>,
     edges: FxHashMap<(Function<'a>, Function<'a>), Durations>,
     sites: Sites,
-    samples: FxHashMap<&'a str, u64>,
+    samples: Samples,
 }
 
 impl Recording {
@@ -118,19 +127,17 @@ impl Recording {
         {
             add_hits(&mut tally.sites, Counted { site, addr, place, rows });
         }
-        let (mut cursor, mut nesting) = (Cursor::new(self), Nesting::new(self));
+        let (mut cursor, mut nesting) = (Cursor::pairing(self, matcher.pairs_calls()), Nesting::new(self));
         while let Some((entry, site)) = cursor.next(&InOrder)? {
-            let (row, passes) = (&entry.row, matcher.includes(entry, site));
-            match (site.phase, nesting.take(row, site, passes, |parent| tally.describe(row, parent))) {
+            let (row, passes) = (&entry.row, matcher.includes_in_call(entry, site));
+            match (site.phase, nesting.take(entry, site, passes, |parent| tally.describe(row, parent))) {
                 (_, Some(progress)) => tally.add_call(progress, row),
                 _ if !passes => {}
                 _ if catalog.is_unpaired_call(row, site) => tally.update(&tally.describe(row, None), |it| {
                     it.stats.count += 1;
                     it.stats.entry_only += 1;
                 }),
-                (Phase::Sample, _) => {
-                    *tally.samples.entry(tally.named(row.place).unwrap_or("(no symbol)")).or_default() += 1
-                }
+                (Phase::Sample, _) => tally.samples.add(row),
                 _ => add_hits(&mut tally.sites, Counted { site: row.site, addr: row.addr, place: row.place, rows: 1 }),
             }
         }
@@ -162,7 +169,7 @@ impl<'a> Tally<'a> {
         }
     }
 
-    fn add_call(&mut self, Progress { label: call, is_first_to_pass, times_ns }: Progress<Call<'a>>, row: &Row) {
+    fn add_call(&mut self, Progress { label: call, is_first_to_pass, times, .. }: Progress<Call<'a>>, row: &Row) {
         let stopped = u64::from(row.id().is_some_and(|id| self.catalog.tracing_stopped.contains_key(&id)));
         if is_first_to_pass {
             self.update(&call, |it| {
@@ -170,17 +177,17 @@ impl<'a> Tally<'a> {
                 it.stats.tracing_stopped += stopped;
             });
         }
-        if let Some((ns, self_ns)) = times_ns {
+        if let Some((whole, own)) = times {
             self.update(&call, |it| {
                 // Another module has seen it return.
                 it.stats.tracing_stopped = it.stats.tracing_stopped.saturating_sub(stopped);
-                it.add(ns, self_ns, row.overhead_ns().unwrap_or(0));
+                it.add(whole, own);
             });
         }
     }
 
     fn finish(self) -> Stats {
-        let catalog = self.catalog;
+        let (catalog, samples) = (self.catalog, self.samples.sum(self.catalog, self.overloads));
         let sites = self.sites.into_iter().map(|((id, addr), (place, hits))| {
             let site = &catalog.sites[&id];
             let symbol = catalog.place(place).map(|place| place.symbol.clone());
@@ -190,12 +197,14 @@ impl<'a> Tally<'a> {
             functions: self.functions.into_iter().map(|(function, it)| (function.name(), it.finish())).collect(),
             edges: self.edges.into_iter().map(|((from, to), it)| (from.name(), to.name(), it.finish())).collect(),
             sites: sites.collect(),
-            samples: self.samples.into_iter().map(|(name, count)| (name.into(), count)).collect(),
+            samples: samples.own,
+            inclusive_samples: samples.inclusive,
+            sampled_callers: samples.callers,
+            sampled_lines: samples.lines,
         };
         stats.functions.sort_by_cached_key(|(name, calls)| (Reverse(calls.total_ns), name.clone()));
         stats.edges.sort_by_cached_key(|(from, to, calls)| (Reverse(calls.total_ns), from.clone(), to.clone()));
         stats.sites.sort_by_cached_key(|(probe, site)| (Reverse(site.hits), site.addr, site.phase, probe.clone()));
-        stats.samples.sort_by_cached_key(|(name, count)| (Reverse(*count), name.clone()));
         stats
     }
 }

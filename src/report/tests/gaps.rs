@@ -105,7 +105,7 @@ fn a_call_in_which_tracing_stopped_is_not_one_that_never_returned() {
     assert!(text(&recording, Format::Perfetto).contains("tracing_stopped"));
     assert_eq!(tree_lines(&recording, CallTree::default())[1].trim(), "f()  (tracing stopped)");
     assert_eq!(pieces(&recording), [("f".into(), Some("tracing stopped"), true)]);
-    let stats = written(|out| recording.stats(&Filter::new())?.write_tables(9, None, out));
+    let stats = written(|out| recording.stats(&Filter::new())?.write_tables(9, None, false, out));
     assert!(stats.contains("f has no duration for 1 of 1 call: tracing stopped."), "{stats}");
 
     let info: Value = serde_json::from_str(&written(|out| info::json::write(&recording, out))).unwrap();

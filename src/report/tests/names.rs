@@ -60,7 +60,7 @@ fn statistics_tell_overloads_and_markers_apart() {
     assert_eq!(functions, [("Box::put(char const*, unsigned long)", 2), ("Box::put(int)", 1)]);
     let sites = Vec::from_iter(stats.sites.iter().map(|(_, it)| (it.addr.0, it.hits)));
     assert_eq!(sites, [(0x204, 2), (0, 1), (0x104, 1)]);
-    let tables = written(|out| stats.write_tables(9, None, out));
+    let tables = written(|out| stats.write_tables(9, None, false, out));
     assert!(tables.contains("Box::put+0x4") && tables.contains("(host)") && !tables.contains("0x0"), "{tables}");
 }
 

@@ -29,7 +29,7 @@ fn no_output_carries_a_control_character() {
         written(|out| info::summary::write(&recording, 9, None, out)),
         written(|out| info::json::write(&recording, out)),
         written(|out| CallTree::default().write(&recording, out)),
-        written(|out| recording.stats(&all)?.write_tables(9, None, out)),
+        written(|out| recording.stats(&all)?.write_tables(9, None, false, out)),
         written(|out| recording.histogram(&all, "probe")?.write_table("probe", 9, None, out)),
     ] {
         assert!(output.contains("[2J") && output.chars().all(|c| c == '\n' || (' '..='~').contains(&c)), "{output:?}");

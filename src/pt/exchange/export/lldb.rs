@@ -24,7 +24,7 @@ impl Export<'_> {
             self.write_file(&folder.join(&name), |out| Ok(out.write_all(&elf.bytes)?))?;
             let mut threads = Vec::new();
             for (number, thread) in self.threads.iter().enumerate().filter(|(_, thread)| thread.process == index) {
-                let name = format!("{}-{}.intelpt_trace", thread.name, Self::tid(number));
+                let name = format!("{}-{}.intelpt_trace", thread.label(), Self::tid(number));
                 self.write_file(&folder.join(&name), |out| self.write_packets(thread, out))?;
                 threads.push(json!({"tid": Self::tid(number), "iptTrace": name}));
             }

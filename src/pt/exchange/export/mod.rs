@@ -23,7 +23,9 @@ use crate::error::{Result, bail};
 use crate::pt::decoder::{Run, Step};
 use crate::pt::encoder::{Encoder, Position};
 use crate::pt::sideband::View;
+use crate::pt::tasks::Names;
 use crate::pt::{BranchTrace, Event, Problem, Stream};
+use crate::recording::Task;
 
 /// A thread has one PSB, since LLDB now and then repeats an instruction or reports an error at a later one.
 const SYNC_EVERY: u64 = u64::MAX;
@@ -31,8 +33,8 @@ const MAX_THREADS: usize = 4096;
 /// How many bytes a thread gathers before they go to the scratch file.
 const BUFFER: usize = 64 << 10;
 
-/// Whether to export code at this address, which this vCPU ran at this time.
-pub(crate) type Wanted<'a> = &'a dyn Fn(u32, u64, VirtAddr) -> bool;
+/// Whether to export code at this address, which this vCPU ran at this time for this task.
+pub(crate) type Wanted<'a> = &'a dyn Fn(u32, u64, VirtAddr, &dyn Fn() -> Option<Task>) -> bool;
 
 /// The newest exported process for each traced pid and bitness.
 type NewestProcesses = FxHashMap<(Option<u32>, u8), usize>;
@@ -47,6 +49,7 @@ pub(crate) enum Reader {
 /// A branch trace in the shape that other tools take.
 pub(crate) struct Export<'t> {
     trace: &'t BranchTrace<'t>,
+    names: Names<'t>,
     processes: Vec<Process>,
     threads: Vec<Thread>,
     scratch: Scratch,
@@ -62,17 +65,35 @@ struct Process {
 }
 
 struct Thread {
-    name: String,
+    vcpu: u32,
+    /// The traced process and thread, and when that last ran.
+    owner: Option<(u32, u32)>,
+    last_ns: u64,
     process: usize,
     encoder: Encoder,
     /// Where the scratch file has its packets.
     pieces: Vec<Range<u64>>,
 }
 
+impl Thread {
+    /// A name that holds no text of the guest's.
+    fn label(&self) -> String {
+        self.owner.map_or_else(|| format!("vcpu{}", self.vcpu), |(_, tid)| format!("cpu{}-{tid}", self.vcpu))
+    }
+}
+
 impl<'t> Export<'t> {
     pub fn new(trace: &'t BranchTrace<'t>, reader: Reader, wanted: Wanted<'_>) -> Result<Self> {
         let scratch = Scratch::new()?;
-        let mut export = Self { trace, processes: Vec::new(), threads: Vec::new(), scratch, reader, instructions: 0 };
+        let mut export = Self {
+            trace,
+            names: Names::new(trace),
+            processes: Vec::new(),
+            threads: Vec::new(),
+            scratch,
+            reader,
+            instructions: 0,
+        };
         let mut processes = FxHashMap::default();
         trace.streams().try_for_each(|stream| export.add_stream(stream, wanted, &mut processes))?;
         (0..export.threads.len()).try_for_each(|thread| export.flush(thread))?;
@@ -90,9 +111,11 @@ impl<'t> Export<'t> {
         loop {
             let since_ns = decoder.time_ns().max(1);
             let (step, time_ns) = (decoder.next(), decoder.time_ns().max(1));
+            let task = || Some(self.names.task(stream.vcpu(), decoder.thread()?, decoder.time_ns()));
+            let is_wanted = matches!(step, Some(Step::Ran(run, _)) if wanted(stream.vcpu(), decoder.time_ns(), VirtAddr(run.start), &task));
             let mut next = None;
             match step {
-                Some(Step::Ran(run, to)) if wanted(stream.vcpu(), decoder.time_ns(), VirtAddr(run.start)) => {
+                Some(Step::Ran(run, to)) if is_wanted => {
                     let (view, owner) = (decoder.view(&run), decoder.thread());
                     let key = (owner.map(|(pid, _)| pid), view.bitness() as u8);
                     let process = self.process_for(&run, view, processes.entry(key).or_insert(usize::MAX));
@@ -100,6 +123,7 @@ impl<'t> Export<'t> {
                     if thread == self.threads.len() {
                         self.add_thread(process, stream.vcpu(), owner)?;
                     }
+                    self.threads[thread].last_ns = time_ns;
                     next = Some((thread, Position { ip: run.start, bitness: view.bitness(), cr3: 0 }, run, to));
                 }
                 Some(Step::Event(Event::Interrupt(_), _)) => {
@@ -115,7 +139,8 @@ impl<'t> Export<'t> {
                 let has_left = match step {
                     Some(Step::Event(Event::Disabled, _)) => true,
                     Some(Step::Ran(next, _)) => {
-                        to == Some(next.start) && !wanted(stream.vcpu(), ended_ns, VirtAddr(next.start))
+                        let task = || self.task(&self.threads[thread]);
+                        to == Some(next.start) && !wanted(stream.vcpu(), ended_ns, VirtAddr(next.start), &task)
                     }
                     _ => false,
                 };
@@ -166,14 +191,17 @@ impl<'t> Export<'t> {
         if self.threads.len() == MAX_THREADS {
             bail!("the export would have more than {MAX_THREADS} threads; choose a part with --time or --vcpu");
         }
-        let name = owner.map_or_else(|| format!("vcpu{vcpu}"), |(_, tid)| format!("cpu{vcpu}-{tid}"));
         let encoder = match self.reader {
             Reader::Perf => Encoder::new(SYNC_EVERY),
             // A bundle has no field for the CPU's nominal frequency.
             Reader::Lldb => Encoder::new(SYNC_EVERY).without_cycles(),
         };
-        self.threads.push(Thread { name, process, encoder, pieces: Vec::new() });
+        self.threads.push(Thread { vcpu, owner, last_ns: 0, process, encoder, pieces: Vec::new() });
         Ok(())
+    }
+
+    fn task(&self, thread: &Thread) -> Option<Task> {
+        Some(self.names.task(thread.vcpu, thread.owner?, thread.last_ns))
     }
 
     fn flush(&mut self, thread: usize) -> Result<()> {
@@ -186,7 +214,7 @@ impl<'t> Export<'t> {
         thread.pieces.iter().try_for_each(|place| self.scratch.read(place.clone(), |bytes| Ok(out.write_all(bytes)?)))
     }
 
-    /// The ids of a process and of a thread. Both tools keep the lowest for other uses.
+    /// Made-up ids of a process and of a thread. Both tools keep the lowest for other uses.
     fn pid(process: usize) -> u32 {
         1000 + process as u32
     }

@@ -4,6 +4,8 @@ use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
+use rustc_hash::{FxHashMap, FxHashSet};
+
 use super::elf::ElfFile;
 use super::memory::Memory;
 use super::{Export, Thread};
@@ -14,6 +16,8 @@ use crate::pt::exchange::perf_format::{ANY, FILE_HEADER_SIZE, MAGIC, SAMPLE_ID_A
 
 const PMU_TYPE: u64 = 8;
 const EVENT_ID: u64 = 1;
+/// Of a task, as in Linux.
+const MAX_NAME: usize = 15;
 const ATTR_SIZE: u64 = 112;
 // Bits of the event's `config`, as the kernel has them.
 const CYC: u64 = 1 << 1;
@@ -47,14 +51,39 @@ fn kernel_record(kind: u32, misc: u16, fields: &[u64], text: Option<&[u8]>, thre
 }
 
 impl Export<'_> {
+    /// Those of each process and thread. They are the guest's, unless it has none or the process was split, as by an exec.
+    fn ids(&self) -> (Vec<u32>, Vec<u32>) {
+        let owners = self.threads.iter().filter_map(|thread| thread.owner);
+        let taken = FxHashSet::from_iter(owners.flat_map(<[u32; 2]>::from));
+        let unused = |first: u32| (first..).filter(|id| !taken.contains(id));
+        let (mut real, mut keepers) = (vec![None; self.processes.len()], FxHashMap::default());
+        for thread in &self.threads {
+            // The idle tasks have the id 0, and the last part of a process keeps its ids.
+            if let Some((pid, _)) = thread.owner.filter(|(pid, _)| ![0, ANY].contains(pid)) {
+                real[thread.process] = Some(pid);
+                keepers
+                    .entry(pid)
+                    .and_modify(|last: &mut usize| *last = thread.process.max(*last))
+                    .or_insert(thread.process);
+            }
+        }
+        let kept = |process: usize| real[process].filter(|pid| keepers[pid] == process);
+        let pids = (0..real.len()).zip(unused(Self::pid(0))).map(|(process, spare)| kept(process).unwrap_or(spare));
+        let tids = self.threads.iter().zip(unused(Self::tid(0)));
+        let tids = tids.map(|(thread, spare)| kept(thread.process).and(thread.owner).map_or(spare, |(_, tid)| tid));
+        (pids.collect(), tids.collect())
+    }
+
     /// Writes `path`, and the code into the folder `path.code`, which the file names by its absolute path.
     pub fn write_perf(&self, path: &Path) -> Result<()> {
         let folder = std::path::absolute(path)?.with_added_extension("code");
         fs::create_dir_all(&folder).context(format_args!("cannot make the folder {}", folder.display()))?;
-        let mut records = trace_info();
-        for (index, thread) in self.threads.iter().enumerate() {
-            let id = pair(Self::pid(thread.process), Self::tid(index));
-            records.extend(kernel_record(record::COMM, 0, &[id], Some(thread.name.as_bytes()), id));
+        let (mut records, (pids, tids)) = (trace_info(), self.ids());
+        for (thread, tid) in self.threads.iter().zip(&tids) {
+            let (id, name) =
+                (pair(pids[thread.process], *tid), self.task(thread).map_or_else(|| thread.label(), |it| it.comm));
+            let name = &name.as_bytes()[..name.floor_char_boundary(MAX_NAME)];
+            records.extend(kernel_record(record::COMM, 0, &[id], Some(name), id));
         }
         let mut map = |mode, owner, file: &Path, (addr, size, offset): (VirtAddr, u64, u64)| {
             let name = Some(file.as_os_str().as_bytes());
@@ -63,7 +92,7 @@ impl Export<'_> {
         // To perf the upper half of memory is the kernel's, which all processes share and which maps files whole.
         let (spaces, mut kernel) = (&self.trace.spaces, Memory::default());
         for (index, process) in self.processes.iter().enumerate().rev() {
-            let (pid, mut own) = (Self::pid(index), process.memory.clone());
+            let (pid, mut own) = (pids[index], process.memory.clone());
             own.move_upper_half(&mut kernel, spaces);
             let (file, elf) = (folder.join(format!("{pid}.elf")), ElfFile::new(&own.completed(spaces), spaces)?);
             if !elf.segments.is_empty() {
@@ -79,7 +108,7 @@ impl Export<'_> {
 
         let size = |thread: &Thread| thread.pieces.iter().map(|place| place.end - place.start).sum::<u64>();
         let auxtrace = |index: usize, size: u64| {
-            let owner = pair(index as u32, Self::tid(index));
+            let owner = pair(index as u32, tids.get(index).copied().unwrap_or(0));
             record(record::AUXTRACE, 0, &words(&[size.next_multiple_of(8), 0, REFERENCE_TSC, owner, ANY.into()]))
         };
         let traces = self.threads.iter().map(|thread| auxtrace(0, 0).len() as u64 + size(thread).next_multiple_of(8));

@@ -171,7 +171,7 @@ fn nonsense_under_valid_checksums_is_an_error_and_never_a_panic() {
                 crate::report::info::crash::write(&recording, Some(80), out)?;
                 recording.count(&Filter::new().condition("size > 9"))?;
                 recording.export_to(&filter, Format::Csv, out)?;
-                recording.stats(&filter)?.write_tables(9, Some(80), out)?;
+                recording.stats(&filter)?.write_tables(9, Some(80), false, out)?;
                 CallTree::new(filter.clone()).write(&recording, out)?;
                 recording.flow_graph("alloc", &filter)?.write_svg(out)?;
                 open(&export(&recording, &filter, Format::Gflow))

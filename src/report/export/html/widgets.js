@@ -2,16 +2,21 @@
 
 const find = (selector) => document.querySelector(selector);
 
+// With each character that could hide or reorder text spelt out.
+const printable = (text) => text.replace(/[\p{Cc}\u202a-\u202e\u2066-\u2069]/gu, (letter) => (
+  { '\n': '\\n', '\r': '\\r', '\t': '\\t' }[letter] ?? `\\u{${letter.codePointAt(0).toString(16)}}`));
+
 // `element('p.hint', ...)` is a paragraph of that class.
 function element(kind, ...children) {
   const [tag, ...classes] = kind.split('.');
   const node = document.createElement(tag);
   node.classList.add(...classes);
-  children.flat().forEach((child) => node.append(child));
+  children.flat(3).forEach((child) => node.append(typeof child === 'string' ? printable(child) : child));
   return node;
 }
 
 const button = (label, onclick) => Object.assign(element('button', label), { onclick });
+const preformatted = (lines) => element('pre', lines.map((line) => element('div', line || ' ')));
 const definitions = (pairs) => element('dl', pairs.flatMap(([key, value]) => [element('dt', key), element('dd', value)]));
 const number = (value) => value.toLocaleString('en');
 const counted = (value, noun) => `${number(value)} ${noun}${value === 1 ? '' : 's'}`;
@@ -24,6 +29,9 @@ function duration(ns) {
   const [scale, unit] = unitOf(ns);
   return `${Number((ns / scale).toPrecision(3))} ${unit}`;
 }
+
+// Without guestflow's own cost, and with `?` if that leaves it in doubt.
+const netTime = (record) => (record?.net === undefined ? '' : duration(record.net) + (record.isInDoubt ? '?' : ''));
 
 // Names take hues in turn, a golden angle apart.
 const colours = new Map();
@@ -40,64 +48,42 @@ function swatch(name) {
 
 // A record's values as `name=value`, for one line.
 function inlineValues(record, separator) {
-  return valuesOf(record).flatMap(([name, , shown], index) => [
-    index ? separator : '', element('span.name', `${name}=`), element(shown.startsWith('<') ? 'span.bad' : 'span', clip(shown, 48)),
+  return record.values.map(([{ name }, value], index) => [
+    index ? separator : '', element('span.name', `${name}=`), element(value.k === '!' ? 'span.bad' : 'span', clip(shown(value), 200)),
   ]);
 }
 
-// The chosen record, which every view shows.
+// Sizes `canvas` to its box, and gives its pen and the page's colours.
+function prepareCanvas(canvas, width, height) {
+  const style = getComputedStyle(canvas), pen = canvas.getContext('2d');
+  const theme = Object.fromEntries(['ink', 'faint', 'paper', 'rule', 'mono', 'accent', 'bad'].map((name) => [name, style.getPropertyValue(`--${name}`)]));
+  Object.assign(canvas, { width: width * devicePixelRatio, height: height * devicePixelRatio });
+  Object.assign(canvas.style, { width: `${width}px`, height: `${height}px` });
+  pen.scale(devicePixelRatio, devicePixelRatio);
+  return [Object.assign(pen, { font: theme.mono, textBaseline: 'middle' }), theme];
+}
+
+// Fills `section` with a menu of `items`. `draw` gets the chosen one, the stage and the rest of the toolbar.
+class Gallery {
+  constructor(section, items, label, draw, empty) {
+    this.menu = element('select', items.map((item) => element('option', label(item))));
+    const [tools, stage] = [element('div.buttons'), element('div.stage')];
+    section.replaceChildren(...(items.length ? [element('div.toolbar.buttons', this.menu, tools), stage] : [element('p.empty', empty)]));
+    this.draw = () => items.length && draw(items[this.menu.selectedIndex], stage, tools);
+  }
+
+  refresh({ item }) {
+    this.menu.selectedIndex = clamp(Number(item) || 0, 0, this.menu.length - 1);
+    this.draw();
+  }
+}
+
+// The chosen record, which every view shows. It always matches the filter.
 const selection = {
-  record: null,
+  record: undefined,
   listeners: [],
   choose(record) {
     this.record = record;
     this.listeners.forEach((listener) => listener(record));
   },
 };
-
-// A list of any length, of which only the visible lines exist. `recordOf` says what choosing an item chooses.
-class List {
-  static LINE = 22;
-
-  constructor(box, { cells, recordOf, isChosen, empty }) {
-    Object.assign(this, { box, cells, recordOf, isChosen, empty, items: [], sheet: box.appendChild(element('div')) });
-    box.onscroll = () => this.draw();
-    box.onkeydown = (event) => this.step(event);
-    new ResizeObserver(() => this.draw()).observe(box);
-    selection.listeners.push(() => this.reveal());
-  }
-
-  show(items) {
-    this.items = items;
-    this.sheet.style.height = `${items.length * List.LINE}px`;
-    this.draw();
-  }
-
-  draw() {
-    const first = Math.floor(this.box.scrollTop / List.LINE);
-    const lines = this.items.slice(first, first + Math.ceil(this.box.clientHeight / List.LINE) + 1).map((item, index) => {
-      const line = element(this.isChosen(item) ? 'div.line.chosen' : 'div.line', this.cells(item).map((cell) => element('span', cell)));
-      line.style.top = `${(first + index) * List.LINE}px`;
-      line.onclick = () => this.recordOf(item) && selection.choose(this.recordOf(item));
-      return line;
-    });
-    this.sheet.replaceChildren(...(this.items.length ? lines : [element('p.empty', this.empty)]));
-  }
-
-  // Scrolls to the chosen item if it is out of sight.
-  reveal() {
-    const { box } = this, top = this.items.findIndex(this.isChosen) * List.LINE;
-    const lowest = top + List.LINE - box.clientHeight, nearest = clamp(box.scrollTop, lowest, top);
-    if (top >= 0) box.scrollTop = Math.abs(nearest - box.scrollTop) > 2 * List.LINE ? (lowest + top) / 2 : nearest;
-    this.draw();
-  }
-
-  step(event) {
-    const direction = { ArrowDown: 1, ArrowUp: -1 }[event.key];
-    if (!direction) return;
-    event.preventDefault();
-    let index = this.items.findIndex(this.isChosen) + direction;
-    while (this.items[index] && !this.recordOf(this.items[index])) index += direction;
-    if (this.items[index]) selection.choose(this.recordOf(this.items[index]));
-  }
-}

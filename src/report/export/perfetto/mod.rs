@@ -152,7 +152,7 @@ fn annotations<'a>(piece: &'a Piece<'_>) -> impl Iterator<Item = Message> + 'a {
     let returned = piece.last.filter(|last| last.phase() == Phase::Return && last.arguments().len() > 0).map(|last| {
         values(last, &[]).into_iter().fold(named("return"), |group, it| group.message(annotation::ENTRY, it))
     });
-    let fields = fields(piece.first, piece.is_unfinished());
+    let fields = fields(piece.first, piece.is_unfinished()).chain(times(piece.last.unwrap_or(piece.first)));
     own.chain(returned).chain([fields.fold(named("record"), |group, it| group.message(annotation::ENTRY, it))])
 }
 
@@ -178,6 +178,13 @@ fn value(name: &str, value: &Value) -> Message {
         Value::Float(number) => named(name).double(annotation::DOUBLE, number),
         _ => named(name).text(annotation::STRING, &value.to_string()),
     }
+}
+
+/// What a return says of the tracer's part in its call.
+fn times(record: &Record) -> impl Iterator<Item = Message> {
+    let times = [("net_ns", record.net_ns()), ("overhead_ns", record.overhead_ns()), ("margin_ns", record.margin_ns())];
+    let doubt = (record.margin_ns() > record.net_ns()).then(|| named("net_in_doubt").number(annotation::BOOL, 1));
+    times.into_iter().filter_map(|(name, ns)| Some(named(name).number(annotation::UINT, ns?))).chain(doubt)
 }
 
 fn fields(record: &Record, is_unfinished: bool) -> impl Iterator<Item = Message> {

@@ -2,7 +2,8 @@
 
 use rustc_hash::FxHashMap;
 
-use crate::pt::BranchTrace;
+use super::item::Item;
+use super::trace::BranchTrace;
 use crate::recording::branches::SidebandEvent;
 use crate::recording::{Change, Task};
 
@@ -20,7 +21,7 @@ impl Owner {
 }
 
 /// Each owner's names, with the times from which they hold.
-pub(super) struct Names<'t>(FxHashMap<Owner, Vec<(u64, &'t str)>>);
+pub(crate) struct Names<'t>(FxHashMap<Owner, Vec<(u64, &'t str)>>);
 
 impl<'t> Names<'t> {
     /// From a guest's timeline, or from the programs that an imported trace's processes run.
@@ -40,6 +41,10 @@ impl<'t> Names<'t> {
             names.entry(owner).or_default().push((time_ns, name));
         }
         Self(names)
+    }
+
+    pub fn task_of(&self, item: &Item) -> Option<Task> {
+        Some(self.task(item.vcpu, item.thread?, item.time_ns))
     }
 
     /// A thread without a name of its own has that of its process.

@@ -1,4 +1,6 @@
-//! An lcov tracefile: how often each line and function ran.
+//! An lcov tracefile: how often each line, branch and function ran.
+
+mod branches;
 
 use std::collections::BTreeMap;
 use std::io::Write;
@@ -18,26 +20,67 @@ struct Source {
     /// The first line and the calls of each function.
     functions: BTreeMap<String, (u32, u64)>,
     lines: BTreeMap<u32, u64>,
+    /// By line, the count of each way of each branch. One that was never reached has no counts.
+    branches: BTreeMap<u32, Vec<Vec<Option<u64>>>>,
 }
 
 /// Returns how many records it counted.
 pub(super) fn write(recording: &Recording, filter: &Filter, out: &mut dyn Write) -> Result<u64> {
     let arrivals = Arrivals::count(recording, filter)?;
     let graphs = recording.graphs()?;
-    let sources = gather(&recording.catalog, &graphs, &arrivals);
-    if sources.is_empty() {
+    let mut sources = gather(&recording.catalog, &graphs, &arrivals);
+    add_branches(&mut sources, &graphs, &arrivals, recording);
+    if sources.is_empty() && arrivals.uncounted.is_empty() {
         bail!("the recording has no lines to cover; build the guest with -g, and probe it with `when = \"blocks\"`");
     }
     writeln!(out, "TN:")?;
-    for (file, Source { functions, lines }) in sources {
+    for (file, Source { functions, lines, branches }) in sources {
         writeln!(out, "SF:{}", text::printable(file))?;
         functions.iter().try_for_each(|(name, (line, _))| writeln!(out, "FN:{line},{name}"))?;
         functions.iter().try_for_each(|(name, (_, calls))| writeln!(out, "FNDA:{calls},{name}"))?;
         writeln!(out, "FNF:{}\nFNH:{}", functions.len(), functions.values().filter(|(_, calls)| *calls > 0).count())?;
+        write_branches(&branches, out)?;
         lines.iter().try_for_each(|(line, count)| writeln!(out, "DA:{line},{count}"))?;
         writeln!(out, "LF:{}\nLH:{}\nend_of_record", lines.len(), lines.values().filter(|count| **count > 0).count())?;
     }
     Ok(arrivals.records)
+}
+
+fn write_branches(branches: &BTreeMap<u32, Vec<Vec<Option<u64>>>>, out: &mut dyn Write) -> Result<()> {
+    for (line, number, ways) in
+        branches.iter().flat_map(|(line, all)| (0..).zip(all).map(move |(number, ways)| (line, number, ways)))
+    {
+        for (way, count) in ways.iter().enumerate() {
+            writeln!(out, "BRDA:{line},{number},{way},{}", count.map_or("-".into(), |count| count.to_string()))?;
+        }
+    }
+    let ways = branches.values().flatten().flatten();
+    if !branches.is_empty() {
+        writeln!(out, "BRF:{}\nBRH:{}", ways.clone().count(), ways.filter(|count| **count > Some(0)).count())?;
+    }
+    Ok(())
+}
+
+/// Adds the branches on the lines that are listed.
+fn add_branches(sources: &mut BTreeMap<&str, Source>, graphs: &Graphs, arrivals: &Arrivals, recording: &Recording) {
+    for graph in graphs.functions.values() {
+        for (block, ways) in
+            graph.blocks.iter().zip(branches::edge_counts(graph, arrivals)).filter(|(_, ways)| ways.len() > 1)
+        {
+            let at = block.instructions.last().and_then(|last| position(&last.file, last.line));
+            let Some((source, line)) = at.and_then(|(file, line)| Some((sources.get_mut(file)?, line))) else {
+                continue;
+            };
+            match arrivals.of_block(block).filter(|_| source.lines.contains_key(&line)) {
+                None => {}
+                Some(0) => source.branches.entry(line).or_default().push(vec![None; ways.len()]),
+                Some(_) if ways.contains(&None) => {
+                    recording.add_caveat("branches whose counts do not follow from those of their blocks are left out")
+                }
+                Some(_) => source.branches.entry(line).or_default().push(ways),
+            }
+        }
+    }
 }
 
 fn position(file: &Option<String>, line: Option<u32>) -> Option<(&str, u32)> {

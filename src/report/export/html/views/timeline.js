@@ -1,15 +1,7 @@
 // The tracks over time. A frame costs a binary search per pixel at most, however many records there are.
 
 // The first of `pieces`, which do not overlap, that ends at or after `time`.
-function firstEnding(pieces, time, from = 0) {
-  let to = pieces.length;
-  while (from < to) {
-    const middle = (from + to) >> 1;
-    if (pieces[middle].end < time) from = middle + 1;
-    else to = middle;
-  }
-  return from;
-}
+const firstEnding = (pieces, time, from) => firstPast(pieces, (piece) => piece.end >= time, from);
 
 class Timeline {
   static ROW = 20;
@@ -17,6 +9,7 @@ class Timeline {
   static LEAST_NS = 20;
 
   constructor() {
+    const { tracks, records, passing, summary } = model;
     this.box = find('#timeline');
     this.canvas = find('#timeline canvas');
     this.width = this.box.clientWidth;
@@ -29,7 +22,11 @@ class Timeline {
     const first = this.rows.reduce((time, row) => Math.min(time, row.pieces[0].start), records[0]?.time ?? 0);
     const last = this.rows.reduce((time, row) => Math.max(time, row.pieces.at(-1).end), first);
     const margin = Math.max((last - first) / 100, Timeline.LEAST_NS);
-    [this.from, this.to] = this.whole = [first - margin, last + margin];
+    // What lies after the last record is unknown, not idle.
+    const why = records.length < passing ? 'the page is cut here' : summary.isCut && 'the recording is cut here';
+    this.cut = why && records.length ? { why, time: records.at(-1).time } : null;
+    [this.from, this.to] = this.whole = [first - margin, last + margin * (this.cut ? 18 : 1)];
+    if (this.cut) this.canvas.ariaDescription = `After ${seconds(this.cut.time)} s, ${why.replace(' here', '')}.`;
     this.gutter = 24 + 7.3 * clamp(tracks.reduce((width, track) => Math.max(width, track.name.length), 0), 6, 22);
     const height = Timeline.AXIS + this.rows.length * Timeline.ROW + 4;
     this.canvas.parentNode.style.height = `${height}px`;
@@ -41,7 +38,7 @@ class Timeline {
     const { canvas } = this;
     new ResizeObserver(() => this.schedule()).observe(this.box);
     matchMedia('(prefers-color-scheme: dark)').onchange = this.box.onscroll = () => this.schedule();
-    selection.listeners.push((record) => this.reveal(record.piece));
+    selection.listeners.push((record) => this.reveal(record?.piece));
     find('#zoom-in').onclick = () => this.zoom(0.5);
     find('#zoom-out').onclick = () => this.zoom(2);
     find('#zoom-all').onclick = () => this.look(...this.whole);
@@ -66,7 +63,7 @@ class Timeline {
       this.pan(-event.movementX);
     };
     canvas.onpointerleave = () => this.explain(null);
-    canvas.onclick = (event) => this.dragged < 4 && this.pieceAt(event) && selection.choose(this.pieceAt(event).records[0]);
+    canvas.onclick = (event) => this.dragged < 4 && this.pieceAt(event) && selection.choose(matchIn(this.pieceAt(event)));
     canvas.ondblclick = (event) => this.pieceAt(event) && this.zoomTo(this.pieceAt(event));
   }
 
@@ -102,24 +99,25 @@ class Timeline {
   pieceAt({ offsetX: x, offsetY: y }) {
     const row = this.rows[Math.floor((y - Timeline.AXIS + this.box.scrollTop) / Timeline.ROW)];
     if (!row || x < this.gutter || y < Timeline.AXIS) return null;
-    const time = this.timeAt(x), index = firstEnding(row.pieces, time);
+    const time = this.timeAt(x), index = firstEnding(row.matching, time);
     const distance = (piece) => Math.max(piece.start - time, time - piece.end, 0) / this.nsPerPixel;
-    return row.pieces.slice(Math.max(index - 1, 0), index + 1).filter((piece) => distance(piece) < 5).sort((a, b) => distance(a) - distance(b))[0];
+    return row.matching.slice(Math.max(index - 1, 0), index + 1).filter((piece) => distance(piece) < 5).sort((a, b) => distance(a) - distance(b))[0];
   }
 
   explain(piece, event) {
     const tip = find('#tip');
     tip.hidden = !piece;
     if (!piece) return;
-    const values = valuesOf(piece.records[0]).map(([name, , shown]) => `${name}=${clip(shown, 40)}`).join(' ');
-    const length = piece.remark ?? (piece.isSpan ? duration(piece.end - piece.start) : piece.records[0].phase);
-    tip.textContent = clip(`${piece.name} (${length}) ${values}`, 300);
+    const record = piece.first ?? piece.last, values = record.values.map(([{ name }, value]) => `${name}=${clip(shown(value), 40)}`).join(' ');
+    const net = piece.last?.net === undefined ? '' : `, net ${netTime(piece.last)}`;
+    const length = piece.remark ?? (piece.isSpan ? duration(piece.end - piece.start) + net : record.site.phase);
+    tip.textContent = printable(clip(`${piece.name} (${length}) ${values}`, 300));
     Object.assign(tip.style, { left: '0', top: `${event.clientY + 16}px` });
     tip.style.left = `${Math.min(event.clientX + 12, innerWidth - tip.offsetWidth - 8)}px`;
   }
 
   refresh() {
-    this.rows.forEach((row) => (row.matching = row.pieces.filter(pieceMatches)));
+    this.rows.forEach((row) => (row.matching = row.pieces.filter(matchIn)));
     this.schedule();
   }
 
@@ -131,18 +129,22 @@ class Timeline {
   }
 
   draw() {
-    const { canvas, box } = this, style = getComputedStyle(box), pen = canvas.getContext('2d');
-    const theme = Object.fromEntries(['ink', 'faint', 'paper', 'rule', 'mono'].map((name) => [name, style.getPropertyValue(`--${name}`)]));
-    const [width, height] = [this.width, this.height] = [box.clientWidth, box.clientHeight];
-    Object.assign(canvas, { width: width * devicePixelRatio, height: height * devicePixelRatio });
-    Object.assign(canvas.style, { width: `${width}px`, height: `${height}px` });
-    pen.scale(devicePixelRatio, devicePixelRatio);
-    Object.assign(pen, { font: theme.mono, textBaseline: 'middle' });
+    const { box } = this, [width, height] = [this.width, this.height] = [box.clientWidth, box.clientHeight];
+    const [pen, theme] = prepareCanvas(this.canvas, width, height);
     const first = Math.floor(box.scrollTop / Timeline.ROW);
     this.rows.slice(first, first + Math.ceil(height / Timeline.ROW)).forEach((row, index) => {
       this.drawRow(pen, theme, row, Timeline.AXIS + (first + index) * Timeline.ROW - box.scrollTop);
     });
     this.drawAxis(pen, theme);
+    if (this.cut && this.cut.time <= this.to) this.drawCut(pen, theme);
+  }
+
+  drawCut(pen, theme) {
+    const left = Math.max(this.xOf(this.cut.time) + 2, this.gutter);
+    Object.assign(pen, { fillStyle: theme.paper, globalAlpha: 0.85 }).fillRect(left, 0, this.width - left, this.height);
+    Object.assign(pen, { fillStyle: theme.bad, globalAlpha: 0.12 }).fillRect(left, 0, this.width - left, this.height);
+    Object.assign(pen, { globalAlpha: 1 }).fillRect(left, 0, 2, this.height);
+    pen.fillText(this.cut.why, left + 7, 14);
   }
 
   drawRow(pen, theme, row, top) {
@@ -160,7 +162,7 @@ class Timeline {
     Object.assign(pen, { fillStyle: theme.paper }).fillRect(0, top, this.gutter - 4, Timeline.ROW + 1);
     if (!row.title) return;
     Object.assign(pen, { fillStyle: theme.rule }).fillRect(0, top, this.width, 1);
-    Object.assign(pen, { fillStyle: theme.ink }).fillText(clip(row.title, 21), 14, top + 11);
+    Object.assign(pen, { fillStyle: theme.ink }).fillText(clip(printable(row.title), 21), 14, top + 11);
   }
 
   extent(piece) {
@@ -175,7 +177,7 @@ class Timeline {
       pen.fillRect(left, top + inset, right - left - (right - left > 4 ? 1 : 0), Timeline.ROW + 2 - 2 * inset);
       const letters = Math.floor((right - left - 8) / 7.3);
       if (letters > 2) {
-        const name = piece.name + (piece.remark ? ` (${piece.remark})` : '');
+        const name = printable(piece.name) + (piece.remark ? ` (${piece.remark})` : '');
         Object.assign(pen, { fillStyle: '#1a1a1a' }).fillText(name.length > letters ? clip(name, letters - 1) : name, left + 4, top + 12);
       }
       index = firstEnding(pieces, this.timeAt(right), index + 1);

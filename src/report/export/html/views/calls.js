@@ -6,10 +6,9 @@ class CallTree {
   constructor() {
     this.folded = new Set();
     this.list = new List(find('#calls .list'), {
-      cells: (item) => (item.spans ? ['', '', [this.twisty(item), element('b', item.name)]] : this.cells(item)),
-      recordOf: (item) => item.records?.[0],
+      cells: (item) => (item.spans ? ['', '', '', [this.twisty(item), element('b', item.name)]] : this.cells(item)),
+      recordOf: matchIn,
       isChosen: (item) => item === selection.record?.piece,
-      empty: 'There are no calls to show. A probe with when = "call" records them.',
     });
   }
 
@@ -26,21 +25,21 @@ class CallTree {
   }
 
   cells(span) {
-    const [enter, leave] = ['enter', 'return'].map((phase) => span.records.find((record) => record.phase === phase));
+    const [enter, leave] = ['enter', 'return'].map((phase) => [span.first, span.last].find((record) => record?.site.phase === phase));
     const call = ['(', enter ? inlineValues(enter, ', ') : '…', ')', leave?.values.length ? [' → ', inlineValues(leave, ', ')] : []];
     const text = [
       this.twisty(span), span.depth >= CallTree.DEEPEST_INDENT ? `[${span.depth}] ` : '', swatch(span.name), span.name,
       enter || leave ? call : element('span.hint', '  range'), span.remark ? element(span.isSpan ? 'span.bad' : 'span.hint', `  ${span.remark}`) : [],
     ];
-    return [seconds(span.start), span.remark ? '' : duration(span.end - span.start), text.flat(3)];
+    return [seconds(span.start), span.remark ? '' : duration(leave?.duration ?? span.end - span.start), netTime(leave), text.flat(4)];
   }
 
   // Shows the calls that match, under the calls around them.
   refresh() {
     const items = [];
     this.parents = new Set();
-    for (const track of tracks) {
-      const isWanted = (span) => this.parents.has(span) || pieceMatches(span);
+    for (const track of model.tracks) {
+      const isWanted = (span) => this.parents.has(span) || matchIn(span);
       track.calls.toReversed().forEach((span) => isWanted(span) && this.parents.add(span.parent));
       const wanted = track.calls.filter(isWanted);
       if (wanted.length) items.push(track);
@@ -51,6 +50,7 @@ class CallTree {
         items.push(span);
       }
     }
-    this.list.show(items);
+    const hasCalls = model.tracks.some((track) => track.calls.length);
+    this.list.show(items, hasCalls ? 'No call matches.' : 'There are no calls to show. A probe with when = "call" records them.');
   }
 }
