@@ -169,6 +169,10 @@ fn a_report_can_be_an_assertion_whoever_reads_it() {
         (&["--fail-if-none", "--probe", "idle", "--count"], 1),
         (&["--fail-if-none", "--format", "jsonl"], 0),
         (&["--fail-if-none", "--where", "nonsense"], 125),
+        (&["--fail-if-any", "--where", "size == 64 && retval == 0x9000"], 1),
+        (&["--fail-if-any", "--where", "size == 64 && retval == 0x9000", "--follow", "--count"], 1),
+        (&["--fail-if-any", "--probe", "store", "--probe", "alloc"], 125),
+        (&["--probe", "store", "--probe", "alloc"], 0),
     ] {
         let (reader, writer) = std::io::pipe().unwrap();
         drop(reader);

@@ -49,9 +49,9 @@ impl Weight {
     }
 
     /// A return counts as a hit only where it stands for its entry.
-    fn counts(self, entry: &Entry, site: &Site, matcher: &Matcher<'_>) -> bool {
+    fn counts(self, entry: &Entry, site: &Site) -> bool {
         match self {
-            Self::Hits => site.phase != Phase::Return || entry.entered.is_some() && matcher.borrows(entry),
+            Self::Hits => site.phase != Phase::Return || entry.has_borrowed,
             _ => self == Self::suited_to(&entry.row, site),
         }
     }
@@ -124,7 +124,7 @@ impl Recording {
             }
         } else {
             while let Some((entry, site)) = cursor.next(matcher)? {
-                if weight.counts(entry, site, matcher) {
+                if weight.counts(entry, site) {
                     tree.hit(entry);
                 }
             }

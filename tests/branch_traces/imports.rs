@@ -124,6 +124,23 @@ pub fn perf_sideband_follows_forks_execs_and_switches() {
     assert_eq!(events, ["map", "switch", "fork", "map", "switch", "exec", "map", "lost", "map"]);
 }
 
+pub fn tasks_are_shown_chosen_and_exported() {
+    let raw = programs();
+    Import::new(two_processes(&raw).write(&raw)).sysroot(raw.path("")).write(raw.path("trace.gflow")).unwrap();
+    let symbols = |filter: [&str; 2]| {
+        let rows = json_lines(raw.guestflow(&["flow", "trace.gflow", "--format", "jsonl"]).args(filter));
+        Vec::from_iter(rows.iter().filter_map(|row| Some(format!("{} {}", row["pid"], row["symbol"].as_str()?))))
+    };
+    assert_eq!(symbols(["--task", "5"]), ["5 one", "5 one+0x1", "5 two", "5 two+0x2"]);
+    assert_eq!(symbols(["--where", "pid == 6"]), ["6 one", "6 one+0x1", "6 three", "6 three+0x3"]);
+    assert!(symbols(["--task", "thre?"]).ends_with(&["6 three".into(), "6 three+0x3".into()]));
+    assert!(output(&mut raw.guestflow(&["flow", "trace.gflow"])).contains("; task three 6"));
+    output(&mut raw.guestflow(&["export", "trace.gflow", "--task", "6", "-o", "perf.data"]));
+    let script = ["script", "--itrace=i1i", "-F", "comm,pid,tid,ip", "-i"];
+    let seen = output(Command::new("perf").args(script).arg(raw.path("perf.data")));
+    assert_eq!(Vec::from_iter(seen.lines().last().unwrap().split_whitespace()), ["three", "6/6", "7003"]);
+}
+
 pub fn a_full_ring_is_a_gap_and_padding_is_not() {
     let raw = Raw::new("psb; mode 40; fup 1000 3; psbend; fup 1001 3; pgd", CODE);
     let (bytes, mut data) = (fs::read(raw.path("trace.pt")).unwrap(), PerfData::new());

@@ -67,6 +67,7 @@ fn main() {
         exchange::a_compact_bundle_has_only_the_code_that_ran,
         exchange::calls_stats_and_graph_work_from_the_trace_alone,
         imports::perf_sideband_follows_forks_execs_and_switches,
+        imports::tasks_are_shown_chosen_and_exported if Needs::Program("perf"),
         imports::a_full_ring_is_a_gap_and_padding_is_not,
         imports::bundles_per_cpu_and_of_a_kernel,
         imports::a_malformed_bundle_names_its_field,

@@ -15,6 +15,7 @@ use crate::harness::{
 pub fn tests() -> Vec<Trial> {
     tests![
         steering_loses_no_hit_and_bad_requests_change_nothing,
+        a_module_is_added_by_flags_replaced_and_removed,
         the_branch_trace_starts_and_stops,
         a_stalled_reader_cannot_hold_up["timeout", "stop", "SIGINT"],
         nor_can_it_hold_up_the_demo_or_its_messages,
@@ -97,6 +98,34 @@ fn steering_loses_no_hit_and_bad_requests_change_nothing() {
     let followed = follower.finish();
     assert_eq!((followed.code, followed.stdout.matches("halfway").count(), &*followed.stderr), (0, 1, ""));
     assert!(!run.folder.path().join("s").exists());
+}
+
+fn a_module_is_added_by_flags_replaced_and_removed() {
+    let (mut process, folder) =
+        Guest::plain("spin", Ring3).flag("--control", "s").timeout("300s").start_with(|command| {
+            command.arg("--paused");
+        });
+    let here = folder.path();
+    let modules = || ask(here, json!({"do": "status"}))["status"]["modules"].take();
+    let wait_for_hits = || wait_until("the probe fires", || number(&modules()[1]["probes"][0]["hits"]) > 10);
+    wait_for_socket(&mut process, here);
+    assert_eq!(ctl(here, &["add", "-p", "bump", "--capture", "first=rsi"]).code, 0);
+    assert_contains(&ctl(here, &["add", "-p", "bump"]).stderr, &["already"]);
+    assert_contains(&ctl(here, &["replace", "--module", "bump", "-p", "bmup"]).stderr, &["did you mean `bump`"]);
+    ask(here, json!({"do": "resume"}));
+    wait_for_hits();
+    assert_eq!(ctl(here, &["replace", "-p", "bump", "--capture", "second=rsi"]).code, 0);
+    wait_for_hits();
+    assert_eq!((ctl(here, &["remove", "bump"]).code, modules().as_array().unwrap().len()), (0, 1));
+    assert_contains(&ctl(here, &["enable", "bump"]).stderr, &["unknown module"]);
+    process.send(b".");
+
+    // The guest numbers its calls, so none was lost or doubled in the exchange.
+    let run = Run::finish(process, folder);
+    let firsts = run.records().iter().take_while(|record| record.values["first"].is_string()).count();
+    let numbers =
+        run.records().iter().enumerate().map(|(index, it)| it.int(if index < firsts { "first" } else { "second" }));
+    assert!(numbers.eq(1..=run.records().len() as u64) && (11..run.records().len() - 10).contains(&firsts));
 }
 
 fn the_branch_trace_starts_and_stops() {

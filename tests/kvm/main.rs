@@ -16,6 +16,7 @@ mod changing_code;
 mod control;
 mod cores;
 mod debugger;
+mod diff;
 mod disk;
 mod endings;
 mod events;
@@ -56,6 +57,7 @@ fn main() {
         control::tests(),
         cores::tests(),
         debugger::tests(),
+        diff::tests(),
         disk::tests(),
         endings::tests(),
         events::tests(),

@@ -1,7 +1,8 @@
 //! How much of one vCPU's time the guest has had, and how much went to tracing.
 //!
 //! The time between two runs is measured, and so is the time for which the host ran something else. What an exit and a
-//! stub cost can only be estimated, so each estimate adds to a margin.
+//! stub cost can only be estimated, so each estimate adds to a margin. Exits vary by far more than most functions take, so
+//! a stretch that is hardly longer than an exit counts as all exit.
 
 use std::cmp::Reverse;
 use std::fs::File;
@@ -49,6 +50,8 @@ pub(crate) struct Overhead {
     /// The overhead before that run but for `logging`, and its margin.
     total_ns: u64,
     margin_ns: u64,
+    /// What getting into the guest took of that run, and what getting out did.
+    crossings_ns: [u64; 2],
     run_queue: RunQueue,
     /// For how long that run was preempted, and when each part of that ended, with its length.
     preempted_ns: u64,
@@ -105,8 +108,9 @@ impl Overhead {
             self.run_queue.read(now_ns);
         }
         let stopped_ns = now_ns.saturating_sub(self.left_ns.take().unwrap_or(now_ns));
-        self.total_ns += stopped_ns + self.exit_ns + std::mem::take(&mut self.preempted_ns);
-        self.margin_ns += self.exit_ns / 4;
+        self.total_ns +=
+            stopped_ns + self.crossings_ns[0] + self.crossings_ns[1] + std::mem::take(&mut self.preempted_ns);
+        self.margin_ns += self.exit_ns / 2;
         self.entered_ns = now_ns;
         self.stalls.clear();
     }
@@ -121,20 +125,36 @@ impl Overhead {
         if run_ns > LONG_RUN_NS {
             self.preempted_ns = self.run_queue.read(now_ns).unwrap_or(0).min(run_ns);
         }
-        // The self-test has warm caches and may take another route. A run that is hardly longer is all exit.
+        // The self-test has warm caches and may take another route.
         if is_trap && run_ns < 2 * self.tested_exit_ns {
             self.exit_ns = (63 * self.exit_ns + run_ns + 32) / 64;
         }
+        let own_ns = run_ns - self.preempted_ns;
+        self.crossings_ns = [0, if 2 * own_ns < 3 * self.exit_ns { own_ns } else { self.exit_ns }];
     }
 
     /// A log is about to be read, whose entries have these `times`. `entry_ns` is asked once what one costs.
-    pub fn begin_log(&mut self, times: impl Iterator<Item = u64>, entry_ns: impl FnOnce() -> f64) {
+    pub fn begin_log(
+        &mut self,
+        times: impl Iterator<Item = u64>,
+        [first_ns, last_ns]: [u64; 2],
+        entry_ns: impl FnOnce() -> f64,
+    ) {
         if self.entry_cost == 0 {
             self.entry_cost = (entry_ns() * f64::from(1 << FRACTION_BITS)) as u64 + 1;
         }
-        if self.preempted_ns < LEAST_STALL_NS {
-            return;
+        if self.preempted_ns >= LEAST_STALL_NS {
+            self.find_stalls(times);
         }
+        self.crossings_ns =
+            [(self.entered_ns, first_ns), (last_ns, self.left_ns.unwrap_or(last_ns))].map(|(from_ns, to_ns)| {
+                let stall = self.stalls.iter().find(|(ended_ns, _)| *ended_ns == to_ns);
+                let own_ns = to_ns.saturating_sub(from_ns).saturating_sub(stall.map_or(0, |(_, length_ns)| *length_ns));
+                if 2 * own_ns < 3 * self.exit_ns { own_ns } else { self.exit_ns / 2 }
+            });
+    }
+
+    fn find_stalls(&mut self, times: impl Iterator<Item = u64>) {
         // The host does not say when it preempted the vCPU, but that leaves the longest gaps.
         let mut last_ns = self.entered_ns;
         let gaps = times.chain(self.left_ns).map(|ns| (ns, ns.saturating_sub(std::mem::replace(&mut last_ns, ns))));
@@ -171,12 +191,11 @@ impl Overhead {
     pub(super) fn guest_time(&self, logged_ns: Option<u64>) -> GuestTime {
         match logged_ns {
             Some(time_ns) => self.guest_time_of_entry(time_ns, self.logging),
-            // A trap lies halfway through its exit.
-            None => self.reading(
-                self.left_ns.unwrap_or(self.entered_ns),
-                self.preempted_ns + self.exit_ns / 2,
-                self.logging,
-            ),
+            None => {
+                let in_run_ns = self.preempted_ns + self.crossings_ns[1];
+                let at_exit = self.reading(self.left_ns.unwrap_or(self.entered_ns), in_run_ns, self.logging);
+                GuestTime { margin_ns: at_exit.margin_ns + self.exit_ns / 4, ..at_exit }
+            }
         }
     }
 
@@ -189,7 +208,7 @@ impl Overhead {
     fn reading(&self, time_ns: u64, in_run_ns: u64, logging: u64) -> GuestTime {
         let stubs_ns = logging >> FRACTION_BITS;
         GuestTime {
-            ns: time_ns as i64 - (self.total_ns + in_run_ns + stubs_ns) as i64,
+            ns: time_ns as i64 - (self.total_ns + self.crossings_ns[0] + in_run_ns + stubs_ns) as i64,
             margin_ns: self.margin_ns + stubs_ns / 2,
         }
     }
@@ -234,7 +253,7 @@ mod tests {
         };
         let warm = (0..1000).map(|_| run(0)).last().unwrap();
         let after_many = (0..1000).map(|_| run(0)).last().unwrap();
-        assert!(net_ns(warm, after_many) < 1000 * 50);
+        assert_eq!(net_ns(warm, after_many), 0);
         assert!(net_ns(after_many, run(50_000)).abs_diff(50_000) < 50);
     }
 
@@ -244,7 +263,7 @@ mod tests {
         overhead.enter_guest(0);
         overhead.leave_guest(3_103_000, true);
         overhead.preempted_ns = 3_000_000;
-        overhead.begin_log(times.into_iter(), || 10.0);
+        overhead.begin_log(times.into_iter(), [times[0], times[5]], || 10.0);
         let readings = times.map(|time_ns| {
             overhead.count_entries(1);
             overhead.guest_time(Some(time_ns))

@@ -107,9 +107,11 @@ impl<'a> LogReader<'a> {
         // A switch of tasks is a trap, so one task has made all the hits between two exits.
         hits.observe(&vcpu.cpu, &[]);
         entries.shortcuts.begin(hits);
-        let starts = log.filter_map(|found| if let Found::Entry(_, words) = found { Some(words.start) } else { None });
-        let times = starts.map(|start| reading.time_of(u64::from_le_bytes(log.words[start])));
-        hits.overhead.begin_log(times, || self.stubs.cost_of_entry());
+        let time_at = |start: usize| reading.time_of(u64::from_le_bytes(log.words[start]));
+        let times =
+            log.filter_map(|found| if let Found::Entry(_, words) = found { Some(time_at(words.start)) } else { None });
+        let ends = [0, log.last_start().unwrap_or(0)].map(time_at);
+        hits.overhead.begin_log(times, ends, || self.stubs.cost_of_entry());
         while log.at < log.words.len() {
             let take_turn = |rows: &mut VcpuRows| entries.take_shortcuts(&mut log, &reading, hits, rows);
             match self.stubs.recorder.with_rows(self.vcpu, take_turn) {

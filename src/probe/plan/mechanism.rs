@@ -72,12 +72,17 @@ impl JumpPlanner {
         Self { analysis: self.image.within(program), needs_at_return: OnceCell::new(), ..self }
     }
 
+    /// Why no exit can be a jump at which a call with these `captures` may return.
+    pub fn obstacle_at_return(&self, captures: &Captures) -> Option<Obstacle> {
+        self.allowed.ok().and_then(|()| Needs::default().add(captures, Timing::Return, &self.analysis.guest).err())
+    }
+
     /// `is_reentered` says that the function of an entry may jump back to it. `at_return` is all that an exit may capture.
     pub fn plan<'a>(
         &self,
         point: &Point,
         is_reentered: bool,
-        mut at_return: impl Iterator<Item = &'a Arc<Captures>>,
+        at_return: impl Iterator<Item = &'a Arc<Captures>>,
     ) -> Result<Jump, Obstacle> {
         let analysis = &self.analysis;
         self.allowed.and(analysis.allows_probes())?;
@@ -114,7 +119,8 @@ impl JumpPlanner {
             Role::Exit(..) => {
                 let at_return = self.needs_at_return.get_or_init(|| {
                     let mut all = Needs::default();
-                    at_return.try_for_each(|captures| all.add(captures, Timing::Return, guest)).map(|()| all)
+                    let mut loggable = at_return.filter(|captures| self.obstacle_at_return(captures).is_none());
+                    loggable.try_for_each(|captures| all.add(captures, Timing::Return, guest)).map(|()| all)
                 });
                 needs.merge(at_return.as_ref().map_err(|obstacle| *obstacle)?);
                 false

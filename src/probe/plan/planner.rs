@@ -10,6 +10,7 @@ use std::sync::Arc;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::captures::Captures;
+use super::jumps::Obstacle;
 use super::mechanism::{JumpPlanner, pairs_calls};
 use super::point::{Point, Role};
 use super::scope::{Input, SiteScope};
@@ -37,6 +38,10 @@ pub(crate) struct Planner {
     seen: SeenTargets,
     /// The target of each, unless only running it shows that, and the function that makes it.
     tail_calls: BTreeSet<(Option<VirtAddr>, VirtAddr)>,
+    /// The exits of each function that has been looked at.
+    exits: BTreeSet<(VirtAddr, VirtAddr)>,
+    /// The probe's functions whose returns capture what no stub can log.
+    unloggable: Vec<(VirtAddr, Obstacle)>,
     /// With no site for those that are the same at all.
     compiled: FxHashMap<(Stage, Option<Site>), Arc<Captures>>,
     /// Graphs that are new or have grown, for the recording to keep.
@@ -59,6 +64,8 @@ impl Planner {
             program: program.clone(),
             jumps: jumps.within(program),
             tail_calls: BTreeSet::new(),
+            exits: BTreeSet::new(),
+            unloggable: Vec::new(),
             common: common.into(),
             visited: functions.keys().copied().collect(),
             functions,
@@ -147,6 +154,28 @@ impl Planner {
         self.compiled.iter().filter(move |((stage, _), _)| is_wanted(*stage)).map(|(_, captures)| captures)
     }
 
+    /// The exits that have to be traps, since an unloggable call can end there. `None` stands for all of them.
+    fn trapped_exits(&self) -> FxHashMap<Option<VirtAddr>, Obstacle> {
+        let (mut pending, mut reached, mut trapped) =
+            (self.unloggable.clone(), FxHashSet::default(), FxHashMap::default());
+        let callees =
+            BTreeSet::from_iter(self.tail_calls.iter().filter(|_| !pending.is_empty()).map(|(to, from)| (*from, *to)));
+        while let Some((entry, obstacle)) = pending.pop() {
+            if !reached.insert(entry) {
+                continue;
+            }
+            let exits = self.exits.range((entry, VirtAddr(0))..).take_while(|(of, _)| *of == entry);
+            trapped.extend(exits.map(|(_, exit)| (Some(*exit), obstacle)));
+            for (_, callee) in callees.range((entry, None)..).take_while(|(from, _)| *from == entry) {
+                match callee {
+                    Some(callee) => pending.push((*callee, obstacle)),
+                    None => return FxHashMap::from_iter([(None, obstacle)]),
+                }
+            }
+        }
+        trapped
+    }
+
     fn captures(&mut self, program: &Program, stage: Stage, site: &Site) -> Result<Arc<Captures>> {
         let own_key = (stage, Some(site.clone()));
         if let Some(captures) = self.compiled.get(&own_key) {
@@ -177,6 +206,8 @@ impl Planner {
         let kept =
             if pairs_calls(&self.spec) { self.captures(program, Stage::Return, site)?.kept } else { Kept::default() };
         let captures = self.captures(program, Stage::Entry, site)?;
+        let obstacle = (when == When::Call).then(|| self.jumps.obstacle_at_return(&later)).flatten();
+        self.unloggable.extend(obstacle.map(|obstacle| (site.addr, obstacle)));
         Ok(Point { kept, ..Point::new(program, site.addr, Role::Entry(later), when, captures) })
     }
 
@@ -215,6 +246,7 @@ impl Planner {
                     let captures = if has_blocks { self.captures(program, stage, &site)? } else { Arc::default() };
                     points.push(point(VirtAddr(block.last().ip()), role, captures));
                     reentered.insert(entry);
+                    self.exits.extend((!has_blocks).then_some((entry, VirtAddr(block.last().ip()))));
                 }
                 match block.departure.filter(|_| !has_blocks && pairs_calls(&self.spec)) {
                     Some(Departure::TailCall(target)) => {
@@ -229,8 +261,12 @@ impl Planner {
             self.graphs.extend(has_blocks.then_some(graph));
         }
         points.retain(|point| self.planned.insert((point.addr, discriminant(&point.role))));
+        let trapped = self.trapped_exits();
         for point in &mut points {
-            point.jump = self.jumps.plan(point, reentered.contains(&point.addr), self.return_captures());
+            let obstacle =
+                trapped.get(&None).or(trapped.get(&Some(point.addr))).filter(|_| matches!(point.role, Role::Exit(..)));
+            let jump = self.jumps.plan(point, reentered.contains(&point.addr), self.return_captures());
+            point.jump = jump.and_then(|jump| obstacle.map_or(Ok(jump), |obstacle| Err(*obstacle)));
         }
         Ok(points)
     }

@@ -55,6 +55,8 @@ pub(crate) struct Entry {
     pub row: Row,
     /// For a return, its call's entry, if the cursor pairs them.
     pub entered: Option<Box<Entry>>,
+    /// Whether it is a return that has been given the values of that entry.
+    pub has_borrowed: bool,
 }
 
 impl Entry {

@@ -91,7 +91,8 @@ impl<'a> Cursor<'a> {
                         self.open_entries.pair(&mut self.entry, site, recording);
                     }
                     if selection.includes(&self.entry, site) {
-                        if self.entry.entered.is_some() && selection.borrows(&self.entry) {
+                        self.entry.has_borrowed = self.entry.entered.is_some() && selection.borrows(&self.entry);
+                        if self.entry.has_borrowed {
                             self.entry.borrow_from_entry(|id| Some(&catalog.fields.get(id)?.name));
                         }
                         return Ok(Some((&self.entry, site)));

@@ -78,8 +78,16 @@ impl Fixture {
         self.composer.registry.probe(probe_info(self.module, name))
     }
 
+    pub fn blocks_probe(&mut self, name: &str) -> ProbeId {
+        self.composer.registry.probe(ProbeInfo { when: "blocks".into(), ..probe_info(self.module, name) })
+    }
+
     pub fn field(&mut self, name: &str) -> FieldId {
         self.composer.registry.field(Field { name: name.into(), type_name: None }, None)
+    }
+
+    pub fn typed_field(&mut self, name: &str, layout: crate::fields::TypeLayout) -> FieldId {
+        self.composer.registry.field(Field { name: name.into(), type_name: None }, Some(layout.into()))
     }
 
     pub fn place(&mut self, place: Place) -> Option<PlaceId> {

@@ -108,7 +108,7 @@ impl Sink {
         let Some(site) = self.catalog.sites.get(&row.site) else { return Ok(()) };
         self.unreported.entry(row.site).or_default().rows += 1;
         self.last_seq += 1;
-        self.writer.row(&Entry { seq: self.last_seq, time_ns, row, entered: None }, site)
+        self.writer.row(&Entry { seq: self.last_seq, time_ns, row, ..Entry::default() }, site)
     }
 
     /// Otherwise the end of the run would wait for the whole file to reach the disk.

@@ -110,6 +110,7 @@ impl<'a> Captures<'a> {
             may_hold(&|unknown| match unknown {
                 Unknown::Input(input) => match (input.field_name(), phase) {
                     (Some("probe"), _) => Domain::Fixed(Some(name.into())),
+                    (Some("seq" | "time_ns" | "vcpu"), _) => Domain::Like(vec![Value::Unsigned(0)]),
                     (Some("phase"), Some(phase)) => Domain::Fixed(Some(phase.name().into())),
                     (None | Some("symbol" | "function" | "addr"), Some(_)) => Domain::Fixed(None),
                     _ => Domain::Any,

@@ -1,5 +1,7 @@
+mod branches;
 mod calls;
 mod columns;
+mod diff;
 mod extremes;
 mod fields;
 mod filters;
@@ -7,12 +9,16 @@ mod follow;
 mod gaps;
 mod generated;
 mod graph;
+mod language;
 mod names;
+mod no_match;
 mod page;
 mod profiles;
 mod readers;
+mod returns;
 mod spans;
 mod text;
+mod times;
 
 use std::io::Write;
 

@@ -74,3 +74,34 @@ fn trees_and_histograms_wrap_and_lose_nothing() {
         assert_eq!(text.matches("long").count(), 12 * values, "{text}");
     }
 }
+
+#[test]
+fn code_is_named_in_every_way_that_a_probe_names_it() {
+    let mut fixture = Fixture::new(Header::default());
+    let probe = fixture.probe("tool:resolve");
+    let functions = ["heap_alloc", "heap_alloc.constprop.0", "heap_alloc.cold", "heap_free", "mm::Heap<u8>::grow"];
+    let mut rows =
+        Vec::from_iter((1..).zip(functions).map(|(number, name)| fixture.site(probe, number << 8, name, Phase::Enter)));
+    // An inlined copy has no symbol.
+    let place = fixture.place(Place { symbol: "heap_free+0x4".into(), ..fixture::place(0x404, "unlink") });
+    rows.push(Row { addr: VirtAddr(0x404), place, ..rows[3].clone() });
+    (1..).zip(rows).for_each(|(id, row)| fixture.row(id, Row { details: vec![Detail::Id(id)], ..row }));
+    let recording = fixture.finish();
+    for (at, expected) in [
+        ("heap_alloc", &[1, 2, 3][..]),
+        ("heap_alloc.constprop.0", &[2]),
+        (" heap_f* ", &[4, 6]),
+        ("heap_free+*", &[4, 6]),
+        ("heap_?ree + 4", &[6]),
+        ("0X400+4", &[6]),
+        ("unlink", &[6]),
+        ("mm::Heap::grow", &[5]),
+        ("heap_alloc..heap_alloc", &[1]),
+        ("tool:resolve", &[1, 2, 3, 4, 5, 6]),
+    ] {
+        assert_eq!(fixture::seqs(&recording, &Filter::new().at(at)), expected, "{at}");
+    }
+    for (at, calls) in [("heap_alloc", 3), ("mm::Heap::grow", 1), ("0x508", 1), ("mm::*+*", 1)] {
+        assert_eq!(CallTree::default().function(at).write(&recording, &mut Vec::new()).unwrap(), calls, "{at}");
+    }
+}

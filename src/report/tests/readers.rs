@@ -11,7 +11,7 @@ use super::block;
 use super::generated::{self, FUNCTIONS, MARKUP};
 use crate::addr::VirtAddr;
 use crate::recording::fixture::Fixture;
-use crate::recording::{FunctionGraph, Header, Phase, Recording, Row};
+use crate::recording::{FunctionGraph, GraphBlock, Header, Phase, Recording, Row};
 use crate::report::{Filter, Format};
 
 pub fn output(command: &mut Command) -> String {
@@ -118,9 +118,11 @@ fn perfetto_shows_each_call_on_its_track_with_its_arguments() {
         "select category, count(*), max(dur) > 0 from slice where category != 'call' group by 1 order by 1",
         "select distinct extract_arg(arg_set_id, 'debug.return.retval') from slice where name = 'parse'",
         "select distinct name, extract_arg(arg_set_id, 'debug.who') from slice where category = 'before'",
+        "select sum(extract_arg(arg_set_id, 'debug.record.net_ns')) = sum(dur) from slice where category = 'call'",
         "select name from stats where value > 0 and severity != 'info'",
     ];
-    let [calls, others, results, hits, errors] = ask("perfetto", &path, queries);
+    let [calls, others, results, hits, net, errors] = ask("perfetto", &path, queries);
+    assert_eq!(net, json!([[1]]));
     assert_eq!(calls, Value::from_iter(expected.calls.iter().map(row)));
     let samples = expected.samples.values().sum::<u64>();
     assert_eq!(others, json!([["before", expected.hits, 0], ["range", expected.ranges, 1], ["sample", samples, 0]]));
@@ -164,7 +166,8 @@ fn genhtml_accepts_block_counts() {
             let row = fixture.site(probe, addr, name, *phase);
             (0..*hits).for_each(|_| fixture.row(0, row.clone()));
             let lines = Vec::from_iter(lines.iter().copied().map(Some));
-            block(VirtAddr(addr), "nop", source.to_str(), &lines)
+            let successors = if addr == 0x100 { vec![VirtAddr(0x101), VirtAddr(0x102)] } else { Vec::new() };
+            GraphBlock { successors, ..block(VirtAddr(addr), "nop", source.to_str(), &lines) }
         });
         let graph = FunctionGraph { name: name.into(), entry: VirtAddr(entry), blocks: blocks.collect() };
         fixture.graph(graph);
@@ -179,8 +182,11 @@ fn genhtml_accepts_block_counts() {
         recording.export(&filter, Format::Lcov, &tracefile).unwrap();
         let text = fs::read_to_string(&tracefile).unwrap();
         assert!(counts.iter().all(|count| text.lines().any(|line| line == *count)), "{text}");
-        let said = output(Command::new("genhtml").arg(&tracefile).arg("-o").arg(&report));
-        assert!(said.contains(lines) && said.contains("(1 of 2 functions)"), "{said}");
+        let said = output(Command::new("genhtml").arg("--branch-coverage").arg(&tracefile).arg("-o").arg(&report));
+        assert!(
+            said.contains(lines) && said.contains("(1 of 2 functions)") && said.contains(" of 2 branches)"),
+            "{said}"
+        );
     }
 }
 
