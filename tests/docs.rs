@@ -10,16 +10,16 @@ use std::process::{Command, Stdio};
 use libtest_mimic::{Arguments, Completion, Trial};
 
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
-const GUESTFLOW: &str = env!("CARGO_BIN_EXE_guestflow");
 const SEPARATOR: &str = "\n\x1e";
 
 /// The manual's kernel.elf is the guest of the demo.
 const KERNEL: &str = r#"cp "$DEMO_GUEST" kernel.elf"#;
-const RELAY: &str = r#"cp "$ROOT"/images/relay/{Makefile,relay.c} ."#;
+const RELAY: &str = r#"cp "$ROOT"/images/relay/{Makefile,*.c} ."#;
 
 /// The pages whose commands are run, the shell commands that prepare for them, and whether the guest's order is fixed.
 const PAGES: &[(&str, &str, bool)] = &[
     ("README.md", KERNEL, false),
+    ("docs/tasks.md", RELAY, true),
     ("docs/tutorial.md", RELAY, true),
     ("docs/watchpoints.md", KERNEL, false),
     ("docs/events.md", KERNEL, false),
@@ -58,9 +58,13 @@ fn main() {
     libtest_mimic::run(&Arguments::from_args(), commands.chain(probe_files).collect()).exit();
 }
 
+fn guestflow() -> String {
+    std::env::var("GUESTFLOW_BIN").unwrap_or_else(|_| env!("CARGO_BIN_EXE_guestflow").into())
+}
+
 fn has_kvm() -> bool {
     std::env::var_os("GUESTFLOW_NO_KVM").is_none_or(|set| set != "1")
-        && Command::new(GUESTFLOW).arg("doctor").output().unwrap().status.success()
+        && Command::new(guestflow()).arg("doctor").output().unwrap().status.success()
 }
 
 fn blocks(page: &str, language: &str) -> Vec<String> {
@@ -80,7 +84,7 @@ fn shell(folder: &Path, script: &str) -> String {
             esac
         }"#;
     let mut bash = Command::new("bash");
-    bash.envs([("ROOT", ROOT), ("GUESTFLOW", GUESTFLOW), ("DEMO_GUEST", concat!(env!("OUT_DIR"), "/demo.elf"))]);
+    bash.envs([("ROOT", ROOT), ("GUESTFLOW", &guestflow()), ("DEMO_GUEST", concat!(env!("OUT_DIR"), "/demo.elf"))]);
     // The manual shows a host that runs ring 0 itself.
     bash.env("GUESTFLOW_SLOW_JUMPS", "1");
     bash.current_dir(folder).env_remove("COLUMNS").stdin(Stdio::null()).arg("-c").arg(format!("{prelude}\n{script}"));

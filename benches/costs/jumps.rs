@@ -11,7 +11,7 @@ pub const JUMPS: u64 = 50_000_000;
 const CALLS: u64 = 10_000_000;
 const TRAPS: u64 = 30_000;
 const CALL: &str = "when = 'call', capture = ['rdi', 'rsi'], capture_return = ['rax']";
-const GUEST: &str = "-ffreestanding -fno-pic -nostdlib -static -no-pie -Wl,-e,entry";
+pub const GUEST: &str = "-ffreestanding -fno-pic -nostdlib -static -no-pie -Wl,-e,entry";
 
 pub fn jump(keys: &str) -> String {
     format!("mechanism = 'jump', {keys}")
@@ -64,7 +64,7 @@ pub fn calls(shop: &Shop) {
     show("slowdown of zlib's every call / uftrace's", ours / theirs, AtMost(1.0), detail);
 }
 
-fn build_zlib(shop: &Shop, rounds: u64, flags: &str) {
+pub fn build_zlib(shop: &Shop, rounds: u64, flags: &str) {
     let source = format!("-DTEXT=\"/usr/share/common-licenses/GPL-3\" {SOURCES}/zlib.c -l:libz.a");
     shop.gcc(&format!("-O2 -DROUNDS={rounds} {source} {flags}"));
 }

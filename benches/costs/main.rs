@@ -1,4 +1,4 @@
-//! guestflow beside the floors, QEMU + GDB, uftrace and DuckDB, on the same guest work. docs/performance.md has the method.
+//! guestflow beside the floors, QEMU + GDB, uftrace, perf and DuckDB, on the same guest work. docs/performance.md has the method.
 //!
 //! Arguments choose sections by name.
 
@@ -7,18 +7,20 @@ mod jumps;
 mod measure;
 mod reading;
 mod shop;
+mod times;
 mod tracing;
 
 use shop::Shop;
 
 type Section = (&'static str, fn(&Shop));
 
-const SECTIONS: [Section; 15] = [
+const SECTIONS: [Section; 16] = [
     ("traps", tracing::traps),
     ("exits", tracing::exits),
     ("peers", tracing::peers),
     ("jumps", jumps::jumps),
     ("calls", jumps::calls),
+    ("times", times::times),
     ("kernels", jumps::kernels),
     ("branches", jumps::branches),
     ("bystanders", tracing::bystanders),

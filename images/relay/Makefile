@@ -1,6 +1,12 @@
-# The guest of docs/tutorial.md. endless.elf is the same, but runs until it is stopped, for docs/live.md.
-relay.elf endless.elf: relay.c Makefile
-	$(CC) $(DEFINES) -g -O1 -fno-inline -Wall -Wextra -ffreestanding -mgeneral-regs-only -fno-pic -fno-stack-protector \
-		-nostdlib -static -no-pie -Wl,-e,entry -o $@ relay.c
+# The guests of the manual. endless.elf is relay.elf, but runs until it is stopped; gates.elf triple-faults.
+BUILD = $(CC) -g -O1 -fno-inline -Wall -Wextra -ffreestanding -mgeneral-regs-only -fno-pic -fno-stack-protector \
+	-nostdlib -static -no-pie -Wl,-e,entry -o $@ $<
 
-endless.elf: DEFINES = -DTICKS=-1u
+relay.elf: relay.c
+	$(BUILD)
+
+endless.elf: relay.c
+	$(BUILD) -DTICKS=-1u
+
+gates.elf: gates.c
+	$(BUILD)

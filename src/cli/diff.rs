@@ -46,6 +46,10 @@ impl Args {
         let options =
             Options { filter: self.filters.into(), ignores_addresses: self.ignore_addresses, ignored: self.ignore };
         let diff = Diff::new([&a, &b], &options)?;
+        if diff.is_empty() && diff.records == [0; 2] && !a.has_counted_hits(&options.filter)? {
+            explain_if_unmatched(&a, &options.filter)?;
+            bail!("there are no records to compare; `guestflow info` has each probe's hits");
+        }
         let limit = self.limit.unwrap_or(if self.json { usize::MAX } else { TABLE_ROWS });
         for recording in [&a, &b].into_iter().filter(|it| it.accounts().iter().any(|account| account.evicted > 0)) {
             print::say(&format!(
@@ -62,9 +66,6 @@ impl Args {
             return Ok(DIFFER);
         } else if !a.is_complete() || !b.is_complete() {
             bail!("a recording is incomplete, so the runs may still differ");
-        } else if diff.records == [0; 2] && !a.has_counted_hits(&options.filter)? {
-            print::say("warning: there was nothing to compare");
-            explain_if_unmatched(&a, &options.filter)?;
         }
         Ok(0)
     }

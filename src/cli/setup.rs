@@ -13,7 +13,7 @@ use crate::units;
 
 #[derive(clap::Args)]
 pub(super) struct Setup {
-    /// The image to boot, if the probe file names none
+    /// An ISO, a disk, an ELF, a Multiboot kernel, Linux or an EFI file, if the probe file names none
     guest: Option<PathBuf>,
     /// The probe file; flags override it
     #[arg(short, long, value_name = "FILE")]

@@ -8,7 +8,7 @@ use wildmatch::WildMatch;
 use super::names::{self, SourceLine, in_source, is_named};
 use crate::addr::VirtAddr;
 use crate::error::{Result, bail};
-use crate::recording::{Bounds, Catalog, Place, PlaceId};
+use crate::recording::{Bounds, Catalog, Place, PlaceId, Recording};
 use crate::symbols::demangle;
 use crate::{text, units};
 
@@ -37,8 +37,13 @@ impl Location {
     }
 
     /// The code that `text` names: a site, or a range `A..B` of two.
-    pub fn of_code(catalog: &Catalog, text: &str) -> Result<Self> {
+    pub fn of_code(recording: &Recording, text: &str) -> Result<Self> {
+        let (catalog, blocks) = (&recording.catalog, blocks_around(recording, text)?);
         let whole = Self::resolve(catalog, text.trim(), Scope::Code);
+        if !blocks.is_empty() {
+            let Self { ranges, places } = whole.unwrap_or_default();
+            return Ok(Self { places, ..Self::new([ranges, blocks].concat(), []) });
+        }
         let Some((first, last)) = split_range(text).filter(|_| whole.is_err()) else { return whole };
         let (first, last) = (*hull(catalog, first.trim())?.start(), *hull(catalog, last.trim())?.end());
         if first > last {
@@ -152,6 +157,18 @@ fn only(addr: VirtAddr) -> Addresses {
 
 fn extent(start: VirtAddr, size: u64) -> Addresses {
     start.0..=start.0.saturating_add(size.saturating_sub(1))
+}
+
+/// If `text` is a line that has no site, the starts of the probed blocks that it lies within.
+fn blocks_around(recording: &Recording, text: &str) -> Result<Vec<Addresses>> {
+    let catalog = &recording.catalog;
+    let mut places = catalog.sites.values().filter_map(|site| catalog.place(site.place));
+    let Some(line) = SourceLine::parse(text).filter(|line| !places.any(|place| line.has(place))) else {
+        return Ok(Vec::new());
+    };
+    let blocks = recording.graphs()?.functions.into_values().flat_map(|graph| graph.blocks);
+    let around = blocks.filter(|block| block.instructions.iter().any(|it| line.is_at(it.file.as_deref(), it.line)));
+    Ok(around.map(|block| only(block.start)).collect())
 }
 
 /// For whole functions, `ranges` with the symbols that they reach into.

@@ -47,6 +47,11 @@ impl<'a> SourceLine<'a> {
         line == Some(self.line) && self.is_in(file)
     }
 
+    /// Whether `place` is on this line, or in a function that was inlined there.
+    pub fn has(&self, place: &Place) -> bool {
+        positions(place).any(|(file, line)| self.is_at(file, line))
+    }
+
     /// The addresses at which the branch trace has code from this line.
     pub fn traced(&self, catalog: &Catalog) -> Vec<RangeInclusive<u64>> {
         let offsets = FxHashMap::from_iter(catalog.branches.sections.iter().map(|(id, section)| {
@@ -67,11 +72,10 @@ impl<'a> SourceLine<'a> {
         spans.into_iter().collect()
     }
 
-    /// The places on this line, or in a function that was inlined there.
+    /// The places that it has.
     pub fn places<'c>(&self, catalog: &'c Catalog) -> Result<Vec<(PlaceId, &'c Place)>> {
         let places = catalog.places.iter().map(|(id, place)| (*id, &**place));
-        let is_here = |place| positions(place).any(|(file, line)| self.is_at(file, line));
-        let found = Vec::from_iter(places.clone().filter(|(_, place)| is_here(place)));
+        let found = Vec::from_iter(places.clone().filter(|(_, place)| self.has(place)));
         if !found.is_empty() || !self.traced(catalog).is_empty() {
             return Ok(found);
         }

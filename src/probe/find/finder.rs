@@ -320,7 +320,7 @@ impl Finder {
         for (program, outcome) in self.programs().iter().zip(&lock(&self.state).outcomes) {
             let why = match outcome {
                 Outcome::Found(_) => continue,
-                Outcome::NotSeen => "the guest never ran it, or ran another build of it".into(),
+                Outcome::NotSeen => "the run ended before the guest started it, or the guest has another build".into(),
                 Outcome::Differs(addr) => {
                     let place = program.label(*addr).unwrap_or_else(|| addr.to_string());
                     format!("the guest's differs from it at {place}; give the file of the same build")

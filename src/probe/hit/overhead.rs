@@ -133,15 +133,15 @@ impl Overhead {
         self.crossings_ns = [0, if 2 * own_ns < 3 * self.exit_ns { own_ns } else { self.exit_ns }];
     }
 
-    /// A log is about to be read, whose entries have these `times`. `entry_ns` is asked once what one costs.
+    /// A log is about to be read, whose entries have these `times`. `entry_ns` is asked once what one costs, given an exit's cost.
     pub fn begin_log(
         &mut self,
         times: impl Iterator<Item = u64>,
         [first_ns, last_ns]: [u64; 2],
-        entry_ns: impl FnOnce() -> f64,
+        entry_ns: impl FnOnce(u64) -> f64,
     ) {
         if self.entry_cost == 0 {
-            self.entry_cost = (entry_ns() * f64::from(1 << FRACTION_BITS)) as u64 + 1;
+            self.entry_cost = (entry_ns(self.exit_ns) * f64::from(1 << FRACTION_BITS)) as u64 + 1;
         }
         if self.preempted_ns >= LEAST_STALL_NS {
             self.find_stalls(times);
@@ -263,7 +263,7 @@ mod tests {
         overhead.enter_guest(0);
         overhead.leave_guest(3_103_000, true);
         overhead.preempted_ns = 3_000_000;
-        overhead.begin_log(times.into_iter(), [times[0], times[5]], || 10.0);
+        overhead.begin_log(times.into_iter(), [times[0], times[5]], |_| 10.0);
         let readings = times.map(|time_ns| {
             overhead.count_entries(1);
             overhead.guest_time(Some(time_ns))

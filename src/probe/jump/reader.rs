@@ -111,7 +111,7 @@ impl<'a> LogReader<'a> {
         let times =
             log.filter_map(|found| if let Found::Entry(_, words) = found { Some(time_at(words.start)) } else { None });
         let ends = [0, log.last_start().unwrap_or(0)].map(time_at);
-        hits.overhead.begin_log(times, ends, || self.stubs.cost_of_entry());
+        hits.overhead.begin_log(times, ends, |exit_ns| self.stubs.cost_of_entry(exit_ns));
         while log.at < log.words.len() {
             let take_turn = |rows: &mut VcpuRows| entries.take_shortcuts(&mut log, &reading, hits, rows);
             match self.stubs.recorder.with_rows(self.vcpu, take_turn) {

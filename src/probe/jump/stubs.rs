@@ -122,9 +122,10 @@ impl Stubs {
         self.layout.vcpus > 1 && !self.options.is_emulated
     }
 
-    /// About how many nanoseconds a stub takes to log an entry. Its other instructions mostly overlap with reading the TSC.
-    pub(super) fn cost_of_entry(&self) -> f64 {
-        Clock::cost_of_reading(self.fences())
+    /// About how many nanoseconds a stub takes to log an entry, on a host where an exit takes `exit_ns`.
+    pub(super) fn cost_of_entry(&self, exit_ns: u64) -> f64 {
+        // A stub has about 24 instructions. KVM emulates three in the time of an exit; a CPU overlaps them with the `rdtsc`.
+        if self.options.is_emulated { (8 * exit_ns) as f64 } else { Clock::cost_of_reading(self.fences()) }
     }
 
     /// Keeps stubs from reading these pages through a pointer.

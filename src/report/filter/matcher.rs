@@ -45,7 +45,7 @@ impl<'a> Matcher<'a> {
                 Criterion::Time(range) => Test::Time(range),
                 Criterion::Addr(range) => Test::At(Location::of_addresses(range)),
                 Criterion::Vcpu(range) => Test::Vcpu(range),
-                Criterion::At(place) => Test::At(Location::of_code(catalog, &place)?),
+                Criterion::At(place) => Test::At(Location::of_code(recording, &place)?),
                 Criterion::Probe(glob) => Test::Probe(probes(recording, &glob)?),
                 Criterion::Phase(phase) => Test::Phase(phase),
                 Criterion::Task(task) => Test::Task(units::parse_number(&task), WildMatch::new(task.trim())),

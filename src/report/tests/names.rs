@@ -105,3 +105,19 @@ fn code_is_named_in_every_way_that_a_probe_names_it() {
         assert_eq!(CallTree::default().function(at).write(&recording, &mut Vec::new()).unwrap(), calls, "{at}");
     }
 }
+
+#[test]
+fn a_line_within_a_block_names_that_block() {
+    let mut fixture = Fixture::new(Header::default());
+    let probe = fixture.blocks_probe("f");
+    for addr in [16, 32, 16, 32] {
+        let row = fixture.site(probe, addr, "f", Phase::Block);
+        fixture.row(addr, row);
+    }
+    let blocks = [(16, [1, 2]), (32, [3, 4])].map(|(at, lines)| block(VirtAddr(at), "nop", Some("f.c"), &lines.map(Some)));
+    fixture.graph(FunctionGraph { name: "f".into(), entry: VirtAddr(16), blocks: blocks.into() });
+    let recording = fixture.finish();
+    let addresses = recording.records(&Filter::new().at("f.c:4")).unwrap().map(|it| it.unwrap().addr());
+    assert_eq!(Vec::from_iter(addresses), [VirtAddr(32); 2]);
+    assert!(recording.count(&Filter::new().at("f.c:5")).is_err());
+}

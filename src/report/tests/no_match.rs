@@ -32,7 +32,8 @@ fn a_filter_that_cannot_match_is_told_from_one_that_happens_not_to() {
         (by("path == 5"), true, "`path == 5`"),
         (by(r#"probe == "opne""#), true, r#"did you mean "open"?"#),
         (by("duration_ns > 0").phase(Phase::Enter), true, "--any"),
-        (new().seq(0..).invert(), true, "--invert"),
+        (by("1").invert(), true, "no record can fail"),
+        (new().seq(1..).invert(), false, "every record passes"),
         (by(r#"path == "/ect" && retval < 0"#), false, r#"no record matches `path == "/ect"`; did you mean "/etc"?"#),
         (
             by(r#"path == "/etc" && retval == 3"#),

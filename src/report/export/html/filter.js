@@ -29,7 +29,7 @@ class Filter {
     const has = (text) => Boolean(text) && text.toLowerCase().includes(this.wanted);
     const remembered = (shared, texts) => this.contains.get(shared) ?? this.contains.set(shared, texts().some(has)).get(shared);
     return remembered(site, () => [site.probe, site.phase, site.where, site.addr, site.source])
-      || remembered(context, () => [context.task, context.calledFrom, context.range, context.error, ...(context.stack ?? []).map(([frame]) => frame)])
+      || remembered(context, () => [context.task, context.calledFrom, context.source, context.range, context.error, ...(context.stack ?? []).map(([frame]) => frame)])
       || values.some(([{ name }, value]) => has(`${name}=${shown(value)}`));
   }
 }

@@ -120,6 +120,8 @@ const page = {
       showDetail(selection.record, (piece) => this.timeline.zoomTo(piece));
     }
     if (kind !== 'records' && kind !== 'end') return;
+    // Otherwise the colours would depend on which view is opened first.
+    if (!this.tested) model.records.forEach((record) => colour(record.name));
     this.testNewRecords();
     // Sorting again for each part would take longer than all the rest.
     if (this.state.sort === DEFAULTS.sort || kind === 'end') this.fresh.delete('records');

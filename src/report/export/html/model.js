@@ -30,6 +30,8 @@ class Record {
   get vcpu() { return this.row[2]; }
   get site() { return this.row[3]; }
   get context() { return this.row[4]; }
+  // For a call, the line that makes it.
+  get source() { return this.context.source ?? this.site.source; }
   get duration() { return this.row[7] === '' ? undefined : Number(this.row[7]); }
   get net() { return this.duration && Math.max(this.duration - Number(this.row[8]), 0); }
   get isInDoubt() { return Number(this.row[9]) > this.net; }

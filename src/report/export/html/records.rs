@@ -114,7 +114,7 @@ impl Writer<'_> {
             stack,
             flags: [catalog.never_returned(row, site), catalog.tracing_stopped(row, site), row.stack_is_cut()],
         };
-        let context = self.share(Shared::Context(context.into()), |_| describe_context(&record(), stack));
+        let context = self.share(Shared::Context(context.into()), |writer| writer.context(&record(), stack));
         let mut cells = vec![exact(entry.seq), exact(entry.time_ns), row.vcpu.into(), at.into(), context.into()];
         let margin = row.margin_ns().filter(|_| site.phase == Phase::Return);
         cells.extend(
@@ -142,7 +142,8 @@ impl Writer<'_> {
     }
 
     fn site(&self, record: &Record, site: &Site) -> Json {
-        let source = record.file().zip(record.line()).and_then(|(file, line)| self.sources.line(file, line));
+        // A return has the place of its function's entry, whose line would pass for the one that returned.
+        let source = self.source(record.file(), record.line()).filter(|_| site.phase != Phase::Return);
         json!({
             "probeNumber": self.probes.get(&site.probe), "probe": record.probe(), "module": record.module(), "phase": record.phase().name(),
             "addr": record.addr().to_string(), "symbol": record.symbol(), "function": record.function(), "where": table::position(record),
@@ -152,21 +153,25 @@ impl Writer<'_> {
 
     /// Each frame, and its line of source.
     fn stack(&self, record: &Record) -> Json {
-        let source = |file: Option<&str>, line| self.sources.line(file?, line?);
-        let frames = record.stack().map(|frame| json!([table::frame(frame), source(frame.file, frame.line)]));
+        let frames = record.stack().map(|frame| json!([table::frame(frame), self.source(frame.file, frame.line)]));
         frames.chain(record.stack_is_cut().then(|| json!([table::STACK_CUT]))).collect()
     }
-}
 
-fn describe_context(record: &Record, stack: Option<usize>) -> Json {
-    let (task, caller) = (record.task(), record.caller());
-    let mut context = json!({
-        "pid": task.map(|it| it.pid), "tid": task.map(|it| it.tid), "comm": task.map(|it| &it.comm), "task": task.map(ToString::to_string),
-        "depth": record.depth(), "caller": caller.and_then(|it| it.function), "calledFrom": caller.map(table::frame),
-        "range": record.range(), "correlation": record.correlation().map(|id| format!("{id:#x}")), "error": record.error(),
-        "never_returned": record.never_returned(), "tracing_stopped": record.tracing_stopped(), "stack_cut": record.stack_is_cut(),
-        "stack": stack,
-    });
-    context.as_object_mut().into_iter().for_each(|keys| keys.retain(|_, value| !value.is_null() && *value != false));
-    context
+    fn source(&self, file: Option<&str>, line: Option<u32>) -> Option<String> {
+        self.sources.line(file?, line?)
+    }
+
+    fn context(&self, record: &Record, stack: Option<usize>) -> Json {
+        let (task, caller) = (record.task(), record.caller());
+        let mut context = json!({
+            "pid": task.map(|it| it.pid), "tid": task.map(|it| it.tid), "comm": task.map(|it| &it.comm), "task": task.map(ToString::to_string),
+            "depth": record.depth(), "caller": caller.and_then(|it| it.function), "calledFrom": caller.map(table::frame),
+            "source": caller.and_then(|it| self.source(it.file, it.line)),
+            "range": record.range(), "correlation": record.correlation().map(|id| format!("{id:#x}")), "error": record.error(),
+            "never_returned": record.never_returned(), "tracing_stopped": record.tracing_stopped(), "stack_cut": record.stack_is_cut(),
+            "stack": stack,
+        });
+        context.as_object_mut().into_iter().for_each(|keys| keys.retain(|_, value| !value.is_null() && *value != false));
+        context
+    }
 }

@@ -15,7 +15,7 @@ pub(super) fn start(recording: &Recording) -> Result<Value> {
     let mut crash = Vec::new();
     crash::write(recording, None, &mut crash)?;
     Ok(json!({
-        "name": recording.name,
+        "name": text::file_name(&recording.name),
         "ending": info::summary::ending(recording),
         "facts": info::facts(recording),
         "crash": String::from_utf8_lossy(&crash),

@@ -47,6 +47,11 @@ function factsOf(record) {
   return facts.filter(([, value]) => value !== undefined).map(([name, value]) => [name, String(value)]);
 }
 
+function sourceOf({ site, context, source }) {
+  const place = context.source ? `Called from ${context.calledFrom}` : site.file && `${site.file}:${site.line}`;
+  return place ? [element('h3', 'Source'), element('p.hint', place), source ? element('code', source) : []] : [];
+}
+
 // `zoomTo` takes a piece of the timeline.
 function showDetail(record, zoomTo) {
   if (!record) return find('#detail').replaceChildren(element('p.hint', 'No record is chosen.'));
@@ -58,7 +63,7 @@ function showDetail(record, zoomTo) {
     element('h2', `${site.phase} ${site.where}`),
     element('p.hint', `Record ${record.seq}, of the probe ${site.probe}`),
     element('div.buttons', piece ? button('Zoom to it', () => zoomTo(piece)) : [], goOn ?? []),
-    site.file ? [element('h3', 'Source'), element('p.hint', `${site.file}:${site.line}`), site.source ? element('code', site.source) : []] : [],
+    sourceOf(record),
     section('Values', record.values, 'dl', describeValue),
     section('Values at its entry', record.entered?.values ?? [], 'dl', describeValue),
     section('Stack', stack, 'ol', ([frame, source]) => element('li', frame, source ? element('code', source) : [])),

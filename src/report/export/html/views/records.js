@@ -20,7 +20,7 @@ class RecordTable {
   // A return that stands for its call has the call's arguments too.
   cells(record) {
     const { site, entered } = record, borrowed = entered?.values.length && !entered.matches ? ['(', inlineValues(entered, ' '), ') '] : [];
-    const source = site.source ? element('span.source', `  ${site.source}`) : [];
+    const source = record.source ? element('span.source', `  ${record.source}`) : [];
     return [
       record.seq, seconds(record.time), record.vcpu, [swatch(record.name), site.probe], site.phase, site.where, netTime(record),
       [borrowed, inlineValues(record, ' '), source].flat(3),
