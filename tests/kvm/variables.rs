@@ -60,7 +60,7 @@ fn a_struct_is_shown_by_its_fields() {
     let columns = SerializedFileReader::try_from(run.folder.path().join("trace.parquet").as_path()).unwrap();
     let columns = columns.into_iter().next().unwrap().unwrap();
     assert_eq!(columns.get_string(columns.len() - 1).unwrap(), &row[row.len() - 1]);
-    for (file, text) in [("page.html", "times=[-1, 2]"), ("trace.pftrace", "*q.times[1]")] {
+    for (file, text) in [("page.html", r#"["times",[[0,"-1"],[1,"2"]]]"#), ("trace.pftrace", "*q.times[1]")] {
         run.ask(&["export", "trace.gflow", "-o", file]);
         assert_contains(&String::from_utf8_lossy(&std::fs::read(run.folder.path().join(file)).unwrap()), &[text]);
     }

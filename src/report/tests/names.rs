@@ -114,7 +114,8 @@ fn a_line_within_a_block_names_that_block() {
         let row = fixture.site(probe, addr, "f", Phase::Block);
         fixture.row(addr, row);
     }
-    let blocks = [(16, [1, 2]), (32, [3, 4])].map(|(at, lines)| block(VirtAddr(at), "nop", Some("f.c"), &lines.map(Some)));
+    let blocks =
+        [(16, [1, 2]), (32, [3, 4])].map(|(at, lines)| block(VirtAddr(at), "nop", Some("f.c"), &lines.map(Some)));
     fixture.graph(FunctionGraph { name: "f".into(), entry: VirtAddr(16), blocks: blocks.into() });
     let recording = fixture.finish();
     let addresses = recording.records(&Filter::new().at("f.c:4")).unwrap().map(|it| it.unwrap().addr());

@@ -150,6 +150,7 @@ fn the_page_shows_source_fields_watched_values_and_the_hottest_block() {
     let seen = browse("details", &fixture::open(&fixture.bytes()).unwrap(), &Filter::new(), json!(null));
     assert_has(&seen["row"], &["two  spaces", "used  +=  size;"]);
     assert_has(&seen["detail"], &["two  spaces", "used  +=  size;", "pid 117901063", "[1] 0x707"]);
+    assert_has(&seen["row"], &["times=[0x707, 0x707]"]);
     assert_eq!(seen["chart"], json!(["used: new", "From 0x10 to 0x1000", 2]));
     assert_eq!(seen["graph"], json!({"drawn": 100, "hottest": "9,000 0x1096", "in_sight": [true, false, true]}));
     assert_has(&seen["cut"], &["the recording is cut"]);

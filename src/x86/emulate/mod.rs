@@ -29,6 +29,8 @@ enum Operation {
     Nothing,
     Move,
     MoveSigned,
+    /// One `movs`, as in the copy loop of a boot loader that was built for size.
+    MoveString,
     LoadAddress,
     Exchange,
     SwapBytes,
@@ -61,6 +63,7 @@ fn classify(instruction: &Instruction, bitness: Bitness) -> Option<Operation> {
     let is_relative_jump = instruction.is_jmp_short_or_near() || instruction.is_jcc_short_or_near();
     let has_condition = instruction.condition_code() != iced_x86::ConditionCode::None;
     let is_straight = instruction.flow_control() == FlowControl::Next;
+    let repeats = instruction.has_rep_prefix() || instruction.has_repne_prefix();
     let moves_a_word = instruction.stack_pointer_increment().unsigned_abs() as usize == bitness.word();
     if instruction.has_lock_prefix() || !has_plain_operands || may_be_narrow_branch(instruction, bitness) {
         return None;
@@ -106,6 +109,9 @@ fn classify(instruction: &Instruction, bitness: Bitness) -> Option<Operation> {
         _ if has_condition && is_straight && instruction.op_count() == 2 => Operation::MoveIf,
         _ if has_condition && is_straight && instruction.op_count() == 1 => Operation::SetIf,
         _ => match instruction.code() {
+            Code::Movsb_m8_m8 | Code::Movsw_m16_m16 | Code::Movsd_m32_m32 | Code::Movsq_m64_m64 if !repeats => {
+                Operation::MoveString
+            }
             Code::Leaved | Code::Leaveq => Operation::Leave,
             Code::Jmp_rm32 | Code::Jmp_rm64 => Operation::Jump,
             Code::Call_rel32_32 | Code::Call_rm32 | Code::Call_rel32_64 | Code::Call_rm64 => Operation::Call,
@@ -175,6 +181,7 @@ fn execute<M: Memory>(operation: Operation, on: &mut Operands<'_, M>) -> Option<
         Operation::Nothing => {}
         Operation::Move => on.write(0, on.read(1)?)?,
         Operation::MoveSigned => on.write(0, on.width(1).sign_extend(on.read(1)?) as u64)?,
+        Operation::MoveString => on.move_string()?,
         Operation::LoadAddress => on.write(0, on.offset(1)?)?,
         Operation::Exchange => {
             let (first, second) = (on.read(0)?, on.read(1)?);

@@ -4,7 +4,7 @@ use iced_x86::{Instruction, OpKind, Register};
 
 use super::alu::Width;
 use crate::addr::{PAGE_SIZE, PhysAddr, VirtAddr};
-use crate::x86::{Bitness, Cpu, Memory, paging};
+use crate::x86::{Bitness, Cpu, Memory, flags, paging};
 
 pub(super) struct Operands<'a, M> {
     pub instruction: &'a Instruction,
@@ -42,6 +42,20 @@ impl<M: Memory> Operands<'_, M> {
         }
         self.cpu.set(self.instruction.op_register(index), value);
         Some(())
+    }
+
+    pub fn move_string(&mut self) -> Option<()> {
+        let (width, to, from) = (self.width(0), self.offset(0)?, self.offset(1)?);
+        let value = self.load(self.instruction.memory_segment(), from, width)?;
+        let [target, source] = match self.instruction.op0_kind() {
+            OpKind::MemoryESDI => [Register::DI, Register::SI],
+            OpKind::MemoryESEDI => [Register::EDI, Register::ESI],
+            _ => [Register::RDI, Register::RSI],
+        };
+        let step = if self.cpu.flag(flags::DF) { -(width.0 as i64) } else { width.0 as i64 };
+        self.cpu.set(target, to.wrapping_add_signed(step));
+        self.cpu.set(source, from.wrapping_add_signed(step));
+        self.store(Register::ES, to, width, value)
     }
 
     pub fn push(&mut self, value: u64) -> Option<()> {

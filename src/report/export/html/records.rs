@@ -171,7 +171,10 @@ impl Writer<'_> {
             "never_returned": record.never_returned(), "tracing_stopped": record.tracing_stopped(), "stack_cut": record.stack_is_cut(),
             "stack": stack,
         });
-        context.as_object_mut().into_iter().for_each(|keys| keys.retain(|_, value| !value.is_null() && *value != false));
+        context
+            .as_object_mut()
+            .into_iter()
+            .for_each(|keys| keys.retain(|_, value| !value.is_null() && *value != false));
         context
     }
 }

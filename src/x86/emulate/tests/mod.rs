@@ -70,7 +70,7 @@ fn random_case(rng: &mut Rng, forms: &[Vec<u8>], native: &Native, bitness: Bitne
     classify(&instruction, bitness)?;
     bytes.truncate(instruction.len());
 
-    let rflags = rng.u64(..) & flags::ARITHMETIC | flags::FIXED | flags::IF;
+    let rflags = rng.u64(..) & (flags::ARITHMETIC | flags::DF) | flags::FIXED | flags::IF;
     let mode = if bitness == Bitness::Bits64 { long_mode(3) } else { Cpu { efer: efer::LMA, ..protected_mode(3) } };
     let mut cpu = Cpu { general: [(); 16].map(|()| operand(rng)), rip, rflags, ..mode };
     cpu.set_segment(Register::FS, Segment { base: native.fs_base, ..Segment::default() });
@@ -90,6 +90,9 @@ fn random_case(rng: &mut Rng, forms: &[Vec<u8>], native: &Native, bitness: Bitne
     }
     if instruction.is_stack_instruction() {
         cpu.set(if instruction.mnemonic() == Mnemonic::Leave { Register::RBP } else { Register::RSP }, place());
+    }
+    if instruction.is_string_instruction() {
+        [Register::RSI, Register::RDI].into_iter().for_each(|pointer| cpu.set(pointer, place()));
     }
     if has_memory_operand(&instruction) && !matches!(instruction.mnemonic(), Mnemonic::Lea | Mnemonic::Nop) {
         let (base, index) = (instruction.memory_base(), instruction.memory_index());

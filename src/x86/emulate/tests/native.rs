@@ -44,7 +44,7 @@ std::arch::global_asm!(
     "guestflow_first_pad:",
     "guestflow_each_register 1",
     "mov {state} + 19 * 8(%rip), %rsp",
-    "pushfq; pop {state} + 16 * 8(%rip)",
+    "pushfq; pop {state} + 16 * 8(%rip); cld",
     "pop %r15; pop %r14; pop %r13; pop %r12; pop %rbp; pop %rbx",
     "ret",
     state = sym STATE,
