@@ -57,15 +57,20 @@ impl Args {
                 recording.name
             ));
         }
+        if [&a, &b].iter().all(|it| it.has_branch_trace()) {
+            print::say(
+                "warning: the branch traces are not compared; `guestflow flow --records` makes a recording of each",
+            );
+        }
         let printed = print::to_stdout(|out| {
             if self.json { diff.write_json(limit, out) } else { diff.write_text(limit, print::width(), out) }
         });
         // A reader that leaves early must not turn a difference into none.
         printed.or_else(|error| if error.is_broken_pipe() { Ok(0) } else { Err(error) })?;
-        if !diff.is_empty() {
+        if diff.is_certain() {
             return Ok(DIFFER);
         } else if !a.is_complete() || !b.is_complete() {
-            bail!("a recording is incomplete, so the runs may still differ");
+            bail!("a recording is incomplete, so it is unknown whether the runs differ");
         }
         Ok(0)
     }

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use super::choice::one_of;
-use super::filters::{Input, explain_if_unmatched};
+use super::filters::Input;
 use super::{open, print};
 use crate::error::Result;
 use crate::report::flow::{Listing, Style};
@@ -63,8 +63,9 @@ impl Args {
             Some(seq) => listing.write_around(seq, self.limit.unwrap_or(ITEMS_BEFORE), out),
             None if self.packets => listing.write_packets(limit, out),
             None if self.sideband => listing.write_sideband(limit, out),
-            None if listing.write(limit, out)? == 0 && limit > 0 => {
-                explain_if_unmatched(&recording, &listing.filter).map(drop)
+            None if listing.write(limit, out)? == 0 && limit > 0 && !listing.filter.is_empty() => {
+                print::say("no row matches every filter; for either, add --any");
+                Ok(())
             }
             None => Ok(()),
         })

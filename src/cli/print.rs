@@ -42,6 +42,6 @@ pub(super) fn warnings(recording: &Recording) {
 }
 
 /// Says why a filter has matched nothing.
-pub(super) fn no_match(NoMatch { is_impossible, why }: &NoMatch) {
+pub(super) fn no_match(NoMatch { is_impossible, why, .. }: &NoMatch) {
     why.lines().for_each(|line| say(&format!("{}{line}", if *is_impossible { "warning: " } else { "" })));
 }

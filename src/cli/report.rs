@@ -102,7 +102,7 @@ impl Args {
         if is_judged && !output.has_match && !output.filter.is_empty() {
             // The listing may have passed over some of the file.
             let no_match = Recording::open(&self.input.recording)?.explain_no_match(&output.filter)?;
-            if no_match.is_impossible && self.fail_if_any {
+            if (no_match.is_impossible || no_match.has_counted) && self.fail_if_any {
                 bail!("--fail-if-any could never fail: {}", no_match.why);
             }
             print::no_match(&no_match);

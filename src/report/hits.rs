@@ -53,7 +53,8 @@ impl Arrivals {
             add(site.probe, site.addr, site.phase, counted.get(id).copied().unwrap_or(0));
         }
         while let Some((entry, site)) = cursor.next(&matcher)? {
-            if arrives(site.phase) {
+            // A return that has borrowed its entry's values stands for that.
+            if arrives(site.phase) || entry.has_borrowed {
                 add(site.probe, entry.row.addr, site.phase, 1);
                 arrivals.records += 1;
             }

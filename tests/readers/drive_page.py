@@ -90,7 +90,8 @@ class Page:
         self.click(f"[aria-controls={view}]")
 
     def type(self, selector: str, text: str) -> None:
-        self.one(selector).send_keys(Keys.CONTROL + "a" + Keys.NULL + Keys.DELETE + text + Keys.ENTER)
+        self.one(selector).send_keys(Keys.CONTROL + "a")
+        self.one(selector).send_keys(Keys.DELETE + text + Keys.ENTER)
         self.settle()
 
     def then(self, action: Callable[[], None]) -> dict[str, Any]:

@@ -52,6 +52,13 @@ impl<'a> Diff<'a> {
         })
     }
 
+    /// Whether there is a difference that cannot come from a recording's being cut short.
+    pub fn is_certain(&self) -> bool {
+        let are_whole = self.recordings.map(Recording::is_complete);
+        let is_cut = |parting: &Parting| (0..2).any(|side| !are_whole[side] && parting.sides[side].record.is_none());
+        !self.is_empty() && are_whole == [true; 2] || !self.partings.iter().all(is_cut)
+    }
+
     pub fn is_empty(&self) -> bool {
         self.endings.is_none() && self.partings.is_empty() && self.counts.is_empty() && self.values.is_empty()
     }

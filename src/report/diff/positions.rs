@@ -1,5 +1,7 @@
 //! Positions in code that stay the same from one build to the next.
 
+use std::collections::BTreeMap;
+
 use rustc_hash::FxHashMap;
 
 use crate::addr::VirtAddr;
@@ -21,7 +23,7 @@ pub(super) struct Position<'a> {
 enum Within<'a> {
     /// Its entry, or all of it.
     Function,
-    /// A line, counted from the function's first where that is known, and which of the line's sites it is.
+    /// A line, counted from the function's origin where it has one, and which of the line's sites it is.
     Line(i64, usize),
     /// `f+0x12`, for want of a line.
     Symbol(&'a str),
@@ -31,8 +33,8 @@ enum Within<'a> {
 /// Of one recording.
 pub(super) struct Positions<'a> {
     catalog: &'a Catalog,
-    /// For the functions whose first line both recordings have. An edit above a function then changes nothing in it.
-    first_lines: FxHashMap<&'a str, u32>,
+    /// The line of each function's first place that both recordings have. An edit above a function then changes nothing in it.
+    origins: FxHashMap<&'a str, u32>,
     /// The addresses of the sites on each function's line, in order.
     sites: FxHashMap<(&'a str, u32), Vec<VirtAddr>>,
     ignores_lines: bool,
@@ -44,12 +46,14 @@ fn is_entry(place: &Place) -> bool {
 
 impl<'a> Positions<'a> {
     pub fn of_both(catalogs: [&'a Catalog; 2], ignores_lines: bool) -> [Self; 2] {
-        let first_lines = catalogs.map(|catalog| {
-            let entries = catalog.places.values().filter(|place| is_entry(place) && !place.function.contains(".cold"));
-            let mut lines = Vec::from_iter(entries.filter_map(|place| Some((in_source(&place.function), place.line?))));
+        let lines = catalogs.map(|catalog| {
+            let places = catalog.places.values().filter(|place| !place.function.contains(".cold"));
+            // By length first, so that the entry leads and offsets are in order.
+            let key = |place: &'a Place| (in_source(&place.function), place.symbol.len(), place.symbol.as_str());
+            let mut lines = Vec::from_iter(places.filter_map(|place| Some((key(place), place.line?))));
             // Of static functions that share a name, both recordings take the same.
             lines.sort_unstable();
-            FxHashMap::from_iter(lines)
+            BTreeMap::from_iter(lines)
         });
         [0, 1].map(|own| {
             let (catalog, mut sites) = (catalogs[own], FxHashMap::<_, Vec<_>>::default());
@@ -67,13 +71,9 @@ impl<'a> Positions<'a> {
                 addrs.sort_unstable();
                 addrs.dedup();
             }
-            let shared = first_lines[own].iter().filter(|(function, _)| first_lines[1 - own].contains_key(*function));
-            Self {
-                catalog,
-                first_lines: shared.map(|(function, line)| (*function, *line)).collect(),
-                sites,
-                ignores_lines,
-            }
+            let shared = lines[own].iter().rev().filter(|(place, _)| lines[1 - own].contains_key(place));
+            let origins = shared.map(|((function, ..), line)| (*function, *line)).collect();
+            Self { catalog, origins, sites, ignores_lines }
         })
     }
 
@@ -88,7 +88,7 @@ impl<'a> Positions<'a> {
             }
             Some(line) => {
                 let index = self.sites.get(&(function, line)).and_then(|addrs| addrs.binary_search(&place.addr).ok());
-                let first = self.first_lines.get(function).copied().unwrap_or(0);
+                let first = self.origins.get(function).copied().unwrap_or(0);
                 let is_site = matches!(phase, Phase::Before | Phase::After | Phase::Block);
                 Within::Line(i64::from(line) - i64::from(first), index.filter(|_| is_site).unwrap_or(0))
             }

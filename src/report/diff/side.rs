@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use super::positions::Positions;
 use super::values::Spelling;
 use crate::error::Result;
-use crate::recording::{Cursor, Entry, Phase, Recording, Selection, Site};
+use crate::recording::{Cursor, Entry, Phase, Recording, Site};
 use crate::report::Filter;
 use crate::report::filter::Matcher;
 use crate::report::owner::Owner;
@@ -75,7 +75,7 @@ impl<'a> Side<'a> {
 
     /// Visits each record but the samples, which fall anywhere, for as long as `visit` returns true.
     pub fn walk(&self, mut visit: impl FnMut(Step<'_>) -> bool) -> Result<()> {
-        let mut cursor = Cursor::pairing(self.recording, self.matcher.pairs_calls());
+        let mut cursor = Cursor::pairing(self.recording, self.matcher.sees_entries());
         let (mut tracks, mut namesakes) =
             (FxHashMap::<Owner, (Track, u64)>::default(), FxHashMap::<String, u32>::default());
         while let Some((entry, site)) = cursor.next(&())? {

@@ -72,10 +72,14 @@ impl<'a> Matcher<'a> {
             }
             test => matches!(test, Test::Probe(_)),
         };
-        self.queries().any(Query::names_values)
+        self.sees_entries()
             && self.decide(of_return) != Some(false)
             && (self.invert || inputs[0].field_name().is_some() || !self.tests.iter().all(is_about_one_value))
-            && self.catalog.has_returns()
+    }
+
+    /// Whether [`Self::includes_in_call`] can depend on an entry's values.
+    pub fn sees_entries(&self) -> bool {
+        self.queries().any(Query::names_values) && self.catalog.has_returns()
     }
 
     /// Whether a record passes, for a reader of whole calls. There it does no harm if both records of a call pass.

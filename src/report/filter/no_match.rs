@@ -21,6 +21,8 @@ const MAX_SEARCHED: usize = 5_000_000;
 pub(crate) struct NoMatch {
     /// No run with these probes could have a match.
     pub is_impossible: bool,
+    /// Hits of a `count_only` probe pass it.
+    pub has_counted: bool,
     pub why: String,
 }
 
@@ -72,9 +74,14 @@ impl Recording {
         let counted = self.catalog.totals.iter().filter(|(_, totals)| totals.counted > 0);
         let mut counted = counted.filter_map(|(id, _)| self.catalog.sites.get(id));
         let has_counted = !is_impossible && counted.any(|site| matcher.includes_site(site) == Some(true));
-        let remark =
-            if has_counted { "; `guestflow stats` has the hits that `count_only` made no record of" } else { "" };
-        Ok(NoMatch { is_impossible, why: why + remark })
+        let remark = if has_counted {
+            "; `guestflow stats` has the hits that `count_only` made no record of"
+        } else if !is_impossible && self.accounts().iter().any(|account| account.evicted > 0) {
+            "\nsome records were evicted, and a return does not see the values of an evicted entry"
+        } else {
+            ""
+        };
+        Ok(NoMatch { is_impossible, has_counted, why: why + remark })
     }
 
     /// Names as few of the `terms` as rule every record out.

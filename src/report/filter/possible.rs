@@ -104,11 +104,12 @@ impl<'a> Captures<'a> {
         // A probe in code that was never loaded has no sites, and the guest's first marker makes the probe for markers.
         let with_sites = FxHashSet::from_iter(catalog.sites.values().map(|site| site.probe));
         let unplaced = catalog.probes.iter().filter(|(id, _)| !with_sites.contains(id));
-        let unplaced = unplaced.map(|(id, probe)| (Some(*id), probe.name.as_str(), None));
-        let marker = (!has_marker_site).then_some((None, "marker", Some(Phase::Marker)));
-        Ok(unplaced.chain(marker).any(|(probe, name, phase)| {
+        let unplaced = unplaced.map(|(id, probe)| (Some(*id), [probe.module.as_str(), &probe.name], None));
+        let marker = (!has_marker_site).then_some((None, ["guestflow", "marker"], Some(Phase::Marker)));
+        Ok(unplaced.chain(marker).any(|(probe, [module, name], phase)| {
             may_hold(&|unknown| match unknown {
                 Unknown::Input(input) => match (input.field_name(), phase) {
+                    (Some("module"), _) => Domain::Fixed(Some(module.into())),
                     (Some("probe"), _) => Domain::Fixed(Some(name.into())),
                     (Some("seq" | "time_ns" | "vcpu"), _) => Domain::Like(vec![Value::Unsigned(0)]),
                     (Some("phase"), Some(phase)) => Domain::Fixed(Some(phase.name().into())),

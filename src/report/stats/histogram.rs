@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use rustc_hash::FxHashMap;
 
 use crate::error::Result;
-use crate::recording::{Cursor, Recording, Selection};
+use crate::recording::{Cursor, Entry, Recording, Selection, Site, Summary};
 use crate::report::Filter;
 use crate::report::filter::{Matcher, Query, Subject};
 use crate::value::{FaultKind, Value};
@@ -36,6 +36,19 @@ pub(super) fn integer(value: &Value) -> Option<i128> {
     }
 }
 
+/// What passes a filter, with the returns that do by the values of their entries.
+struct WithReturns<'a>(&'a Matcher<'a>);
+
+impl Selection for WithReturns<'_> {
+    fn may_be_in(&self, summary: &Summary) -> bool {
+        self.0.may_be_in(summary)
+    }
+
+    fn includes(&self, entry: &Entry, site: &Site) -> bool {
+        self.0.includes_in_call(entry, site)
+    }
+}
+
 impl Recording {
     /// Counts the values of `expression`, which is written as for [`Filter::condition`].
     pub fn histogram(&self, filter: &Filter, expression: &str) -> Result<Histogram> {
@@ -46,12 +59,13 @@ impl Recording {
             Err(fault) if fault.kind == FaultKind::Unavailable => None,
             value => Some(value.unwrap_or_else(Value::Fault)),
         };
-        let mut cursor = Cursor::pairing(self, query.names_values() && self.catalog.has_returns());
-        while let Some((entry, site)) = cursor.next(&matcher)? {
+        let pairs_calls = matcher.sees_entries() || query.names_values() && self.catalog.has_returns();
+        let (mut cursor, selection) = (Cursor::pairing(self, pairs_calls), WithReturns(&matcher));
+        while let Some((entry, site)) = cursor.next(&selection)? {
             let subject = Subject::new(&self.catalog, entry, site);
-            // A return does not count a value again that its entry has.
+            // A return that has only its entry's value, or passes only by its entry, does not count the call again.
             let is_repeat = |[entered, alone]: [Subject; 2]| {
-                value_of(&alone).is_none()
+                (value_of(&alone).is_none() || !matcher.includes(entry, site))
                     && value_of(&entered).is_some()
                     && matcher.includes(entered.entry, entered.site)
             };

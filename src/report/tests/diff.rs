@@ -2,8 +2,8 @@ use fastrand::Rng;
 use serde_json::{Value, json};
 
 use super::written;
-use crate::recording::fixture::Fixture;
-use crate::recording::{Detail, Header, Phase, Recording, Row, Task};
+use crate::recording::fixture::{self, Fixture};
+use crate::recording::{Detail, Header, Phase, Place, Recording, Row, Task};
 use crate::report::Filter;
 use crate::report::diff::{Diff, Options};
 
@@ -82,5 +82,39 @@ fn counts_and_values_are_compared_and_addresses_only_if_wanted() {
     assert_eq!(
         json!([diff["partings"][0]["values"], diff["counts"][0]["a"], diff["counts"][0]["b"]]),
         json!([["n"], 3, 4])
+    );
+}
+
+/// Writes in `f`, whose entry has no probe, each at an offset and on a line.
+fn writes(places: &[(u64, u32)]) -> Fixture {
+    let mut fixture = Fixture::new(Header::default());
+    let probe = fixture.probe("watch");
+    let row = fixture.site(probe, 0, "", Phase::Write);
+    for (time_ns, &(offset, line)) in (1..).zip(places) {
+        let (symbol, line) = (format!("f+{offset:#x}"), Some(line));
+        let place = fixture.place(Place { symbol, line, ..fixture::place(0x100 + offset, "f") });
+        fixture.row(time_ns, Row { place, ..row.clone() });
+    }
+    fixture
+}
+
+#[test]
+fn lines_may_move_in_a_function_whose_entry_is_unknown() {
+    let differ =
+        |places| compare(&writes(&[(4, 10), (20, 12)]).finish(), &writes(places).finish(), false)["differ"] == true;
+    assert_eq!([differ(&[(4, 15), (20, 17)]), differ(&[(4, 15), (24, 18)])], [false, true]);
+}
+
+#[test]
+fn a_recording_that_is_only_cut_short_is_not_known_to_differ() {
+    let (whole, options) = (
+        writes(&[(4, 1), (8, 2)]).finish(),
+        Options { filter: Filter::new(), ignores_addresses: false, ignored: vec![] },
+    );
+    let is_certain = |other: Recording| Diff::new([&whole, &other], &options).unwrap().is_certain();
+    let cut = |places| fixture::open(&writes(places).bytes()).unwrap();
+    assert_eq!(
+        [cut(&[(4, 1)]), cut(&[(4, 1), (9, 3)]), writes(&[(4, 1)]).finish()].map(is_certain),
+        [false, true, true]
     );
 }

@@ -31,6 +31,7 @@ fn a_filter_that_cannot_match_is_told_from_one_that_happens_not_to() {
         (by("block < 0"), true, "unsigned, so put it in `i32(..)`"),
         (by("path == 5"), true, "`path == 5`"),
         (by(r#"probe == "opne""#), true, r#"did you mean "open"?"#),
+        (by(r#"module == "none""#), true, "`module == "),
         (by("duration_ns > 0").phase(Phase::Enter), true, "--any"),
         (by("1").invert(), true, "no record can fail"),
         (new().seq(1..).invert(), false, "every record passes"),

@@ -1,8 +1,11 @@
 //! A return sees the values of its own entry.
 
 use super::{tree_lines, written};
+use crate::addr::VirtAddr;
 use crate::recording::fixture::{self, Fixture, seqs};
 use crate::recording::{Detail, Header, Phase, Recording, Row};
+use crate::report::diff::{Diff, Options};
+use crate::report::hits::Arrivals;
 use crate::report::{CallTree, Filter, Format, Weight};
 use crate::value::Value;
 
@@ -66,6 +69,12 @@ fn so_does_every_command_and_export() {
     let counts = |filter: &Filter| recording.histogram(filter, "path").unwrap().counts;
     assert_eq!(counts(&Filter::new().condition("retval < 0")), [("/etc".into(), 1), ("/nope".into(), 1)]);
     assert_eq!(counts(&Filter::new()), [("/nope".into(), 2), ("/etc".into(), 1)]);
+    let of_path = |by| recording.histogram(&Filter::new().condition(r#"path == "/etc""#), by).unwrap().counts;
+    assert_eq!([of_path("retval"), of_path("probe")], [[((-13i64).into(), 1)], [("open".into(), 1)]]);
+    let options =
+        Options { filter: Filter::new().condition(r#"path == "/etc""#), ignores_addresses: false, ignored: vec![] };
+    assert_eq!(Diff::new([&recording; 2], &options).unwrap().records, [2; 2]);
+    assert_eq!(Arrivals::count(&recording, &filter).unwrap().entered[&VirtAddr(0x100)], 1);
     for (weight, folded) in [(Weight::Calls, "open 3\n"), (Weight::Hits, "open 1\n")] {
         assert_eq!(written(|out| recording.profile(&filter, Some(weight))?.write_folded(out)), folded);
     }
