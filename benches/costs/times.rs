@@ -41,8 +41,8 @@ fn ranked(rounds: &[&Shares]) -> Vec<(String, f64)> {
 }
 
 fn sampled(shop: &Shop) -> Shares {
-    shop.run("perf", &["record", "-e", "cpu-clock:u", "-F", "10000", "./program"]);
-    let report = shop.run("perf", &["report", "--stdio", "--quiet", "--sort", "symbol"]);
+    shop.run("perf", &["record", "-e", "cpu-clock:u", "-F", "10000", "-o", "perf.data", "./program"]);
+    let report = shop.run("perf", &["report", "-i", "perf.data", "--stdio", "--quiet", "--sort", "symbol"]);
     let share = |line: &str| {
         let (share, name) = line.split_once('%')?;
         Some((name.split_whitespace().nth(1)?.to_owned(), share.trim().parse().ok()?))

@@ -170,7 +170,7 @@ def views(page: Page, condition: str) -> Any:
         roots = "const roots = [find(`#${arguments[0]}`), find('.picture')?.shadowRoot].filter(Boolean);"
         seen[view] = page.run(roots + "return roots.map((root) => root.textContent).join('')", view)
         seen["foreign"] += page.run(roots + "return roots.filter((root) => root.querySelector('img, [onerror]')).length", view)
-    seen["call_lines"] = page.one("#calls .list > div").size["height"] // 22
+    seen["call_lines"] = round(page.one("#calls .list > div").size["height"] / 22)
     seen["tracks"] = page.run("return page.timeline.rows.map((row) => row.title).filter(Boolean)")
 
     canvas, chosen, shown = page.one("#timeline canvas"), page.detail(), "return page.timeline.to - page.timeline.from"
