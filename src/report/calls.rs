@@ -10,7 +10,7 @@ use super::names::SourceLine;
 use super::open_calls::OpenCalls;
 use super::owner::Owner;
 use super::render::{columns, table};
-use super::times::{DOUBT, show_net};
+use super::times::{DOUBT, is_in_doubt, show_net};
 use crate::error::{Result, bail};
 use crate::recording::{Catalog, Cursor, Entry, Phase, Record, Recording, Selection, Site, Summary, Task};
 use crate::{text, units};
@@ -267,7 +267,7 @@ impl Tree {
         let deepest = self.width.map_or(MAX_INDENT, |width| (width / 5).min(MAX_INDENT as usize) as u32);
         let duration = match returned.filter(|_| self.is_net).and_then(|it| it.net_ns().zip(it.margin_ns())) {
             Some((net_ns, margin_ns)) => {
-                self.has_doubt |= margin_ns > net_ns;
+                self.has_doubt |= is_in_doubt(net_ns, margin_ns);
                 show_net(net_ns, margin_ns)
             }
             None => returned.and_then(Record::duration_ns).map(units::duration).unwrap_or_default(),

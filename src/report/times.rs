@@ -3,7 +3,7 @@
 use crate::recording::Row;
 use crate::units;
 
-/// What to say if a net time [is in doubt](Times::is_in_doubt).
+/// What to say if a net time [is in doubt](is_in_doubt).
 pub(super) const DOUBT: &str =
     "guestflow's own cost is too large for the rest to mean anything; probe fewer calls, or use --sample";
 
@@ -52,11 +52,16 @@ impl Times {
     }
 
     pub fn is_in_doubt(self) -> bool {
-        self.margin_ns() > self.net_ns()
+        is_in_doubt(self.net_ns(), self.margin_ns())
     }
 }
 
-/// A net time, with `?` after one that is less than its margin.
+/// Whether a net time means nothing beside its margin.
+pub(super) fn is_in_doubt(net_ns: u64, margin_ns: u64) -> bool {
+    margin_ns > net_ns
+}
+
+/// A net time, with `?` after one that is in doubt.
 pub(super) fn show_net(net_ns: u64, margin_ns: u64) -> String {
-    units::duration(net_ns) + if margin_ns > net_ns { "?" } else { "" }
+    units::duration(net_ns) + if is_in_doubt(net_ns, margin_ns) { "?" } else { "" }
 }

@@ -13,7 +13,7 @@ use crate::report::render::columns;
 use crate::report::render::columns::Align::{self, *};
 use crate::report::render::json::{self, Shown};
 use crate::report::render::table;
-use crate::report::times::{DOUBT, show_net};
+use crate::report::times::{DOUBT, is_in_doubt, show_net};
 use crate::{text, units};
 
 const BAR_WIDTH: usize = 30;
@@ -99,7 +99,9 @@ impl Stats {
             edges.sort_by_key(|(_, calls)| Reverse(calls.net_total_ns));
         }
         let mut shown = functions.iter().take(limit).chain(edges.iter().take(limit));
-        let has_doubt = shown.any(|(_, it)| it.margin_ns > it.net_total_ns || it.self_margin_ns > it.net_self_ns);
+        let has_doubt = shown.any(|(_, it)| {
+            is_in_doubt(it.net_total_ns, it.margin_ns) || is_in_doubt(it.net_self_ns, it.self_margin_ns)
+        });
         tables.calls("FUNCTION", functions, is_gross)?;
         tables.calls("CALLER > CALLEE", edges, is_gross)?;
         if is_gross && !self.functions.is_empty() {

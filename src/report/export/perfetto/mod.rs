@@ -16,6 +16,7 @@ use crate::report::Filter;
 use crate::report::owner::Owner;
 use crate::report::render::table;
 use crate::report::spans::{self, Piece};
+use crate::report::times::is_in_doubt;
 use crate::value::Value;
 
 const TRACE_PACKET: u64 = 1;
@@ -183,7 +184,8 @@ fn value(name: &str, value: &Value) -> Message {
 /// What a return says of the tracer's part in its call.
 fn times(record: &Record) -> impl Iterator<Item = Message> {
     let times = [("net_ns", record.net_ns()), ("overhead_ns", record.overhead_ns()), ("margin_ns", record.margin_ns())];
-    let doubt = (record.margin_ns() > record.net_ns()).then(|| named("net_in_doubt").number(annotation::BOOL, 1));
+    let doubt = record.net_ns().zip(record.margin_ns()).filter(|&(net_ns, margin_ns)| is_in_doubt(net_ns, margin_ns));
+    let doubt = doubt.map(|_| named("net_in_doubt").number(annotation::BOOL, 1));
     times.into_iter().filter_map(|(name, ns)| Some(named(name).number(annotation::UINT, ns?))).chain(doubt)
 }
 
